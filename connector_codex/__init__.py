@@ -1,0 +1,1 @@
+"""An OpenAI Codex teammate for a Cotal mesh."""

@@ -1,0 +1,75 @@
+"""What a peer runs with, once flags, variables and files have been reconciled."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from mesh import Access, Member
+
+
+class WorkspaceMode(StrEnum):
+    SHARED = "shared"
+    ISOLATED = "isolated"
+    READ_ONLY = "read-only"
+
+
+class Approvals(StrEnum):
+    NEVER = "never"
+    ASK = "ask"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodexSettings:
+    """Which Codex runs, on whose account, and what it may touch. Paths are absolute."""
+
+    state_dir: Path
+    workspace: Path
+    workspace_given: bool = False
+    """Whether `--workspace` named it. If not, a saved thread stays in its own folder."""
+    workspace_mode: WorkspaceMode = WorkspaceMode.SHARED
+    codex_bin: Path | None = None
+    codex_home: Path
+    model: str | None = None
+    effort: str | None = None
+    options: tuple[str, ...] = ()
+    """`--opt` values as typed: `KEY=VALUE`."""
+    hooks: Path | None = None
+    env: tuple[str, ...] = ()
+    network: bool = False
+    allow_read: tuple[Path, ...] = ()
+    allow_write: tuple[Path, ...] = ()
+    approvals: Approvals = Approvals.NEVER
+    secrets: tuple[Path, ...] = ()
+    """Files that no command may read, such as the mesh credentials."""
+    trusted: tuple[Path, ...] = ()
+    """Files that no command may change, such as the agent file and the bearer command."""
+    stand_in_url: str | None = None
+    """The stand-in model's address, which replaces the profile's account and model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_turns: int = 8
+    turns_per_hour: int = 300
+    turn_timeout: float = 3600
+    """Seconds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    access: Access
+    member: Member
+    codex: CodexSettings
+    limits: Limits = Limits()
+    allow_from: frozenset[str] = frozenset()
+    """Principals and `u_…` owners. Empty admits everyone on the mesh."""
+    operators: frozenset[str] = frozenset()
+    """Principals and `u_…` owners."""
+    persona: str = ""
+    """The agent file's body."""
+    quiet: frozenset[str] = frozenset()
+    """Channels whose talk is not kept as context."""
+    muted: frozenset[str] = frozenset()
+    """Channels where even a mention is dropped."""
+    backfill_floor: int = 0
+    """Channel history up to this stream sequence is never replayed."""
