@@ -1,3 +1,3 @@
 """Fixtures and doubles that `tests/` and `smoke/` share. Pytest loads this as a plugin."""
 
-pytest_plugins = ["tests.support.folders"]
+pytest_plugins = ["tests.support.folders", "tests.support.model"]

@@ -1,0 +1,196 @@
+"""What a thread reports, and what it asks of us."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Json = dict[str, Any]
+TurnStatus = Literal["completed", "interrupted", "failed", "inProgress"]
+
+
+@dataclass(frozen=True)
+class UserMessage:
+    """Our input was written to the thread's history. The model may not have read it yet."""
+
+    client_id: str | None
+
+
+@dataclass(frozen=True)
+class AgentMessage:
+    text: str
+    final: bool
+    """An answer, as opposed to commentary. One turn can have several."""
+    is_async: bool
+    """A note or a question sent mid-turn, while the model works on."""
+
+
+@dataclass(frozen=True)
+class Command:
+    command: str
+
+
+@dataclass(frozen=True)
+class FileChange:
+    id: str
+    diff: str
+
+
+@dataclass(frozen=True)
+class Other:
+    type: str
+
+
+Item = UserMessage | AgentMessage | Command | FileChange | Other
+
+
+@dataclass(frozen=True)
+class TurnError:
+    message: str
+    code: str
+    """Codex's name for the kind of fault, such as `usageLimitExceeded`. An open set."""
+    http_status: int | None
+
+
+@dataclass(frozen=True)
+class PastTurn:
+    id: str
+    status: TurnStatus
+    error: TurnError | None
+    items: list[Item]
+
+
+@dataclass(frozen=True)
+class TurnStarted:
+    turn: str
+
+
+@dataclass(frozen=True)
+class ItemStarted:
+    turn: str
+    item: Item
+
+
+@dataclass(frozen=True)
+class ItemCompleted:
+    turn: str
+    item: Item
+
+
+@dataclass(frozen=True)
+class TurnCompleted:
+    turn: str
+    status: TurnStatus
+    error: TurnError | None
+
+
+@dataclass(frozen=True)
+class Retrying:
+    """A model request failed, and Codex will try it again by itself."""
+
+    turn: str
+    error: TurnError
+
+
+@dataclass(frozen=True)
+class TokenUsage:
+    turn: str
+    total: int
+    """Spent over the thread's whole life."""
+    context: int
+    window: int | None
+
+
+@dataclass(frozen=True)
+class PlanUpdated:
+    turn: str
+    step: str | None
+    """The step in progress."""
+
+
+@dataclass(frozen=True)
+class PromptBlocked:
+    """A hook turned our input away. The turn still ends as `completed`."""
+
+    turn: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class PermissionsChanged:
+    """The thread no longer has the permission profile that it was opened with."""
+
+    profile: str | None
+
+
+@dataclass(frozen=True)
+class Request:
+    """The turn waits until this is answered. Only the first answer counts."""
+
+    reply: Callable[[Json], None] = field(kw_only=True, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class ToolCall(Request):
+    turn: str
+    tool: str
+    arguments: Any
+    """As the model wrote them: Codex does not check them against the tool's schema."""
+
+    def respond(self, text: str, success: bool = True) -> None:
+        self.reply({"success": success, "contentItems": [{"type": "inputText", "text": text}]})
+
+    def decline(self) -> None:
+        self.respond("This tool is not available now.", success=False)
+
+
+@dataclass(frozen=True)
+class ApprovalRequest(Request):
+    turn: str
+    item_id: str
+    command: str | None
+    """None for a patch, whose diff came in the `FileChange` item with this `item_id`."""
+    cwd: str | None
+    reason: str | None
+
+    def respond(self, accept: bool) -> None:
+        # The other ways of accepting save a rule, which would outlive this request.
+        self.reply({"decision": "accept" if accept else "decline"})
+
+    def decline(self) -> None:
+        self.respond(accept=False)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    id: str
+    text: str
+    options: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Question(Request):
+    turn: str
+    questions: tuple[Prompt, ...]
+
+    def respond(self, answers: Mapping[str, str]) -> None:
+        """Answer each prompt by its id."""
+        self.reply({"answers": {key: {"answers": [text]} for key, text in answers.items()}})
+
+    def decline(self) -> None:
+        self.respond({})
+
+
+Event = (
+    TurnStarted
+    | ItemStarted
+    | ItemCompleted
+    | TurnCompleted
+    | Retrying
+    | TokenUsage
+    | PlanUpdated
+    | PromptBlocked
+    | PermissionsChanged
+    | ToolCall
+    | ApprovalRequest
+    | Question
+)

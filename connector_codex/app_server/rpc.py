@@ -1,0 +1,135 @@
+"""JSON-RPC as Codex speaks it: one object a line, with requests going both ways."""
+
+import itertools
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import anyio
+import structlog
+
+from .errors import Gone, Refused, RolloutGone
+from .events import Json
+from .process import Child
+
+log = structlog.get_logger()
+
+CALL_TIMEOUT = 60.0
+"""Seconds. No call waits for a model, and the slowest take under a second on an idle machine."""
+
+MAX_IN_FLIGHT = 24
+"""With a few hundred calls outstanding, Codex refuses some and never answers others."""
+
+METHOD_NOT_FOUND = -32601
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_NO_ROLLOUT = ("no rollout found", "invalid session id", "invalid thread id", "thread not loaded")
+
+
+@dataclass
+class _Call:
+    over: anyio.Event = field(default_factory=anyio.Event)
+    response: Json | None = None
+
+
+class Responder:
+    """Answers one request from Codex, once."""
+
+    def __init__(self, send: Callable[[Json], None], request_id: int | str) -> None:
+        self._send = send
+        self._id = request_id
+        self._answered = False
+
+    def result(self, result: Json) -> None:
+        self._answer({"result": result})
+
+    def unsupported(self) -> None:
+        self._answer({"error": {"code": METHOD_NOT_FOUND, "message": "not supported"}})
+
+    def _answer(self, body: Json) -> None:
+        if not self._answered:
+            self._answered = True
+            self._send({"id": self._id, **body})
+
+
+class Connection:
+    def __init__(self, child: Child) -> None:
+        self.child = child
+        self.closed = anyio.Event()
+        self._cause = "Codex exited"
+        self._ids = itertools.count(1)
+        self._calls: dict[int, _Call] = {}
+        self._slots = anyio.Semaphore(MAX_IN_FLIGHT, fast_acquire=True)
+
+    async def call(self, method: str, params: Json, *, timeout: float | None = None) -> Json:
+        async with self._slots:
+            response = await self._exchange(method, params, timeout or CALL_TIMEOUT)
+        match response:
+            case {"result": dict(result)}:
+                return result
+            case {"error": {"code": int(code), "message": str(message)}}:
+                kind = RolloutGone if message.startswith(_NO_ROLLOUT) else Refused
+                raise kind(code, message)
+        raise Gone(self._cause)
+
+    def send(self, message: Json) -> None:
+        # Codex cannot parse a line with a lone surrogate, and drops it without a word.
+        text = json.dumps(message, ensure_ascii=False, separators=(",", ":"))
+        self.child.send(_SURROGATE.sub("\ufffd", text).encode())
+
+    async def read(
+        self,
+        on_notification: Callable[[str, Json], None],
+        on_request: Callable[[str, Json, Responder], None],
+    ) -> None:
+        """Route what Codex sends, in order and without ever waiting, until it is gone."""
+        try:
+            async for line in self.child.lines():
+                # Codex's request ids overlap ours, so `method` tells the kinds apart.
+                match message := _decode(line):
+                    case {"method": str(method), "id": request_id}:
+                        responder = Responder(self.send, request_id)
+                        on_request(method, message.get("params") or {}, responder)
+                    case {"method": str(method)}:
+                        on_notification(method, message.get("params") or {})
+                    case {"id": int(call_id)} if call := self._calls.get(call_id):
+                        call.response = message
+                        call.over.set()
+        finally:
+            self._close()
+
+    async def _exchange(self, method: str, params: Json, timeout: float) -> Json | None:
+        if self.closed.is_set():
+            return None
+        call_id = next(self._ids)
+        call = self._calls[call_id] = _Call()
+        try:
+            self.send({"id": call_id, "method": method, "params": params})
+            with anyio.move_on_after(timeout):
+                await call.over.wait()
+        finally:
+            del self._calls[call_id]
+        if not call.over.is_set():
+            # It might yet act on the call. Only its death makes the outcome something we can read.
+            log.error("codex.hung", method=method, seconds=timeout)
+            self._cause = f"Codex did not answer {method} within {timeout:g} s"
+            self.child.kill()
+            self._close()
+        return call.response
+
+    def _close(self) -> None:
+        self.closed.set()
+        for call in self._calls.values():
+            call.over.set()
+
+
+def _decode(line: bytes) -> Json:
+    try:
+        message = json.loads(line)
+    except (ValueError, RecursionError):
+        message = None
+    if isinstance(message, dict):
+        return message
+    log.warning("codex.unreadable_line", size=len(line))
+    return {}

@@ -1,0 +1,196 @@
+"""The calls that we make, and the routing of each thread's events to its listener."""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+import structlog
+
+from . import wire
+from .errors import Gone
+from .events import Event, Json, PastTurn, PermissionsChanged
+from .process import spawn
+from .rpc import Connection, Responder
+from .wire import Finished, HookList, OpenedThread, RateLimits
+
+log = structlog.get_logger()
+
+MAX_INPUT_CHARS = 1_048_576
+"""The most text that Codex takes in one `start_turn` or `steer`."""
+
+_MALFORMED = (LookupError, TypeError, ValueError)
+
+
+class AppServer:
+    """One running `codex app-server`. Every call can raise `Refused` or `Gone`."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.rate_limits: RateLimits | None = None
+        """The latest that Codex reported. Only a ChatGPT login has any."""
+        self._connection = connection
+        self._call = connection.call
+        self._listeners: dict[str, Callable[[Event], None]] = {}
+        self._profiles: dict[str, str | None] = {}
+
+    @property
+    def pid(self) -> int:
+        return self._connection.child.pid
+
+    def listen(self, thread: str, callback: Callable[[Event], None]) -> None:
+        """Pass the thread's events to `callback`, in order. It runs in the only reader task."""
+        self._listeners[thread] = callback
+
+    def unlisten(self, thread: str) -> None:
+        self._listeners.pop(thread, None)
+
+    async def closed(self) -> None:
+        await self._connection.closed.wait()
+
+    async def ping(self, timeout: float | None = None) -> None:
+        await self._call("thread/loaded/list", {"limit": 1}, timeout=timeout)
+
+    async def log_in(self, api_key: str) -> None:
+        await self._call("account/login/start", {"type": "apiKey", "apiKey": api_key})
+
+    async def models(self) -> list[str]:
+        return [model["model"] for model in (await self._call("model/list", {}))["data"]]
+
+    async def hooks(self, cwd: Path) -> HookList:
+        result = await self._call("hooks/list", {"cwds": [str(cwd)]})
+        return HookList.model_validate(result["data"][0])
+
+    async def execute(self, command: Sequence[str], *, cwd: Path, profile: str) -> Finished:
+        """Run a command outside any thread, in the sandbox of a profile from `config.toml`."""
+        params = {"command": command, "cwd": str(cwd), "permissionProfile": profile}
+        return Finished.model_validate(await self._call("command/exec", params))
+
+    async def start_thread(self, settings: Json, tools: Sequence[Json]) -> OpenedThread:
+        return await self._open("thread/start", {**settings, "dynamicTools": list(tools)})
+
+    async def resume_thread(self, thread: str, settings: Json) -> OpenedThread:
+        params = {**settings, "threadId": thread, "excludeTurns": True}
+        return await self._open("thread/resume", params)
+
+    async def unsubscribe(self, thread: str) -> None:
+        """Let Codex unload the thread. It must be resumed before its next turn."""
+        self._profiles.pop(thread, None)
+        await self._call("thread/unsubscribe", {"threadId": thread})
+
+    async def start_turn(
+        self, thread: str, text: str, *, client_id: str, model: str | None = None
+    ) -> str:
+        """Return the turn's id. If a turn is running, this steers it and returns that one's."""
+        params = _input(thread, text, client_id) | {"model": model}
+        turn: str = (await self._call("turn/start", params))["turn"]["id"]
+        return turn
+
+    async def steer(self, thread: str, turn: str, text: str, *, client_id: str) -> None:
+        await self._call("turn/steer", _input(thread, text, client_id) | {"expectedTurnId": turn})
+
+    async def interrupt(self, thread: str, turn: str) -> None:
+        """Refused before `TurnStarted`. The turn's commands run on: see `end_commands`."""
+        await self._call("turn/interrupt", {"threadId": thread, "turnId": turn})
+
+    async def end_commands(self, thread: str) -> None:
+        await self._call("thread/backgroundTerminals/clean", {"threadId": thread})
+
+    async def compact(self, thread: str) -> None:
+        """Begin a compaction, which runs as a turn of its own and cannot be steered."""
+        await self._call("thread/compact/start", {"threadId": thread})
+
+    async def add_instructions(self, thread: str, text: str) -> None:
+        content = [{"type": "input_text", "text": text}]
+        item = {"type": "message", "role": "developer", "content": content}
+        await self._call("thread/inject_items", {"threadId": thread, "items": [item]})
+
+    async def recent_turns(self, thread: str, limit: int = 5) -> list[PastTurn]:
+        """Newest first, read from disk: the thread need not be loaded."""
+        params = {"threadId": thread, "limit": limit, "itemsView": "full"}
+        result = await self._call("thread/turns/list", params)
+        return [wire.past_turn(turn) for turn in result["data"]]
+
+    async def _open(self, method: str, params: Json) -> OpenedThread:
+        opened = OpenedThread.model_validate(await self._call(method, params))
+        self._profiles[opened.id] = opened.profile
+        return opened
+
+    async def _initialize(self, name: str, version: str) -> None:
+        capabilities = {
+            "experimentalApi": True,
+            "optOutNotificationMethods": wire.UNUSED_NOTIFICATIONS,
+        }
+        params = {"clientInfo": {"name": name, "version": version}, "capabilities": capabilities}
+        try:
+            await self._call("initialize", params)
+        except Gone as error:
+            # No sender's text has reached Codex yet, so what it printed is safe to show.
+            raise Gone(await self._connection.child.last_words() or str(error)) from None
+        self._connection.send({"method": "initialized"})
+
+    def _notified(self, method: str, params: Json) -> None:
+        try:
+            event = self._interpret(method, params)
+        except _MALFORMED:
+            log.warning("codex.malformed_message", method=method)
+            return
+        if event and (listener := self._listeners.get(params.get("threadId", ""))):
+            listener(event)
+
+    def _interpret(self, method: str, params: Json) -> Event | None:
+        match method, params:
+            case "account/rateLimits/updated", {"rateLimits": {"primary": dict()} as limits}:
+                self.rate_limits = RateLimits.model_validate(limits)
+            case "thread/settings/updated", {"threadId": thread, "threadSettings": settings}:
+                # A change of model is announced in the same way.
+                profile = (settings.get("activePermissionProfile") or {}).get("id")
+                if profile != self._profiles.get(thread, profile):
+                    return PermissionsChanged(profile)
+        return wire.notification(method, params)
+
+    def _asked(self, method: str, params: Json, responder: Responder) -> None:
+        try:
+            request = wire.request(method, params, responder.result)
+        except _MALFORMED:
+            request = None
+        if request and (listener := self._listeners.get(params.get("threadId", ""))):
+            listener(request)
+            return
+        log.info("codex.request_declined", method=method)
+        if request:
+            request.decline()
+        elif method in wire.REFUSALS:
+            responder.result(wire.REFUSALS[method])
+        else:
+            responder.unsupported()
+
+
+@asynccontextmanager
+async def launch(
+    argv: Sequence[str], *, env: Mapping[str, str], cwd: Path, name: str, version: str
+) -> AsyncIterator[AppServer]:
+    """Run an app-server for as long as the block does. `name` and `version` are the client's."""
+    try:
+        async with spawn(argv, env, cwd) as child, anyio.create_task_group() as tasks:
+            connection = Connection(child)
+            server = AppServer(connection)
+            tasks.start_soon(child.write)
+            tasks.start_soon(child.drain_stderr)
+            tasks.start_soon(connection.read, server._notified, server._asked)
+            await server._initialize(name, version)
+            yield server
+            tasks.cancel_scope.cancel()
+    except BaseExceptionGroup as group:
+        # That the block runs in a task group is our business, so its error leaves as it came.
+        if len(group.exceptions) > 1:
+            raise
+        (error,) = group.exceptions
+        raise error from error.__cause__
+
+
+def _input(thread: str, text: str, client_id: str) -> Json:
+    return {
+        "threadId": thread,
+        "clientUserMessageId": client_id,
+        "input": [{"type": "text", "text": text}],
+    }

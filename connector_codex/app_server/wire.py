@@ -1,0 +1,219 @@
+"""Codex's messages, turned into our own types. Fields that we do not use are ignored."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import AliasPath, BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from .events import (
+    AgentMessage,
+    ApprovalRequest,
+    Command,
+    Event,
+    FileChange,
+    Item,
+    ItemCompleted,
+    ItemStarted,
+    Json,
+    Other,
+    PastTurn,
+    PlanUpdated,
+    Prompt,
+    PromptBlocked,
+    Question,
+    Retrying,
+    TokenUsage,
+    ToolCall,
+    TurnCompleted,
+    TurnError,
+    TurnStarted,
+    TurnStatus,
+    UserMessage,
+)
+
+UNUSED_NOTIFICATIONS = (
+    "account/login/completed",
+    "account/updated",
+    "hook/started",
+    "item/agentMessage/delta",
+    "item/commandExecution/outputDelta",
+    "item/commandExecution/terminalInteraction",
+    "item/fileChange/outputDelta",
+    "item/fileChange/patchUpdated",
+    "item/plan/delta",
+    "item/reasoning/summaryPartAdded",
+    "item/reasoning/summaryTextDelta",
+    "item/reasoning/textDelta",
+    "remoteControl/status/changed",
+    "serverRequest/resolved",
+    "skills/changed",
+    "thread/closed",
+    "thread/goal/cleared",
+    "thread/readState/changed",
+    "thread/started",
+    "thread/status/changed",
+    "turn/diff/updated",
+    "warning",
+)
+"""What Codex would send in ordinary use and we would only drop. The deltas come token by token."""
+
+REFUSALS: dict[str, Json] = {
+    "item/permissions/requestApproval": {"permissions": {}},
+    "mcpServer/elicitation/request": {"action": "decline"},
+}
+"""How to say no to the requests that we never pass on."""
+
+
+class Wire(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, frozen=True, defer_build=True)
+
+
+class OpenedThread(Wire):
+    """The settings that a thread really has, which need not be those that were asked for."""
+
+    id: str = Field(validation_alias=AliasPath("thread", "id"))
+    cwd: Path
+    model: str
+    approval_policy: Any
+    profile: str | None = Field(None, validation_alias=AliasPath("activePermissionProfile", "id"))
+    network: Any = Field(False, validation_alias=AliasPath("sandbox", "networkAccess"))
+    writable: tuple[Path, ...] = Field((), validation_alias=AliasPath("sandbox", "writableRoots"))
+
+
+class Finished(Wire):
+    exit_code: int
+    stdout: str
+    stderr: str
+
+
+class Hook(Wire):
+    key: str
+    current_hash: str
+    source_path: Path
+
+
+class HookList(Wire):
+    hooks: tuple[Hook, ...]
+    warnings: tuple[str, ...]
+    errors: tuple[Json, ...]
+
+    @property
+    def problems(self) -> list[str]:
+        return [*(error["message"] for error in self.errors), *self.warnings]
+
+
+class RateWindow(Wire):
+    used_percent: float
+    resets_at: int | None = None
+    """Unix time."""
+
+
+class RateLimits(Wire):
+    primary: RateWindow | None = None
+
+
+class _Turn(Wire):
+    id: str
+    status: TurnStatus
+    error: Json | None = None
+    items: tuple[Json, ...] = ()
+
+
+def past_turn(raw: Json) -> PastTurn:
+    turn = _Turn.model_validate(raw)
+    error = _error(turn.error) if turn.error else None
+    return PastTurn(turn.id, turn.status, error, [_item(item) for item in turn.items])
+
+
+def notification(method: str, params: Json) -> Event | None:
+    """The event that a notification about a thread stands for, if it is one that we use."""
+    match method, params:
+        case "turn/started", {"turn": {"id": turn}}:
+            return TurnStarted(turn)
+        case "turn/completed", {"turn": raw}:
+            ended = past_turn(raw)
+            return TurnCompleted(ended.id, ended.status, ended.error)
+        case "item/started", {"turnId": turn, "item": item}:
+            return ItemStarted(turn, _item(item))
+        case "item/completed", {"turnId": turn, "item": item}:
+            return ItemCompleted(turn, _item(item))
+        case "error", {"turnId": turn, "willRetry": True, "error": error}:
+            return Retrying(turn, _error(error))
+        case "thread/tokenUsage/updated", {"turnId": turn, "tokenUsage": usage}:
+            total, last = usage["total"]["totalTokens"], usage["last"]["totalTokens"]
+            return TokenUsage(turn, total, last, usage.get("modelContextWindow"))
+        case "turn/plan/updated", {"turnId": turn, "plan": plan}:
+            steps = (step["step"] for step in plan if step["status"] == "inProgress")
+            return PlanUpdated(turn, next(steps, None))
+        case "hook/completed", {
+            "turnId": turn,
+            "run": {
+                "eventName": "userPromptSubmit" | "sessionStart",
+                "status": "blocked" | "stopped",
+                "entries": entries,
+            },
+        }:
+            reasons = (entry["text"] for entry in entries if entry["kind"] in ("feedback", "stop"))
+            return PromptBlocked(turn, " ".join(reasons))
+    return None
+
+
+def request(
+    method: str, params: Json, reply: Callable[[Json], None]
+) -> ToolCall | ApprovalRequest | Question | None:
+    """The event that a request stands for, if it is one that we pass on."""
+    match method, params:
+        case "item/tool/call", {"turnId": turn, "tool": tool, "arguments": arguments}:
+            return ToolCall(turn, tool, arguments, reply=reply)
+        case "item/commandExecution/requestApproval", {
+            "turnId": turn,
+            "itemId": item,
+            "command": str(command),
+        }:
+            cwd, reason = params.get("cwd"), params.get("reason")
+            return ApprovalRequest(turn, item, command, cwd, reason, reply=reply)
+        case "item/fileChange/requestApproval", {"turnId": turn, "itemId": item}:
+            return ApprovalRequest(turn, item, None, None, params.get("reason"), reply=reply)
+        case "item/tool/requestUserInput", {"turnId": turn, "questions": questions}:
+            return Question(turn, tuple(map(_prompt, questions)), reply=reply)
+    return None
+
+
+def _item(raw: Json) -> Item:
+    match raw:
+        case {"type": "userMessage"}:
+            return UserMessage(raw.get("clientId"))
+        case {"type": "agentMessage", "text": text}:
+            is_async = raw.get("delivery") == "async"
+            final = raw.get("phase") in ("final_answer", None) and not is_async
+            return AgentMessage(text, final, is_async)
+        case {"type": "commandExecution", "command": command}:
+            return Command(command)
+        case {"type": "fileChange", "id": item, "changes": changes}:
+            return FileChange(item, "\n".join(map(_change, changes)))
+    return Other(raw["type"])
+
+
+def _change(raw: Json) -> str:
+    """Codex's diffs name no file, and whoever approves one must see where it lands."""
+    kind = raw["kind"]
+    destination = f" -> {kind['move_path']}" if kind.get("move_path") else ""
+    return f"{kind['type']} {raw['path']}{destination}\n{raw['diff']}"
+
+
+def _error(raw: Json) -> TurnError:
+    match raw.get("codexErrorInfo"):
+        case str(code):
+            return TurnError(raw["message"], code, None)
+        case dict(info) if info:
+            code, detail = next(iter(info.items()))
+            status = detail.get("httpStatusCode") if isinstance(detail, dict) else None
+            return TurnError(raw["message"], code, status)
+    return TurnError(raw["message"], "other", None)
+
+
+def _prompt(raw: Json) -> Prompt:
+    options = tuple(option["label"] for option in raw.get("options") or ())
+    return Prompt(raw["id"], raw["question"], options)
