@@ -1,0 +1,87 @@
+"""Where a mesh is, and how to get in."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from mesh.errors import Invalid
+from mesh.names import ACTOR, OWNER
+
+DEFAULT_PORT = 4222
+
+
+@dataclass(frozen=True)
+class Token:
+    value: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Password:
+    user: str
+    password: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Creds:
+    """A NATS creds file that the mesh's operator minted. It may be re-signed in place."""
+
+    path: Path
+
+
+@dataclass(frozen=True)
+class UserAuth:
+    """User mode: the mesh's shared sentinel creds, and a command that prints a bearer token."""
+
+    owner: str
+    actor: str
+    sentinel: Path
+    bearer_command: tuple[str, ...] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        OWNER.check(self.owner)
+        ACTOR.check(self.actor)
+        if not self.bearer_command:
+            raise Invalid("The bearer command is empty: name the program that prints the token.")
+
+
+Auth = Token | Password | Creds | UserAuth
+
+
+@dataclass(frozen=True)
+class Access:
+    servers: tuple[str, ...]
+    space: str
+    auth: Auth | None = None
+    tls: bool = False
+    """Refuse a server that offers no TLS, before any credential is sent."""
+
+    def __post_init__(self) -> None:
+        if not self.servers:
+            raise Invalid("No server is named: give one, such as nats://127.0.0.1:4222.")
+        if not self.space.strip():
+            raise Invalid("The space's name is empty: give one, such as `main`.")
+        for server in self.servers:
+            _check_server(server)
+
+    @property
+    def authenticated(self) -> bool:
+        """Whether the broker ties each member to its principal. A shared secret does not."""
+        return isinstance(self.auth, Creds | UserAuth)
+
+
+def with_scheme(server: str) -> str:
+    return server if "://" in server else f"nats://{server}"
+
+
+def _check_server(server: str) -> None:
+    if "@" in server:
+        raise Invalid("A server address may not hold credentials: put them in a cotal:// link.")
+    try:
+        url = urlsplit(with_scheme(server))
+        valid = url.scheme in ("nats", "tls", "ws", "wss") and url.hostname and url.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not server.isprintable() or " " in server:
+        raise Invalid(
+            f"{server!r} is not a server address: write nats://host:port, or tls://, ws:// or wss://."
+        )

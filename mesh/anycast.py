@@ -1,0 +1,106 @@
+"""A role's shared queue, from which each holder takes one request when it has room for one."""
+
+from functools import partial
+
+from mesh.connection import Connection
+from mesh.daemon import Daemon
+from mesh.delivery import Delivery, Gate
+from mesh.durable import Durable
+from mesh.errors import Denied, Unavailable
+from mesh.jetstream import Json
+from mesh.layout import stream_info
+from mesh.ledger import NAK
+from mesh.session import Session
+from mesh.tasks import insist, log
+
+
+class Anycasts(Durable):
+    source = "anycast"
+
+    def __init__(self, connection: Connection, gate: Gate, daemon: Daemon, role: str) -> None:
+        super().__init__(connection, gate, connection.space.task_stream, f"svc_{role}")
+        self._daemon = daemon
+        self._role = role
+        self._epoch = ""
+        self._takes_refused = False
+
+    async def next(self) -> Delivery:
+        while True:
+            delivery = await insist("mesh.anycast_stalled", self._pull)
+            try:
+                if delivery and await self._may_start(delivery):
+                    return delivery
+            except BaseException:
+                if delivery:
+                    delivery.settle(NAK)
+                raise
+
+    async def _pull(self) -> Delivery | None:
+        arrived: list[Delivery] = []
+        wanted = True
+
+        def deliver(delivery: Delivery) -> None:
+            if wanted:
+                arrived.append(delivery)
+            else:
+                delivery.settle(NAK)
+
+        try:
+            await self._fetch(1, deliver)
+            return arrived.pop() if arrived else None
+        finally:
+            # Whether it came just before a cancellation or comes just after, it goes back.
+            wanted = False
+            for delivery in arrived:
+                deliver(delivery)
+
+    @property
+    def _takes(self) -> bool:
+        if grants := self._connection.login.grants:
+            return grants.takes
+        # In user mode we never see our grants, so only a refusal reveals a mesh without takes.
+        return self._connection.access.authenticated and not self._takes_refused
+
+    async def _may_start(self, delivery: Delivery) -> bool:
+        if not self._takes:
+            return True
+        take = partial(self._take, delivery, self._epoch)
+        if refusal := await insist("mesh.take_delayed", take, longest_pause=5):
+            log.info("mesh.anycast_dropped", reason=refusal, seq=delivery.sequence)
+            delivery.release()
+        return not refusal
+
+    async def _take(self, delivery: Delivery, epoch: str) -> str | None:
+        """Ask the daemon for the request. Returns why it is not ours, if it is not."""
+        session = await self._session()
+        if delivery.lost:
+            return "lost"
+        try:
+            answer = await self._daemon.take(session, self._role, delivery, epoch)
+        except Denied:
+            if self._connection.login.grants and self._takes:
+                raise
+            self._takes_refused = True
+            return None
+        if answer.get("ok") is True:
+            return None
+        if (code := answer.get("code")) not in ("cancelled", "taken", "gone", "mismatch"):
+            raise Unavailable("The delivery daemon is busy.")
+        if code == "mismatch" and await self._read_epoch(session) != epoch:
+            delivery.settle(NAK)
+        return str(code)
+
+    async def _read_epoch(self, session: Session) -> str:
+        """The queue's creation time, verbatim: the daemon compares it as text."""
+        info = await stream_info(self._connection, session, self._stream)
+        self._epoch = str(info["created"])
+        return self._epoch
+
+    async def _resume(self, session: Session, info: Json) -> None:
+        if self._takes:
+            await self._read_epoch(session)
+
+    async def _config(self, session: Session) -> Json:
+        # Nothing is tuned: official holders create it again, and fail if it differs.
+        await stream_info(self._connection, session, self._stream)
+        return {"filter_subject": f"{self._gate.space.prefix}.svc.{self._role}.>"}

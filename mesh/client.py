@@ -1,0 +1,261 @@
+"""A member's whole view of a mesh."""
+
+import uuid
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass
+
+import anyio
+from anyio.abc import TaskGroup
+
+from mesh import layout, registry
+from mesh.access import Access
+from mesh.anycast import Anycasts
+from mesh.connection import Connection
+from mesh.daemon import Daemon
+from mesh.delivery import Delivery, Gate
+from mesh.durable import Durable
+from mesh.errors import Denied, Disconnected, Invalid, MeshError, NotFound, TooLarge, Unavailable
+from mesh.login import login_for
+from mesh.mailbox import Backstop, Inbox
+from mesh.member import Member, identify
+from mesh.memberships import Memberships
+from mesh.message import Message, headers_for, routed
+from mesh.names import Address, Channel, as_mentions, covers
+from mesh.posts import Feed
+from mesh.presence import Condition, Heartbeat, Status
+from mesh.roster import Roster, Watch
+from mesh.session import wire_size
+from mesh.tasks import background, log
+from mesh.wire import encode, now_ms
+
+PUBLISH_TIMEOUT = 10
+LEAVE_TIMEOUT = 0.5
+MAX_SUBJECT = 3900
+"""By default the server hangs up on a protocol line of 4096 bytes, reply subject included."""
+
+
+@dataclass(frozen=True)
+class ChannelInfo:
+    name: str
+    description: str | None
+    joined: bool
+    may_post: bool
+    durable: bool
+    """Whether the daemon keeps copies of its posts for us while we are away."""
+
+
+@asynccontextmanager
+async def connect(access: Access, member: Member) -> AsyncIterator["Client"]:
+    """Join a mesh, and stay joined through any outage. Leaving hands back what is unsettled."""
+    client = Client(access, member)
+    async with client._connection.opened():
+        try:
+            async with background() as tasks:
+                await client._start(tasks)
+                yield client
+        finally:
+            with anyio.move_on_after(LEAVE_TIMEOUT, shield=True), suppress(MeshError):
+                await client._hand_back()
+
+
+class Client:
+    """Made by `connect`."""
+
+    _tasks: TaskGroup
+    _feed: Feed
+
+    def __init__(self, access: Access, member: Member) -> None:
+        login = login_for(access, member.name)
+        self._identity = identity = identify(access, member, login.grants)
+        self._connection = connection = Connection(access, login)
+        self._gate = gate = Gate(connection.space, identity)
+        self._post_list = member.may_post
+        self._daemon = Daemon(connection, identity)
+        self._memberships = Memberships(connection, member)
+        self._heartbeat = Heartbeat(connection, identity)
+        self._inbox = Inbox(connection, gate) if identity.has_inbox else None
+        role = identity.member.role
+        self._anycasts = Anycasts(connection, gate, self._daemon, role) if role else None
+        self._backstop: Backstop | None = None
+        self.principal = identity.principal
+        self.member = identity.member
+        self.roster = Roster()
+
+    # Sending
+
+    def may_post(self, channel: str) -> bool:
+        grants = self._connection.login.grants
+        return covers(self._post_list, channel) and (not grants or covers(grants.postable, channel))
+
+    def compose(
+        self,
+        to: Address,
+        text: str,
+        *,
+        id: str | None = None,
+        reply_to: str | None = None,
+        context_id: str | None = None,
+        mentions: Iterable[str] = (),
+        extra: Mapping[str, object] | None = None,
+    ) -> Message:
+        """A message from us. `extra` adds top-level fields, which other clients ignore."""
+        fields = {
+            **(extra or {}),
+            "id": str(uuid.uuid4()) if id is None else id,
+            "ts": now_ms(),
+            "space": self._connection.space.name,
+            "from": {"id": self.principal, "name": self.member.name, "role": self.member.role},
+            "parts": [{"kind": "text", "text": text}],
+            "mentions": as_mentions(mentions),
+            "replyTo": reply_to,
+            "contextId": context_id,
+        }
+        return routed(fields, to)
+
+    def spare(self, message: Message) -> int:
+        """The bytes left under the broker's limit. Negative if the message is too large."""
+        size = wire_size(encode(message.to_wire()), headers_for(message))
+        return self._connection.latest.max_payload - size
+
+    async def publish(self, message: Message) -> None:
+        """Return once the broker has stored it. After `Unavailable`, it may have all the same."""
+        space, address = self._connection.space, message.address
+        if isinstance(address, Channel) and not self.may_post(address.name):
+            raise Denied(f"{self.member.name} may not post to #{address.name}. Have it granted.")
+        subject = space.subject(self.principal, address)
+        if len(subject) > MAX_SUBJECT:
+            raise TooLarge("The address is longer than the broker allows.")
+        body, headers = encode(message.to_wire()), headers_for(message)
+        with anyio.move_on_after(PUBLISH_TIMEOUT):
+            while True:
+                with suppress(Disconnected):
+                    stream = space.stream(address)
+                    return await layout.store(self._connection, stream, subject, body, headers)
+        raise Unavailable("The broker is away. Try again when it is back.")
+
+    # Direct messages and anycasts
+
+    @property
+    def has_inbox(self) -> bool:
+        """False with a person's one-shot credential, which can only send and see the roster."""
+        return self._inbox is not None
+
+    def inbox(self) -> AsyncIterator[Delivery]:
+        """Direct messages, in order, at least once, for ever."""
+        if self._inbox is None:
+            raise Denied("These credentials have no inbox. Mint an agent's, with `--provision`.")
+        self._inbox.open(self._tasks.start_soon)
+        return self._inbox
+
+    async def reclaim_inbox(self) -> None:
+        """Take back now what an earlier run left unsettled, rather than when its time runs out."""
+        for mailbox in (self._inbox, self._backstop):
+            if mailbox:
+                await mailbox.reclaim()
+
+    async def inbox_blocked(self) -> bool:
+        """Whether more is waiting, which the broker withholds until something is settled."""
+        return self._inbox is not None and await self._inbox.blocked()
+
+    async def next_anycast(self) -> Delivery:
+        """One request to our role. None is asked for, or kept, except during this call."""
+        if self._anycasts is None:
+            raise Invalid("Only the holder of a role receives anycasts. Give the member one.")
+        return await self._anycasts.next()
+
+    async def is_daemon_notice(self, delivery: Delivery) -> bool:
+        return await self._daemon.sent(delivery)
+
+    # Channels
+
+    @property
+    def channels(self) -> tuple[str, ...]:
+        return self._memberships.joined
+
+    @property
+    def joined_at(self) -> int:
+        """The sequence of the last post, on any channel, before we joined."""
+        return self._feed.joined_at
+
+    def posts(self, since: int | None = None) -> AsyncIterator[Delivery]:
+        """Others' posts after the sequence `since`, else from where the replay policy starts.
+
+        A post can come as a history, a live and a backstop copy. Read with one iterator only.
+        """
+        if self._backstop:
+            self._backstop.open(self._tasks.start_soon)
+        return self._feed.read(since)
+
+    async def channel_mark(self) -> int:
+        """A `since` for the next run: `posts` has given out everything up to it."""
+        return await self._feed.mark()
+
+    async def describe_channels(self) -> list[ChannelInfo]:
+        """The channels that are registered or joined."""
+        described = await registry.descriptions(self._connection.latest, self._connection.space)
+        return [
+            ChannelInfo(
+                name=name,
+                description=described.get(name),
+                joined=covers(self.channels, name),
+                may_post=self.may_post(name),
+                durable=covers(self._memberships.durable, name),
+            )
+            for name in sorted({*described, *self.channels})
+        ]
+
+    # Presence
+
+    def present(self) -> AbstractAsyncContextManager[None]:
+        """Be on the roster for as long as the block runs."""
+        return self._heartbeat.beating()
+
+    def set_presence(
+        self, status: Status, activity: str | None = None, condition: Condition | None = None
+    ) -> None:
+        self._heartbeat.set(status, activity, condition)
+
+    # Lifetime
+
+    @property
+    def _durables(self) -> list[Durable]:
+        return [durable for durable in (self._inbox, self._backstop, self._anycasts) if durable]
+
+    async def _start(self, tasks: TaskGroup) -> None:
+        self._tasks = tasks
+        watch = Watch(self._connection, self.roster)
+        for durable in self._durables:
+            await durable.bind(self._connection.latest)
+        self._backstop = await self._bind_backstop()
+        self._feed = Feed(self._connection, self._gate, self._memberships, self._backstop)
+        if self.has_inbox:
+            await self._feed.join()
+            tasks.start_soon(self._feed.keep_joined)
+        if refused := self._memberships.refused:
+            raise Denied(f"The broker refused #{refused[0]}. Leave it out, or have it granted.")
+        if self._backstop:
+            tasks.start_soon(self._memberships.keep_durable, self._daemon)
+        for durable in self._durables:
+            tasks.start_soon(durable.keep_ledger)
+        tasks.start_soon(watch.run)
+        await watch.loaded.wait()
+
+    async def _bind_backstop(self) -> Backstop | None:
+        grants = self._connection.login.grants
+        if not self._connection.access.authenticated or (grants and not grants.backstop):
+            return None
+        backstop = Backstop(self._connection, self._gate)
+        try:
+            await backstop.bind(self._connection.latest)
+        except (NotFound, Denied):
+            if self.channels:
+                log.warning("mesh.backstop_missing", cause="The mesh keeps no copies for us.")
+            return None
+        return backstop
+
+    async def _hand_back(self) -> None:
+        session = self._connection.latest
+        await session.catch_up()  # So that what was on its way is handed back too.
+        for durable in self._durables:
+            await durable.hand_back(session)

@@ -1,0 +1,94 @@
+"""A succession of sessions, for as long as it takes.
+
+nats-py's own reconnecting is off: it cannot wait for a bearer command, gives up for good after
+some server errors, and sends stale requests when it is back.
+"""
+
+import ipaddress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
+
+import anyio
+
+from mesh.access import Access, with_scheme
+from mesh.errors import Denied, MeshError
+from mesh.login import Login
+from mesh.session import Session
+from mesh.subjects import Space
+from mesh.tasks import FIRST_PAUSE, Signal, background, insist, log
+
+
+class Connection:
+    latest: Session
+    """The session that is open now, or else the one that was last."""
+
+    def __init__(self, access: Access, login: Login) -> None:
+        self.access = access
+        self.login = login
+        self.space = Space(access.space)
+        self._announced: list[str] = []
+        self._replaced = Signal()
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        """Only the first dial may fail. The session closes last, so that clean-up can use it."""
+        self.latest = await self._dial()
+        try:
+            async with background() as tasks:
+                tasks.start_soon(self._maintain)
+                yield
+        finally:
+            await self.latest.close()
+
+    async def session(self) -> Session:
+        """The open session, waited for if need be."""
+        while self.latest.lost.is_set():
+            await self._replaced.wait()
+        return self.latest
+
+    async def _maintain(self) -> None:
+        while True:
+            await self._until_lost_or_renewed()
+            if self.latest.lost.is_set():
+                log.warning("mesh.disconnected")
+                await anyio.sleep(FIRST_PAUSE)
+            self._announced = self.latest.other_servers or self._announced
+            # After a renewal the old session serves until the new credentials have got in.
+            old, self.latest = self.latest, await insist("mesh.unreachable", self._dial)
+            await old.close()
+            self._replaced.fire()
+            log.info("mesh.reconnected")
+
+    async def _until_lost_or_renewed(self) -> None:
+        async with background() as tasks:
+
+            async def renewal() -> None:
+                await self.login.renewed()
+                tasks.cancel_scope.cancel()
+
+            tasks.start_soon(renewal)
+            await self.latest.lost.wait()
+
+    async def _dial(self) -> Session:
+        options = await self.login.options() | {"name": self.login.name, "tls": self.access.tls}
+        errors: list[MeshError] = []
+        for server in dict.fromkeys([*self.access.servers, *self._announced]):
+            session = Session(self.login.connection_id)
+            try:
+                await session.open(server, tls_hostname=self._certified_name(server), **options)
+            except MeshError as error:
+                errors.append(error)
+            else:
+                return session
+        raise next((error for error in errors if isinstance(error, Denied)), errors[0])
+
+    def _certified_name(self, server: str) -> str | None:
+        """Nodes announce each other by address, but their certificates name the cluster."""
+        if server in self.access.servers:
+            return None
+        try:
+            ipaddress.ip_address(urlsplit(server).hostname or "")
+        except ValueError:
+            return None
+        return urlsplit(with_scheme(self.access.servers[0])).hostname

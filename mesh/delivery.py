@@ -1,0 +1,154 @@
+"""A received message, and the checks that it has passed."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mesh.errors import Invalid
+from mesh.jetstream import Receipt, nanoseconds
+from mesh.ledger import ACK, NAK, TERM, Lease
+from mesh.member import Identity
+from mesh.message import Message, routed
+from mesh.names import Address, Channel, Direct, Role, as_mentions, is_principal
+from mesh.subjects import Route, Space
+from mesh.tasks import log
+from mesh.transport import Packet
+from mesh.wire import decode, encode
+
+Source = Literal["inbox", "anycast", "live", "history", "backstop"]
+
+# The broker adds these when it serves a stored message, which a member can have sent anywhere.
+REDIRECT_HEADERS = frozenset({"nats-stream", "nats-subject", "nats-sequence", "nats-time-stamp"})
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Delivery:
+    """The client renews a delivery until it is settled, and the first verdict is final.
+
+    Settling never waits or raises. On live and history copies it does nothing.
+    """
+
+    message: Message
+    sender: str
+    """The principal, from the subject."""
+    address: Address
+    source: Source
+    sequence: int | None = None
+    """Its place in the stream that it was read from. A live copy has none."""
+    sent_at: float = field(default_factory=time.time)
+    """Epoch seconds: by the broker's clock, or for a live copy by ours."""
+    count: int = 1
+    """How many times the broker has delivered it."""
+    mentions_us: bool = False
+    _lease: Lease | None = field(default=None, repr=False)
+
+    @property
+    def lost(self) -> bool:
+        """Whether an anycast's renewal came too late, so that another holder may have it."""
+        return self._lease is not None and self._lease.lost
+
+    async def ack(self) -> None:
+        """It is done."""
+        self.settle(ACK)
+
+    async def term(self) -> None:
+        """It will never be done."""
+        self.settle(TERM)
+
+    async def nak(self, delay: float | None = None) -> None:
+        """Deliver it again, after `delay` seconds."""
+        self.settle(NAK + b" " + encode({"delay": nanoseconds(delay)}) if delay else NAK)
+
+    def release(self) -> None:
+        """Stop renewing and settle nothing, as when a later copy has replaced this one."""
+        if self._lease:
+            self._lease.ledger.release(self._lease)
+
+    def settle(self, verdict: bytes) -> None:
+        if self._lease:
+            self._lease.ledger.settle(self._lease, verdict)
+
+
+class Rejected(Exception):
+    """Its text is the reason that is logged."""
+
+
+@dataclass(frozen=True)
+class Gate:
+    """The receive checks, which every message passes on its way to the caller."""
+
+    space: Space
+    identity: Identity
+
+    def admit(
+        self,
+        packet: Packet,
+        source: Source,
+        receipt: Receipt | None = None,
+        lease: Lease | None = None,
+    ) -> Delivery | None:
+        """None for our own channel posts, and for what is malformed or forged."""
+        try:
+            route, message = self._check(packet, source)
+        except Rejected as reason:
+            sequence, size = receipt and receipt.sequence, len(packet.body)
+            log.warning("mesh.rejected", reason=str(reason), source=source, seq=sequence, size=size)
+            if lease:
+                lease.ledger.settle(lease, TERM)
+            return None
+        on_channel = isinstance(route.address, Channel)
+        named = self.identity.member.name.lower() in as_mentions(message.mentions)
+        delivery = Delivery(
+            message=message,
+            sender=route.sender,
+            address=route.address,
+            source=source,
+            sequence=receipt.sequence if receipt else None,
+            sent_at=receipt.stored_at if receipt else time.time(),
+            count=receipt.count if receipt else 1,
+            mentions_us=on_channel and named,
+            _lease=lease,
+        )
+        if on_channel and route.sender == self.identity.principal:
+            delivery.settle(ACK)
+            return None
+        return delivery
+
+    def _check(self, packet: Packet, source: Source) -> tuple[Route, Message]:
+        if not REDIRECT_HEADERS.isdisjoint(packet.headers):
+            raise Rejected("redirected")
+        try:
+            if source == "backstop":
+                return _unwrap(packet)
+            route = self._route(packet.subject, source)
+            message = routed(decode(packet.body), route.address)
+        except Invalid:
+            raise Rejected("malformed-json") from None
+        if message.sender.id != route.sender:
+            raise Rejected("sender-mismatch")
+        return route, message
+
+    def _route(self, subject: str, source: Source) -> Route:
+        try:
+            route = self.space.route(subject)
+        except Invalid:
+            raise Rejected("malformed-subject") from None
+        match source, route.address:
+            case "inbox", Direct(self.identity.principal):
+                return route
+            case "anycast", Role(self.identity.member.role):
+                return route
+            case "live" | "history", Channel():
+                return route
+        raise Rejected("misdirected")
+
+
+def _unwrap(packet: Packet) -> tuple[Route, Message]:
+    """Only the daemon can write a backstop copy, and it checked the sender of the original."""
+    frame: dict[str, Any] = decode(packet.body)
+    match packet.headers.get("cotal-delivery-frame"), frame:
+        case "1", {"version": 1, "channel": str(name), "msg": dict(fields), **rest} if not rest:
+            message = routed(fields, Channel(name))
+            if fields.get("channel") == name and is_principal(message.sender.id):
+                return Route(message.sender.id, message.address), message
+    raise Rejected("malformed-frame")

@@ -1,0 +1,123 @@
+"""A durable pull consumer, kept bound across sessions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+
+import anyio
+
+from mesh import jetstream
+from mesh.connection import Connection
+from mesh.delivery import Delivery, Gate, Source
+from mesh.errors import MeshError, NotFound
+from mesh.jetstream import Json, Receipt, moment, nanoseconds
+from mesh.ledger import Ledger
+from mesh.session import Session
+from mesh.tasks import log, repeat
+from mesh.transport import Packet
+
+ACK_WAIT = 60
+PULL_WAIT = 5
+"""Shorter than it takes to give up a silent link, so that no pull of ours is left open there."""
+CREATED_JITTER = timedelta(seconds=1)
+"""A restarted server reports a creation time a little later than it did before."""
+
+
+class Durable(ABC):
+    source: Source
+
+    def __init__(self, connection: Connection, gate: Gate, stream: str, name: str) -> None:
+        self._connection = connection
+        self._gate = gate
+        self._stream = stream
+        self._name = name
+        self._ledger = Ledger(shared=self.source == "anycast")
+        self._created: datetime | None = None
+        self._bound_on: Session | None = None
+        self._binding = anyio.Lock(fast_acquire=True)
+
+    async def bind(self, session: Session) -> None:
+        try:
+            info = await self._info(session)
+        except NotFound:
+            if self._connection.access.authenticated:
+                raise NotFound(
+                    f"The broker has no consumer {self._name}: the credentials were not "
+                    "provisioned, or were retired. Mint them again with `--provision`."
+                ) from None
+            info = await self._create(session)
+            self._note_replaced()
+        else:
+            if self._created and moment(info["created"]) - self._created > CREATED_JITTER:
+                self._note_replaced()
+        self._created = moment(info["created"])
+        self._ledger.ack_wait = info["config"]["ack_wait"] / 1e9
+        await self._resume(session, info)
+        self._bound_on = session
+
+    async def keep_ledger(self) -> None:
+        async def flush() -> None:
+            await self._ledger.due()
+            with self._rebinding_on_failure():
+                await self._ledger.flush(await self._session())
+
+        await repeat("mesh.settling_delayed", flush)
+
+    async def hand_back(self, session: Session) -> None:
+        """Return all that is unsettled, and send the verdicts that are still owed."""
+        self._ledger.hand_back()
+        if self._ledger.sequences:
+            if session is not self._bound_on:
+                await self.bind(session)
+            await self._ledger.flush(session)
+
+    async def _config(self, session: Session) -> Json:
+        """What sets this consumer apart, for the kinds that we create on an open mesh."""
+        raise NotImplementedError
+
+    @abstractmethod
+    async def _resume(self, session: Session, info: Json) -> None:
+        """Get ready to read, on a new session or after a failure."""
+
+    async def _session(self) -> Session:
+        """A session on which the consumer is known to be the one that we think it is."""
+        session = await self._connection.session()
+        async with self._binding:
+            if session is not self._bound_on:
+                await self.bind(session)
+        return session
+
+    async def _fetch(self, batch: int, deliver: Callable[[Delivery], None]) -> None:
+        def admit(packet: Packet, receipt: Receipt) -> None:
+            lease = self._ledger.hold(receipt)
+            if delivery := self._gate.admit(packet, self.source, receipt, lease):
+                deliver(delivery)
+
+        with self._rebinding_on_failure():
+            session = await self._session()
+            await jetstream.pull(
+                session, self._stream, self._name, admit, batch=batch, wait=PULL_WAIT
+            )
+
+    async def _info(self, session: Session) -> Json:
+        return await jetstream.call(session, f"CONSUMER.INFO.{self._stream}.{self._name}")
+
+    async def _create(self, session: Session) -> Json:
+        names = {"name": self._name, "durable_name": self._name}
+        acks = {"ack_policy": "explicit", "ack_wait": nanoseconds(ACK_WAIT)}
+        config = names | acks | await self._config(session)
+        return await jetstream.create_consumer(session, self._stream, config)
+
+    def _note_replaced(self) -> None:
+        if self._created:
+            log.warning("mesh.consumer_replaced", consumer=self._name)
+            self._ledger.void()
+
+    @contextmanager
+    def _rebinding_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except MeshError:
+            self._bound_on = None
+            raise

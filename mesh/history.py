@@ -1,0 +1,101 @@
+"""Reading a channel's stored posts."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from mesh import jetstream
+from mesh.connection import Connection
+from mesh.delivery import Delivery, Gate
+from mesh.errors import Denied, NotFound
+from mesh.jetstream import Json, Receipt, nanoseconds
+from mesh.registry import policy_for
+from mesh.session import Session
+from mesh.tasks import insist, log
+from mesh.transport import Packet
+
+PAGE = 64
+IDLE_EXPIRY = 30
+
+
+class History:
+    """One read, resumed where it was if the broker goes away.
+
+    The grants allow each member one consumer name for this, so reads must not overlap.
+    """
+
+    def __init__(
+        self, connection: Connection, gate: Gate, pattern: str, after: int | None, until: int
+    ) -> None:
+        """With no sequence to start `after`, the channel's replay policy decides."""
+        self._connection = connection
+        self._gate = gate
+        self._pattern = pattern
+        self._after = after
+        self._until = until
+        self._stream = connection.space.chat_stream
+        self._name = gate.identity.consumer("chathist")
+        self._opened_on: Session | None = None
+        self._left = 0
+
+    async def __aiter__(self) -> AsyncIterator[Delivery]:
+        while page := await insist("mesh.history_stalled", self._next_page):
+            for packet, receipt in page:
+                if delivery := self._gate.admit(packet, "history", receipt):
+                    yield delivery
+
+    async def _next_page(self) -> list[tuple[Packet, Receipt]]:
+        session = await self._connection.session()
+        opened_on, self._opened_on = self._opened_on, None  # Any failure starts the consumer anew.
+        try:
+            if session is not opened_on:
+                self._left = await self._open(session)
+            page = await self._read(session) if self._left else []
+            if not page:
+                await self._delete(session)
+        except Denied as error:
+            log.warning("mesh.history_denied", channel=self._pattern, cause=str(error))
+            return []
+        self._opened_on = session
+        return page
+
+    async def _read(self, session: Session) -> list[tuple[Packet, Receipt]]:
+        read: list[tuple[Packet, Receipt]] = []
+        batch = min(PAGE, self._left)
+        await jetstream.pull(
+            session, self._stream, self._name, lambda *got: read.append(got), batch=batch, wait=0
+        )
+        page = [(packet, receipt) for packet, receipt in read if receipt.sequence <= self._until]
+        self._left = self._left - len(read) if len(page) == len(read) else 0
+        if page:
+            self._after = page[-1][1].sequence
+        return page
+
+    async def _open(self, session: Session) -> int:
+        if (start := await self._start(session)) is None:
+            return 0
+        await self._delete(session)
+        config = start | {
+            "name": self._name,
+            "filter_subject": self._connection.space.channel_filter(self._pattern),
+            "ack_policy": "none",
+            "mem_storage": True,
+            "inactive_threshold": nanoseconds(IDLE_EXPIRY),
+        }
+        return int((await jetstream.create_consumer(session, self._stream, config))["num_pending"])
+
+    async def _start(self, session: Session) -> Json | None:
+        if self._after is not None:
+            return {"deliver_policy": "by_start_sequence", "opt_start_seq": self._after + 1}
+        policy = await policy_for(session, self._connection.space, self._pattern)
+        if not policy.replay:
+            return None
+        if policy.replay_window is None:
+            return {"deliver_policy": "all"}
+        start = datetime.fromtimestamp(max(time.time() - policy.replay_window, 0), UTC)
+        return {"deliver_policy": "by_start_time", "opt_start_time": start.isoformat()}
+
+    async def _delete(self, session: Session) -> None:
+        with suppress(NotFound):
+            await jetstream.call(session, f"CONSUMER.DELETE.{self._stream}.{self._name}")

@@ -1,0 +1,145 @@
+"""The JetStream calls that an agent's grants allow.
+
+nats-py's helpers make others on the side (stream listings, unnamed consumers, keyed direct gets),
+all of them denied, so the API is spoken directly.
+"""
+
+import base64
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Self
+
+from mesh.errors import NoResponders, NotFound, TooLarge, Unavailable
+from mesh.session import Session
+from mesh.subjects import Bucket
+from mesh.transport import Packet
+from mesh.wire import decode, encode
+
+Json = dict[str, Any]
+
+MESSAGE_EXCEEDS_MAXIMUM = 10054
+_ACK_SUBJECT = re.compile(
+    r"\$JS\.ACK\.(?:[^.]+\.[^.]+\.)?([^.]+)\.([^.]+)"
+    r"\.(\d{1,20})\.(\d{1,20})\.\d+\.(\d{1,20})\.(\d{1,20})(?:\.[^.]+)?"
+)
+
+
+def nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)
+
+
+def moment(text: str) -> datetime:
+    return datetime.fromisoformat(text)
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """What a consumer says about a delivery, in the subject on which it wants the verdict."""
+
+    subject: str
+    stream: str
+    consumer: str
+    count: int
+    sequence: int
+    stored_at: float
+    pending: int
+
+    @classmethod
+    def of(cls, packet: Packet) -> Self | None:
+        if not (match := _ACK_SUBJECT.fullmatch(packet.reply)):
+            return None
+        count, sequence, stored, pending = map(int, match.groups()[2:])
+        return cls(packet.reply, match[1], match[2], count, sequence, stored / 1e9, pending)
+
+
+async def call(session: Session, api: str, body: Json | None = None) -> Json:
+    try:
+        return _result(await session.request(f"$JS.API.{api}", encode(body) if body else b""))
+    except NoResponders:
+        raise Unavailable("The broker has no JetStream. Start it with `-js`.") from None
+
+
+async def store(
+    session: Session, subject: str, body: bytes, headers: dict[str, str] | None = None
+) -> None:
+    _result(await session.request(subject, body, headers))
+
+
+def _result(answer: Packet) -> Json:
+    result = decode(answer.body)
+    if not (error := result.get("error")):
+        return result
+    text = f"JetStream says: {error.get('description')}."
+    if error.get("err_code") == MESSAGE_EXCEEDS_MAXIMUM:
+        raise TooLarge(text)
+    raise NotFound(text) if error.get("code") == 404 else Unavailable(text)
+
+
+async def create_consumer(session: Session, stream: str, config: Json) -> Json:
+    # Grants tell consumers apart by the name and the filter, so both go in the subject.
+    api = f"CONSUMER.CREATE.{stream}.{config['name']}.{config['filter_subject']}"
+    return await call(session, api, {"stream_name": stream, "config": config})
+
+
+async def pull(
+    session: Session,
+    stream: str,
+    consumer: str,
+    deliver: Callable[[Packet, Receipt], None],
+    *,
+    batch: int,
+    wait: float,
+) -> None:
+    """Ask for `batch` messages, and pass on each as it comes, for up to `wait` seconds."""
+    left = batch
+
+    def take(packet: Packet) -> bool:
+        nonlocal left
+        receipt = Receipt.of(packet)
+        # Any member can name our inbox as the place for its own consumer's messages.
+        if receipt and (receipt.stream, receipt.consumer) == (stream, consumer):
+            left -= 1
+            deliver(packet, receipt)
+        return left == 0 or bool(packet.status and not packet.reply)
+
+    last = await session.converse(
+        f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}",
+        encode({"batch": batch} | ({"expires": nanoseconds(wait)} if wait else {"no_wait": True})),
+        reply=session.new_inbox(),
+        take=take,
+        wait=wait,
+    )
+    if left and not last.status.startswith(("404", "408")):
+        raise Unavailable(f"The broker ended a read of {stream}: {last.status}.")
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    value: bytes
+    """Empty once the key is deleted."""
+    sequence: int
+
+
+async def get(session: Session, bucket: Bucket, key: str) -> Entry | None:
+    return await _entry(session, bucket, {"last_by_subj": bucket.subject(key)})
+
+
+async def entries(session: Session, bucket: Bucket) -> list[Entry]:
+    found: list[Entry] = []
+    query: Json = {"seq": 1, "next_by_subj": bucket.subject(">")}
+    while entry := await _entry(session, bucket, query):
+        found.append(entry)
+        query["seq"] = entry.sequence + 1
+    return found
+
+
+async def _entry(session: Session, bucket: Bucket, query: Json) -> Entry | None:
+    try:
+        stored = (await call(session, f"STREAM.MSG.GET.{bucket.stream}", query))["message"]
+    except NotFound:
+        return None
+    value = base64.b64decode(stored.get("data", ""))
+    return Entry(bucket.key(stored["subject"]), value, stored["seq"])

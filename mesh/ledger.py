@@ -1,0 +1,115 @@
+"""What we owe one consumer: renewals for the deliveries that we hold, and verdicts on the rest.
+
+A verdict is noted at once and kept until the broker confirms it, so an outage delays an ack but
+does not lose it.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from mesh.jetstream import Receipt
+from mesh.session import Session
+from mesh.tasks import Signal
+
+ACK, TERM, NAK, IN_PROGRESS = b"+ACK", b"+TERM", b"-NAK", b"+WPI"
+RENEWALS_PER_WAIT = 3
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    ledger: "Ledger"
+    receipt: Receipt
+    # The wall clock, because the broker's goes on while this machine sleeps.
+    renewed_at: float = field(default_factory=time.time)
+
+    @property
+    def lost(self) -> bool:
+        return self.ledger.shared and time.time() - self.renewed_at > self.ledger.ack_wait
+
+
+class Ledger:
+    ack_wait: float
+
+    def __init__(self, *, shared: bool) -> None:
+        self.shared = shared
+        """Whether other members read the same consumer."""
+        self.unfinished: set[int] = set()
+        """Sequences that our own consumer would deliver again, those handed back included."""
+        self._held: set[Lease] = set()
+        self._verdicts: dict[Lease, bytes] = {}
+        self._renew_at = 0.0
+        self._changed = Signal()
+
+    @property
+    def sequences(self) -> set[int]:
+        """Those that are in our hands, or whose verdict is on its way."""
+        return {lease.receipt.sequence for lease in (*self._held, *self._verdicts)}
+
+    def hold(self, receipt: Receipt) -> Lease:
+        if not self._held:
+            self._plan_renewal()
+            self._changed.fire()
+        if not self.shared:
+            self.unfinished.add(receipt.sequence)
+        self._held.add(lease := Lease(self, receipt))
+        return lease
+
+    def settle(self, lease: Lease, verdict: bytes) -> None:
+        if lease in self._held:
+            self._held.remove(lease)
+            self._verdicts[lease] = verdict
+            self._changed.fire()
+
+    def release(self, lease: Lease) -> None:
+        self._held.discard(lease)
+
+    def hand_back(self) -> None:
+        for lease in sorted(self._held, key=lambda lease: lease.receipt.sequence):
+            self.settle(lease, NAK)
+
+    def void(self) -> None:
+        """The consumer is a new one. Its stream may be too, and then our numbers are others'."""
+        self._held.clear()
+        self._verdicts.clear()
+        self.unfinished.clear()
+
+    async def due(self) -> None:
+        while not self._verdicts and not self._renewal_due:
+            await self._changed.wait(self._renew_at - time.monotonic() if self._held else None)
+
+    async def flush(self, session: Session) -> None:
+        started, verdicts = time.time(), dict(self._verdicts)
+        renewing = self._renewal_due
+        renewals = dict.fromkeys(self._held, IN_PROGRESS) if renewing else {}
+        # A lost delivery may be another holder's by now: ours to finish, but not to keep or return.
+        words = [
+            (lease.receipt.subject, word)
+            for lease, word in (verdicts | renewals).items()
+            if word in (ACK, TERM) or not lease.lost
+        ]
+        await tell(session, words)
+        for lease, verdict in verdicts.items():
+            self._verdicts.pop(lease, None)
+            if verdict in (ACK, TERM):
+                self.unfinished.discard(lease.receipt.sequence)
+        for lease in renewals:
+            if not lease.lost:
+                lease.renewed_at = started
+        if renewing:
+            self._plan_renewal()
+
+    @property
+    def _renewal_due(self) -> bool:
+        return bool(self._held) and time.monotonic() >= self._renew_at
+
+    def _plan_renewal(self) -> None:
+        self._renew_at = time.monotonic() + self.ack_wait / RENEWALS_PER_WAIT
+
+
+async def tell(session: Session, words: Sequence[tuple[str, bytes]]) -> None:
+    """A consumer reads these in order, so its answer to the last confirms them all."""
+    for subject, word in words[:-1]:
+        await session.send(subject, word)
+    if words:
+        await session.request(*words[-1])

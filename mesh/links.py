@@ -1,0 +1,89 @@
+"""Finding a mesh: from a join link, or from the official CLI's records."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from urllib.parse import SplitResult, parse_qs, quote, unquote, urlsplit
+
+from mesh.access import DEFAULT_PORT, Access, Password, Token, with_scheme
+from mesh.errors import Invalid
+from mesh.names import CHANNEL_PATTERN
+from mesh.wire import decode
+
+# A link may hold a secret, so no error quotes it.
+_BAD_LINK = "That is not a join link: write cotal://[token@]host[:port]/space[?channel=a,b]."
+
+
+@dataclass(frozen=True)
+class Link:
+    access: Access
+    channels: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        try:
+            url = urlsplit(text.strip())
+            server = f"nats://{_host_and_port(url)}"
+        except ValueError:
+            raise Invalid(_BAD_LINK) from None
+        space = unquote(url.path.lstrip("/").partition("/")[0])
+        if url.scheme not in ("cotal", "cotals") or not url.hostname or not space:
+            raise Invalid(_BAD_LINK)
+        access = Access((server,), space, _auth_in(url), tls=url.scheme == "cotals")
+        return cls(access, _channels_in(url))
+
+    def __str__(self) -> str:
+        """The link, with its token or password."""
+        match self.access.auth:
+            case Token(value):
+                userinfo = f"{quote(value, safe='')}@"
+            case Password(user, password):
+                userinfo = f"{quote(user, safe='')}:{quote(password, safe='')}@"
+            case _:
+                userinfo = ""
+        url = urlsplit(with_scheme(self.access.servers[0]))
+        scheme = "cotals" if self.access.tls or url.scheme == "tls" else "cotal"
+        query = f"?channel={quote(','.join(self.channels), safe=',')}" if self.channels else ""
+        space = quote(self.access.space, safe="")
+        return f"{scheme}://{userinfo}{_host_and_port(url)}/{space}{query}"
+
+
+def _host_and_port(url: SplitResult) -> str:
+    host = url.hostname or ""
+    return f"{f'[{host}]' if ':' in host else host}:{url.port or DEFAULT_PORT}"
+
+
+def _auth_in(url: SplitResult) -> Token | Password | None:
+    if not url.username:
+        return None
+    if url.password:
+        return Password(unquote(url.username), unquote(url.password))
+    return Token(unquote(url.username))
+
+
+def _channels_in(url: SplitResult) -> tuple[str, ...]:
+    query = parse_qs(url.query)
+    listed = (query.get("channels") or query.get("channel") or [""])[0]
+    channels = tuple(name.strip() for name in listed.split(",") if name.strip())
+    for channel in channels:
+        CHANNEL_PATTERN.check(channel)
+    return channels
+
+
+def local_mesh() -> Access | None:
+    """The mesh that the official CLI calls current. Its record holds no credentials."""
+    home = Path(os.environ.get("COTAL_HOME") or Path.home() / ".cotal")
+    try:
+        current = (home / "current-mesh").read_text("utf-8-sig").strip()
+    except (OSError, UnicodeError):
+        return None
+    for path in sorted(home.glob("meshes/*.json")):
+        try:
+            record = decode(path.read_text("utf-8-sig"))
+        except (OSError, UnicodeError, Invalid):
+            continue
+        if record.get("space") == current and isinstance(server := record.get("server"), str):
+            servers = tuple(each.strip() for each in server.split(","))
+            return Access(servers, current, tls=record.get("tlsRequired") is True)
+    return None

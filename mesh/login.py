@@ -1,0 +1,186 @@
+"""What each dial presents to the broker, and when there is something fresher to present."""
+
+import random
+import secrets
+import subprocess
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+import anyio
+from anyio.abc import ByteReceiveStream
+
+from mesh.access import Access, Creds, Password, Token, UserAuth
+from mesh.creds import CredsFile, Grants, Jwt
+from mesh.errors import Denied, Invalid, MeshError
+from mesh.tasks import insist, log
+
+BEARER_TIMEOUT = 30
+BEARER_MAX_BYTES = 64 * 1024
+SHORTEST_WAIT = 0.25
+LONGEST_WAIT = 60
+
+
+class Login:
+    """No credentials, or a secret that all members share."""
+
+    grants: Grants | None = None
+
+    def __init__(self, name: str, secret: Token | Password | None = None) -> None:
+        self.name = f"cotal:{name}"
+        self.connection_id = secrets.token_hex(16)
+        self._secret = secret
+
+    async def options(self) -> dict[str, Any]:
+        """Arguments for nats-py's `connect`."""
+        match self._secret:
+            case Token(value):
+                return {"token": value}
+            case Password(user, password):
+                return {"user": user, "password": password}
+        return {}
+
+    async def renewed(self) -> None:
+        """Return once the connection should move to fresher credentials."""
+        await anyio.sleep_forever()
+
+
+class CredsLogin(Login):
+    grants: Grants
+
+    def __init__(self, name: str, auth: Creds) -> None:
+        super().__init__(name)
+        self._creds = CredsFile.read(auth.path)
+        self._complaint = ""
+        self.grants = Grants.of(self._creds)
+        self.connection_id = self._creds.nkey
+
+    async def options(self) -> dict[str, Any]:
+        self._reread()
+        return _signed_with(self._creds)
+
+    async def renewed(self) -> None:
+        held = self._creds.jwt
+        await _sleep_through(held, 0.75)
+        while not self._reread():
+            left = (held.expires or 0) - time.time()
+            await anyio.sleep(min(max(left / 4, SHORTEST_WAIT), LONGEST_WAIT))
+
+    def _reread(self) -> bool:
+        """Adopt the file if it was re-signed. What we hold outlives a half-written file."""
+        try:
+            creds = CredsFile.read(self._creds.path)
+            grants = self._successor(creds)
+        except MeshError as error:
+            if str(error) != self._complaint:
+                log.warning("mesh.creds_ignored", cause=str(error))
+            self._complaint = str(error)
+            return False
+        changed = creds != self._creds
+        self._creds, self.grants, self._complaint = creds, grants, ""
+        return changed
+
+    def _successor(self, creds: CredsFile) -> Grants:
+        new, old = Grants.of(creds), self.grants
+        if (creds.nkey, new.lifecycle_uid) != (self._creds.nkey, old.lifecycle_uid):
+            raise Invalid(f"{creds.path} now holds another identity. Restart to take it on.")
+        if creds != self._creds:
+            _check_unexpired(creds)
+        return new
+
+
+class BearerLogin(Login):
+    def __init__(self, auth: UserAuth) -> None:
+        super().__init__(auth.actor)
+        self._auth = auth
+        self._bearer: Jwt | None = None
+        # The auth callout reads the name to learn which inbox to grant, and allows it 120 chars.
+        self.name = self.connection_id = f"{auth.owner}-{auth.actor}-{secrets.token_hex(12)}"
+
+    async def options(self) -> dict[str, Any]:
+        sentinel = CredsFile.read(self._auth.sentinel)
+        if self._bearer is None:
+            self._bearer = await self._fetch()
+        elif _expired(self._bearer):
+            self._bearer = await self._fetch_patiently()
+        return _signed_with(sentinel) | {"token": self._bearer.text}
+
+    async def renewed(self) -> None:
+        assert self._bearer
+        # At random, so that agents that started together do not all renew together.
+        await _sleep_through(self._bearer, random.uniform(0.5, 0.8))
+        self._bearer = await self._fetch_patiently()
+
+    async def _fetch_patiently(self) -> Jwt:
+        return await insist("mesh.bearer_failed", self._fetch, longest_pause=LONGEST_WAIT)
+
+    async def _fetch(self) -> Jwt:
+        try:
+            bearer = Jwt.parse(await _run(self._auth.bearer_command))
+        except Invalid:
+            raise Denied("The bearer command printed no JWT. Run it by hand to see why.") from None
+        owner, actor = self._auth.owner, self._auth.actor
+        if (bearer.claim("sub"), bearer.claim("act", "actor")) != (owner, actor):
+            raise Denied(f"The bearer command's token is not for {owner}.{actor}. Log in again.")
+        if _expired(bearer) or bearer == self._bearer:
+            raise Denied("The bearer command printed no fresh token. Log in again.")
+        return bearer
+
+
+def login_for(access: Access, name: str) -> Login:
+    match access.auth:
+        case Creds() as creds:
+            return CredsLogin(name, creds)
+        case UserAuth() as user:
+            return BearerLogin(user)
+        case secret:
+            return Login(name, secret)
+
+
+def _signed_with(creds: CredsFile) -> dict[str, Any]:
+    _check_unexpired(creds)
+    return {"user_jwt_cb": creds.jwt.text.encode, "signature_cb": creds.sign}
+
+
+def _expired(jwt: Jwt) -> bool:
+    return jwt.expires is not None and jwt.expires <= time.time()
+
+
+def _check_unexpired(creds: CredsFile) -> None:
+    if _expired(creds.jwt):
+        when = datetime.fromtimestamp(creds.jwt.expires or 0, UTC)
+        raise Denied(f"{creds.path} expired on {when:%Y-%m-%d at %H:%M} UTC. Mint it again.")
+
+
+async def _sleep_through(jwt: Jwt, share: float) -> None:
+    """Sleep until `share` of the token's life is over."""
+    if jwt.expires is None:
+        await anyio.sleep_forever()
+    else:
+        issued = jwt.issued or time.time()
+        await anyio.sleep(max(issued + share * (jwt.expires - issued) - time.time(), SHORTEST_WAIT))
+
+
+async def _run(command: tuple[str, ...]) -> str:
+    output, errors = bytearray(), bytearray()
+    try:
+        with anyio.fail_after(BEARER_TIMEOUT):
+            process = await anyio.open_process(command, stdin=subprocess.DEVNULL)
+            async with process, anyio.create_task_group() as tasks:
+                assert process.stdout
+                assert process.stderr
+                tasks.start_soon(_collect, process.stdout, output)
+                tasks.start_soon(_collect, process.stderr, errors)
+    except TimeoutError:
+        raise Denied(f"The bearer command took over {BEARER_TIMEOUT} s. Run it by hand.") from None
+    except OSError as error:
+        raise Denied(f"Cannot run the bearer command {command[0]}: {error.strerror}.") from None
+    if process.returncode:
+        said = " ".join(errors.decode(errors="replace").split())[-300:]
+        raise Denied(f"The bearer command failed ({process.returncode}): {said!r}.")
+    return output.decode(errors="replace").strip()
+
+
+async def _collect(stream: ByteReceiveStream, into: bytearray) -> None:
+    async for chunk in stream:
+        into += chunk[: BEARER_MAX_BYTES - len(into)]

@@ -1,0 +1,131 @@
+"""The consumers that are ours alone: the DM inbox, and the backstop for channel posts."""
+
+from collections import deque
+from collections.abc import Callable
+
+from mesh.connection import Connection
+from mesh.delivery import Delivery, Gate
+from mesh.durable import Durable
+from mesh.errors import Unavailable
+from mesh.jetstream import Json, moment, nanoseconds
+from mesh.layout import stream_info
+from mesh.ledger import NAK, tell
+from mesh.session import Session
+from mesh.tasks import Signal, insist, repeat
+
+BATCH = 32
+RECLAIM_SPAN = 20_000
+"""How far back to reclaim, in messages to anyone. Older ones return after `ack_wait`."""
+
+
+class Mailbox(Durable):
+    def __init__(self, connection: Connection, gate: Gate, stream: str, kind: str) -> None:
+        super().__init__(connection, gate, stream, gate.identity.consumer(kind))
+        self.changed = Signal()
+        self._waiting: deque[Delivery] = deque()
+        self._pumping = False
+        self._last_seen = 0
+
+    def open(self, start_soon: Callable[..., object]) -> None:
+        """Start reading, unless that has begun."""
+        if not self._pumping:
+            self._pumping = True
+            start_soon(repeat, f"mesh.{self.source}_stalled", self._refill)
+
+    def take(self) -> Delivery | None:
+        if not self._waiting:
+            return None
+        self.changed.fire()
+        return self._waiting.popleft()
+
+    async def reclaim(self) -> None:
+        async def attempt() -> None:
+            session = await self._session()
+            await self._reclaim(session, await self._info(session))
+
+        await insist(f"mesh.{self.source}_stalled", attempt)
+
+    async def blocked(self) -> bool:
+        try:
+            info = await self._info(self._connection.latest)
+        except Unavailable:
+            return False
+        full = 0 < info["config"]["max_ack_pending"] <= info["num_ack_pending"]
+        return bool(full and info["num_pending"])
+
+    async def _refill(self) -> None:
+        while self._waiting:
+            await self.changed.wait()
+        await self._fetch(BATCH, self._deliver)
+
+    def _deliver(self, delivery: Delivery) -> None:
+        self._last_seen = max(self._last_seen, delivery.sequence or 0)
+        self._waiting.append(delivery)
+        self.changed.fire()
+
+    async def _resume(self, session: Session, info: Json) -> None:
+        start = info["config"].get("opt_start_seq", 1)
+        self._last_seen = max(info["ack_floor"]["stream_seq"], start - 1, self._last_seen)
+        if self._pumping:
+            await self._reclaim(session, info)
+
+    async def _reclaim(self, session: Session, info: Json) -> None:
+        """Have the broker resend now what it thinks we hold and we do not.
+
+        It does not say which those are, but it ignores a nak for any other sequence.
+        """
+        ours = self._ledger.sequences
+        if not info["num_ack_pending"]:
+            return
+        last, delivery = info["delivered"]["stream_seq"], info["delivered"]["consumer_seq"]
+        first = max(info["ack_floor"]["stream_seq"], last - RECLAIM_SPAN) + 1
+        naks = [
+            (f"$JS.ACK.{self._stream}.{self._name}.1.{sequence}.{delivery}.0.0", NAK)
+            for sequence in range(first, last + 1)
+            if sequence not in ours
+        ]
+        await tell(session, naks)
+
+    def _note_replaced(self) -> None:
+        super()._note_replaced()
+        self._last_seen = 0
+
+
+class Inbox(Mailbox):
+    source = "inbox"
+
+    def __init__(self, connection: Connection, gate: Gate) -> None:
+        super().__init__(connection, gate, connection.space.dm_stream, "dm")
+
+    def __aiter__(self) -> "Inbox":
+        return self
+
+    async def __anext__(self) -> Delivery:
+        while (delivery := self.take()) is None:
+            await self.changed.wait()
+        return delivery
+
+    async def _config(self, session: Session) -> Json:
+        identity = self._gate.identity
+        config: Json = {"filter_subject": f"{self._gate.space.prefix}.inst.{identity.principal}.>"}
+        if (start := await self._start(session)) > 1:
+            config |= {"deliver_policy": "by_start_sequence", "opt_start_seq": start}
+        if expiry := identity.member.inbox_expiry:
+            config["inactive_threshold"] = nanoseconds(expiry)
+        return config
+
+    async def _start(self, session: Session) -> int:
+        """A first inbox starts now. One that replaces a lost inbox starts where that left off."""
+        stream = await stream_info(self._connection, session, self._stream)
+        if self._created is None:
+            return int(stream["state"]["last_seq"]) + 1
+        if moment(stream["created"]) > self._created:
+            return 1
+        return min(self._ledger.unfinished, default=self._last_seen + 1)
+
+
+class Backstop(Mailbox):
+    source = "backstop"
+
+    def __init__(self, connection: Connection, gate: Gate) -> None:
+        super().__init__(connection, gate, connection.space.backstop_stream, "dlv")

@@ -1,0 +1,118 @@
+"""Who joins: what the caller asks to be, and what its credentials make of that."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from mesh import names
+from mesh.access import Access, UserAuth
+from mesh.creds import Grants
+from mesh.errors import Invalid
+
+Kind = Literal["agent", "endpoint"]
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    kind: Kind = "agent"
+    """A person's client is an `endpoint`."""
+    role: str | None = None
+    actor: str | None = None
+    """With `lifecycle_uid`, names the inbox. Both come from the creds, else are drawn at random."""
+    lifecycle_uid: str | None = None
+    channels: tuple[str, ...] = ()
+    may_read: tuple[str, ...] | None = None
+    """Channel patterns. None means whatever the credentials allow."""
+    may_post: tuple[str, ...] | None = None
+    description: str | None = None
+    tags: tuple[str, ...] = ()
+    meta: Mapping[str, str] = field(default_factory=dict)
+    environment: str | None = None
+    channel_modes: Mapping[str, str] = field(default_factory=dict)
+    inbox_expiry: float | None = 600
+    """Seconds after which an open mesh drops the inbox of a member that is away. None is never."""
+
+    def __post_init__(self) -> None:
+        names.check_display_name(self.name)
+        if self.kind not in ("agent", "endpoint"):
+            raise Invalid(f"{self.kind!r} is not a kind of member: use `agent` or `endpoint`.")
+        for grammar, value in (
+            (names.ROLE, self.role),
+            (names.ACTOR, self.actor),
+            (names.LIFECYCLE_UID, self.lifecycle_uid),
+        ):
+            if value is not None:
+                grammar.check(value)
+        for pattern in (*self.channels, *(self.may_read or ()), *(self.may_post or ())):
+            names.CHANNEL_PATTERN.check(pattern)
+        _check_within(self.channels, self.may_read, "This member may not read")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A member with every blank filled in."""
+
+    owner: str
+    member: Member
+
+    @property
+    def principal(self) -> str:
+        return f"{self.owner}.{self.member.actor}"
+
+    @property
+    def has_inbox(self) -> bool:
+        return self.member.lifecycle_uid is not None
+
+    def consumer(self, kind: str) -> str:
+        return f"{kind}_{self.owner}-{self.member.actor}-{self.member.lifecycle_uid}"
+
+
+def identify(access: Access, member: Member, grants: Grants | None) -> Identity:
+    if grants:
+        return _from_grants(access, member, grants)
+    if isinstance(access.auth, UserAuth):
+        _check_agrees("actor id", member.actor, access.auth.actor)
+        if member.lifecycle_uid is None:
+            raise Invalid("User mode needs the agent's lifecycle uid: set COTAL_LIFECYCLE_UID.")
+        return Identity(access.auth.owner, replace(member, actor=access.auth.actor))
+    actor = member.actor or secrets.token_hex(16)
+    uid = member.lifecycle_uid or secrets.token_hex(16)
+    return Identity(names.LOCAL_OWNER, replace(member, actor=actor, lifecycle_uid=uid))
+
+
+def _from_grants(access: Access, member: Member, grants: Grants) -> Identity:
+    _check_agrees("space", names.space_token(access.space), grants.space)
+    _check_agrees("actor id", member.actor, grants.actor)
+    _check_agrees("lifecycle uid", member.lifecycle_uid, grants.lifecycle_uid)
+    _check_agrees("role", member.role, grants.role)
+    reads = (*member.channels, *(member.may_read or ()))
+    _check_within(reads, grants.readable, "The credentials may not read")
+    _check_within(member.may_post or (), grants.postable, "The credentials may not post to")
+    resolved = replace(
+        member,
+        role=grants.role,
+        actor=grants.actor,
+        lifecycle_uid=grants.lifecycle_uid,
+        may_read=grants.readable if member.may_read is None else member.may_read,
+        may_post=grants.postable if member.may_post is None else member.may_post,
+    )
+    return Identity(grants.principal.partition(".")[0], resolved)
+
+
+def _check_agrees(what: str, asked: str | None, granted: str | None) -> None:
+    if asked is not None and asked != granted:
+        held = f"the {what} {granted!r}" if granted else f"no {what}"
+        raise Invalid(
+            f"The credentials are for {held}, not {asked!r}. Drop that setting, or mint others."
+        )
+
+
+def _check_within(wanted: tuple[str, ...], allowed: tuple[str, ...] | None, refusal: str) -> None:
+    for channel in wanted:
+        if not names.covers(allowed, channel):
+            choice = ", ".join(allowed or ()) or "none"
+            raise Invalid(
+                f"{refusal} #{channel} (allowed: {choice}). Leave it out, or have it granted."
+            )

@@ -1,0 +1,183 @@
+"""Channel posts as one feed: history, then live copies, with the daemon's copies in between.
+
+Live copies are at most once and carry no sequence. So the feed keeps a cursor, a sequence up to
+which everything has been given out, and whenever live copies may have been missed (before the
+join, between sessions, or because the reader fell behind) it reads on from there in the stream.
+
+The cursor advances by marks. A mark is the stream's last sequence, queued behind the live copies
+that had arrived by then; when it reaches the front, they have all been given out.
+"""
+
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from datetime import datetime
+
+from mesh.connection import Connection
+from mesh.delivery import Delivery, Gate
+from mesh.errors import Unavailable
+from mesh.history import History
+from mesh.jetstream import moment
+from mesh.layout import stream_info
+from mesh.ledger import TERM
+from mesh.mailbox import Backstop
+from mesh.memberships import Memberships
+from mesh.names import Channel, covers
+from mesh.session import Session
+from mesh.tasks import Signal, insist, log, repeat
+from mesh.transport import Packet
+
+LIVE_BUFFER = 1024
+MARK_INTERVAL = 10
+"""How much talk, in seconds, a reconnect may bring a second time."""
+
+
+class Feed:
+    def __init__(
+        self,
+        connection: Connection,
+        gate: Gate,
+        memberships: Memberships,
+        backstop: Backstop | None,
+    ) -> None:
+        self.joined_at = 0
+        self._connection = connection
+        self._gate = gate
+        self._memberships = memberships
+        self._backstop = backstop
+        self._changed = backstop.changed if backstop else Signal()
+        self._live: deque[Delivery | int] = deque(maxlen=LIVE_BUFFER)
+        self._subscribed_on: Session | None = None
+        self._joined_on: Session | None = None
+        self._reading = False
+        self._cursor = 0
+        self._missed_until = 0
+        self._overflowed = False
+        self._unmarked = False
+        self._last_stored: datetime | None = None
+        self._restarts = 0
+
+    async def join(self) -> None:
+        await self._join(self._connection.latest)
+        self.joined_at = self._missed_until
+
+    async def keep_joined(self) -> None:
+        async def step() -> None:
+            session = await self._connection.session()
+            if session is not self._joined_on:
+                await self._join(session)
+            await session.idle(MARK_INTERVAL)
+            if self._unmarked:
+                await self.mark()
+
+        await repeat("mesh.channels_stalled", step)
+
+    def read(self, since: int | None) -> AsyncIterator[Delivery]:
+        self._reading = True
+        if since is None:
+            self._cursor = self.joined_at
+        else:
+            # A cursor beyond the end was saved from a store that is gone.
+            self._cursor = since if since <= self._missed_until else 0
+        return self._read(replay=since is None)
+
+    async def mark(self) -> int:
+        """Never waits for the reader, which may be the caller. It returns an older mark instead."""
+        if self._reading and self._joined_on:
+            with suppress(Unavailable):
+                self._unmarked = False
+                self._enqueue(await self._last_sequence(self._joined_on))
+                self._pass_marks()
+        return self._cursor
+
+    async def _join(self, session: Session) -> None:
+        if session is not self._subscribed_on:
+            session.on_refusal = self._memberships.note_refusal
+            for pattern in self._memberships.joined:
+                await session.subscribe(self._connection.space.channel_filter(pattern), self._hear)
+            self._subscribed_on = session
+        # The server answers in order, so any refusal of the above arrives before this does.
+        self._missed_until = await self._last_sequence(session)
+        self._joined_on = session
+        self._changed.fire()
+
+    async def _last_sequence(self, session: Session) -> int:
+        info = await stream_info(self._connection, session, self._connection.space.chat_stream)
+        last = int(info["state"]["last_seq"])
+        if self._last_stored and moment(info["created"]) > self._last_stored:
+            self._start_over(last)
+        self._last_stored = moment(info["state"]["last_ts"]) if last else None
+        return last
+
+    def _start_over(self, last: int) -> None:
+        """The stream is a new one, and counts from 1 again."""
+        self._restarts += 1
+        self._cursor, self._missed_until = 0, last
+        self._live = deque((d for d in self._live if not isinstance(d, int)), maxlen=LIVE_BUFFER)
+
+    def _hear(self, packet: Packet) -> None:
+        self._unmarked = True
+        delivery = self._gate.admit(packet, "live")
+        if delivery and covers(self._memberships.joined, _channel(delivery)):
+            self._enqueue(delivery)
+
+    def _enqueue(self, item: Delivery | int) -> None:
+        self._overflowed |= len(self._live) == LIVE_BUFFER
+        self._live.append(item)
+        self._changed.fire()
+
+    def _pass_marks(self) -> None:
+        if self._cursor >= self._missed_until and not self._overflowed:
+            while self._live and isinstance(mark := self._live[0], int):
+                self._cursor = max(self._cursor, mark)
+                self._live.popleft()
+
+    async def _read(self, *, replay: bool) -> AsyncIterator[Delivery]:
+        if replay and self.joined_at:
+            async for stored in self._history(None, self.joined_at):
+                yield stored
+        while True:
+            self._pass_marks()
+            if self._overflowed:
+                await insist("mesh.channels_stalled", self._measure_overflow)
+            elif self._cursor < self._missed_until:
+                until, restarts = self._missed_until, self._restarts
+                async for stored in self._history(self._cursor, until):
+                    yield stored
+                if restarts == self._restarts:
+                    self._cursor = until
+            elif delivery := self._next_live() or self._next_copy():
+                yield delivery
+            else:
+                await self._changed.wait()
+
+    async def _measure_overflow(self) -> None:
+        # What overflows during the call was heard before its answer, and so is covered by it.
+        self._missed_until = await self._last_sequence(await self._connection.session())
+        self._overflowed = False
+
+    async def _history(self, after: int | None, until: int) -> AsyncIterator[Delivery]:
+        for pattern in self._memberships.joined:
+            async for delivery in History(self._connection, self._gate, pattern, after, until):
+                yield delivery
+
+    def _next_live(self) -> Delivery | None:
+        # While a join is under way, what was missed before these is not yet known.
+        if not self._live or self._subscribed_on is not self._joined_on:
+            return None
+        delivery = self._live.popleft()
+        assert isinstance(delivery, Delivery)
+        return delivery
+
+    def _next_copy(self) -> Delivery | None:
+        while self._backstop and (copy := self._backstop.take()):
+            if self._memberships.may_read(_channel(copy)):
+                return copy
+            log.warning("mesh.rejected", reason="unreadable", source="backstop", seq=copy.sequence)
+            copy.settle(TERM)
+        return None
+
+
+def _channel(delivery: Delivery) -> str:
+    assert isinstance(delivery.address, Channel)
+    return delivery.address.name

@@ -1,0 +1,147 @@
+"""Who is on the mesh, kept current by watching the presence bucket."""
+
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import anyio
+
+from mesh import jetstream
+from mesh.connection import Connection
+from mesh.errors import Invalid
+from mesh.jetstream import Receipt, nanoseconds
+from mesh.layout import PRESENCE_TTL, stream_info
+from mesh.names import is_principal
+from mesh.presence import HEARTBEAT, Presence
+from mesh.session import Session
+from mesh.tasks import Signal, repeat
+from mesh.transport import Packet
+
+SILENCE = 2 * HEARTBEAT
+"""A watch that says nothing for this long, not even that it is idle, is gone."""
+
+
+class Sighting(NamedTuple):
+    presence: Presence
+    expires: float
+
+
+class Roster:
+    """Members stay listed while their last record is fresh, even one that says `offline`."""
+
+    def __init__(self) -> None:
+        self._sightings: dict[str, Sighting] = {}
+        self._changed = Signal()
+
+    def peers(self) -> list[Presence]:
+        """Everyone, ourselves included, by name."""
+        self._forget_expired()
+        peers = (sighting.presence for sighting in self._sightings.values())
+        return sorted(peers, key=lambda peer: (peer.card.name.lower(), peer.card.id))
+
+    def get(self, principal: str) -> Presence | None:
+        sighting = self._sightings.get(principal)
+        return sighting.presence if sighting and sighting.expires > time.time() else None
+
+    def resolve(self, target: str) -> str:
+        """The principal meant by a display name. A principal stands for itself, present or not."""
+        if is_principal(target):
+            return target
+        named = [peer for peer in self.peers() if peer.card.name.lower() == target.strip().lower()]
+        found = [peer.card.id for peer in named if peer.status != "offline"]
+        match found or [peer.card.id for peer in named]:
+            case [principal]:
+                return principal
+            case []:
+                raise Invalid(f"Nobody named {target!r} is on the mesh. Check the roster.")
+            case several:
+                raise Invalid(f"Several are named {target!r}. Use one of: {', '.join(several)}.")
+
+    async def changed(self) -> None:
+        """Return when someone has come, gone or changed. A mere heartbeat is no change."""
+        before = self._snapshot()
+        while self._snapshot() == before:
+            expiries = (sighting.expires - time.time() for sighting in self._sightings.values())
+            await self._changed.wait(min(expiries, default=None))
+
+    def note(self, key: str, record: bytes) -> None:
+        """Take in a bucket entry. One that is deleted, malformed or another's means absence."""
+        before = self.get(key)
+        self._sightings.pop(key, None)
+        with suppress(Invalid):
+            presence = Presence.from_json(record)
+            if presence.card.id == key and is_principal(key):
+                expires = min(presence.ts / 1000, time.time()) + PRESENCE_TTL
+                self._sightings[key] = Sighting(presence, expires)
+        if _undated(before) != _undated(self.get(key)):
+            self._forget_expired()
+            self._changed.fire()
+
+    def _snapshot(self) -> list[object]:
+        return [_undated(peer) for peer in self.peers()]
+
+    def _forget_expired(self) -> None:
+        now = time.time()
+        self._sightings = {key: s for key, s in self._sightings.items() if s.expires > now}
+
+
+def _undated(peer: Presence | None) -> object:
+    return peer and (peer.card, peer.status, peer.activity, peer.condition)
+
+
+class Watch:
+    """Feeds a roster from a push consumer. We may not delete one, so each expires by itself."""
+
+    def __init__(self, connection: Connection, roster: Roster) -> None:
+        self.loaded = anyio.Event()
+        """Set when the first attempt has read the bucket, or failed."""
+        self._connection = connection
+        self._bucket = connection.space.presence
+        self._roster = roster
+        self._heard = False
+
+    async def run(self) -> None:
+        await repeat("mesh.roster_stalled", self._watch)
+
+    async def _watch(self) -> None:
+        session = await self._connection.session()
+        inbox, name = session.new_inbox(), f"roster_{secrets.token_hex(8)}"
+        try:
+            async with session.subscription(inbox, self._reader(name)):
+                if not await self._create(session, name, inbox):
+                    self.loaded.set()
+                self._heard = True
+                while self._heard:
+                    self._heard = False
+                    await session.idle(SILENCE)
+                    self.loaded.set()
+        finally:
+            self.loaded.set()
+
+    async def _create(self, session: Session, name: str, inbox: str) -> int:
+        """Returns the number of records that there were to read."""
+        await stream_info(self._connection, session, self._bucket.stream)
+        config = {
+            "name": name,
+            "filter_subject": self._bucket.subject(">"),
+            "deliver_subject": inbox,
+            "deliver_policy": "last_per_subject",
+            "ack_policy": "none",
+            "mem_storage": True,
+            "idle_heartbeat": nanoseconds(HEARTBEAT),
+            "inactive_threshold": nanoseconds(PRESENCE_TTL),
+        }
+        info = await jetstream.create_consumer(session, self._bucket.stream, config)
+        return int(info["num_pending"] + info["delivered"]["consumer_seq"])
+
+    def _reader(self, name: str) -> Callable[[Packet], None]:
+        def read(packet: Packet) -> None:
+            self._heard = True
+            if (receipt := Receipt.of(packet)) and receipt.consumer == name:
+                self._roster.note(self._bucket.key(packet.subject), packet.body)
+                if not receipt.pending:
+                    self.loaded.set()
+
+        return read

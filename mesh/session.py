@@ -1,0 +1,195 @@
+"""One connection to one server, from dial to loss.
+
+Nothing outlives a session: when it ends, every call in flight fails at once, and nothing is
+buffered for later. NATS reports a denial apart from the call that caused it, so the two are
+matched here, and a denied call fails as denied instead of timing out.
+"""
+
+import asyncio
+import itertools
+import re
+import secrets
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import anyio
+
+from mesh.errors import Denied, Disconnected, MeshError, NoResponders, TooLarge, Unavailable
+from mesh.transport import Packet, Transport
+
+REQUEST_TIMEOUT = 5
+CLOSE_TIMEOUT = 0.2
+LINGERING_HANDLERS = 32
+
+Handler = Callable[[Packet], None]
+
+
+class Call:
+    """A wait for one outcome, whichever comes first."""
+
+    def __init__(self, subjects: tuple[str, ...]) -> None:
+        self.subjects = subjects
+        self._outcome: asyncio.Future[Packet | MeshError] = asyncio.Future()
+
+    def end(self, outcome: Packet | MeshError) -> None:
+        if not self._outcome.done():
+            self._outcome.set_result(outcome)
+
+    async def answer(self, timeout: float) -> Packet:
+        subject = self.subjects[0]
+        outcome: Packet | MeshError = Unavailable(f"The broker gave no answer on {subject}.")
+        with anyio.move_on_after(timeout):
+            outcome = await self._outcome
+        if isinstance(outcome, MeshError):
+            raise outcome
+        if outcome.status.startswith("503") and not outcome.reply:
+            raise NoResponders(f"Nothing on the broker serves {subject}.")
+        return outcome
+
+
+class Session:
+    def __init__(self, connection_id: str) -> None:
+        self.lost = anyio.Event()
+        self.on_refusal: Callable[[str], None] | None = None
+        """Told the subject, in lower case, of each subscription that the broker refuses."""
+        self._transport = Transport(self._dispatch, self._note_error, self._end)
+        self._inbox = f"_INBOX_{connection_id}.{secrets.token_hex(8)}"
+        self._numbers = itertools.count()
+        self._calls: dict[str, Call] = {}
+        self._handlers: dict[int, Handler] = {}
+        self._lingering: deque[int] = deque()
+
+    async def open(self, server: str, **options: Any) -> None:
+        try:
+            await self._transport.dial(server, **options)
+            await self.subscribe(f"{self._inbox}.*", self._answer)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        with anyio.move_on_after(CLOSE_TIMEOUT, shield=True):
+            await self._transport.close()
+
+    @property
+    def max_payload(self) -> int:
+        return self._transport.max_payload
+
+    @property
+    def server_version(self) -> str:
+        version = self._transport.connected_server_version
+        return f"{version.major}.{version.minor}.{version.patch}"
+
+    @property
+    def other_servers(self) -> list[str]:
+        """The rest of the cluster, as this server has announced it."""
+        return [url.geturl() for url in self._transport.discovered_servers]
+
+    def new_inbox(self) -> str:
+        return f"{self._inbox}_{next(self._numbers)}"
+
+    async def send(
+        self, subject: str, body: bytes, reply: str = "", headers: dict[str, str] | None = None
+    ) -> None:
+        self._check_alive()
+        # nats-py does not count the headers, and the server hangs up on whoever miscounts.
+        if (size := wire_size(body, headers)) > self.max_payload:
+            raise TooLarge(f"The message has {size} bytes; the broker takes {self.max_payload}.")
+        await self._transport.publish(subject, body, reply, headers or None)
+
+    async def request(
+        self, subject: str, body: bytes = b"", headers: dict[str, str] | None = None
+    ) -> Packet:
+        reply = f"{self._inbox}.{next(self._numbers)}"
+        with self._call(subject, reply) as call:
+            await self.send(subject, body, reply, headers)
+            return await call.answer(REQUEST_TIMEOUT)
+
+    async def converse(
+        self, subject: str, body: bytes, *, reply: str, take: Callable[[Packet], bool], wait: float
+    ) -> Packet:
+        """Send a request, and give its answers to `take` until it says that one was the last."""
+        with self._call(subject, reply) as call:
+            async with self.subscription(reply, lambda p: call.end(p) if take(p) else None):
+                await self.send(subject, body, reply)
+                return await call.answer(wait + REQUEST_TIMEOUT)
+
+    async def subscribe(self, subject: str, handler: Handler) -> Any:
+        self._check_alive()
+        subscription = await self._transport.subscribe(subject)
+        self._handlers[subscription._id] = handler
+        return subscription
+
+    @asynccontextmanager
+    async def subscription(self, subject: str, handler: Handler) -> AsyncIterator[None]:
+        """`handler` is still given what was already on its way when the block ended."""
+        subscription = await self.subscribe(subject, handler)
+        try:
+            yield
+        finally:
+            self._lingering.append(subscription._id)
+            if len(self._lingering) > LINGERING_HANDLERS:
+                del self._handlers[self._lingering.popleft()]
+            if not self.lost.is_set():
+                await subscription.unsubscribe()
+
+    async def catch_up(self) -> None:
+        """Return once the server has read all that we sent, and we all that it sent."""
+        with suppress(NoResponders):
+            await self.request("$JS.API.INFO")
+
+    async def idle(self, seconds: float | None) -> None:
+        """Sleep, but raise as soon as the session ends."""
+        with anyio.move_on_after(seconds):
+            await self.lost.wait()
+        self._check_alive()
+
+    @contextmanager
+    def _call(self, subject: str, reply: str) -> Iterator[Call]:
+        self._calls[reply] = call = Call((subject, reply))
+        try:
+            yield call
+        finally:
+            del self._calls[reply]
+
+    def _check_alive(self) -> None:
+        if self.lost.is_set():
+            raise _disconnected()
+
+    def _dispatch(self, subscription: int, packet: Packet) -> None:
+        if handler := self._handlers.get(subscription):
+            handler(packet)
+
+    def _answer(self, packet: Packet) -> None:
+        if call := self._calls.get(packet.subject):
+            call.end(packet)
+
+    def _note_error(self, text: str) -> None:
+        denial = re.search(r'permissions violation for (publish|subscription) to "(.*?)"', text)
+        if not denial:
+            return
+        verb, subject = denial.groups()
+        for call in self._calls.values():
+            if subject in map(str.lower, call.subjects):
+                call.end(Denied(f"The credentials have no grant for {call.subjects[0]}."))
+        if verb == "subscription" and self.on_refusal:
+            self.on_refusal(subject)
+
+    def _end(self) -> None:
+        self.lost.set()
+        for call in self._calls.values():
+            call.end(_disconnected())
+
+
+def wire_size(body: bytes, headers: dict[str, str] | None) -> int:
+    """The bytes that count against the server's `max_payload`."""
+    if not headers:
+        return len(body)
+    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return len(f"NATS/1.0\r\n{lines}\r\n") + len(body)
+
+
+def _disconnected() -> Disconnected:
+    return Disconnected("The connection to the broker was lost.")

@@ -1,0 +1,109 @@
+"""nats-py, narrowed to one connection whose traffic is handed over in arrival order.
+
+This is the only module that imports nats-py, and it overrides two of its private methods.
+`_process_msg` would give each subscription a queue and a task, which loses the order between
+them, and would end the reader for good on a subject or header that is not UTF-8. `_close` would
+fail half-way on a dead socket, before it had told anyone.
+"""
+
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from nats.aio.client import Client
+from nats.errors import SecureConnWantedError
+
+from mesh.errors import Denied, MeshError, Unreachable
+
+DIAL_TIMEOUT = 4
+PING_INTERVAL = 5
+"""A link that stays silent through three of these is given up."""
+
+
+@dataclass(frozen=True, slots=True)
+class Packet:
+    subject: str
+    reply: str
+    body: bytes
+    headers: dict[str, str]
+    """By lower-case name."""
+    status: str
+    """Such as `404 No Messages`, when the server is speaking for itself."""
+
+    @classmethod
+    def parse(cls, subject: bytes, reply: bytes, body: bytes, header_block: bytes | None) -> Self:
+        first, *lines = (header_block or b"").decode(errors="replace").split("\r\n")
+        pairs = (line.partition(":") for line in lines if line)
+        return cls(
+            subject.decode(errors="replace"),
+            reply.decode(errors="replace"),
+            body,
+            {name.strip().lower(): value.strip() for name, _, value in pairs},
+            first.removeprefix("NATS/1.0").strip(),
+        )
+
+
+class Transport(Client):
+    def __init__(
+        self,
+        on_packet: Callable[[int, Packet], None],
+        on_error: Callable[[str], None],
+        on_close: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self._on_packet, self._on_error, self._on_close = on_packet, on_error, on_close
+        self._dialling = False
+
+    async def dial(self, server: str, *, tls: bool, **options: Any) -> None:
+        self._dialling = True
+        try:
+            await self.connect(
+                server,
+                tls=ssl.create_default_context() if tls else None,
+                error_cb=self._report,
+                allow_reconnect=False,
+                connect_timeout=DIAL_TIMEOUT,
+                ping_interval=PING_INTERVAL,
+                # With no limits here, sending never waits. Callers wait for answers instead.
+                pending_size=0,
+                flusher_queue_size=0,
+                **options,
+            )
+        except Exception as error:  # Sockets, TLS, aiohttp and the handshake each have their own.
+            raise _explain(server, error) from None
+        finally:
+            self._dialling = False
+
+    async def _report(self, error: Exception) -> None:
+        if self._dialling:
+            raise error  # Or nats-py dials again, for minutes.
+        self._on_error(str(error))
+
+    async def _process_msg(
+        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes
+    ) -> None:
+        self._on_packet(sid, Packet.parse(subject, reply, data, headers))
+
+    async def _close(self, status: int, do_cbs: bool = True) -> None:
+        self._on_close()
+        self._pending_data_size = 0
+        await super()._close(status, do_cbs)
+
+
+def _explain(server: str, error: Exception) -> MeshError:
+    text = str(error).lower()
+    if "authorization" in text or "authentication" in text:
+        return Denied(f"{server} refused the login. Check the token, password or credentials.")
+    if isinstance(error, SecureConnWantedError):
+        return Unreachable(f"{server} offers no TLS, so nothing was sent. Check the address.")
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return Unreachable(
+            f"The certificate of {server} is not trusted. "
+            "Check the host name, or set SSL_CERT_FILE to the mesh's CA."
+        )
+    if isinstance(error, ConnectionRefusedError) or "connect call failed" in text:
+        cause = "nothing is listening there"
+    else:
+        cause = " ".join(str(error).split())[:200] or "it did not answer"
+    return Unreachable(f"Cannot reach {server}: {cause}. Check the address, and that it is up.")
