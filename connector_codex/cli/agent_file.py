@@ -1,0 +1,119 @@
+"""Agent files: a YAML mapping between `---` lines, then the instructions in Markdown."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from connector_codex.errors import SetupError
+
+_LAYOUT = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
+_RETIRED = {"channels": "subscribe", "publish": "allowPublish"}
+_FOR_THE_LAUNCHER = ("agent", "owner", "endpoints", "eventPayloads")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Persona:
+    """Who a peer is. The defaults are those of one that has no agent file."""
+
+    name: str = "codex"
+    role: str | None = None
+    kind: str = "agent"
+    description: str | None = None
+    tags: tuple[str, ...] = ()
+    subscribe: tuple[str, ...] | None = None
+    allow_subscribe: tuple[str, ...] | None = None
+    allow_publish: tuple[str, ...] | None = None
+    quiet: tuple[str, ...] = ()
+    muted: tuple[str, ...] = ()
+    capabilities: tuple[str, ...] = ()
+    model: str | None = None
+    variant: str | None = None
+    options: dict[str, str] = field(default_factory=dict)
+    meta: dict[str, str] = field(default_factory=dict)
+    body: str = ""
+    path: Path | None = None
+
+    def overridden(self, **values: Any) -> "Persona":
+        """A copy with those values that are stated at all, even as an empty list."""
+        return replace(self, **{key: value for key, value in values.items() if value is not None})
+
+
+def read_agent_file(path: Path) -> Persona:
+    try:
+        return replace(_parse(path.read_text(encoding="utf-8-sig")), path=path)
+    except OSError as error:
+        raise SetupError(f"Cannot read the agent file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"The agent file {path} is not UTF-8. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise SetupError(f"Fix the agent file {path}: {error}.") from None
+
+
+def _parse(text: str) -> Persona:
+    layout = _LAYOUT.fullmatch(text)
+    if not layout:
+        raise ValueError("it must start with its settings between two `---` lines")
+    header = _load(layout[1], first_line=text.count("\n", 0, layout.start(1)) + 1)
+    for old, new in _RETIRED.items():
+        if old in header:
+            raise ValueError(f"`{old}` is retired; use `{new}`")
+    if not (name := _take_text(header, "name")):
+        raise ValueError("it needs a `name`")
+    return Persona(
+        name=name,
+        role=_take_text(header, "role"),
+        kind=_take_text(header, "kind") or Persona.kind,
+        description=_take_text(header, "description"),
+        tags=_take_list(header, "tags") or (),
+        subscribe=_take_list(header, "subscribe"),
+        allow_subscribe=_take_list(header, "allowSubscribe") or None,
+        allow_publish=_take_list(header, "allowPublish") or (),
+        quiet=_take_list(header, "quiet") or (),
+        muted=_take_list(header, "muted") or (),
+        capabilities=_take_list(header, "capabilities") or (),
+        model=_take_text(header, "model"),
+        variant=_take_text(header, "variant"),
+        options=_take_map(header, "launchOptions"),
+        meta={k: v for k, v in header.items() if isinstance(v, str) and k not in _FOR_THE_LAUNCHER},
+        body=layout[2].strip(),
+    )
+
+
+def _load(source: str, first_line: int) -> dict[str, Any]:
+    import yaml
+
+    try:
+        # The base loader keeps every scalar a string: a channel may be called `no` or `2026`.
+        header = yaml.load(source, Loader=yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = first_line + (error.problem_mark.line if error.problem_mark else 0)
+        raise ValueError(f"line {line} is not valid YAML ({error.problem})") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"its settings are not valid YAML ({error})") from None
+    if not isinstance(header, dict):
+        raise ValueError("its settings must be `key: value` lines")
+    return {key: value for key, value in header.items() if value not in ("", "~", "null")}
+
+
+def _take_text(header: dict[str, Any], key: str) -> str | None:
+    match header.pop(key, None):
+        case None | str() as value:
+            return value
+    raise ValueError(f"`{key}` must be text")
+
+
+def _take_list(header: dict[str, Any], key: str) -> tuple[str, ...] | None:
+    match header.pop(key, None):
+        case None:
+            return None
+        case list() as items if all(isinstance(item, str) for item in items):
+            return tuple(items)
+    raise ValueError(f"`{key}` must be a list such as [a, b]")
+
+
+def _take_map(header: dict[str, Any], key: str) -> dict[str, str]:
+    match header.pop(key, {}):
+        case dict() as pairs if all(isinstance(value, str) for value in pairs.values()):
+            return pairs
+    raise ValueError(f"`{key}` must map each key to one value")

@@ -1,0 +1,130 @@
+"""A person's side of a conversation: what a typed line does, and what is still unanswered."""
+
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Protocol
+
+import anyio
+
+import mesh
+from connector_codex.cli.exits import ExitCode
+from connector_codex.cli.questions import EXIT_CODES, Question, address_of, mark_of
+from connector_codex.cli.tables import roster_table
+from connector_codex.host.requests import parse_command
+from mesh import Address, Channel, Client, Delivery, Direct, MeshError, Message
+
+HELP = """\
+/to NAME, /to #CHANNEL, /to role:ROLE   choose where your lines go
+/who                                    list the teammates
+/quit                                   leave (or Ctrl-D)
+Tab completes. Alt-Enter starts a new line. On a channel, @NAME asks that teammate."""
+
+
+class Screen(Protocol):
+    async def show(self, delivery: Delivery, *, is_reply: bool) -> None: ...
+
+    async def tell(self, text: str) -> None:
+        """Say something of the chat's own."""
+
+
+class Chat:
+    def __init__(self, client: Client, screen: Screen, target: str, peer: str) -> None:
+        self.client = client
+        self.target = target
+        self.questions: list[Question] = []
+        self.exit_code = ExitCode.DONE
+        """That of the worst outcome so far."""
+        self._screen = screen
+        self._peer = peer
+        self._address: Address | None = None
+        self._seen: deque[tuple[str, str]] = deque(maxlen=1000)
+        self._closed_one = anyio.Event()
+
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
+        async with self.client.present(), anyio.create_task_group() as tasks:
+            tasks.start_soon(self._read, self.client.inbox())
+            tasks.start_soon(self._read, self.client.posts(since=self.client.joined_at))
+            yield
+            tasks.cancel_scope.cancel()
+
+    async def enter(self, line: str) -> bool:
+        """Act on a typed line. False means that the person has left."""
+        match line.split():
+            case []:
+                pass
+            case ["/quit" | "/exit"]:
+                return False
+            case ["/who"]:
+                await self._screen.tell(roster_table(self.client.roster.peers()))
+            case ["/to"]:
+                await self._screen.tell(HELP)
+            case ["/to", *words]:
+                target = " ".join(words)
+                self._address, self.target = address_of(self.client, target), target
+            case ["/help"]:
+                await self._screen.tell(HELP)
+                await self._send(line)
+            case _:
+                await self._send(line)
+        return True
+
+    async def answered(self) -> None:
+        """Wait until every question has had its outcome."""
+        while self.questions:
+            await self._closed_one.wait()
+
+    def waited(self) -> float:
+        """Seconds since the oldest open question."""
+        return time.time() - self.questions[0].message.ts / 1000
+
+    async def _send(self, text: str) -> None:
+        # A name is looked up once, so that a newcomer who takes it does not take the conversation.
+        self._address = self._address or address_of(self.client, self.target)
+        if isinstance(self._address, Channel):
+            message = self.client.compose(self._address, text, mentions=self._mentions(text))
+            questions = [Question(message, agent) for agent in self._agents_named(message)]
+        else:
+            message = self.client.compose(self._address, text)
+            questions = [Question(message, self._address)]
+        # Noted first, since a reply can overtake the broker's receipt.
+        self.questions += questions
+        try:
+            await self.client.publish(message)
+        except MeshError:
+            self._forget(questions)
+            raise
+
+    def _mentions(self, text: str) -> list[str]:
+        # On a channel the peer heeds a command only if it is mentioned.
+        command, _ = parse_command(text, self._peer)
+        return [self._peer] if command else list(mesh.mentions_in(text))
+
+    def _agents_named(self, post: Message) -> list[Direct]:
+        return [
+            Direct(peer.card.id)
+            for peer in self.client.roster.peers()
+            if peer.card.kind == "agent"
+            and peer.status != "offline"
+            and peer.card.name.lower() in (post.mentions or ())
+        ]
+
+    async def _read(self, deliveries: AsyncIterator[Delivery]) -> None:
+        async for delivery in deliveries:
+            key = (delivery.sender, delivery.message.id)
+            replied = [q for q in self.questions if q.is_replied_to_by(delivery)]
+            if not delivery.message.id or key not in self._seen:
+                self._seen.append(key)
+                await self._screen.show(delivery, is_reply=bool(replied))
+            # Before the questions close, since a piped chat ends with its last one.
+            await delivery.ack()
+            if replied and (outcome := mark_of(delivery.message).outcome):
+                self.exit_code = max(self.exit_code, EXIT_CODES[outcome])
+                self._forget(replied)
+
+    def _forget(self, questions: list[Question]) -> None:
+        self.questions = [q for q in self.questions if q not in questions]
+        self._closed_one.set()
+        self._closed_one = anyio.Event()

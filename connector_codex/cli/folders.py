@@ -1,0 +1,27 @@
+"""Where state goes when `--state-dir` does not say."""
+
+import hashlib
+import re
+from pathlib import Path
+
+import platformdirs
+
+from mesh import Access
+
+
+def state_root() -> Path:
+    return platformdirs.user_state_path("cotal-codex").resolve()
+
+
+def peer_folder(access: Access, name: str) -> Path:
+    return state_root() / "peers" / label(name, access.space, *sorted(access.servers))
+
+
+def up_folder(workspace: Path) -> Path:
+    return state_root() / "up" / label(workspace.name, str(workspace))
+
+
+def label(readable: str, *rest: str) -> str:
+    """A file name that a person can recognise, and that differs whenever any argument does."""
+    digest = hashlib.sha256(repr((readable, *rest)).encode()).hexdigest()
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', readable)[:32].strip('-')}-{digest[:12]}".lstrip("-")

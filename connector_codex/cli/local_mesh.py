@@ -1,0 +1,191 @@
+"""The mesh that `up` runs: its nats-server, and the record by which other commands find it."""
+
+import json
+import re
+import secrets
+import socket
+import subprocess
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TextIO
+
+import anyio
+from anyio.abc import Process
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from connector_codex.cli import folders, locks, variables
+from connector_codex.cli.connection import DEFAULT_SPACE
+from connector_codex.cli.programs import on_path
+from connector_codex.errors import SetupError
+from mesh import Access, Token
+
+START_TIMEOUT = 60
+STOP_TIMEOUT = 1
+
+# Becomes the server, and leaves a watcher that stops it once our end of stdin closes. The kernel
+# closes that however we die, on macOS too. `kill 0` reaches only the server's own new session.
+_TIED_TO_STDIN = 'exec 3<&0; (read -r _ <&3; kill -INT 0) 2>&- & exec "$@"'
+
+
+@dataclass(frozen=True)
+class LocalMesh:
+    port: int
+    token: str
+    workspace: str
+    peer: str
+    """The display name of its Codex."""
+    channels: Sequence[str]
+
+    @property
+    def access(self) -> Access:
+        return Access((f"nats://127.0.0.1:{self.port}",), DEFAULT_SPACE, Token(self.token))
+
+
+def find_nats_server() -> Path:
+    if chosen := variables.path("NATS_SERVER_BIN"):
+        if not chosen.is_file():
+            raise SetupError(f"NATS_SERVER_BIN names {chosen}, which is no file. Fix or unset it.")
+        return chosen
+    for program in on_path("nats-server", "/usr/sbin", "/opt/homebrew/bin", "/usr/local/bin"):
+        return program
+    raise SetupError(
+        "nats-server is not installed. Run `apt-get install nats-server` or "
+        "`brew install nats-server`, or set NATS_SERVER_BIN."
+    )
+
+
+def find_running() -> tuple[Path, LocalMesh] | None:
+    """The state folder and mesh of the `up` that works here, or else of the only one."""
+    running = dict(_running())
+    here = {
+        folder: local
+        for folder, local in running.items()
+        if Path.cwd().is_relative_to(local.workspace)
+    }
+    if not here and len(running) > 1:
+        places = ", ".join(sorted(local.workspace for local in running.values()))
+        raise SetupError(f"`up` runs in several folders ({places}). Go to the one you mean.")
+    return max((here or running).items(), key=lambda item: len(item[1].workspace), default=None)
+
+
+@asynccontextmanager
+async def run_local_mesh(
+    program: Path, state_dir: Path, workspace: Path, peer: str, channels: Sequence[str]
+) -> AsyncIterator[LocalMesh]:
+    """Run the server for as long as the block does. Its token stays inside the state folder."""
+    path = _record_in(state_dir)
+    if not (record := locks.claim(path)):
+        raise SetupError("`up` is already running here. Talk to it with `cotal-codex chat`.")
+    with record:
+        # The link outlives a restart, so that whoever joined with it comes back unaided.
+        saved = _parse(record.read())
+        token = saved.token if saved else secrets.token_hex(16)
+        port = _free_port(saved.port if saved else 0)
+        local = LocalMesh(port, token, str(workspace), peer, channels)
+        locks.rewrite(record, json.dumps(asdict(local)))
+        async with _serving(program, path.parent, local, record):
+            with _listed(state_dir):
+                yield local
+
+
+def _record_in(state_dir: Path) -> Path:
+    return state_dir / "mesh" / "record.json"
+
+
+def _parse(text: str) -> LocalMesh | None:
+    try:
+        return LocalMesh(**json.loads(text))
+    except (ValueError, TypeError):
+        return None
+
+
+def _running() -> Iterator[tuple[Path, LocalMesh]]:
+    for link in (folders.state_root() / "running").glob("*"):
+        # An unclaimed record is a dead one, and its port may be somebody else's by now.
+        if local := _parse(locks.read_claimed(_record_in(link)) or ""):
+            yield link.resolve(), local
+
+
+@contextmanager
+def _listed(state_dir: Path) -> Iterator[None]:
+    link = folders.state_root() / "running" / folders.label(state_dir.name, str(state_dir))
+    link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(state_dir)
+    try:
+        yield
+    finally:
+        link.unlink(missing_ok=True)
+
+
+def _free_port(preferred: int) -> int:
+    with suppress(OSError), socket.create_server(("127.0.0.1", preferred)) as probe:
+        return int(probe.getsockname()[1])
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@asynccontextmanager
+async def _serving(
+    program: Path, folder: Path, local: LocalMesh, record: TextIO
+) -> AsyncIterator[None]:
+    config = {
+        "listen": f"127.0.0.1:{local.port}",
+        "authorization": {"token": local.token},
+        "jetstream": {"store_dir": "store"},
+        "logtime": False,
+    }
+    (folder / "nats.conf").touch(mode=0o600)
+    (folder / "nats.conf").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    server = await anyio.open_process(
+        ["/bin/sh", "-c", _TIED_TO_STDIN, "sh", program, "--config", "nats.conf"],
+        cwd=folder,
+        env={},
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+        # The server shares our claim, so no second one opens the store while it shuts down.
+        pass_fds=[record.fileno()],
+    )
+    try:
+        log = _log_lines(server)
+        await _until_ready(log)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_watch, log)
+            yield
+            tasks.cancel_scope.cancel()
+    finally:
+        await _stop(server)
+
+
+async def _log_lines(server: Process) -> AsyncIterator[str]:
+    assert server.stderr
+    stream = BufferedByteReceiveStream(server.stderr)
+    with suppress(anyio.IncompleteRead):
+        while True:
+            line = await stream.receive_until(b"\n", max_bytes=1 << 20)
+            yield re.sub(r"^\[\d+\] \[\w+\] ", "", line.decode(errors="replace"))
+
+
+async def _until_ready(log: AsyncIterator[str]) -> None:
+    line = "it printed nothing"
+    with anyio.move_on_after(START_TIMEOUT):
+        async for line in log:
+            if line == "Server is ready":
+                return
+    raise SetupError(f"nats-server did not start: {line}")
+
+
+async def _watch(log: AsyncIterator[str]) -> None:
+    async for _ in log:
+        pass
+    raise SetupError("nats-server has stopped. Run `up` again; the conversation is kept.")
+
+
+async def _stop(server: Process) -> None:
+    assert server.stdin
+    with anyio.move_on_after(STOP_TIMEOUT, shield=True):
+        await server.stdin.aclose()
+        # If this runs out, closing kills the server.
+        await server.aclose()

@@ -1,0 +1,38 @@
+"""Claims on files. The kernel ends one with its holder, so a crash leaves none behind."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import TextIO
+
+
+def claim(path: Path) -> TextIO | None:
+    """The file, private and ours until it is closed; None if another process holds it."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+", encoding="utf-8")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return None
+    return file
+
+
+def read_claimed(path: Path) -> str | None:
+    """The file's text, if some process holds it right now."""
+    try:
+        with path.open(encoding="utf-8") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return file.read()
+    except FileNotFoundError:
+        pass
+    return None
+
+
+def rewrite(file: TextIO, text: str) -> None:
+    file.seek(0)
+    file.truncate()
+    file.write(text)
+    file.flush()

@@ -1,0 +1,35 @@
+"""Log set-up."""
+
+import logging
+from typing import TextIO
+
+import structlog
+from structlog.typing import Processor
+
+from connector_codex.cli.flags import LogFormat
+
+
+def log_to(stream: TextIO, style: LogFormat | None = None, level: int = logging.INFO) -> None:
+    style = style or (LogFormat.CONSOLE if stream.isatty() else LogFormat.JSON)
+    renderer: Processor
+    if style is LogFormat.JSON:
+        renderer = structlog.processors.JSONRenderer()
+    else:
+        # Quoting every value keeps a remote id from holding an escape sequence.
+        renderer = structlog.dev.ConsoleRenderer(
+            colors=stream.isatty(),
+            repr_native_str=True,
+            exception_formatter=structlog.dev.plain_traceback,
+        )
+    structlog.configure(
+        processors=[
+            structlog.contextvars.merge_contextvars,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            # Plain tracebacks only: the rich ones print local variables, and so messages.
+            structlog.processors.format_exc_info,
+            renderer,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(stream),
+    )

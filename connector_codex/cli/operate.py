@@ -1,0 +1,107 @@
+"""`status`, `doctor` and `login`: looking after a peer from outside."""
+
+import json
+import os
+from dataclasses import asdict, replace
+from datetime import datetime
+from pathlib import Path
+from typing import NoReturn
+
+import mesh
+from connector_codex.cli import folders
+from connector_codex.cli.connection import Stated, stated
+from connector_codex.cli.exits import ExitCode
+from connector_codex.cli.flags import CardFlags, CodexFlags, MeshFlags, RunFlags, TrustFlags
+from connector_codex.cli.local_mesh import find_nats_server, find_running
+from connector_codex.cli.person import find_venue, visitor
+from connector_codex.cli.resolve import join_settings
+from connector_codex.cli.tables import table
+from connector_codex.errors import SetupError
+from connector_codex.host import ScopeStatus, read_status
+from connector_codex.runtime import Check, diagnose, login_command
+from connector_codex.settings import Settings
+from connector_codex.state import StateFolder
+from mesh import MeshError
+
+
+def settings_meant(
+    where: MeshFlags, card: CardFlags, codex: CodexFlags, trust: TrustFlags
+) -> Settings:
+    """Those of `join` with the same flags, but in the state folder of `up` where that fits."""
+    settings = join_settings(where, card, codex, trust, RunFlags())
+    if codex.state_dir or stated(where) != Stated():
+        return settings
+    folder = _likeliest(settings.codex.state_dir, folders.up_folder(settings.codex.workspace))
+    return replace(settings, codex=replace(settings.codex, state_dir=folder))
+
+
+def _likeliest(of_join: Path, of_up: Path) -> Path:
+    if StateFolder(of_join).in_use():
+        return of_join
+    if running := find_running():
+        return running[0]
+    return of_join if not of_up.exists() and (of_join.exists() or mesh.local_mesh()) else of_up
+
+
+def status(state_dir: Path, *, as_json: bool) -> None:
+    report = read_status(state_dir)
+    if as_json:
+        print(json.dumps({**asdict(report), "state_dir": str(state_dir)}))
+        return
+    peer = f"{report.name} ({report.principal}) is {'running' if report.running else 'stopped'}"
+    print(table([("Peer", peer), ("State", state_dir)]), end="\n\n")
+    headings = ("SCOPE", "OPEN", "TURNS", "TOKENS", "MODEL", "LAST ACTIVE")
+    print(table([headings, *map(_row, report.scopes)]) if report.scopes else "No messages yet.")
+
+
+def _row(scope: ScopeStatus) -> tuple[object, ...]:
+    when = scope.last_active and f"{datetime.fromtimestamp(scope.last_active):%Y-%m-%d %H:%M}"
+    return scope.scope, scope.open_requests, scope.turns, f"{scope.tokens:,}", scope.model, when
+
+
+async def doctor(settings: Settings, where: MeshFlags, *, as_json: bool) -> ExitCode:
+    checks = [
+        _check_state(settings.codex.state_dir),
+        *await diagnose(settings.codex),
+        await _check_broker(settings, where),
+    ]
+    healthy = all(check.ok for check in checks)
+    if as_json:
+        print(json.dumps({"ok": healthy, "checks": [asdict(check) for check in checks]}))
+    else:
+        print(table(("ok" if c.ok else "FAIL", c.name, _finding(c)) for c in checks))
+    return ExitCode.DONE if healthy else ExitCode.CANNOT_RUN
+
+
+def _finding(check: Check) -> str:
+    return f"{check.detail}. {check.remedy}" if check.remedy else check.detail
+
+
+def _check_state(path: Path) -> Check:
+    folder = StateFolder(path)
+    try:
+        folder.create()
+        in_use = folder.in_use()
+    except SetupError as error:
+        return Check("state folder", False, str(error))
+    return Check("state folder", True, f"{path}{', in use' if in_use else ''}")
+
+
+async def _check_broker(settings: Settings, where: MeshFlags) -> Check:
+    try:
+        if stated(where) == Stated() and not find_running() and not mesh.local_mesh():
+            return Check("broker", True, f"none is named; `up` starts {find_nats_server()}")
+        access = find_venue(where).access
+        # On an open mesh a stranger, so as to leave the peer's own inbox alone.
+        member = settings.member if access.authenticated else visitor(access, "doctor")
+        async with mesh.connect(access, member):
+            return Check(
+                "broker", True, f"space {access.space} on {', '.join(access.servers)}", None
+            )
+    except (MeshError, SetupError) as error:
+        return Check("broker", False, str(error))
+
+
+def login(settings: Settings, arguments: list[str]) -> NoReturn:
+    argv, env = login_command(settings.codex)
+    os.execve(argv[0], [*argv, *arguments], env)

@@ -1,0 +1,104 @@
+"""The person at the keyboard, as a member of a mesh."""
+
+import getpass
+import itertools
+import secrets
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Literal, TextIO
+
+import anyio
+
+from connector_codex.cli import folders, locks, variables
+from connector_codex.cli.agent_file import Persona
+from connector_codex.cli.connection import Stated, access_for, link_channels, stated
+from connector_codex.cli.flags import MeshFlags
+from connector_codex.cli.local_mesh import find_running
+from mesh import Access, Creds, Grants, Member, UserAuth
+
+CHAT_INBOX_EXPIRY = 7 * 24 * 3600
+
+
+@dataclass(frozen=True)
+class Venue:
+    access: Access
+    channels: tuple[str, ...] = ()
+    peer: str = Persona.name
+    """Whom to talk to, unless the person says."""
+
+
+def find_venue(flags: MeshFlags, channels: Sequence[str] | None = None) -> Venue:
+    """The mesh that the flags or variables name; else the running `up`; else the usual one."""
+    given, typed = stated(flags), variables.split(",".join(channels or ()))
+    if given == Stated() and (running := find_running()):
+        _, local = running
+        return Venue(local.access, typed or tuple(local.channels), local.peer)
+    linked = link_channels(flags.link or variables.text("COTAL_LINK"))
+    return Venue(access_for(given), typed or linked or ())
+
+
+def own_name(typed: str | None) -> str:
+    try:
+        return typed or getpass.getuser()
+    except (KeyError, OSError):
+        return "me"
+
+
+def visitor(access: Access, name: str, channels: tuple[str, ...] = ()) -> Member:
+    """A member with no identity beyond what its credentials give it."""
+    uid = variables.text("COTAL_LIFECYCLE_UID") if isinstance(access.auth, UserAuth) else None
+    return Member(name=name, kind="endpoint", lifecycle_uid=uid, channels=channels)
+
+
+@asynccontextmanager
+async def seated(
+    access: Access, purpose: Literal["chat", "ask"], name: str, channels: tuple[str, ...] = ()
+) -> AsyncIterator[Member]:
+    """A member that no other command on this machine is using, and the same one each time.
+
+    A peer keeps one conversation for each principal, so a lasting one is what lets a
+    conversation go on, and a shared one would mix two commands' questions and answers.
+    """
+    member = visitor(access, name, channels)
+    if access.authenticated:
+        with await _only_seat(access):
+            yield member
+        return
+    with _free_seat(purpose, name) as seat:
+        if not (actor := seat.read().strip()):
+            locks.rewrite(seat, actor := secrets.token_hex(16))
+        member = replace(member, actor=actor)
+        if purpose == "chat":
+            # One lasting inbox too, for the answers that come while the chat is closed.
+            member = replace(member, lifecycle_uid=actor, inbox_expiry=CHAT_INBOX_EXPIRY)
+        yield member
+
+
+def _free_seat(purpose: str, name: str) -> TextIO:
+    seats = (_claim(f"{purpose}-{folders.label(name)}-{n}") for n in itertools.count(1))
+    return next(seat for seat in seats if seat)
+
+
+async def _only_seat(access: Access) -> TextIO:
+    """Credentials are one principal with one inbox, so their users take turns."""
+    key = folders.label(access.space, _principal(access))
+    if not (seat := _claim(key)):
+        print("Waiting for another chat or ask that uses these credentials.", file=sys.stderr)
+    while not seat:
+        await anyio.sleep(0.1)
+        seat = _claim(key)
+    return seat
+
+
+def _principal(access: Access) -> str:
+    auth = access.auth
+    if isinstance(auth, UserAuth):
+        return f"{auth.owner}.{auth.actor}"
+    assert isinstance(auth, Creds)
+    return Grants.read(auth.path).principal
+
+
+def _claim(seat: str) -> TextIO | None:
+    return locks.claim(folders.state_root() / "seats" / seat)

@@ -1,0 +1,37 @@
+"""Running a command's coroutine until it ends or is told to stop."""
+
+from collections.abc import Awaitable, Callable
+
+import anyio
+
+from connector_codex.cli.exits import ExitCode, stop_signals
+
+
+def run_until_stopped(
+    work: Callable[[], Awaitable[ExitCode | None]], stopped: ExitCode
+) -> ExitCode:
+    """The work's exit code, or `stopped` if a signal cancelled it."""
+
+    async def supervise() -> ExitCode:
+        code = stopped
+        # The receiver outlives the work, so that a second signal cannot cut its clean-up short.
+        with anyio.open_signal_receiver(*stop_signals()) as signals:
+            async with anyio.create_task_group() as tasks:
+
+                async def stop_on_signal() -> None:
+                    await anext(signals)
+                    tasks.cancel_scope.cancel()
+
+                tasks.start_soon(stop_on_signal)
+                code = await work() or ExitCode.DONE
+                tasks.cancel_scope.cancel()
+        return code
+
+    return anyio.run(supervise)
+
+
+def first_of(error: BaseException) -> BaseException:
+    """What went wrong, out of the groups that task groups wrap it in."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

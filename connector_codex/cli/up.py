@@ -1,0 +1,89 @@
+"""`up`: a local mesh, a peer on it and a chat with that peer, in one process."""
+
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import anyio
+from anyio.abc import TaskStatus
+
+import mesh
+from connector_codex.cli import folders
+from connector_codex.cli.exits import ExitCode
+from connector_codex.cli.flags import CardFlags, CodexFlags, RunFlags
+from connector_codex.cli.local_mesh import find_nats_server, run_local_mesh
+from connector_codex.cli.logs import log_to
+from connector_codex.cli.person import own_name, seated
+from connector_codex.cli.resolve import peer_settings, typed_persona, workspace_of
+from connector_codex.cli.tables import table
+from connector_codex.cli.teammate import converse
+from connector_codex.host import Online, serve
+from connector_codex.runtime import LoggedOut
+from connector_codex.settings import Settings
+from connector_codex.state import StateFolder
+from mesh import Link
+
+DEFAULT_CHANNEL = "general"
+OFFICIAL_CLIENTS_NEED = (2, 12)
+
+
+async def up(card: CardFlags, codex: CodexFlags, run: RunFlags) -> ExitCode:
+    program, workspace, persona = find_nats_server(), workspace_of(codex), typed_persona(card)
+    channels = (DEFAULT_CHANNEL,) if persona.subscribe is None else persona.subscribe
+    persona = replace(persona, subscribe=channels)
+    codex = replace(codex, protect=[*(codex.protect or ()), program])
+    state_dir = (codex.state_dir or folders.up_folder(workspace)).resolve()
+    StateFolder(state_dir).create()
+    async with run_local_mesh(program, state_dir, workspace, persona.name, channels) as local:
+        with (state_dir / "peer.log").open("w", encoding="utf-8") as log:
+            log_to(log, run.log_format)
+            return await _chat_with_peer(
+                peer_settings(local.access, persona, codex, run, state_dir)
+            )
+
+
+async def _chat_with_peer(settings: Settings) -> ExitCode:
+    access, peer = settings.access, settings.member
+    version = await mesh.create_space(access)
+    async with (
+        # The person joins first, so that an answer left over from the last run finds an inbox.
+        seated(access, "chat", own_name(None), peer.channels) as person,
+        mesh.connect(access, person) as client,
+        anyio.create_task_group() as tasks,
+    ):
+        online: Online = await tasks.start(_serve, settings)
+        while not client.roster.get(online.principal):
+            await client.roster.changed()
+        print(_banner(settings, online, version), file=sys.stderr)
+        code = await converse(client, peer.name, peer.name)
+        tasks.cancel_scope.cancel()
+    return code
+
+
+async def _serve(settings: Settings, *, task_status: TaskStatus[Online]) -> None:
+    try:
+        await serve(settings, task_status=task_status)
+    except LoggedOut:
+        from connector_codex import stand_in
+
+        async with stand_in.serve() as url:
+            codex = replace(settings.codex, stand_in_url=url)
+            await serve(replace(settings, codex=codex), task_status=task_status)
+
+
+def _banner(settings: Settings, online: Online, server_version: str) -> str:
+    codex = settings.codex
+    rows = [
+        ("Model", " · ".join(filter(None, [online.model, online.account]))),
+        ("Workspace", f"{_from_home(codex.workspace)} ({codex.workspace_mode})"),
+        ("Join link", str(Link(settings.access, settings.member.channels))),
+    ]
+    if tuple(map(int, re.findall(r"\d+", server_version)[:2])) < OFFICIAL_CLIENTS_NEED:
+        rows.append(("Broker", f"nats-server {server_version}; official Cotal clients need 2.12"))
+    return f"{settings.member.name} is online.\n{table(rows)}\n"
+
+
+def _from_home(path: Path) -> Path:
+    home = Path.home().resolve()
+    return "~" / path.relative_to(home) if path.is_relative_to(home) else path

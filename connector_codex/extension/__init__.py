@@ -1,0 +1,29 @@
+"""The JavaScript package through which the official Cotal CLI launches us."""
+
+import hashlib
+import json
+import sys
+from importlib import metadata, resources
+from pathlib import Path
+
+import platformdirs
+
+
+def write_package() -> Path:
+    """A folder for `cotal ext add`: the package, with our version and the way back to us.
+
+    The official CLI copies the folder away, and our virtual environment may not be on its PATH.
+    """
+    install = hashlib.sha256(sys.executable.encode()).hexdigest()[:12]
+    folder = platformdirs.user_data_path("cotal-codex") / f"extension-{install}"
+    source = resources.files(__name__)
+    manifest = json.loads((source / "package.json").read_text(encoding="utf-8"))
+    files = {
+        "index.js": (source / "index.js").read_text(encoding="utf-8"),
+        "package.json": json.dumps(manifest | {"version": metadata.version("cotal-codex")}),
+        "python.json": json.dumps(sys.executable),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    return folder
