@@ -19,6 +19,9 @@ log = structlog.get_logger()
 MAX_INPUT_CHARS = 1_048_576
 """The most text that Codex takes in one `start_turn` or `steer`."""
 
+COMMAND_TIMEOUT_MS = 45_000
+"""Less than a call's deadline, so that a slow command is not taken for a hung server."""
+
 _MALFORMED = (LookupError, TypeError, ValueError)
 
 
@@ -60,9 +63,17 @@ class AppServer:
         result = await self._call("hooks/list", {"cwds": [str(cwd)]})
         return HookList.model_validate(result["data"][0])
 
-    async def execute(self, command: Sequence[str], *, cwd: Path, profile: str) -> Finished:
+    async def execute(
+        self, command: Sequence[str], *, cwd: Path, profile: str, env: Mapping[str, str]
+    ) -> Finished:
         """Run a command outside any thread, in the sandbox of a profile from `config.toml`."""
-        params = {"command": command, "cwd": str(cwd), "permissionProfile": profile}
+        params = {
+            "command": command,
+            "cwd": str(cwd),
+            "permissionProfile": profile,
+            "env": dict(env),
+            "timeoutMs": COMMAND_TIMEOUT_MS,
+        }
         return Finished.model_validate(await self._call("command/exec", params))
 
     async def start_thread(self, settings: Json, tools: Sequence[Json]) -> OpenedThread:

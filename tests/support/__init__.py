@@ -1,3 +1,9 @@
 """Fixtures and doubles that `tests/` and `smoke/` share. Pytest loads this as a plugin."""
 
-pytest_plugins = ["tests.support.folders", "tests.support.model"]
+pytest_plugins = [
+    "tests.support.broker",
+    "tests.support.folders",
+    "tests.support.model",
+    "tests.support.machine",
+    "tests.support.user",
+]

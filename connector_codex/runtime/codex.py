@@ -1,0 +1,176 @@
+"""The operator's Codex, set up so that strangers can be allowed to talk to it."""
+
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import anyio
+
+from connector_codex import app_server
+from connector_codex.app_server import AppServer, Finished, Gone, Json, Refused
+from connector_codex.settings import Approvals, CodexSettings
+
+from . import git
+from .account import Account, find_account
+from .binary import Binary, dotted, find_binary
+from .canary import prove_sandbox
+from .faults import Fault, writing
+from .folders import Folders, check_folders
+from .home import PrivateHome
+from .hooks import Hooks, files_named
+from .paths import real
+from .profile import Profile, read_profile
+from .rules import Rules
+from .sandbox import Confinement, Sandbox
+from .threads import Thread, ThreadSetup, full_instructions
+
+CLIENT = {"name": "cotal-codex", "version": "1"}
+
+_APPROVAL_POLICIES = {Approvals.NEVER: "never", Approvals.ASK: "on-request"}
+
+
+class Codex:
+    """`scope`, wherever it appears, is a name that is safe in a path and in a git branch."""
+
+    def __init__(
+        self, settings: CodexSettings, binary: Binary, profile: Profile, account: Account
+    ) -> None:
+        self.account = account
+        self.model = profile.model
+        self.version = dotted(binary.version)
+        self._settings = settings
+        self._binary = binary
+        self._profile = profile
+        self._state = real(settings.state_dir)
+        self._hooks = (
+            Hooks.read(settings.hooks, real(settings.workspace)) if settings.hooks else None
+        )
+        self._trusted_hooks: Json = {}
+        self._has_run = False
+        self._home = PrivateHome(self._state / "codex", binary, profile, account, self._hooks)
+        self._sandbox = Sandbox(
+            settings,
+            binary,
+            secrets=[account.auth_file] if account.auth_file else [],
+            trusted=[*profile.catalog, *files_named(profile.token_command, self._home.path)],
+        )
+        with writing(self._state):
+            self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._folders = Folders(settings, self._sandbox, self._hooks)
+        self._home.write()
+
+    @classmethod
+    def prepare(cls, settings: CodexSettings) -> "Codex":
+        """Check the settings and write the private home. Raises `SetupError`, or `LoggedOut`."""
+        binary = find_binary(settings.codex_bin)
+        profile = read_profile(settings)
+        check_folders(settings)
+        return cls(settings, binary, profile, find_account(settings, profile))
+
+    @asynccontextmanager
+    async def launch(self) -> AsyncIterator[AppServer]:
+        """Run an app-server that is logged in, trusts our hooks, and has proved its sandbox."""
+        async with AsyncExitStack() as stack:
+            try:
+                server = await stack.enter_async_context(self._start())
+                await self._get_ready(server)
+            except (Gone, Refused) as error:
+                if self._has_run:
+                    raise
+                raise Fault(
+                    f"Codex did not start: {error}", "Check the profile's config.toml and --opt."
+                ) from error
+            self._has_run = True
+            yield server
+
+    async def open_thread(
+        self,
+        server: AppServer,
+        scope: str,
+        *,
+        thread_id: str | None,
+        cwd: Path | None,
+        instructions: str,
+        tools: Sequence[Json],
+        model: str | None = None,
+    ) -> Thread:
+        """Start the scope's thread, or resume `thread_id`, which was last in the folder `cwd`."""
+        if self._folders.isolated:
+            await self._folders.provide_checkout(scope)
+        confinement = self._folders.confinement(scope, cwd)
+        own = self._folders.scratch(scope, confinement)
+        setup = ThreadSetup(
+            confinement=confinement,
+            scratch=own,
+            environment=self._sandbox.environment(own),
+            approval_policy=_APPROVAL_POLICIES[self._settings.approvals],
+            hooks=self._trusted_hooks,
+            provider=self._profile.provider_id,
+            model=model or self.model,
+            instructions=full_instructions(
+                instructions, self._settings.workspace_mode, confinement
+            ),
+        )
+        return await setup.open(server, thread_id, tools)
+
+    async def diff(self, server: AppServer, scope: str, cwd: Path | None) -> str:
+        """The uncommitted changes in the scope's folder, as a message."""
+        if self._folders.isolated and not self._folders.checkout(scope).root.exists():
+            return git.NO_CHANGES
+        confinement = self._folders.confinement(scope, cwd)
+        own = self._folders.scratch(scope, confinement)
+        return await git.show_changes(partial(self._run, server, confinement, own))
+
+    async def commit(self, server: AppServer, scope: str, message: str | None) -> str:
+        """Put the scope's work on its branch in the operator's repository, and say so."""
+        if not self._folders.isolated:
+            raise Fault(
+                "Only a conversation with a checkout of its own can commit",
+                "The operator can give it one with --workspace-mode isolated.",
+            )
+        checkout = self._folders.checkout(scope)
+        if not checkout.root.exists():
+            return git.NOTHING_TO_COMMIT
+        usual = self._folders.confinement(scope, None)
+        rules: Rules = {**usual.rules, checkout.folder / ".git": "write"}
+        # A file that git could not read would be committed as empty, or stop the commit.
+        confinement = replace(usual, rules=rules, denied_patterns=(), network=False)
+        with writing(checkout.root), tempfile.TemporaryDirectory(dir=checkout.root) as outbox:
+            run = partial(self._run, server, confinement, Path(outbox))
+            return await checkout.commit(run, message or "", Path(outbox))
+
+    def discard(self, scope: str) -> None:
+        """Drop what a forgotten scope left behind. Its checkout stays."""
+        self._folders.discard(scope)
+
+    def _start(self) -> AbstractAsyncContextManager[AppServer]:
+        argv = [str(self._binary.path), "app-server", "--strict-config"]
+        return app_server.launch(argv, env=self._home.environment(), cwd=self._home.path, **CLIENT)
+
+    async def _get_ready(self, server: AppServer) -> None:
+        async def trust(hooks: Hooks) -> None:
+            self._trusted_hooks = await hooks.trust(server, self._home.hooks_file)
+
+        usual = self._folders.usual
+        run = partial(self._run, server, usual, self._folders.scratch("~canary", usual))
+        try:
+            async with anyio.create_task_group() as checks:
+                checks.start_soon(prove_sandbox, run, self._state / "canary")
+                if self.account.api_key:
+                    checks.start_soon(server.log_in, self.account.api_key)
+                if self._hooks:
+                    checks.start_soon(trust, self._hooks)
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _run(
+        self, server: AppServer, confinement: Confinement, own: Path, command: list[str]
+    ) -> Finished:
+        environment = self._sandbox.environment(own)
+        with self._home.named(confinement.profile(own)) as profile:
+            return await server.execute(
+                command, cwd=confinement.folder, profile=profile, env=environment
+            )

@@ -1,0 +1,140 @@
+"""The private `CODEX_HOME`. The operator's own would bring in their tools and history."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import tomli_w
+
+from connector_codex.app_server import Json
+
+from .account import Account
+from .binary import Binary
+from .faults import writing
+from .hooks import Hooks
+from .paths import joined, search_path, within
+from .profile import STAND_IN, Profile, merge
+
+UNLOAD_DELAY = 1
+"""Seconds from `unsubscribe` until Codex frees the thread's memory and descriptors."""
+
+_CONFIG: Json = {
+    "approval_policy": "never",
+    "default_permissions": "locked",
+    "allow_login_shell": False,
+    "check_for_update_on_startup": False,
+    "suppress_unstable_features_warning": True,
+    "thread_unload_delay_secs": UNLOAD_DELAY,
+    "web_search": "disabled",
+    "agents": {"enabled": False},  # A sub-agent tool can read and drive other threads.
+    "analytics": {"enabled": False},
+    "feedback": {"enabled": False},
+    "history": {"persistence": "none"},
+    "shell_environment_policy": {"inherit": "core"},
+    "skills": {"bundled": {"enabled": False}},  # They live in this folder, which is denied.
+    "tools": {"update_plan": {"enabled": True}},
+    "features": {
+        "apps": False,
+        "default_mode_request_user_input": True,
+        "goals": False,  # They start turns that nobody asked for.
+        "memories": False,
+        "multi_agent_v2": False,
+        "plugins": False,
+        "shell_snapshot": False,
+        "unbounded_connection_retries": False,  # A provider that is down must fail the turn.
+    },
+}
+
+_LOCALE = ("LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "TZ", "USER")
+_PROXIES = ("ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+_REACHING_THE_MODEL = (
+    *_PROXIES,
+    *(name.lower() for name in _PROXIES),
+    *("CODEX_CA_CERTIFICATE", "SSL_CERT_DIR", "SSL_CERT_FILE"),
+    *("CODEX_OSS_BASE_URL", "CODEX_OSS_PORT", "OPENAI_ORGANIZATION", "OPENAI_PROJECT"),
+)
+
+
+class PrivateHome:
+    def __init__(
+        self, path: Path, binary: Binary, profile: Profile, account: Account, hooks: Hooks | None
+    ) -> None:
+        self.path = path
+        self.hooks_file = path / "hooks.json"
+        self._profile = profile
+        self._account = account
+        self._hooks = hooks
+        self._names = (f"errand-{number}" for number in count())
+        self._permissions: Json = {
+            "locked": {"filesystem": {":minimal": "read", str(binary.install): "read"}}
+        }
+
+    def write(self) -> None:
+        """Bring the folder into line with this run's settings, keeping Codex's own files."""
+        with writing(self.path):
+            (self.path / "bin").mkdir(parents=True, exist_ok=True)
+            (self.path / "temp").mkdir(exist_ok=True)
+            self._write_config()
+            _link(self.path / "auth.json", self._account.auth_file)
+            # Codex runs git a dozen times a turn, unsandboxed, only to label its requests.
+            _link(self.path / "bin/git", Path(shutil.which("false", path=os.defpath) or "false"))
+            if self._hooks:
+                self.hooks_file.write_text(self._hooks.for_codex())
+            else:
+                self.hooks_file.unlink(missing_ok=True)
+
+    def environment(self) -> dict[str, str]:
+        """All that the app-server gets. Its commands get less."""
+        names = [*_LOCALE, *self._profile.variables]
+        if self._profile.provider_id != STAND_IN:
+            names += _REACHING_THE_MODEL
+        environment = {name: os.environ[name] for name in names if name in os.environ}
+        if within(self.path, [Path("/tmp").resolve()]):
+            # Codex will not keep its helper programs beneath its temporary folder.
+            environment["TMPDIR"] = str(self.path / "temp")
+        return environment | {
+            "CODEX_HOME": str(self.path),
+            "HOME": str(self.path),  # A `$name` in a message would load a skill from the real one.
+            "PATH": joined([self.path / "bin", *search_path()]),
+        }
+
+    @contextmanager
+    def named(self, permissions: Json) -> Iterator[str]:
+        """Lend a profile the name that a command outside a thread needs. Codex rereads the file."""
+        name = next(self._names)
+        self._permissions[name] = permissions
+        try:
+            with writing(self.path):
+                self._write_config()
+            yield name
+        finally:
+            del self._permissions[name]
+
+    def _write_config(self) -> None:
+        ours = {
+            "cli_auth_credentials_store": "file" if self._account.auth_file else "ephemeral",
+            "features": {"hooks": self._hooks is not None},
+            "permissions": self._permissions,
+        }
+        config = merge(merge(self._provider_config(), _CONFIG), ours)
+        draft = self.path / "config.draft"
+        draft.touch(mode=0o600)
+        draft.write_text(tomli_w.dumps(config), encoding="utf-8")
+        draft.replace(self.path / "config.toml")
+
+    def _provider_config(self) -> Json:
+        profile = self._profile
+        if not profile.token_command:
+            return profile.config
+        surroundings = [f"HOME={Path.home()}", f"PATH={joined(search_path())}"]
+        auth = {"command": "/usr/bin/env", "args": [*surroundings, *profile.token_command]}
+        return merge(profile.config, {"model_providers": {profile.provider_id: {"auth": auth}}})
+
+
+def _link(path: Path, target: Path | None) -> None:
+    path.unlink(missing_ok=True)
+    if target:
+        path.symlink_to(target)

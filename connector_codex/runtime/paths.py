@@ -1,0 +1,52 @@
+"""Questions about paths that the sandbox's rules depend on."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+MAX_LINKS = 40
+"""The kernel gives up on a path after this many links, too."""
+
+
+def real(path: Path) -> Path:
+    """Like `Path.resolve`, which raises on a loop of links."""
+    return Path(os.path.realpath(path))
+
+
+def within(path: Path, folders: Iterable[Path]) -> bool:
+    """Whether `path` is one of `folders` or lies beneath one, going by its spelling."""
+    # Several times quicker than `is_relative_to`, and start-up asks thousands of times.
+    text = f"{path}/"
+    return any(text.startswith(f"{str(folder).rstrip('/')}/") for folder in folders)
+
+
+def outermost(paths: Iterable[Path]) -> list[Path]:
+    """`paths` in order, without those that lie beneath another."""
+    kept: list[Path] = []
+    for path in sorted(paths):
+        if not within(path, kept[-1:]):
+            kept.append(path)
+    return kept
+
+
+def links_on_the_way(path: Path) -> Iterator[Path]:
+    """Every symbolic link that opening `path` would follow, each where it really lies."""
+    here, ahead, followed = Path("/"), list(path.parts), 0
+    while ahead and followed < MAX_LINKS:
+        step = here / ahead.pop(0)
+        if os.path.islink(step):  # noqa: PTH114 - `Path.is_symlink` raises if it may not look.
+            yield step
+            followed += 1
+            ahead[:0] = step.readlink().parts
+        else:
+            here = Path(os.path.normpath(step))
+
+
+def search_path() -> list[Path]:
+    """PATH's absolute entries. A relative one would find programs in the workspace."""
+    entries = map(Path, os.get_exec_path())
+    return list(dict.fromkeys(entry for entry in entries if entry.is_absolute()))
+
+
+def joined(folders: Iterable[Path]) -> str:
+    return os.pathsep.join(map(str, folders))

@@ -1,0 +1,185 @@
+"""What carries over from the operator's Codex profile, and what `--opt` may add to it."""
+
+import json
+import tomllib
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from connector_codex.app_server import Json
+from connector_codex.settings import CodexSettings
+
+from .faults import Fault
+
+MODEL_KEYS = frozenset(
+    {
+        "chatgpt_base_url",
+        "model",
+        "model_auto_compact_token_limit",
+        "model_catalog_json",
+        "model_context_window",
+        "model_provider",
+        "model_providers",
+        "model_reasoning_effort",
+        "model_reasoning_summary",
+        "model_verbosity",
+        "openai_base_url",
+        "personality",
+        "service_tier",
+        "tool_output_token_limit",
+    }
+)
+"""Settings known to choose and tune the model, and to leave permissions and isolation alone."""
+
+_FLAG_FOR = {
+    "approval_policy": "--approvals",
+    "default_permissions": "--workspace-mode",
+    "developer_instructions": "--agent-file",
+    "hooks": "--hooks",
+    "instructions": "--agent-file",
+    "permissions": "--allow-read, --allow-write or --network",
+    "sandbox_mode": "--workspace-mode",
+    "sandbox_workspace_write": "--allow-write or --network",
+    "shell_environment_policy": "--env",
+}
+
+STAND_IN = "stand-in"
+OPENAI = "openai"
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    config: Json
+    """Only `MODEL_KEYS`, and of the providers only the one in use."""
+    login_store: str = "file"
+
+    @property
+    def model(self) -> str | None:
+        return self.config.get("model")
+
+    @property
+    def provider_id(self) -> str:
+        return str(self.config.get("model_provider", OPENAI))
+
+    @property
+    def provider(self) -> Json:
+        """Empty for a provider that is built into Codex."""
+        return dict(self.config.get("model_providers", {}).get(self.provider_id, {}))
+
+    @property
+    def variables(self) -> list[str]:
+        """The environment variables that the provider's key and headers come from."""
+        key = [self.provider["env_key"]] if "env_key" in self.provider else []
+        return [*key, *self.provider.get("env_http_headers", {}).values()]
+
+    @property
+    def token_command(self) -> list[str]:
+        """What Codex runs, outside the sandbox, to get the provider's token."""
+        auth = self.provider.get("auth", {})
+        return [auth["command"], *auth.get("args", [])] if "command" in auth else []
+
+    @property
+    def catalog(self) -> list[Path]:
+        path = self.config.get("model_catalog_json")
+        return [Path(path)] if path else []
+
+
+def read_profile(settings: CodexSettings) -> Profile:
+    """The profile's model settings, under `--opt`, under `--model` and `--effort`."""
+    options = [parse_option(option) for option in settings.options]
+    if settings.stand_in_url:
+        return _stand_in(settings.stand_in_url)
+    saved = _read_config(settings.codex_home / "config.toml")
+    flags = {"model": settings.model, "model_reasoning_effort": settings.effort}
+    layers = [
+        {key: value for key, value in saved.items() if key in MODEL_KEYS},
+        *options,
+        {key: value for key, value in flags.items() if value},
+    ]
+    config = _settle(reduce(merge, layers), settings.codex_home)
+    return Profile(config, saved.get("cli_auth_credentials_store", "file"))
+
+
+def parse_option(option: str) -> Json:
+    """Read `KEY=VALUE` as Codex would, so that no spelling of a key gets past the check."""
+    key, equals, value = option.partition("=")
+    table = _toml(option) or _toml(f"{key} = {_quoted(value.strip())}")
+    if not (equals and table):
+        raise Fault(f"--opt {key!r} is not KEY=VALUE", "Write it as in --opt model_verbosity=low.")
+    for name in table.keys() - MODEL_KEYS:
+        raise Fault(
+            f"--opt does not take {name!r}, which could change permissions or isolation",
+            f"Use {_FLAG_FOR[name]}."
+            if name in _FLAG_FOR
+            else f"It takes {', '.join(sorted(MODEL_KEYS))}.",
+        )
+    return table
+
+
+def merge(base: Json, override: Json) -> Json:
+    merged = dict(base)
+    for key, value in override.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both_tables else value
+    return merged
+
+
+def _stand_in(url: str) -> Profile:
+    provider = {"name": STAND_IN, "base_url": url, "wire_api": "responses"}
+    return Profile(
+        {"model": STAND_IN, "model_provider": STAND_IN, "model_providers": {STAND_IN: provider}}
+    )
+
+
+def _read_config(path: Path) -> Json:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise Fault(
+            f"Cannot read {path}: {error}", "Mend it, or name another profile with --codex-home."
+        ) from error
+
+
+def _settle(config: Json, home: Path) -> Json:
+    """Make the settings stand on their own in another folder, without other providers' keys."""
+    _check_types(config)
+    used = config.get("model_provider")
+    providers = config.pop("model_providers", {})
+    if used in providers:
+        config["model_providers"] = {used: providers[used]}
+    if catalog := config.get("model_catalog_json"):
+        config["model_catalog_json"] = str(home / Path(catalog).expanduser())
+    return config
+
+
+def _check_types(config: Json) -> None:
+    """Codex checks every setting when it starts. These are the ones that we read before that."""
+
+    def setting(table: Json, key: str, kind: type) -> Any:
+        if not isinstance(value := table.get(key, kind()), kind):
+            raise Fault(
+                f"The Codex setting {key!r} has the wrong type", "Mend it in config.toml or --opt."
+            )
+        return value
+
+    setting(config, "model", str)
+    setting(config, "model_catalog_json", str)
+    providers = setting(config, "model_providers", dict)
+    provider = setting(providers, setting(config, "model_provider", str), dict)
+    setting(provider, "env_key", str)
+    setting(provider, "env_http_headers", dict)
+    setting(setting(provider, "auth", dict), "args", list)
+
+
+def _toml(text: str) -> Json:
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        return {}
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

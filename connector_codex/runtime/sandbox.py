@@ -1,0 +1,192 @@
+"""What a sender's commands may read, write and see of the environment."""
+
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import connector_codex
+import mesh
+from connector_codex.app_server import Json
+from connector_codex.settings import CodexSettings, WorkspaceMode
+
+from . import workspace
+from .binary import Binary
+from .faults import Fault
+from .paths import real, search_path, within
+from .rules import Reach, Rules, access, literal, placeholders, rules_for
+from .toolchains import find_toolchains
+
+SYSTEM_CONFIG = Path("/etc")
+
+
+@dataclass(frozen=True)
+class Confinement:
+    """The sandbox around one folder."""
+
+    folder: Path
+    rules: Rules
+    denied_patterns: Sequence[str]
+    network: bool
+    agents_md: Path | None
+
+    @property
+    def writable(self) -> bool:
+        return access(self.rules, self.folder) == "write"
+
+    @cached_property
+    def placeholders(self) -> list[Path]:
+        """What `git status` would otherwise list as new, relative to the folder."""
+        held = [path for path in placeholders(self.rules) if within(path, [self.folder])]
+        return [path.relative_to(self.folder) for path in held]
+
+    def profile(self, scratch: Path) -> Json:
+        """As Codex's configuration has it. The scratch folder is all that differs among scopes."""
+        filesystem = {
+            ":minimal": "read",
+            **{literal(path): granted for path, granted in self.rules.items()},
+            **dict.fromkeys(self.denied_patterns, "deny"),
+            literal(scratch): "write",
+        }
+        return {"filesystem": filesystem, "network": {"enabled": self.network}}
+
+
+class Sandbox:
+    def __init__(
+        self,
+        settings: CodexSettings,
+        binary: Binary,
+        *,
+        secrets: Sequence[Path],
+        trusted: Sequence[Path],
+    ) -> None:
+        """`trusted` is whatever else runs or loads outside the sandbox."""
+        self._settings = settings
+        self._workspace = real(settings.workspace)
+        self._allowed = (*settings.allow_read, *settings.allow_write)
+        search = search_path()
+        tools = find_toolchains(
+            search,
+            writable=[self._workspace, *map(real, settings.allow_write)],
+            network=settings.network,
+        )
+        self._environment = tools.environment | _passed_on(settings.env)
+        self._readable = [binary.install, *tools.paths, *settings.allow_read]
+        if settings.network:
+            self._readable.append(real(SYSTEM_CONFIG / "resolv.conf"))  # Often a link into /run.
+        self._protected = [
+            *(binary.install, *binary.launchers, *search, *tools.paths),
+            *(*_own_install(), *settings.trusted, *trusted),
+        ]
+        self._denied = [
+            *(settings.state_dir, settings.codex_home, Path.home() / ".cotal"),
+            *(*settings.secrets, *secrets),
+            *(path for path in _not_public(SYSTEM_CONFIG) if path not in self._allowed),
+        ]
+
+    def environment(self, scratch: Path) -> dict[str, str]:
+        """A command's variables, besides PATH, the user's name and the locale."""
+        return {**self._environment, "HOME": str(scratch), "TMPDIR": str(scratch)}
+
+    def around(self, folder: Path, *, project: Path, trusted: Sequence[Path]) -> Confinement:
+        """`folder` is `project` itself or a checkout of it. That may be a former workspace."""
+        settings = self._settings
+        writable = settings.workspace_mode is WorkspaceMode.SHARED or folder != project
+        agents_md = self._agents_md(project)
+        histories = workspace.git_folders(folder)
+        patterns: list[str] = []
+        denied = [*self._denied]
+        for each in {self._workspace, folder}:
+            names, files = workspace.env_denials(each, self._allowed)
+            patterns += [f"{literal(each)}/{name}" for name in names]
+            denied += [each / ".cotal", *files]
+        protected = [*self._protected, *trusted, *histories]
+        protected += self._kept_intact({self._workspace, project})
+        folders = [path for path in settings.allow_write if path.is_dir()]
+        rules = rules_for(
+            Reach(
+                readable=[folder, *histories, *self._readable],
+                writable=[folder, *folders] if writable else folders,
+                protected=protected,
+                denied=denied,
+            )
+        )
+        if agents_md and any(within(agents_md, [real(path)]) for path in denied):
+            agents_md = None
+        return Confinement(folder, rules, patterns, settings.network, agents_md)
+
+    def check_flags(self, confinement: Confinement) -> None:
+        """Refuse an `--allow-read` or `--allow-write` that would not do what it says."""
+        for path in self._allowed:
+            if access(confinement.rules, real(path)) == "deny":
+                raise Fault(
+                    f"{path} holds the peer's own secrets and cannot be opened to senders",
+                    "Take it out of --allow-read and --allow-write.",
+                )
+        for path in self._settings.allow_write:
+            if access(confinement.rules, real(path)) == "write":
+                continue
+            if within(real(path), map(real, self._protected)):
+                raise Fault(
+                    f"{path} is run or loaded outside the sandbox, so senders must not write to it",
+                    "Take it out of --allow-write.",
+                )
+            raise Fault(
+                f"Outside a writable workspace, --allow-write takes only a folder, not {path}",
+                "Create it, or name the folder that holds it.",
+            )
+
+    def _agents_md(self, folder: Path) -> Path | None:
+        source = workspace.agents_md_source(folder, self._settings.state_dir / "links")
+        harmless = within(source, [folder]) and not workspace.is_env_file(source.name)
+        return source if harmless else None
+
+    def _kept_intact(self, projects: set[Path]) -> Iterator[Path]:
+        """A project's own files that stay read-only, unless `--allow-write` names them."""
+        paths = [real(path) for path in self._settings.allow_read]
+        paths = [path for path in paths if workspace.is_env_file(path.name)]
+        for project in projects:
+            paths += workspace.submodule_gits(project)
+            if agents_md := self._agents_md(project):
+                paths.append(agents_md)
+        lifted = [real(path) for path in self._settings.allow_write]
+        return (path for path in paths if path not in lifted)
+
+
+def _own_install() -> list[Path]:
+    """All that this process imports from, now or at its next start."""
+    packages = [path for package in (connector_codex, mesh) for path in package.__path__]
+    places = (sys.executable, sys.prefix, sys.base_prefix, *sys.path, *packages)
+    return [Path(place).absolute() for place in places]
+
+
+def _passed_on(names: Sequence[str]) -> dict[str, str]:
+    for name in names:
+        if not re.fullmatch(r"\w+", name, re.ASCII):
+            shown = name.partition("=")[0]
+            raise Fault(
+                f"--env takes only a variable's name, as in --env {shown}", "Export it first."
+            )
+        if name in ("HOME", "TMPDIR"):
+            raise Fault(f"{name} is each scope's scratch folder", "Take it out of --env.")
+        if name not in os.environ:
+            raise Fault(f"--env names {name}, which is not set", "Export it, or leave it out.")
+    return {name: os.environ[name] for name in names}
+
+
+def _not_public(folder: Path) -> Iterator[Path]:
+    """What we can read in a system folder and other users cannot, such as a service's secrets."""
+    try:
+        entries = [entry for entry in os.scandir(folder) if not entry.is_symlink()]
+    except OSError:
+        return
+    for entry in entries:
+        if not entry.stat().st_mode & stat.S_IROTH:
+            if os.access(entry, os.R_OK):
+                yield Path(entry)
+        elif entry.is_dir():
+            yield from _not_public(Path(entry))

@@ -1,0 +1,119 @@
+"""What commands must be able to read for the programs on PATH to work.
+
+The folder above a `bin` often holds credentials too (`~/.cargo`, `~/.docker`, `~/.local`), so only
+the parts of it that are known to hold code are opened.
+"""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from .paths import MAX_LINKS, joined, outermost, real, within
+
+SYSTEM = tuple(map(Path, ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", "/nix/store")))
+"""What Codex opens to every command by itself."""
+
+_CODE = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share")
+_VERSION_MANAGER = ("shims", "versions", "version", "installs", "plugins", "pyenv.d", "rbenv.d")
+_HOMEBREW = ("Cellar", "opt", "Frameworks", "etc/ca-certificates", "etc/openssl@3")
+_SELF_CONTAINED = ("pyvenv.cfg", "go.env", "release")
+"""A virtual environment, Go and a JDK, which are all code."""
+
+
+@dataclass(frozen=True)
+class _Store:
+    """Where a program keeps what it runs. It would look under HOME, which commands do not get."""
+
+    program: str
+    variable: str
+    default: str
+    parts: tuple[str, ...] = (".",)
+
+
+_STORES = (
+    _Store("pyenv", "PYENV_ROOT", ".pyenv", _VERSION_MANAGER),
+    _Store("rustup", "RUSTUP_HOME", ".rustup", ("toolchains", "settings.toml")),
+    _Store("uv", "UV_PYTHON_INSTALL_DIR", ".local/share/uv/python"),
+)
+_CRATES = _Store("cargo", "CARGO_HOME", ".cargo", ("registry", "git/checkouts"))
+
+_SELECTORS = ("JAVA_HOME", "PYENV_VERSION", "RUSTUP_TOOLCHAIN", "VIRTUAL_ENV")
+"""Variables that only choose among installed versions."""
+
+
+@dataclass(frozen=True)
+class Toolchains:
+    paths: Sequence[Path]
+    environment: dict[str, str]
+
+
+def find_toolchains(
+    search: Sequence[Path], *, writable: Sequence[Path], network: bool
+) -> Toolchains:
+    """`writable` holds the folders whose contents a sender may have arranged."""
+    paths = [part for entry in search for part in _installation(entry, writable)]
+    environment = {name: os.environ[name] for name in _SELECTORS if name in os.environ}
+    # With a network, cargo needs a home that it can write to, and gets one in the scratch folder.
+    for store in _STORES if network else (*_STORES, _CRATES):
+        root = Path.home() / os.environ.get(store.variable, store.default)
+        if root.is_dir() and shutil.which(store.program, path=joined(search)):
+            paths += _present(root, store.parts)
+            environment[store.variable] = str(root)
+    paths = _openable(paths)
+    for entry in search:
+        for target in _link_targets(entry):
+            if not within(target, (*SYSTEM, *paths)):
+                paths += _openable(_behind_link(target, writable))
+    return Toolchains(outermost(paths), environment)
+
+
+def _installation(programs: Path, writable: Sequence[Path]) -> list[Path]:
+    """A folder of programs, and the code around it that they load."""
+    prefix = programs.parent
+    if programs.name not in ("bin", "sbin", "shims") or _holds_home(prefix):
+        return [programs]
+    if real(prefix) not in writable and _present(prefix, _SELF_CONTAINED):
+        return [prefix]
+    if within(real(prefix), writable):
+        return [programs]
+    if prefix.name == ".local":
+        return [programs, *_present(prefix, ["lib"])]  # Its `share` is every application's data.
+    parts: tuple[str, ...] = _CODE
+    if _present(prefix, ["shims"]):
+        parts += _VERSION_MANAGER
+    if _present(prefix, ["Cellar"]):
+        parts += _HOMEBREW
+    return [programs, *_present(prefix, parts)]
+
+
+def _behind_link(target: Path, writable: Sequence[Path]) -> list[Path]:
+    if target.parent.name == "bin" and not within(target, writable):
+        return _installation(target.parent, writable)
+    return [target] if os.path.isfile(target) else []  # noqa: PTH113
+
+
+def _link_targets(folder: Path) -> Iterator[Path]:
+    """Where the links in a folder of programs lead, step by step, as pipx and venvs make them."""
+    if within(folder, SYSTEM) and not within(folder, [Path("/usr/local")]):
+        return
+    with suppress(OSError), os.scandir(folder) as entries:
+        for link in [Path(entry) for entry in entries if entry.is_symlink()]:
+            with suppress(OSError):  # The chain ends at the first step that is not a link.
+                for _ in range(MAX_LINKS):
+                    link = Path(os.path.normpath(link.parent / link.readlink()))
+                    yield link
+
+
+def _present(folder: Path, names: Iterable[str]) -> list[Path]:
+    return [folder / name for name in names if os.access(folder / name, os.F_OK)]
+
+
+def _openable(paths: Iterable[Path]) -> list[Path]:
+    return [path for path in paths if not within(path, SYSTEM) and not _holds_home(path)]
+
+
+def _holds_home(path: Path) -> bool:
+    return within(real(Path.home()), [real(path)])

@@ -1,0 +1,170 @@
+"""An operator's machine, made up: a home, a workspace and a profile, with the real Codex on it."""
+
+import math
+import os
+import subprocess
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from itertools import count
+
+import anyio
+import pytest
+
+from connector_codex.app_server import TurnCompleted
+from connector_codex.runtime import Codex
+from connector_codex.settings import CodexSettings
+from tests.support.model import CODEX_BIN, PATIENCE
+
+_numbers = count()
+
+
+def put(path, text="", mode=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    if mode:
+        path.chmod(mode)
+    return path
+
+
+def program(path, body):
+    return put(path, f"#!/bin/sh\n{body}\n", 0o755)
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=Operator", "-c", "user.email=operator@example.invalid"]
+    command = ["git", "-C", folder, *identity, *arguments]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def repository(folder, files=None):
+    for name, text in (files or {"app.py": "one\n"}).items():
+        put(folder / name, text)
+    git(folder, "init", "-b", "main")
+    git(folder, "add", "--all")
+    git(folder, "commit", "-m", "Begin")
+    return folder
+
+
+async def until(condition):
+    """Wait for something that announces itself in no other way, such as a file."""
+    with anyio.fail_after(PATIENCE):
+        while not condition():  # noqa: ASYNC110
+            await anyio.sleep(0.02)
+
+
+class Talk:
+    """One open thread, and the scripted model behind it."""
+
+    def __init__(self, server, model, thread):
+        self.server, self.model, self.thread = server, model, thread
+        self.events = []
+        self._sink, self._unread = anyio.create_memory_object_stream(math.inf)
+        server.listen(thread.id, self._sink.send_nowait)
+
+    async def send(self, text):
+        return await self.server.start_turn(self.thread.id, text, client_id=f"m{next(_numbers)}")
+
+    async def ask(self, text=""):
+        """Start a turn, and return the request that the model gets."""
+        text = f"{text} (request {next(_numbers)})"
+        await self.send(text)
+        return await self.model.asked(text)
+
+    async def next(self, kind):
+        with anyio.fail_after(PATIENCE):
+            async for event in self._unread:
+                self.events.append(event)
+                if isinstance(event, kind):
+                    return event
+
+    async def finish(self, request):
+        request.says("Done.")
+        assert (await self.next(TurnCompleted)).status == "completed"
+        return request
+
+    async def chat(self, text=""):
+        return await self.finish(await self.ask(text))
+
+    async def run(self, *commands):
+        """Run the commands one after another in one turn, and return all that they printed."""
+        request, output = await self.ask(), []
+        for command in commands:
+            request.runs(command)
+            request = await self.model.asked()
+            output.append(request.tool_output)
+        await self.finish(request)
+        return "\n".join(output)
+
+
+class Running:
+    def __init__(self, codex, server, model):
+        self.codex, self.server, self.model = codex, server, model
+
+    async def open(self, scope="alice", *, resume=None, instructions="", tools=(), model=None):
+        thread = await self.codex.open_thread(
+            self.server,
+            scope,
+            thread_id=resume and resume.id,
+            cwd=resume and resume.cwd,
+            instructions=instructions,
+            tools=tools,
+            model=model,
+        )
+        return Talk(self.server, self.model, thread)
+
+
+class Machine:
+    def __init__(self, folder, model, monkeypatch):
+        self.folder, self.model, self.monkeypatch = folder, model, monkeypatch
+        self.home = folder / "home"
+        self.workspace = self.home / "project"
+        self.state = self.home / ".local/state/peer"
+        self.workspace.mkdir(parents=True)
+        self.profile = model.profile(self.home)
+        self._settings = CodexSettings(
+            state_dir=self.state,
+            workspace=self.workspace,
+            codex_home=self.profile,
+            codex_bin=CODEX_BIN,
+        )
+        for name in os.environ.keys() - {"PYTEST_CURRENT_TEST"}:
+            monkeypatch.delenv(name)
+        self.export(HOME=self.home, PATH="/usr/bin:/bin")
+
+    def export(self, **variables):
+        for name, value in variables.items():
+            self.monkeypatch.setenv(name, str(value))
+
+    def put_on_path(self, *folders):
+        self.export(PATH=os.pathsep.join([*map(str, folders), os.environ["PATH"]]))
+
+    def settings(self, **changes):
+        return replace(self._settings, **changes)
+
+    def prepare(self, **changes):
+        return Codex.prepare(self.settings(**changes))
+
+    @asynccontextmanager
+    async def running(self, **changes):
+        codex = self.prepare(**changes)
+        async with codex.launch() as server:
+            yield Running(codex, server, self.model)
+
+    async def run(self, *commands, **changes):
+        """Start Codex with these settings, run the commands in one turn, and stop."""
+        async with self.running(**changes) as peer:
+            return await (await peer.open()).run(*commands)
+
+    def state_files_holding(self, text):
+        files = (path for path in self.state.rglob("*") if not path.is_symlink())
+        return [path for path in files if path.is_file() and text.encode() in path.read_bytes()]
+
+
+@pytest.fixture
+def machine(folder, model, monkeypatch):
+    return Machine(folder, model, monkeypatch)
+
+
+@pytest.fixture
+def any_machine(folder, any_model, monkeypatch):
+    return Machine(folder, any_model, monkeypatch)
