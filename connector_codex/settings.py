@@ -56,11 +56,42 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Timing:
+    """How long the host waits, in seconds. No flag sets these."""
+
+    retries: tuple[float, ...] = (2, 5)
+    """Between attempts at a passing fault. One attempt more than this is made."""
+    account_retry: float = 5
+    """Before trying again after a login fault or usage limit. It doubles."""
+    relaunch: float = 0.5
+    """Before starting a Codex that keeps dying. It doubles."""
+    ping: float = 15
+    """Between checks that Codex still answers."""
+    stop: float = 15
+    """For an interrupted turn to end, before Codex is restarted."""
+    slot_notice: float = 5
+    """Before telling a sender that their request is waiting."""
+    progress: float = 60
+    """Between progress notes."""
+    decision: float = 600
+    """For an approval, or the answer to a question."""
+    quiet: float = 600
+    """Of silence, to end a scope's pause."""
+    stall: float = 20
+    """With a full inbox and nothing finished, before refusing what blocks it."""
+    unload: float = 600
+    """Before an idle scope is unloaded."""
+    tidy: float = 3600
+    """Between prunings of the journal."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     access: Access
     member: Member
     codex: CodexSettings
     limits: Limits = Limits()
+    timing: Timing = Timing()
     allow_from: frozenset[str] = frozenset()
     """Principals and `u_…` owners. Empty admits everyone on the mesh."""
     operators: frozenset[str] = frozenset()

@@ -5,5 +5,6 @@ pytest_plugins = [
     "tests.support.folders",
     "tests.support.model",
     "tests.support.machine",
+    "tests.support.peer",
     "tests.support.user",
 ]

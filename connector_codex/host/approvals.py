@@ -1,0 +1,64 @@
+"""Asking the operators whether a command or a patch may go past the sandbox."""
+
+import secrets
+from dataclasses import dataclass, field
+
+import anyio
+
+from connector_codex.host.outbox import Outbox
+from connector_codex.host.people import People
+from connector_codex.host.requests import Asker, Command, Request
+
+
+@dataclass
+class _Pending:
+    decided: anyio.Event = field(default_factory=anyio.Event)
+    approved: bool = False
+
+
+class Approvals:
+    """Codes live in memory and only while their turn waits, so none outlives its request."""
+
+    def __init__(self, people: People, outbox: Outbox, *, patience: float) -> None:
+        self._people = people
+        self._outbox = outbox
+        self._patience = patience
+        self._pending: dict[str, _Pending] = {}
+
+    async def ask(self, scope: str, action: str, detail: str) -> bool:
+        operators = self._people.operator_principals()
+        if not operators:
+            return False
+        code = secrets.token_hex(4).upper()
+        text = (
+            f"In {scope}, Codex asks to {action}:\n\n{_quoted(detail)}\n\n"
+            f"/approve {code} or /deny {code}. Silence denies in {self._patience / 60:.3g} min."
+        )
+        for principal in operators:
+            operator = Asker(key=principal, id="", principal=principal, name="")
+            self._outbox.remark([operator], "notice", text)
+        pending = self._pending[code] = _Pending()
+        try:
+            with anyio.move_on_after(self._patience):
+                await pending.decided.wait()
+            return pending.approved
+        finally:
+            self._pending.pop(code, None)
+
+    def decide(self, request: Request) -> None:
+        asker = request.asker
+        if not self._people.is_operator(asker.principal):
+            self._outbox.close([asker], "refused", "Only an operator of this peer can decide that.")
+        elif pending := self._pending.pop(request.text.upper(), None):
+            pending.approved = request.command is Command.APPROVE
+            pending.decided.set()
+            self._outbox.close([asker], "completed", "Approved." if pending.approved else "Denied.")
+        else:
+            text = "Nothing is waiting under that code. It may have been decided or have expired."
+            self._outbox.close([asker], "refused", text)
+
+
+def _quoted(text: str) -> str:
+    """Indented, with what would not show spelt out: the operator must see what they approve."""
+    shown = (c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    return "    " + "".join(shown).replace("\n", "\n    ")

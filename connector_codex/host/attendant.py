@@ -1,0 +1,142 @@
+"""Sees to a running turn: its tool calls, approvals and questions, and notes on its progress."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+from anyio.abc import TaskGroup
+
+from connector_codex import app_server as codex
+from connector_codex.host import framing
+from connector_codex.host.changes import Changes
+from connector_codex.host.jobs import Jobs
+from connector_codex.host.requests import Asker
+from connector_codex.host.services import Services
+from connector_codex.host.tools import Toolbox
+
+
+class Attendant:
+    """Lives as long as one turn. Dismissing it ends every wait that the turn began."""
+
+    def __init__(self, scope: str, services: Services, tasks: TaskGroup, jobs: Jobs) -> None:
+        self._scope = scope
+        self._services = services
+        self._tasks = tasks
+        self._running: set[anyio.CancelScope] = set()
+        self._toolbox = Toolbox(scope, services, [job.request.asker for job in jobs])
+        self._follow_ups: list[str] = []
+        self._changes = Changes()
+        self._diffs: dict[str, str] = {}
+        self._commands: list[str] = []
+        self._step: str | None = None
+        self._remarks: list[str] = []
+        self._waiting_for: list[str] = []
+        self._spawn(self._report_progress)
+
+    @property
+    def doing(self) -> str:
+        """What the turn is at, for its own scope's eyes."""
+        if self._waiting_for:
+            return f"waiting for {self._waiting_for[-1]}"
+        command = self._commands and f"running {self._commands[-1]}"
+        return (
+            framing.clip("; ".join(filter(None, [self._step, command or None])), 300) or "thinking"
+        )
+
+    def steered(self, jobs: Jobs) -> None:
+        self._toolbox.askers += [job.request.asker for job in jobs]
+        self._follow_ups += [job.request.text for job in jobs if not job.request.asker.is_agent]
+        self._changes.announce()
+        for job in jobs:
+            self._services.correspondence.heard_from(self._scope, job.request.asker.principal)
+
+    def dismiss(self) -> None:
+        for scope in self._running:
+            scope.cancel()
+
+    def observe(self, event: codex.Event) -> None:
+        match event:
+            case codex.ToolCall():
+                self._spawn(lambda: self._toolbox.call(event))
+            case codex.ApprovalRequest():
+                self._spawn(lambda: self._seek_approval(event))
+            case codex.Question():
+                self._spawn(lambda: self._put_question(event))
+            case codex.PlanUpdated(step=step):
+                self._step = step
+            case codex.ItemStarted(item=codex.FileChange(id, diff)):
+                self._diffs[id] = diff
+            case codex.ItemCompleted(item=codex.FileChange(id)):
+                self._diffs.pop(id, None)
+            case codex.ItemStarted(item=codex.Command(command)):
+                self._commands.append(command)
+            case codex.ItemCompleted(item=codex.Command(command)):
+                with suppress(ValueError):  # It may be an earlier turn's.
+                    self._commands.remove(command)
+            case codex.ItemCompleted(item=codex.AgentMessage(text=text, is_async=True)):
+                self._remarks.append(text)
+                self._changes.announce()
+
+    def _spawn(self, work: Callable[[], Awaitable[None]]) -> None:
+        scope = anyio.CancelScope()
+        self._running.add(scope)
+
+        async def run() -> None:
+            with scope:
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                await work()
+            self._running.remove(scope)
+
+        self._tasks.start_soon(run)
+
+    def _people(self) -> list[Asker]:
+        return [asker for asker in self._toolbox.askers if not asker.is_agent]
+
+    async def _report_progress(self) -> None:
+        """A note each interval. The first comes early if the model has something to say."""
+        interval = self._services.settings.timing.progress
+        with anyio.move_on_after(interval):
+            await self._changes.until(lambda: self._remarks)
+        while True:
+            text = "\n\n".join(self._remarks) or f"Still working: {self.doing}"
+            self._remarks.clear()
+            self._services.outbox.remark(self._people(), "progress", text)
+            await anyio.sleep(interval)
+
+    async def _seek_approval(self, request: codex.ApprovalRequest) -> None:
+        if request.command is not None:
+            action, detail = "run a command", f"{request.command}\n\nin {request.cwd}"
+        elif request.item_id in self._diffs:
+            action, detail = "change files", self._diffs[request.item_id]
+        else:
+            request.decline()  # Nobody can approve what they cannot be shown.
+            return
+        if request.reason:
+            detail += f"\nits reason: {request.reason}"
+        async with self._waiting("an operator's approval"):
+            approved = await self._services.approvals.ask(self._scope, action, detail)
+        request.respond(approved)
+
+    async def _put_question(self, question: codex.Question) -> None:
+        """The next thing that a person says answers it. That still steers the turn as well."""
+        if not self._people():
+            question.decline()
+            return
+        lines = [
+            " ".join([prompt.text, *(f"[{option}]" for option in prompt.options)])
+            for prompt in question.questions
+        ]
+        self._follow_ups.clear()
+        self._services.outbox.remark(self._people(), "notice", "\n".join(["Codex asks:", *lines]))
+        async with self._waiting("an answer to its question"):
+            with anyio.move_on_after(self._services.settings.timing.decision):
+                await self._changes.until(lambda: self._follow_ups)
+        answer = "\n".join(self._follow_ups)
+        question.respond({prompt.id: answer for prompt in question.questions if answer})
+
+    @asynccontextmanager
+    async def _waiting(self, reason: str) -> AsyncIterator[None]:
+        self._waiting_for.append(reason)
+        async with self._services.slots.lend(self._scope):
+            yield
+        self._waiting_for.remove(reason)

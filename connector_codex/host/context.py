@@ -1,0 +1,44 @@
+"""What a scope has heard without being asked: channel talk and late answers."""
+
+import time
+from collections.abc import Iterable
+from itertools import accumulate
+
+from connector_codex.host import framing
+from connector_codex.host.journal import Journal, Note
+from connector_codex.host.naming import key_of
+from connector_codex.host.people import People
+from mesh import Delivery
+
+MAX_NOTE = 8_000
+MAX_TOTAL = 24_000
+"""Characters of background in one input. The newest are kept."""
+
+
+class Context:
+    def __init__(self, journal: Journal, people: People) -> None:
+        self._journal = journal
+        self._people = people
+
+    def keep(self, scope: str, delivery: Delivery) -> bool:
+        """False if the scope has had a copy of it already."""
+        text = framing.clip(framing.entry(delivery), MAX_NOTE)
+        note = Note(key_of(delivery), delivery.sender, text)
+        return self._journal.add_context(scope, note, at=delivery.sent_at)
+
+    def keep_remark(self, scope: str, key: str, text: str) -> None:
+        self._journal.add_context(scope, Note(key, None, f"[peer] {text}"), at=time.time())
+
+    def unread(self, scope: str) -> list[Note]:
+        # The allow-list may have been tightened since they were kept.
+        notes = self._journal.context(scope)
+        return [note for note in notes if note.sender is None or self._people.admits(note.sender)]
+
+    def mark_read(self, scope: str, keys: Iterable[str]) -> None:
+        self._journal.context_read(scope, keys)
+
+
+def newest_that_fit(notes: list[Note]) -> list[str]:
+    sizes = accumulate(len(note.text) for note in reversed(notes))
+    too_old = sum(size > MAX_TOTAL for size in sizes)
+    return [note.text for note in notes[too_old:]]

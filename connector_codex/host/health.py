@@ -1,0 +1,90 @@
+"""How the model provider and Codex are doing, for every scope alike, and our presence."""
+
+from collections.abc import Callable, Iterator
+
+import anyio
+import structlog
+
+from connector_codex.host.changes import Changes
+from connector_codex.host.faults import Fault, Severity
+from connector_codex.host.slots import Slots
+from connector_codex.settings import Timing
+from mesh import Client, Condition
+
+log = structlog.get_logger()
+
+LONGEST_ACCOUNT_RETRY = 300
+
+
+def doubling(first: float, longest: float) -> Iterator[float]:
+    while True:
+        yield first
+        first = min(2 * first, longest)
+
+
+class Outage:
+    """A time in which the account cannot be used. All scopes try again together."""
+
+    def __init__(self, fault: Fault, first_delay: float) -> None:
+        self.fault = fault
+        self.told: set[str] = set()
+        self._delays = doubling(first_delay, LONGEST_ACCOUNT_RETRY)
+        self._retry_at = 0.0
+
+    @property
+    def remaining(self) -> float:
+        return max(0, self._retry_at - anyio.current_time())
+
+    def extend(self, fault: Fault) -> None:
+        self.fault = fault
+        if not self.remaining:
+            self._retry_at = anyio.current_time() + next(self._delays)
+
+
+class Health:
+    def __init__(self, timing: Timing, changes: Changes) -> None:
+        self.outage: Outage | None = None
+        self.deaths = 0
+        """Of Codex, since it last did anything useful."""
+        self.on_restored: Callable[[], None] = lambda: None
+        self._last_fault: Fault | None = None
+        self._timing = timing
+        self._changes = changes
+
+    def report(self, fault: Fault | None) -> None:
+        self._last_fault = fault
+        if fault is None:
+            self.deaths = 0
+            if self.outage:
+                self.outage = None
+                log.info("account.restored")
+                self.on_restored()
+        else:
+            log.warning("turn.failed", condition=fault.condition, severity=fault.severity.name)
+            if fault.severity is Severity.ACCOUNT:
+                self.outage = self.outage or Outage(fault, self._timing.account_retry)
+                self.outage.extend(fault)
+        self._changes.announce()
+
+    def condition(self, *, codex_up: bool) -> Condition | None:
+        if not codex_up and self.deaths > 1:
+            return Condition(code="failed", message="Codex keeps dying; starting it again")
+        if self.outage:
+            return Condition(code=self.outage.fault.condition, message=self.outage.fault.cause)
+        # A provider's own words can quote the conversation, and everyone reads presence.
+        return Condition(code=self._last_fault.condition) if self._last_fault else None
+
+
+async def show_presence(client: Client, slots: Slots, health: Health, changes: Changes) -> None:
+    shown = None
+    while True:
+        now = (slots.working, slots.waiting, health.condition(codex_up=bool(slots.server)))
+        if now != shown:
+            working, waiting, condition = shown = now
+            if working:
+                client.set_presence("working", f"{working} turn{'s' * (working > 1)}", condition)
+            elif waiting:
+                client.set_presence("waiting", "for a teammate", condition)
+            else:
+                client.set_presence("waiting" if health.outage else "idle", None, condition)
+        await changes.next()

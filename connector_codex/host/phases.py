@@ -1,0 +1,66 @@
+"""The states that a conversation can be in."""
+
+from dataclasses import dataclass, field
+
+from connector_codex.host.jobs import Job, Jobs
+from connector_codex.host.transcript import Transcript
+from connector_codex.host.vocabulary import Effect
+from connector_codex.settings import Limits, Timing
+
+
+@dataclass(frozen=True)
+class Idle:
+    pass
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """For Codex and a slot."""
+
+
+@dataclass(frozen=True)
+class Recalling:
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class Running:
+    sent: Jobs
+    turn: str | None = None
+    """Unknown until Codex announces it. Before that it can be neither steered nor interrupted."""
+    transcript: Transcript = field(default_factory=Transcript)
+
+    @property
+    def command(self) -> bool:
+        return any(job.request.command for job in self.sent)
+
+    def has_read(self, job: Job) -> bool:
+        return self.transcript.has_read(job.batch)
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """Nobody is told that work has stopped until it has."""
+
+    closings: tuple[Effect, ...]
+
+
+@dataclass(frozen=True)
+class Resting:
+    """Between attempts."""
+
+    for_account: bool = False
+
+
+Phase = Idle | Waiting | Recalling | Running | Stopping | Resting
+
+
+@dataclass(frozen=True)
+class Conversation:
+    name: str
+    """Unique to this instance, so that its batch ids are never those of an earlier one."""
+    limits: Limits
+    timing: Timing
+    phase: Phase = Idle()
+    queue: Jobs = ()
+    batches: int = 0

@@ -1,0 +1,39 @@
+"""The parts that all scopes share."""
+
+from dataclasses import dataclass
+
+from connector_codex.host.approvals import Approvals
+from connector_codex.host.context import Context
+from connector_codex.host.correspondence import Correspondence
+from connector_codex.host.deliveries import Deliveries
+from connector_codex.host.health import Health
+from connector_codex.host.journal import Journal
+from connector_codex.host.loops import LoopGuard
+from connector_codex.host.outbox import Outbox
+from connector_codex.host.people import People
+from connector_codex.host.slots import Slots
+from connector_codex.host.supervisor import Supervisor
+from connector_codex.runtime import Codex
+from connector_codex.settings import Settings
+from mesh import Client
+
+
+@dataclass(frozen=True, kw_only=True)
+class Services:
+    settings: Settings
+    journal: Journal
+
+    codex: Codex
+    supervisor: Supervisor
+    slots: Slots
+    health: Health
+
+    client: Client
+    people: People
+    deliveries: Deliveries
+    outbox: Outbox
+
+    context: Context
+    correspondence: Correspondence
+    approvals: Approvals
+    loop_guard: LoopGuard

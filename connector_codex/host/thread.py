@@ -1,0 +1,163 @@
+"""A scope's Codex thread: started once, then resumed whenever Codex does not have it loaded."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import structlog
+
+from connector_codex.app_server import AppServer, Event, PastTurn, Refused, RolloutGone
+from connector_codex.host import framing, tools
+from connector_codex.host.context import newest_that_fit
+from connector_codex.host.jobs import Jobs, Past
+from connector_codex.host.journal import ScopeRecord
+from connector_codex.host.naming import digest, slug_of
+from connector_codex.host.requests import Asker
+from connector_codex.host.services import Services
+from connector_codex.runtime import Thread
+
+log = structlog.get_logger()
+
+RECALLED_TURNS = 10
+"""A cut turn is the last one, unless it was an anycast's and the broker took a while over it."""
+
+_HISTORY_LOST = "Codex no longer has this conversation's history, so it starts afresh."
+_NEW_TOOLS = "This peer's tools have changed. This conversation keeps its old ones until /new."
+
+
+class ScopeThread:
+    server: AppServer
+    """The one that the scope was last granted. If that has died since, calls raise `Gone`."""
+
+    def __init__(self, scope: str, services: Services, listener: Callable[[Event], None]) -> None:
+        self._scope = scope
+        self._services = services
+        self._listener = listener
+        self._loaded: Thread | None = None
+        self._context_in: dict[str | None, list[str]] = {}
+
+    @property
+    def record(self) -> ScopeRecord:
+        return self._services.journal.scope(self._scope)
+
+    def lost(self) -> None:
+        self._loaded = None
+
+    async def open(self, askers: Sequence[Asker]) -> Thread:
+        """`askers` are told if the thread is not quite the one that they left."""
+        if self._loaded is None:
+            record = self.record
+            try:
+                thread = await self._load(record)
+            except RolloutGone:
+                if record.has_history:
+                    self._services.outbox.remark(askers, "notice", _HISTORY_LOST)
+                self._update(thread=None, has_history=False, thread_tokens=0)
+                return await self.open(askers)
+            self.server.listen(thread.id, self._listener)
+            self._loaded = thread
+            await self._bring_up_to_date(thread, record, askers)
+        return self._loaded
+
+    async def start_turn(self, jobs: Jobs) -> None:
+        thread = await self.open([job.request.asker for job in jobs])
+        record = self.record
+        if not record.has_history:  # So no text of theirs is "above".
+            jobs = tuple(replace(j, past=Past.FAILED) if j.past is Past.HELD else j for j in jobs)
+        self._context_in.clear()
+        text, batch = self._submit(jobs)
+        await self.server.start_turn(thread.id, text, client_id=batch, model=record.chosen_model)
+        self._update(turns=record.turns + 1, last_active=time.time())
+
+    async def steer(self, turn: str, jobs: Jobs) -> None:
+        assert self._loaded
+        text, batch = self._submit(jobs)
+        with suppress(Refused):  # The turn has just ended.
+            await self.server.steer(self._loaded.id, turn, text, client_id=batch)
+
+    async def interrupt(self, turn: str) -> None:
+        assert self._loaded
+        with suppress(Refused):  # The turn has just ended.
+            await self.server.interrupt(self._loaded.id, turn)
+
+    async def end_commands(self) -> None:
+        if self._loaded:
+            await self.server.end_commands(self._loaded.id)
+
+    async def recall(self) -> tuple[PastTurn, ...]:
+        if thread := self.record.thread:
+            with suppress(RolloutGone):
+                return tuple(await self.server.recent_turns(thread, RECALLED_TURNS))
+        return ()
+
+    async def unload(self) -> None:
+        if thread := self._loaded:
+            self._loaded = None
+            self.server.unlisten(thread.id)
+            with suppress(Refused):
+                await self.server.unsubscribe(thread.id)
+
+    async def forget(self) -> None:
+        """The next message starts a new thread. Files stay as they are."""
+        await self.end_commands()
+        await self.unload()
+        self._update(thread=None, cwd=None, has_history=False, thread_tokens=0)
+
+    def was_read(self, batch: str | None) -> None:
+        self._services.context.mark_read(self._scope, self._context_in.pop(batch, ()))
+        if not self.record.has_history:
+            self._update(has_history=True)
+
+    def count_tokens(self, thread_total: int) -> None:
+        record = self.record
+        if (spent := thread_total - record.thread_tokens) > 0:
+            self._update(tokens=record.tokens + spent, thread_tokens=thread_total)
+
+    def _submit(self, jobs: Jobs) -> tuple[str, str]:
+        """The text and the id of the input for these jobs."""
+        batch = jobs[0].batch
+        assert batch
+        self._services.journal.submit(jobs)
+        on_the_way = {key for keys in self._context_in.values() for key in keys}
+        notes = [n for n in self._services.context.unread(self._scope) if n.key not in on_the_way]
+        self._context_in[batch] = [note.key for note in notes]
+        return framing.prompt(jobs, newest_that_fit(notes)), batch
+
+    async def _load(self, record: ScopeRecord) -> Thread:
+        services = self._services
+        return await services.codex.open_thread(
+            self.server,
+            slug_of(self._scope),
+            thread_id=record.thread,
+            cwd=Path(record.cwd) if record.cwd else None,
+            instructions=framing.briefing(
+                services.client.member, services.settings.persona, self._scope
+            ),
+            tools=tools.specifications(),
+            model=record.chosen_model,
+        )
+
+    async def _bring_up_to_date(
+        self, thread: Thread, before: ScopeRecord, askers: Sequence[Asker]
+    ) -> None:
+        on_offer = digest(tools.specifications())
+        if before.thread and before.tools != on_offer:
+            self._services.outbox.remark(askers, "notice", _NEW_TOOLS)
+        # Codex shows a resumed thread its new instructions only after the next compaction.
+        if before.thread and before.instructions != thread.instructions_digest:
+            await self.server.add_instructions(thread.id, thread.instructions)
+        self._update(
+            thread=thread.id,
+            cwd=str(thread.cwd),
+            model=thread.model,
+            instructions=thread.instructions_digest,
+            tools=on_offer,
+            has_scratch=True,
+            last_active=time.time(),
+        )
+        log.info("thread.opened", scope=self._scope, thread=thread.id, resumed=bool(before.thread))
+
+    def _update(self, **changes: object) -> None:
+        self._services.journal.update_scope(self._scope, **changes)

@@ -1,0 +1,240 @@
+"""What can happen to a conversation, and what it can ask for. `conversation` relates the two."""
+
+from dataclasses import dataclass
+
+from connector_codex.app_server import Item, PastTurn, PromptBlocked, TurnCompleted, TurnStarted
+from connector_codex.host.faults import Fault
+from connector_codex.host.jobs import Jobs
+from connector_codex.host.requests import Request
+from connector_codex.marks import Outcome
+
+
+@dataclass(frozen=True)
+class Arrived:
+    """Messages, and commands that wait their turn."""
+
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class Cancelled:
+    by: Request
+
+
+@dataclass(frozen=True)
+class Granted:
+    """Codex is up, and this scope may use it."""
+
+
+@dataclass(frozen=True)
+class Recalled:
+    turns: tuple[PastTurn, ...]
+
+
+@dataclass(frozen=True)
+class Produced:
+    turn: str
+    item: Item
+
+
+@dataclass(frozen=True)
+class Performed:
+    """A command has run."""
+
+    text: str
+    outcome: Outcome = "completed"
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Codex would not do what was asked, so no turn is running."""
+
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class OverLimit:
+    """The scope has used its turns for the hour."""
+
+
+@dataclass(frozen=True)
+class CommandsEnded:
+    pass
+
+
+@dataclass(frozen=True)
+class Died:
+    """The app-server is gone, and with it any turn and any command."""
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """The time given in the last `SetAlarm` has passed."""
+
+
+@dataclass(frozen=True)
+class AccountRestored:
+    pass
+
+
+Event = (
+    Arrived
+    | Cancelled
+    | Granted
+    | OverLimit
+    | Recalled
+    | TurnStarted
+    | Produced
+    | PromptBlocked
+    | TurnCompleted
+    | Performed
+    | Failed
+    | CommandsEnded
+    | Died
+    | Alarm
+    | AccountRestored
+)
+
+
+@dataclass(frozen=True)
+class Acquire:
+    """Ask for Codex. Answered by `Granted` or `OverLimit`."""
+
+    needs_slot: bool
+    new_work: bool
+
+
+@dataclass(frozen=True)
+class Release:
+    """Give up the slot, or the place in the line for one, and all that attended the turn."""
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Ask Codex what its last turns did. Answered by `Recalled`."""
+
+
+@dataclass(frozen=True)
+class StartTurn:
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class Steer:
+    """Needs no answer: what the turn has not read when it ends goes into the next."""
+
+    turn: str
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class Perform:
+    """Run a command. Answered by `Performed`, or by a turn's events if it is a turn."""
+
+    request: Request
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    turn: str
+
+
+@dataclass(frozen=True)
+class EndCommands:
+    """Answered by `CommandsEnded`."""
+
+
+@dataclass(frozen=True)
+class RestartCodex:
+    pass
+
+
+@dataclass(frozen=True)
+class Answer:
+    """Close requests with the model's last word on them, if it had one."""
+
+    jobs: Jobs
+    text: str | None
+
+
+@dataclass(frozen=True)
+class Close:
+    """Close requests with a notice."""
+
+    jobs: Jobs
+    outcome: Outcome
+    text: str
+
+
+@dataclass(frozen=True)
+class CloseCancelled:
+    jobs: Jobs
+    by: Request
+
+
+@dataclass(frozen=True)
+class TellWaiting:
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class AwaitAccount:
+    """Say once why the requests wait, and set the alarm for the next attempt."""
+
+    jobs: Jobs
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class HandBack:
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Count a turn for the loop guard, before a reply can draw the next message."""
+
+    jobs: Jobs
+    worked: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """How the model provider last behaved, for presence and for other scopes."""
+
+    fault: Fault | None
+
+
+@dataclass(frozen=True)
+class SetAlarm:
+    """Replaces any earlier alarm."""
+
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Unload:
+    pass
+
+
+Effect = (
+    Acquire
+    | Release
+    | Recall
+    | StartTurn
+    | Steer
+    | Perform
+    | Interrupt
+    | EndCommands
+    | RestartCodex
+    | Answer
+    | Close
+    | CloseCancelled
+    | TellWaiting
+    | AwaitAccount
+    | HandBack
+    | Tally
+    | Report
+    | SetAlarm
+    | Unload
+)

@@ -1,0 +1,33 @@
+"""The `x-codex` field, which says what a message of ours is and which requests it closes."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from mesh import Message
+
+FIELD = "x-codex"
+
+Outcome = Literal["completed", "failed", "cancelled", "refused"]
+ReplyType = Literal["answer", "progress", "notice"]
+
+
+class Mark(BaseModel, frozen=True, defer_build=True):
+    type: ReplyType | Literal["message"]
+    """A `message` is one that the model sent with a tool. The rest are the peer's replies."""
+    covers: tuple[str, ...] = ()
+    outcome: Outcome | None = None
+    """Present only on the message that closes the requests in `covers`."""
+    origin: str | None = None
+    """On a `message`: an opaque token for the scope that sent it."""
+
+    @classmethod
+    def of(cls, message: Message) -> Self | None:
+        """The message's mark. One that we cannot read is an unknown field like any other."""
+        try:
+            return cls.model_validate((message.model_extra or {})[FIELD])
+        except (KeyError, ValidationError):
+            return None
+
+    def as_extra(self) -> dict[str, Any]:
+        return {FIELD: self.model_dump(exclude_unset=True, exclude_none=True)}

@@ -1,0 +1,107 @@
+"""The state folder: what one peer keeps between runs, and the lock that makes it one peer's."""
+
+import fcntl
+import json
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TextIO
+
+from connector_codex.errors import SetupError
+
+
+def _token() -> str:
+    return secrets.token_hex(16)
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Kept apart from the journal, so that a new journal keeps the inbox and the reply ids."""
+
+    actor: str
+    lifecycle_uid: str
+    secret: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class StateFolder:
+    path: Path
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal.sqlite"
+
+    @property
+    def _lock(self) -> Path:
+        return self.path / "peer.lock"
+
+    def create(self) -> None:
+        with self._explained():
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.path.chmod(0o700)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Hold the folder for this process. The kernel lets go when the process dies."""
+        self.create()
+        with self._explained():
+            file = self._lock.open("a")
+        with file:
+            if not _try_lock(file, fcntl.LOCK_EX):
+                time.sleep(0.1)  # `in_use` holds the lock for an instant.
+                if not _try_lock(file, fcntl.LOCK_EX):
+                    raise SetupError(
+                        f"Another peer is already running on {self.path}. "
+                        "Stop it, or give this one its own --name or --state-dir."
+                    )
+            yield
+
+    def in_use(self) -> bool:
+        if not self._lock.exists():
+            return False
+        with self._explained(), self._lock.open() as file:
+            return not _try_lock(file, fcntl.LOCK_SH)
+
+    def identity(self) -> Identity:
+        """This peer's identity, drawn on first use."""
+        path = self.path / "identity.json"
+        with self._explained():
+            if not path.exists():
+                _write_whole(path, json.dumps(asdict(Identity(_token(), _token(), _token()))))
+            try:
+                return Identity(**json.loads(path.read_bytes()))
+            except (TypeError, ValueError) as error:
+                raise SetupError(
+                    f"{path} is damaged. Restore it, or delete it to join as a new peer."
+                ) from error
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SetupError(
+                f"Cannot use the state folder {self.path}: {error.strerror}. "
+                "Mend that, or choose another with --state-dir."
+            ) from error
+
+
+def _try_lock(file: TextIO, kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _write_whole(path: Path, text: str) -> None:
+    draft = path.with_suffix(".new")
+    with draft.open("w") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

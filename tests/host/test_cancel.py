@@ -1,0 +1,115 @@
+"""`/cancel` stops its own scope's work, for good."""
+
+import pytest
+
+from tests.support.peer import answering, eventually
+
+
+def is_running(peer, marker):
+    commands = peer.app_server().children(recursive=True)
+    return any(marker in " ".join(_cmdline(command)) for command in commands)
+
+
+def _cmdline(process):
+    return process.as_dict(["cmdline"], ad_value=[])["cmdline"] or []
+
+
+async def test_a_cancel_ends_its_scopes_commands_and_no_others(any_team, model):
+    peer = await any_team.peer()
+    alice, bob = await any_team.person(), await any_team.person("bob")
+    ask, other = await alice.says("Mine."), await bob.says("His.")
+    (await model.asked("Mine.")).runs("touch mine; sleep 1001")
+    (await model.asked("His.")).runs("touch his; sleep 1002")
+    await eventually(lambda: len([*any_team.workspace.glob("[mh]i*")]) == 2)
+    unread, queued = await alice.says("A steer."), await alice.says("/diff")
+
+    cancel = await alice.says("/cancel")
+    notice = await alice.outcome_of(cancel)
+
+    assert (notice.type, notice.outcome) == ("notice", "cancelled")
+    assert notice.covers == [ask.id, unread.id, queued.id, cancel.id]
+    await eventually(lambda: not is_running(peer, "sleep 1001"))
+    assert is_running(peer, "sleep 1002")
+    assert not bob.about(other)
+
+    await alice.says("Something new.")
+    prompt = (await model.asked("Something new.")).prompt
+    assert "A steer." not in prompt
+    assert "were cancelled" in prompt
+
+
+async def test_a_cancel_straight_after_the_request_or_sent_twice(team, model):
+    peer = await team.peer()
+    alice = await team.person()
+
+    sent = []
+    for _ in range(8):
+        sent += [await alice.says(text) for text in ("Work.", "/cancel", " @Codex /STOP ")]
+        await alice.outcome_of(sent[-1])
+    await peer.has_settled_all()
+
+    assert [[heard.outcome for heard in alice.about(m)] for m in sent] == [["cancelled"]] * 24
+    model.script = answering("Still here.")
+    assert (await alice.outcome_of(await alice.says("Hello?"))).text == "Still here."
+
+
+async def test_a_cancel_when_idle_ends_leftover_commands(team, model):
+    peer = await team.peer()
+    alice = await team.person()
+    ask = await alice.says("Start a server.")
+    (await model.asked()).runs("sleep 1003", yield_time_ms=250)
+    (await model.asked()).says("It runs.")
+    await alice.outcome_of(ask)
+    await eventually(lambda: is_running(peer, "sleep 1003"))
+
+    await alice.outcome_of(await alice.says("/cancel"))
+
+    await eventually(lambda: not is_running(peer, "sleep 1003"))
+
+
+async def test_a_cancel_waits_for_no_slot_and_finds_an_anycast_still_in_the_broker(team, model):
+    await team.peer(max_turns=1, role="coder")
+    alice, bob = await team.person(), await team.person("bob")
+    await bob.says("Hold the slot.")
+    holding = await model.asked()
+
+    waiting, queued = await alice.says("Waiting."), await alice.anycasts("Queued.")
+    await alice.says("/cancel")
+    assert (await alice.outcome_of(waiting)).outcome == "cancelled"
+    holding.says("Done.")
+
+    assert (await alice.outcome_of(queued)).outcome == "cancelled"
+    assert len(model.requests) == 1
+
+
+@pytest.mark.parametrize("copy", ["same id", "after a restart"])
+async def test_a_cancel_that_comes_again_spares_later_work(team, model, copy):
+    peer = await team.peer()
+    alice = await team.person()
+    cancel = await alice.says("/cancel")
+    await alice.outcome_of(cancel)
+    ask = await alice.says("Later work.")
+    request = await model.asked()
+
+    if copy == "same id":
+        await team.raw(alice.principal, cancel.to_wire())
+        await alice.catches_up()
+    else:
+        await peer.restart()
+        request = await model.asked()
+    request.says("Done.")
+
+    assert (await alice.outcome_of(ask)).outcome == "completed"
+
+
+async def test_on_a_channel_a_cancel_must_mention_us(team, model):
+    await team.peer()
+    alice = await team.person()
+    ask = await alice.mentions("Work.")
+    await model.asked()
+
+    await alice.posts("/cancel")
+    assert "Now: working" in (await alice.outcome_of(await alice.mentions("/status"))).text
+    await alice.mentions("@codex /cancel")
+
+    assert (await alice.outcome_of(ask)).outcome == "cancelled"

@@ -1,0 +1,68 @@
+"""Commands, framing and names: the places where a sender's text must stay text."""
+
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import mesh
+from connector_codex.app_server import TurnError
+from connector_codex.host import framing
+from connector_codex.host.faults import classify
+from connector_codex.host.naming import Signer, slug_of
+from connector_codex.host.requests import Command, parse_command
+
+ANY_TEXT = st.text(st.characters() | st.sampled_from("[]\n\r\v\f\x1c\x85\u2028\u2029\ud800"))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("/cancel", (Command.CANCEL, "")),
+        ("  /STOP\r\n", (Command.CANCEL, "")),
+        ("@code BOT: /Status", (Command.STATUS, "")),
+        ("/model GPT-5.5", (Command.MODEL, "GPT-5.5")),
+        ("/commit Stop it\n\nFor good.", (Command.COMMIT, "Stop it\n\nFor good.")),
+        ("/usr/bin/env fails", (None, "")),
+        ("/cancel the order", (None, "")),
+        ("/new feature, please", (None, "")),
+        ("/model is wrong", (None, "")),
+        ("/committee", (None, "")),
+        ("@bob /cancel", (None, "")),
+        ("please /stop", (None, "")),
+    ],
+)
+def test_a_command_is_the_whole_text(text, expected):
+    assert parse_command(text, "Code Bot") == expected
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(name=ANY_TEXT, role=ANY_TEXT, text=ANY_TEXT)
+def test_no_text_can_forge_a_sender(name, role, text):
+    parts = [{"kind": "text", "text": text}, {"kind": "data", "data": text}]
+    sender = {"id": "local.eve", "name": name, "role": role}
+    message = mesh.Message.from_wire({"id": "1", "from": sender, "parts": parts})
+
+    entry = framing.entry(mesh.Delivery(message, "local.eve", mesh.Direct("local.us"), "inbox"))
+
+    first, *rest = entry.encode().decode().splitlines()
+    who = re.fullmatch(r"\[DM from ([^][]*)\] .*", first)[1]
+    assert who.startswith(framing.label(name))
+    assert all(line.startswith("  ") for line in rest)
+
+
+def test_scopes_that_look_alike_get_their_own_folders():
+    scopes = ["channel:a.b", "channel:a-b", "channel:A-B", *(f"dm:{'x' * 99}{n}" for n in "12")]
+    slugs = {slug_of(scope).lower() for scope in scopes}
+    assert len(slugs) == len(scopes)
+    assert all(re.fullmatch(r"[a-z0-9-]{1,70}", slug) for slug in slugs)
+
+
+def test_nobody_without_the_secret_can_work_out_a_reply_id():
+    assert Signer("ours").sign("key") == Signer("ours").sign("key") != Signer("theirs").sign("key")
+
+
+def test_a_sender_is_not_told_the_providers_address():
+    error = TurnError("status 502: busy, url: https://llm.example/v1?key=abc", "other", 502)
+    assert classify(error).cause == "status 502: busy"
