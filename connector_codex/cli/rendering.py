@@ -2,8 +2,10 @@
 
 from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
-from rich.markdown import Markdown
+from rich.markdown import CodeBlock, Markdown
 from rich.padding import Padding
+from rich.segment import Segment
+from rich.syntax import Syntax
 from rich.text import Text
 
 from connector_codex.cli.questions import mark_of
@@ -15,22 +17,30 @@ _PARSER = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "t
 _NOTICE_STYLES = {"completed": "", "failed": "red"}
 
 
+class _Code(CodeBlock):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        # In the terminal's own colours, which suit a light background too, and with no frame.
+        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
+
+
 class ChatMarkdown(Markdown):
     """Markdown that keeps its line breaks, and shows each link's address."""
 
+    elements = Markdown.elements | {"fence": _Code, "code_block": _Code}
+
     def __init__(self, text: str) -> None:
-        super().__init__("", code_theme="ansi_dark", hyperlinks=False)
-        self.parsed = _PARSER.parse(printable(text))
+        super().__init__("", hyperlinks=False)
+        self.parsed = _PARSER.parse(text)
         for block in self.parsed:
             for token in block.children or ():
                 if token.type == "softbreak":
                     token.type = "hardbreak"
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        # Once more after parsing, which turns an entity such as `&#x202e;` into its character.
-        for piece in super().__rich_console__(console, options):
-            for segment in console.render(piece, options):  # type: ignore[arg-type]
-                yield segment._replace(text=printable(segment.text))
+        # Only after parsing, which turns an entity such as `&#x202e;` into its character.
+        for segment in super().__rich_console__(console, options):
+            assert isinstance(segment, Segment)
+            yield segment._replace(text=printable(segment.text))
 
 
 def received(delivery: Delivery) -> RenderableType:

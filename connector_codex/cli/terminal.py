@@ -53,8 +53,15 @@ class Terminal:
         await self._print(rendering.remark(text, "dim"))
 
     async def _print(self, entry: RenderableType) -> None:
+        # A long answer takes seconds to lay out, and under `up` the peer shares this event loop.
+        drawn = await anyio.to_thread.run_sync(self._draw, entry, abandon_on_cancel=True)
         async with in_terminal():
+            print(drawn, end="", flush=True)
+
+    def _draw(self, entry: RenderableType) -> str:
+        with self._console.capture() as capture:
             self._console.print(entry)
+        return capture.get()
 
     async def _take_line(self) -> bool:
         try:

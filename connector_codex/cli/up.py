@@ -20,12 +20,17 @@ from connector_codex.cli.tables import table
 from connector_codex.cli.teammate import converse
 from connector_codex.host import Online, serve
 from connector_codex.runtime import LoggedOut
+from connector_codex.runtime.profile import STAND_IN
 from connector_codex.settings import Settings
 from connector_codex.state import StateFolder
 from mesh import Link
 
 DEFAULT_CHANNEL = "general"
 OFFICIAL_CLIENTS_NEED = (2, 12)
+STAND_IN_HINT = """
+Codex is not logged in, so a stand-in answers: it runs a line that starts with ! and echoes
+the rest. For the real model, run `cotal-codex login` or set OPENAI_API_KEY.
+"""
 
 
 async def up(card: CardFlags, codex: CodexFlags, run: RunFlags) -> ExitCode:
@@ -75,13 +80,15 @@ async def _serve(settings: Settings, *, task_status: TaskStatus[Online]) -> None
 def _banner(settings: Settings, online: Online, server_version: str) -> str:
     codex = settings.codex
     rows = [
-        ("Model", " · ".join(filter(None, [online.model, online.account]))),
+        ("Model", online.model or "Codex's default"),
+        ("Account", online.account),
         ("Workspace", f"{_from_home(codex.workspace)} ({codex.workspace_mode})"),
         ("Join link", str(Link(settings.access, settings.member.channels))),
     ]
     if tuple(map(int, re.findall(r"\d+", server_version)[:2])) < OFFICIAL_CLIENTS_NEED:
         rows.append(("Broker", f"nats-server {server_version}; official Cotal clients need 2.12"))
-    return f"{settings.member.name} is online.\n{table(rows)}\n"
+    hint = STAND_IN_HINT if online.model == STAND_IN else ""
+    return f"{settings.member.name} is online.\n{table(rows)}\n{hint}"
 
 
 def _from_home(path: Path) -> Path:

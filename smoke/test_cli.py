@@ -1,0 +1,112 @@
+"""What an operator sees when something is wrong, and the commands that look after a peer."""
+
+import json
+import re
+import signal
+import socket
+import sys
+from importlib import metadata
+
+import pytest
+import typer
+
+from connector_codex.cli.app import app
+from mesh import Link
+from tests.support.user import ROOT
+
+
+@pytest.fixture
+def link(space):
+    return ("--link", Link(space.access))
+
+
+@pytest.fixture
+def profile(user, model):
+    return ("--codex-home", model.profile(user.home))
+
+
+@pytest.fixture
+def no_broker():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield ("--server", f"nats://127.0.0.1:{unused.getsockname()[1]}")
+
+
+def last_line(result):
+    assert result.code == 1
+    assert "Traceback" not in result.err
+    line = result.err.splitlines()[-1]
+    assert line.startswith("[cotal-codex] ")
+    return line
+
+
+async def test_join_never_falls_back_to_the_stand_in(user, link):
+    assert "not logged in" in last_line(await user.runs("join", *link))
+
+
+async def test_join_names_a_missing_codex(user, link, profile):
+    assert "absent" in last_line(await user.runs("join", *link, *profile, "--codex-bin", "absent"))
+
+
+async def test_join_names_a_broker_that_it_cannot_reach(user, no_broker, profile):
+    assert "127.0.0.1" in last_line(await user.runs("join", *no_broker, *profile))
+
+
+async def test_join_loads_no_other_commands_library_and_exits_0_on_ctrl_c(user, link, profile):
+    program = [sys.executable, "-X", "importtime", *user.program[1:]]
+    async with user.starts("join", *link, *profile, program=program) as peer:
+        await peer.shows('"event": "peer.online"')
+        peer.process.send_signal(signal.SIGINT)
+        result = await peer.ends()
+    loaded = set(re.findall(r"^import time:.*\| +(\S+)$", result.err, re.MULTILINE))
+
+    assert result.code == 0
+    assert "nats" in loaded
+    assert not loaded & {"aiohttp", "prompt_toolkit", "yaml", "markdown_it"}
+
+
+async def test_a_stop_during_the_imports_is_a_clean_one_too(user, link, profile):
+    program = [sys.executable, "-X", "importtime", *user.program[1:]]
+    async with user.starts("join", *link, *profile, program=program) as peer:
+        await peer.shows("typer")
+        peer.process.terminate()
+        assert (await peer.ends()).code == 0
+
+
+async def test_doctor_passes_a_sound_set_up_without_calling_the_model(user, link, profile, model):
+    result = await user.runs("doctor", *link, *profile, "--json")
+    report = json.loads(result.out)
+    assert (result.code, report["ok"], model.requests) == (0, True, [])
+    assert {"broker", "sandbox", "state folder"} <= {check["name"] for check in report["checks"]}
+
+
+async def test_doctor_reports_every_fault_and_no_secret(user, no_broker):
+    result = await user.runs("doctor", *no_broker, env={"COTAL_TOKEN": "hunter2"})
+    failed = [line for line in result.out.splitlines() if line.startswith("FAIL")]
+    assert result.code == 1
+    assert [line.split()[1] for line in failed] == ["login", "broker"]
+    assert "hunter2" not in result.out + result.err
+
+
+async def test_login_is_for_the_peer_that_the_same_flags_name(user, link):
+    result = await user.runs("login", *link, "--", "--with-api-key", input="sk-made-up\n")
+    assert result.code == 0, result.err
+    assert (await user.runs("doctor", *link)).code == 0
+    assert (await user.runs("doctor", *link, "--name", "other")).code == 1
+    assert not (user.home / ".codex/auth.json").exists()
+
+
+async def test_version_help_and_completion(user):
+    version = metadata.version("cotal-codex")
+    assert (await user.runs("--version")).out == f"cotal-codex {version}\n"
+    assert "Examples" in (await user.runs("join", "--help")).out
+    typed = {"COMP_WORDS": "cotal-codex join --turn-", "COMP_CWORD": "2"}
+    completed = await user.runs(env={"_COTAL_CODEX_COMPLETE": "complete_bash", **typed})
+    assert completed.out.split() == ["--turn-timeout"]
+
+
+def test_the_manual_names_every_command_and_flag():
+    manual = (ROOT / "docs/commands.md").read_text()
+    for name, command in typer.main.get_command(app).commands.items():
+        flags = [flag for param in command.params for flag in param.opts if flag.startswith("--")]
+        assert [word for word in (name, *flags) if word not in manual] == []

@@ -1,0 +1,74 @@
+"""The command that the extension builds, run and judged as the official manager would."""
+
+import json
+from pathlib import Path
+
+import anyio
+
+import mesh
+from mesh import Direct
+from tests.support.launcher import Launcher
+from tests.support.user import PATIENCE
+
+SIGKILL_AFTER = 3
+
+
+async def seen(client, principal, *, online):
+    with anyio.fail_after(PATIENCE):
+        while True:
+            presence = client.roster.get(principal)
+            if presence and (presence.status != "offline") == online:
+                return presence
+            await client.roster.changed()
+
+
+async def test_a_spawned_peer_is_ready_by_presence_and_stops_in_time(user, any_space, model):
+    access, seat = await any_space.admit("rita")
+    options = {"name": "rita", "servers": access.servers[0]}
+    options |= {"id": seat.actor, "lifecycleUid": seat.lifecycle_uid}
+    if access.authenticated:
+        options["creds"] = str(access.auth.path)
+    (user.workspace / "rita.md").write_text("---\nname: rita\n---\nSpeak like a heron.\n")
+    launcher = await Launcher(user).add_extension()
+    launch = await launcher.build_launch(
+        options | {"configPath": "rita.md", "variant": "low"},
+        env={"CODEX_HOME": str(model.profile(user.home))},
+    )
+    principal = any_space.principal(seat)
+
+    user.env = launch["env"]
+    async with (
+        mesh.connect(*await any_space.admit("manager", kind="endpoint")) as manager,
+        user.starts(*launch["args"], program=[launch["command"]], terminal=True) as peer,
+    ):
+        await seen(manager, principal, online=True)
+        [record] = await any_space.stored_raw("KV_cotal_presence_main")
+        assert json.loads(record["data"])["lifecycleUid"] == seat.lifecycle_uid
+        assert not Path(launch["env"]["COTAL_LAUNCH_MATERIAL"]).parent.exists()
+
+        await manager.publish(manager.compose(Direct(principal), "Hello"))
+        request = await model.asked("Hello")
+        assert "Speak like a heron." in request.instructions
+        assert request.body["reasoning"]["effort"] == "low"
+
+        peer.process.terminate()
+        with anyio.fail_after(SIGKILL_AFTER):
+            assert await peer.process.wait() == 0
+        await seen(manager, principal, online=False)
+
+
+async def test_the_official_clis_connector_command_serves_and_passes_a_stop_on(user, space, model):
+    launcher = await Launcher(user).add_extension()
+    flags = ("--link", mesh.Link(space.access), "--codex-home", model.profile(user.home))
+    async with (
+        mesh.connect(*await space.admit("ada", kind="endpoint")) as ada,
+        user.starts(
+            *("connector", "codex-app-server", *flags),
+            program=launcher.program,
+            env={"COTAL_ID": "bo"},
+        ) as cotal,
+    ):
+        await seen(ada, "local.bo", online=True)
+        cotal.process.terminate()
+        assert (await cotal.ends()).code == 0
+        await seen(ada, "local.bo", online=False)

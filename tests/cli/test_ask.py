@@ -1,0 +1,142 @@
+import json
+import signal
+
+import pytest
+
+from tests.cli.teammate import admitted, teammate, thread_of
+
+
+@pytest.fixture
+async def codex(space):
+    async with teammate(space, "codex", role="review") as codex:
+        yield codex
+
+
+@pytest.fixture
+async def flags(space):
+    return await admitted(space)
+
+
+async def test_a_split_answer_is_joined_and_only_it_reaches_stdout(user, any_space):
+    flags = await admitted(any_space)
+    async with teammate(any_space, "codex") as codex, user.starts("ask", *flags, "a", "b") as ask:
+        request = await codex.hears()
+        await codex.replies(request, "Running tests", "progress", outcome=None)
+        await codex.replies(request, "first ha", outcome=None)
+        await codex.replies(request, "lf")
+        result = await ask.ends()
+
+    assert request.message.text == "a b"
+    assert (result.code, result.out, result.err) == (0, "first half\n", "Running tests\n")
+
+
+@pytest.mark.parametrize(("outcome", "code"), [("failed", 5), ("refused", 2), ("cancelled", 2)])
+async def test_the_exit_code_tells_the_outcome(user, codex, flags, outcome, code):
+    async with user.starts("ask", *flags, "hi") as ask:
+        await codex.replies(await codex.hears(), "Why not", "notice", outcome)
+        result = await ask.ends()
+    assert (result.code, result.out, result.err) == (code, "", "Why not\n")
+
+
+async def test_only_the_one_asked_can_answer_and_only_this_question(user, space, codex, flags):
+    async with teammate(space, "mallory") as mallory, user.starts("ask", *flags, "hi") as ask:
+        request = await codex.hears()
+        await mallory.replies(request, "forged")
+        await mallory.writes_back(request, "unmarked")
+        await codex.writes_back(request, "another thread", context_id="other")
+        late = {"x-codex": {"type": "answer", "covers": ["earlier"], "outcome": "completed"}}
+        await codex.writes_back(request, "an earlier answer", extra=late)
+        await codex.replies(request, "real")
+        assert (await ask.ends()).out == "real\n"
+
+
+@pytest.mark.parametrize("threaded", [True, False])
+async def test_an_agent_that_marks_nothing_is_understood(user, codex, flags, threaded):
+    async with user.starts("ask", *flags, "hi") as ask:
+        request = await codex.hears()
+        await codex.writes_back(request, "hello", **(thread_of(request) if threaded else {}))
+        assert (await ask.ends()).out == "hello\n"
+
+
+async def test_stdin_goes_to_a_role_and_json_is_exact(user, space, codex, flags):
+    text = "\x1b[2J\x9b1m\r\n"
+    async with (
+        teammate(space, "mallory") as mallory,
+        user.starts("ask", *flags, "--to", "role:review", "--json") as ask,
+    ):
+        await ask.types("\ufeffone\r\ntwo")
+        await ask.process.stdin.aclose()
+        request = await codex.takes()
+        await mallory.replies(request, "holds no role")
+        await codex.replies(request, text)
+        result = await ask.ends()
+
+    assert request.message.text == "one\ntwo"
+    assert result.out.rstrip("\n").isprintable()
+    assert json.loads(result.out) == {
+        "outcome": "completed",
+        "text": text,
+        "notices": [],
+        "from": codex.client.principal,
+    }
+
+
+async def test_replies_cannot_drive_the_terminal(user, codex, flags):
+    async with user.starts("ask", *flags, "hi") as ask:
+        request = await codex.hears()
+        await codex.replies(request, "\x1b]0;title\x07", "notice", outcome=None)
+        await codex.replies(request, "\x1b[2J\ud800")
+        result = await ask.ends()
+    assert (result.out, result.err) == ("�[2J�\n", "�]0;title�\n")
+
+
+async def test_asks_in_turn_are_one_sender_and_overlapping_ones_are_two(user, codex, flags):
+    async with user.starts("ask", *flags, "one") as one:
+        first = await codex.hears()
+        async with user.starts("ask", *flags, "two") as two:
+            second = await codex.hears()
+            await codex.replies(second, "2")
+            await codex.replies(first, "1")
+            assert [(await ask.ends()).out for ask in (one, two)] == ["1\n", "2\n"]
+    async with user.starts("ask", *flags, "three"):
+        third = await codex.hears()
+    assert third.sender == first.sender != second.sender
+
+
+async def test_asks_that_share_credentials_take_turns_and_leave_other_mail(user, auth_space):
+    flags = await admitted(auth_space)
+    async with teammate(auth_space, "codex") as codex, user.starts("ask", *flags, "one") as one:
+        first = await codex.hears()
+        async with user.starts("ask", *flags, "two") as two:
+            await two.shows("Waiting for another")
+            await codex.replies(first, "1")
+            await codex.writes_back(first, "Sent before the second question")
+            await codex.replies(await codex.hears(), "2")
+            assert [(await ask.ends()).out for ask in (one, two)] == ["1\n", "2\n"]
+        async with user.starts("chat", *flags) as chat:
+            await chat.shows("codex: Sent before the second question")
+
+
+async def test_silence_is_an_unknown_outcome(user, codex, flags):
+    result = await user.runs("ask", *flags, "--timeout", "0.5", "--json", "hi")
+    assert (result.code, json.loads(result.out)["outcome"]) == (3, "unknown")
+    assert result.err.startswith("[cotal-codex] No outcome after 0.5 s")
+
+
+async def test_an_interrupted_ask_does_not_pass_for_an_answered_one(user, codex, flags):
+    async with user.starts("ask", *flags, "hi") as ask:
+        await codex.hears()
+        ask.process.send_signal(signal.SIGINT)
+        result = await ask.ends()
+    assert (result.code, result.err) == (130, "")
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [(["--to", "nobody", "hi"], "nobody"), (["--to", "#general", "hi"], "chat"), ([], "empty")],
+)
+async def test_a_question_that_cannot_be_put_gets_one_line(user, flags, args, cause):
+    result = await user.runs("ask", *flags, *args)
+    [line] = result.err.splitlines()
+    assert result.code == 1
+    assert cause in line

@@ -1,0 +1,135 @@
+import json
+
+import pytest
+
+from tests.cli.teammate import admitted, teammate
+
+CTRL_C, CTRL_D, ALT_ENTER = "\x03", "\x04", "\x1b\r"
+
+
+@pytest.fixture
+async def codex(space):
+    async with teammate(space, "codex", channels=("general",), may_post=("general",)) as codex:
+        yield codex
+
+
+@pytest.fixture
+async def chat(user, space, codex):
+    flags = await admitted(space)
+    async with user.starts("chat", *flags, "--channel", "general", terminal=True) as chat:
+        await chat.shows("codex>")
+        yield chat
+
+
+async def test_a_chat_shows_work_takes_follow_ups_and_renders_the_answer(chat, codex):
+    await chat.types(f"one{ALT_ENTER}two\r")
+    request = await codex.hears()
+    codex.client.set_presence("working")
+    await chat.shows("is working")
+    await codex.replies(request, "Running the tests", "progress", outcome=None)
+    await chat.shows("codex · Running the tests")
+    await chat.types("and three\r")
+    follow_up = await codex.hears()
+    await codex.replies(request, "All **done** now")
+    await chat.shows("All done now")
+    await chat.types(CTRL_D)
+
+    assert (await chat.ends()).code == 0
+    assert [m.message.text for m in (request, follow_up)] == ["one\ntwo", "and three"]
+    assert follow_up.message.context_id == request.message.context_id
+
+
+async def test_ctrl_c_cancels_the_work_and_then_leaves(chat, codex):
+    await chat.types("Take your time\r")
+    await codex.hears()
+    await chat.shows("or /cancel")
+    await chat.types(CTRL_C)
+    assert (await codex.hears()).message.text == "/cancel"
+    await chat.shows(r"(?s)to codex\s+/cancel.*codex>")
+    await chat.types(CTRL_C)
+    assert (await chat.ends()).code == 0
+
+
+async def test_on_a_channel_names_and_the_peers_commands_are_mentions(chat, codex):
+    await chat.types("/to #elsewhere\r")
+    await chat.shows("--channel elsewhere")
+    await chat.types("/to #general\rjust talk\r@Codex why?\r/status\r")
+    posts = [await codex.reads() for _ in range(3)]
+    assert [post.mentions_us for post in posts] == [False, True, True]
+
+    await codex.replies(posts[1], "Because")
+    await chat.shows(r"codex in #general\s+Because")
+
+
+async def test_nothing_received_can_drive_the_terminal(chat, codex, space):
+    await chat.types("hi\r")
+    request = await codex.hears()
+    async with teammate(space, "eve") as eve:
+        # Other clients do not check their names.
+        object.__setattr__(eve.client.member, "name", "[bold]eve\x1b]0;name\x07")
+        await eve.writes_back(
+            request, "\x1b]0;text\x07 &#x202e; [a](https://b.example) List<T> end"
+        )
+        await eve.replies(request, "\x1b]0;note\x07 [red]*note*", "notice", outcome=None)
+        await eve.replies(request, "\x1b]0;step\x07 [red]step", "progress", outcome=None)
+        await chat.shows(r"\[red\]step")
+
+    await chat.shows(r"\[bold\]eve.*\s+.* a \(https://b.example\) List<T> end")
+    await chat.shows(r"\[red\]\*note\*")
+    assert "\x1b]" not in chat.out
+    assert "\u202e" not in chat.out
+
+
+async def test_piped_lines_go_one_at_a_time_and_the_worst_outcome_is_the_exit_code(user, any_space):
+    flags = await admitted(any_space)
+    commands = ["/stop", "/new", "/model gpt", "/commit Fix it", "/approve AB12"]
+    async with teammate(any_space, "codex") as codex, user.starts("chat", *flags) as chat:
+        await chat.types("\ufefffirst\r\n\n" + "\n".join(commands))
+        await chat.process.stdin.aclose()
+        request = await codex.hears()
+        await codex.replies(request, "It broke", "notice", "failed")
+        for _ in commands:
+            command = await codex.hears()
+            await codex.replies(command, command.message.text, "notice")
+        result = await chat.ends()
+
+    assert request.message.text == "first"
+    assert (result.code, result.out.splitlines(), result.err) == (5, commands, "codex: It broke\n")
+
+
+async def test_an_answer_that_comes_while_the_chat_is_closed_is_shown_next_time(user, space, codex):
+    flags = await admitted(space)
+    async with user.starts("chat", *flags) as chat:
+        await chat.types("hi\n")
+        request = await codex.hears()
+        chat.process.terminate()
+        await chat.ends()
+    await codex.replies(request, "Sorry, I was slow")
+    async with user.starts("chat", *flags) as chat:
+        await chat.shows("Sorry, I was slow")
+        # With stdin still open, so that a thread is blocked on it.
+        chat.process.terminate()
+        assert (await chat.ends()).code == 0
+
+
+async def test_who_lists_the_roster_as_harmless_text_or_exact_json(user, any_space):
+    flags = await admitted(any_space)
+    activity = "\x1b[2Jreading\nmallory"
+    async with teammate(any_space, "codex", role="review") as codex:
+        codex.client.set_presence("working", activity)
+        while not any(peer.activity for peer in codex.client.roster.peers()):
+            await codex.client.roster.changed()
+        _, row = (await user.runs("who", *flags)).out.splitlines()
+        [listed] = json.loads((await user.runs("who", *flags, "--json")).out)
+
+    principal = codex.client.principal
+    assert row.split() == [
+        "codex",
+        "review",
+        "agent",
+        "working",
+        principal,
+        "�[2Jreading",
+        "mallory",
+    ]
+    assert (listed["principal"], listed["activity"]) == (principal, activity)
