@@ -47,9 +47,10 @@ make_venv() {
 }
 
 pip_install() {
-    "$venv/bin/python" -I -m pip install --quiet --disable-pip-version-check \
-        --constraint "$root/constraints.txt" "$@" ||
-        fail "pip could not install the project. Its reason is above."
+    "$venv/bin/python" -I -m pip install --disable-pip-version-check \
+        --constraint "$root/constraints.txt" "$1" >"$venv/pip.log" 2>&1 && return
+    tail -n 20 "$venv/pip.log"
+    fail "pip could not install the project. Its whole log is $venv/pip.log."
 }
 
 # install_project EXTRAS
@@ -59,15 +60,14 @@ install_project() {
     installed=$([ -x "$venv/bin/python" ] && cat "$venv/installed" 2>/dev/null) || make_venv
     case $installed in "$wanted"*) return ;; esac
 
-    echo "Installing cotal-codex into $venv"
+    echo "Installing cotal-codex into $venv. The first time takes a minute."
     : >"$venv/installed"
     # Built apart from the checkout, whose other files could plant a build hook or link to a secret.
     rm -rf "$venv/source"
     mkdir "$venv/source"
     (cd "$root" && cp -R $sources "$venv/source")
     : >"$venv/source/README.md"
-    [ -x "$venv/bin/hatchling" ] || pip_install hatchling
-    pip_install --no-build-isolation "$venv/source[$1]"
+    pip_install "$venv/source[$1]"
     echo "$wanted" >"$venv/installed"
 }
 
