@@ -60,7 +60,7 @@ class Durable(ABC):
         async def flush() -> None:
             await self._ledger.due()
             with self._rebinding_on_failure():
-                await self._ledger.flush(await self._session())
+                await self._flush(await self._session())
 
         await repeat("mesh.settling_delayed", flush)
 
@@ -70,7 +70,7 @@ class Durable(ABC):
         if self._ledger.sequences:
             if session is not self._bound_on:
                 await self.bind(session)
-            await self._ledger.flush(session)
+            await self._flush(session)
 
     async def _config(self, session: Session) -> Json:
         """What sets this consumer apart, for the kinds that we create on an open mesh."""
@@ -99,6 +99,13 @@ class Durable(ABC):
             await jetstream.pull(
                 session, self._stream, self._name, admit, batch=batch, wait=PULL_WAIT
             )
+
+    async def _flush(self, session: Session) -> None:
+        if self._ledger.returning:
+            # Server 2.9 offers a returned message to a pull that was abandoned, then withholds it
+            # for `ack_wait` and repeats another. A look-up makes it discard such pulls.
+            await self._info(session)
+        await self._ledger.flush(session)
 
     async def _info(self, session: Session) -> Json:
         return await jetstream.call(session, f"CONSUMER.INFO.{self._stream}.{self._name}")

@@ -4,6 +4,7 @@ A verdict is noted at once and kept until the broker confirms it, so an outage d
 does not lose it.
 """
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -46,6 +47,11 @@ class Ledger:
         """Those that are in our hands, or whose verdict is on its way."""
         return {lease.receipt.sequence for lease in (*self._held, *self._verdicts)}
 
+    @property
+    def returning(self) -> bool:
+        """Whether a nak is waiting to be sent."""
+        return any(verdict.startswith(NAK) for verdict in self._verdicts.values())
+
     def hold(self, receipt: Receipt) -> Lease:
         if not self._held:
             self._plan_renewal()
@@ -70,6 +76,8 @@ class Ledger:
 
     def void(self) -> None:
         """The consumer is a new one. Its stream may be too, and then our numbers are others'."""
+        for lease in self._held:
+            lease.renewed_at = math.inf  # Never lost: there may be no copy left for anyone else.
         self._held.clear()
         self._verdicts.clear()
         self.unfinished.clear()

@@ -11,12 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+import anyio
 from nats.aio.client import Client
 from nats.errors import SecureConnWantedError
 
 from mesh.errors import Denied, MeshError, Unreachable
 
-DIAL_TIMEOUT = 4
+DIAL_TIMEOUT = 5
 PING_INTERVAL = 5
 """A link that stays silent through three of these is given up."""
 
@@ -58,18 +59,19 @@ class Transport(Client):
     async def dial(self, server: str, *, tls: bool, **options: Any) -> None:
         self._dialling = True
         try:
-            await self.connect(
-                server,
-                tls=ssl.create_default_context() if tls else None,
-                error_cb=self._report,
-                allow_reconnect=False,
-                connect_timeout=DIAL_TIMEOUT,
-                ping_interval=PING_INTERVAL,
-                # With no limits here, sending never waits. Callers wait for answers instead.
-                pending_size=0,
-                flusher_queue_size=0,
-                **options,
-            )
+            with anyio.fail_after(DIAL_TIMEOUT):  # nats-py's own does not cover WebSockets.
+                await self.connect(
+                    server,
+                    tls=ssl.create_default_context() if tls else None,
+                    error_cb=self._report,
+                    allow_reconnect=False,
+                    connect_timeout=DIAL_TIMEOUT,
+                    ping_interval=PING_INTERVAL,
+                    # With no limits here, sending never waits. Callers wait for answers instead.
+                    pending_size=0,
+                    flusher_queue_size=0,
+                    **options,
+                )
         except Exception as error:  # Sockets, TLS, aiohttp and the handshake each have their own.
             raise _explain(server, error) from None
         finally:

@@ -3,6 +3,7 @@
 from contextlib import asynccontextmanager
 
 import anyio
+import pytest
 
 import mesh
 
@@ -58,3 +59,11 @@ async def consumer_info(space, kind, member):
 
 def events(logs, name):
     return [entry for entry in logs if entry["event"] == name]
+
+
+async def refusal(error, access, member):
+    """The one line with which connecting fails."""
+    with anyio.fail_after(PATIENCE), pytest.raises(error, match=r"\A[^\n]+\Z") as raised:
+        async with mesh.connect(access, member):
+            pass
+    return str(raised.value)

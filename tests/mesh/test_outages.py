@@ -1,0 +1,218 @@
+"""The broker goes away, and comes back with less than it had."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+
+import anyio
+import pytest
+
+import mesh
+from mesh.tasks import background
+from tests.mesh.helpers import events, joined, receive, say, sees, soon, texts, until
+from tests.mesh.relay import relay_to
+from tests.support.broker import Broker, free_port
+from tests.support.space import OpenSpace
+
+DEV, REVIEWERS = mesh.Channel("dev"), mesh.Role("reviewer")
+
+
+async def test_everything_resumes_after_a_restart_and_an_ack_made_meanwhile_counts(any_space, logs):
+    async with (
+        joined(any_space, "ada", role="reviewer", channels=["dev"]) as ada,
+        joined(any_space, "bob") as bob,
+        ada.present(),
+    ):
+        posts = ada.posts()
+        await say(bob, ada, "before")
+        before = await receive(ada.inbox())
+        any_space.broker.stop()
+        await until(lambda: events(logs, "mesh.unreachable"))
+        await before.ack()
+        ada.set_presence("working")
+        any_space.broker.start()
+        if any_space.authenticated:
+            await any_space.create()
+
+        await any_space.settled(ada.member)
+        for address in (ada, DEV, REVIEWERS):
+            await say(bob, address, "after")
+        assert await texts(ada.inbox(), 1) == await texts(posts, 1) == ["after"]
+        assert (await soon(ada.next_anycast())).message.text == "after"
+        await sees(bob, lambda roster: [peer.status for peer in roster.peers()] == ["working"])
+
+
+async def test_dialling_never_gives_up_and_an_outage_is_logged_once(space, logs, monkeypatch):
+    monkeypatch.setattr("mesh.tasks.FIRST_PAUSE", 0)
+    async with joined(space, "ada") as ada:
+        dials, dial = [], mesh.transport.Transport.dial
+
+        async def counted(self, server, **options):
+            dials.append(server)
+            await dial(self, server, **options)
+
+        monkeypatch.setattr(mesh.transport.Transport, "dial", counted)
+        space.broker.kill()
+        await until(lambda: len(dials) > 200)
+        space.broker.start()
+        await say(ada, ada, "back")
+    assert 1 <= len(events(logs, "mesh.unreachable")) <= 3  # Reset, refused, and reset again.
+
+
+async def test_a_publish_waits_out_a_short_outage_and_reports_a_long_one(space, monkeypatch):
+    async with joined(space, "ada") as ada:
+        space.broker.kill()
+        with monkeypatch.context() as impatient:
+            impatient.setattr("mesh.client.PUBLISH_TIMEOUT", 0.1)
+            with pytest.raises(mesh.Unavailable):
+                await say(ada, ada, "never sent")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(say, ada, ada, "waited")
+            await anyio.wait_all_tasks_blocked()
+            space.broker.start()
+    assert [message.text for message in await space.stored("DM")] == ["waited"]
+
+
+async def test_with_an_empty_store_we_start_afresh_and_old_verdicts_settle_nothing(space):
+    async with joined(space, "ada", role="reviewer", channels=["dev"]) as ada:
+        posts = ada.posts()
+        await space.publish_raw("cotal.main.chat.local.bob.dev", space.envelope("local.bob", "old"))
+        await receive(posts)
+        assert await ada.channel_mark() == 1
+        await say(ada, ada, "old")
+        old = await receive(ada.inbox())
+
+        # Another server fills the new store, so that it has messages before ada is back.
+        space.broker.kill()
+        space.broker.wipe()
+        with Broker(space.broker.folder) as other:
+            access = replace(space.access, servers=(other.url,))
+            async with mesh.connect(access, mesh.Member("bob")) as bob:
+                for address in (ada, DEV, DEV, REVIEWERS):
+                    await say(bob, address, "new")
+            other.stop()
+        space.broker.start()
+
+        new = await receive(ada.inbox())
+        assert (new.message.text, new.sequence) == ("new", old.sequence)
+        assert [(await receive(posts)).sequence for _ in range(2)] == [1, 2]
+        await (await soon(ada.next_anycast())).ack()
+        await old.ack()
+        await new.nak()
+        assert (await receive(ada.inbox())).count == 2
+
+
+async def test_a_lost_inbox_is_made_again_from_the_first_message_not_done(space, monkeypatch):
+    monkeypatch.setattr("mesh.durable.PULL_WAIT", 0.2)
+    async with joined(space, "ada") as ada:
+        await say(ada, ada, "done")
+        await (await receive(ada.inbox())).ack()
+        await space.settled(ada.member)
+        await say(ada, ada, "held")
+        await receive(ada.inbox())
+
+        await space.api("CONSUMER.DELETE.{}.{}".format(*space.consumer("dm", ada.member)))
+        await say(ada, ada, "sent to no inbox")
+        assert await texts(ada.inbox(), 2) == ["held", "sent to no inbox"]
+
+
+async def test_a_deleted_presence_bucket_is_made_again_and_watched_again(space, monkeypatch):
+    monkeypatch.setattr("mesh.roster.SILENCE", 0.2)
+    async with joined(space, "ada") as ada, ada.present():
+        await space.api("STREAM.DELETE.KV_cotal_presence_main")
+        ada.set_presence("working")
+        await sees(ada, lambda roster: [peer.status for peer in roster.peers()] == ["working"])
+
+
+async def test_a_silent_link_is_given_up_and_what_it_swallowed_is_taken_back(space, monkeypatch):
+    monkeypatch.setattr("mesh.transport.PING_INTERVAL", 0.5)
+    monkeypatch.setattr("mesh.durable.PULL_WAIT", 0.9)
+    access, member = await space.admit("ada")
+    async with (
+        relay_to(space.broker) as relay,
+        mesh.connect(relay.reroute(access), member) as ada,
+        joined(space, "bob") as bob,
+    ):
+        await say(bob, ada, "held")
+        await receive(ada.inbox())
+        relay.silence()
+        await say(bob, ada, "swallowed")
+        assert await texts(ada.inbox(), 1) == ["swallowed"]
+
+
+async def test_leaving_does_not_wait_for_a_broker_that_says_nothing(space, monkeypatch):
+    monkeypatch.setattr("mesh.session.REQUEST_TIMEOUT", 3600)
+    monkeypatch.setattr("mesh.transport.PING_INTERVAL", 3600)
+    access, member = await space.admit("ada")
+    async with relay_to(space.broker) as relay:
+        with anyio.fail_after(30):
+            async with mesh.connect(relay.reroute(access), member) as ada, ada.present():
+                await say(ada, ada, "held")
+                await receive(ada.inbox())
+                relay.silence()
+        assert b"offline" in relay.swallowed
+
+
+async def test_an_error_in_the_block_comes_out_as_itself(space):
+    with pytest.raises(KeyError):
+        async with joined(space, "ada") as ada, ada.present(), background():
+            raise KeyError
+
+
+@pytest.fixture
+def cluster(folder):
+    ports = [free_port() for _ in range(3)]
+    routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                Broker(
+                    folder / str(port),
+                    f"server_name: n{port}\n"
+                    f'cluster {{ name: c, listen: "127.0.0.1:{port}", routes: [{routes}] }}',
+                )
+            )
+            for port in ports
+        ]
+
+
+class ReplicatedSpace(OpenSpace):
+    async def create(self):
+        for name, config in mesh.layout.stream_configs(mesh.subjects.Space(self.name)).items():
+            if not name.startswith(("INBOX", "DLV", "EVP")):
+                await until(
+                    lambda config=config: self._replicate(config)
+                )  # Once there is a leader.
+
+    async def _replicate(self, config):
+        created = await self.api(f"STREAM.CREATE.{config['name']}", config | {"num_replicas": 3})
+        return "error" not in created
+
+
+async def test_nothing_is_lost_when_a_cluster_loses_the_only_node_that_we_were_told_of(cluster):
+    ours, theirs, _ = cluster
+
+    async def send(address, text):
+        message = bob.compose(address, text)
+        with anyio.fail_after(90):
+            await mesh.tasks.insist("retrying", lambda: bob.publish(message))
+
+    async def eventually(text, next_delivery):
+        with anyio.fail_after(90):
+            while (delivery := await next_delivery()).message.text != text:
+                await delivery.ack()
+            await delivery.ack()
+
+    async with ReplicatedSpace(theirs) as space, joined(space, "bob") as bob:
+        access, member = await space.admit("ada", role="reviewer", channels=["dev"])
+        async with mesh.connect(replace(access, servers=(ours.url,)), member) as ada:
+            posts = ada.posts()
+            await send(mesh.Direct(ada.principal), "before")
+            held = await receive(ada.inbox())
+            ours.kill()
+            await held.ack()
+            async with anyio.create_task_group() as tasks:
+                for address in (mesh.Direct(ada.principal), DEV, REVIEWERS):
+                    tasks.start_soon(send, address, "after")
+                for source in (ada.inbox().__anext__, posts.__anext__, ada.next_anycast):
+                    tasks.start_soon(eventually, "after", source)
+            await space.settled(member)
