@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import anyio
+
 from mesh.connection import Connection
 from mesh.daemon import Daemon
 from mesh.delivery import Delivery, Gate
@@ -11,7 +13,7 @@ from mesh.jetstream import Json
 from mesh.layout import stream_info
 from mesh.ledger import NAK
 from mesh.session import Session
-from mesh.tasks import insist, log
+from mesh.tasks import insist, log, repeat
 
 
 class Anycasts(Durable):
@@ -23,17 +25,23 @@ class Anycasts(Durable):
         self._role = role
         self._epoch = ""
         self._takes_refused = False
+        self._abandoned = anyio.Event()
+
+    async def keep_up(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(super().keep_up)
+            await repeat("mesh.anycast_stalled", self._tidy)
+
+    async def _tidy(self) -> None:
+        await self._abandoned.wait()
+        self._abandoned = anyio.Event()
+        await self._clear_abandoned_pulls(await self._session())
 
     async def next(self) -> Delivery:
         while True:
             delivery = await insist("mesh.anycast_stalled", self._pull)
-            try:
-                if delivery and await self._may_start(delivery):
-                    return delivery
-            except BaseException:
-                if delivery:
-                    delivery.settle(NAK)
-                raise
+            if delivery and await self._may_start(delivery):
+                return delivery
 
     async def _pull(self) -> Delivery | None:
         arrived: list[Delivery] = []
@@ -48,6 +56,9 @@ class Anycasts(Durable):
         try:
             await self._fetch(1, deliver)
             return arrived.pop() if arrived else None
+        except anyio.get_cancelled_exc_class():
+            self._abandoned.set()
+            raise
         finally:
             # Whether it came just before a cancellation or comes just after, it goes back.
             wanted = False
@@ -65,7 +76,12 @@ class Anycasts(Durable):
         if not self._takes:
             return True
         take = partial(self._take, delivery, self._epoch)
-        if refusal := await insist("mesh.take_delayed", take, longest_pause=5):
+        try:
+            refusal = await insist("mesh.take_delayed", take, longest_pause=5)
+        except anyio.get_cancelled_exc_class():
+            delivery.settle(NAK)
+            raise
+        if refusal:
             log.info("mesh.anycast_dropped", reason=refusal, seq=delivery.sequence)
             delivery.release()
         return not refusal
@@ -78,7 +94,7 @@ class Anycasts(Durable):
         try:
             answer = await self._daemon.take(session, self._role, delivery, epoch)
         except Denied:
-            if self._connection.login.grants and self._takes:
+            if (grants := self._connection.login.grants) and grants.takes:
                 raise
             self._takes_refused = True
             return None

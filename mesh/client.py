@@ -25,7 +25,7 @@ from mesh.names import Address, Channel, as_mentions, covers
 from mesh.posts import Feed
 from mesh.presence import Condition, Heartbeat, Status
 from mesh.roster import Roster, Watch
-from mesh.session import wire_size
+from mesh.session import REQUEST_TIMEOUT, wire_size
 from mesh.tasks import background, log
 from mesh.wire import encode, now_ms
 
@@ -237,9 +237,10 @@ class Client:
         if self._backstop:
             tasks.start_soon(self._memberships.keep_durable, self._daemon)
         for durable in self._durables:
-            tasks.start_soon(durable.keep_ledger)
+            tasks.start_soon(durable.keep_up)
         tasks.start_soon(watch.run)
-        await watch.loaded.wait()
+        with anyio.move_on_after(REQUEST_TIMEOUT):
+            await watch.loaded.wait()
 
     async def _bind_backstop(self) -> Backstop | None:
         grants = self._connection.login.grants

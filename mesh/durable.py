@@ -56,7 +56,9 @@ class Durable(ABC):
         await self._resume(session, info)
         self._bound_on = session
 
-    async def keep_ledger(self) -> None:
+    async def keep_up(self) -> None:
+        """Send renewals and verdicts as they fall due."""
+
         async def flush() -> None:
             await self._ledger.due()
             with self._rebinding_on_failure():
@@ -102,10 +104,16 @@ class Durable(ABC):
 
     async def _flush(self, session: Session) -> None:
         if self._ledger.returning:
-            # Server 2.9 offers a returned message to a pull that was abandoned, then withholds it
-            # for `ack_wait` and repeats another. A look-up makes it discard such pulls.
-            await self._info(session)
+            await self._clear_abandoned_pulls(session)
         await self._ledger.flush(session)
+
+    async def _clear_abandoned_pulls(self, session: Session) -> None:
+        """A look-up has that side effect.
+
+        Server 2.9 would offer a redelivery to such a pull, then withhold it for another `ack_wait`
+        and deliver a different message twice.
+        """
+        await self._info(session)
 
     async def _info(self, session: Session) -> Json:
         return await jetstream.call(session, f"CONSUMER.INFO.{self._stream}.{self._name}")

@@ -12,10 +12,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import anyio
-from nats.aio.client import Client
-from nats.errors import SecureConnWantedError
 
 from mesh.errors import Denied, MeshError, Unreachable
+from mesh.imports import deferring
+
+with deferring("aiohttp"):  # It costs 9 MB and a tenth of a second; only WebSockets need it.
+    from nats.aio.client import Client
+    from nats.errors import SecureConnWantedError
 
 DIAL_TIMEOUT = 5
 PING_INTERVAL = 5
@@ -95,7 +98,7 @@ class Transport(Client):
 
 def _explain(server: str, error: Exception) -> MeshError:
     text = str(error).lower()
-    if "authorization" in text or "authentication" in text:
+    if "authorization violation" in text or "authentication expired" in text:
         return Denied(f"{server} refused the login. Check the token, password or credentials.")
     if isinstance(error, SecureConnWantedError):
         return Unreachable(f"{server} offers no TLS, so nothing was sent. Check the address.")

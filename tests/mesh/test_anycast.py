@@ -63,6 +63,20 @@ async def test_a_cancelled_wait_leaves_no_pull_open(space):
             assert (await soon(bob.next_anycast())).count == 1
 
 
+async def test_a_cancelled_wait_does_not_swallow_a_redelivery(space):
+    async with joined(space, "ada", role="reviewer", ack_wait=1) as ada:
+        await say(ada, REVIEWERS, "its holder dies")
+        (await soon(ada.next_anycast())).release()
+        await say(ada, REVIEWERS, "still being worked on")
+        await soon(ada.next_anycast())
+        async with background() as tasks:
+            tasks.start_soon(ada.next_anycast)
+            await anyio.wait_all_tasks_blocked()
+        # Looking at the consumer to see the time run out would itself clear the pull.
+        await anyio.sleep(1.5)
+        assert (await soon(ada.next_anycast())).message.text == "its holder dies"
+
+
 async def test_a_request_on_its_way_to_a_cancelled_wait_is_handed_back(space):
     access, member = await space.admit("ada", role="reviewer")
     async with (

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from datetime import timedelta
 
 import anyio
 import pytest
@@ -113,6 +114,26 @@ async def test_a_lost_inbox_is_made_again_from_the_first_message_not_done(space,
         await space.api("CONSUMER.DELETE.{}.{}".format(*space.consumer("dm", ada.member)))
         await say(ada, ada, "sent to no inbox")
         assert await texts(ada.inbox(), 2) == ["held", "sent to no inbox"]
+
+
+async def test_a_retired_inbox_is_reported_and_never_made_by_us(auth_space, logs, monkeypatch):
+    monkeypatch.setattr("mesh.durable.PULL_WAIT", 0.2)
+    monkeypatch.setattr("mesh.durable.CREATED_JITTER", timedelta(0))
+    async with joined(auth_space, "ada") as ada:
+        await say(ada, ada, "old")
+        old = await receive(ada.inbox())
+        await auth_space.api("CONSUMER.DELETE.{}.{}".format(*auth_space.consumer("dm", ada.member)))
+        await until(lambda: "--provision" in str(events(logs, "mesh.inbox_stalled")))
+
+        await auth_space.api("STREAM.DELETE.DM_main")
+        await auth_space.create()
+        await auth_space.provision(ada.member)
+        await say(ada, ada, "new")
+        new = await receive(ada.inbox())
+        await old.ack()
+        await new.nak()
+        assert await texts(ada.inbox(), 1) == ["new"]
+    assert auth_space.violations == []
 
 
 async def test_a_deleted_presence_bucket_is_made_again_and_watched_again(space, monkeypatch):

@@ -52,7 +52,7 @@ async def test_our_record_has_upstreams_shape_and_is_written_again_unasked(space
     monkeypatch.setattr("mesh.presence.HEARTBEAT", 0.5)
     async with joined(space, "ada", role="reviewer", environment="env-1") as ada:
         async with ada.present():
-            first = await until(lambda: space.stored_raw(BUCKET)) and await written(space)
+            first = await written(space)
 
             async def beat():
                 return (await written(space))["ts"] > first["ts"]

@@ -59,7 +59,7 @@ class OpenSpace:
             may_post=None if may_post is None else tuple(may_post),
             **more,
         )
-        await self._provision(member, ack_wait)
+        await self.provision(member, ack_wait)
         return self.access, member
 
     def principal(self, member):
@@ -149,7 +149,7 @@ class OpenSpace:
         )
         return self._admin
 
-    async def _provision(self, member, ack_wait):
+    async def provision(self, member, ack_wait=None):
         prefix, principal = f"cotal.{self.name}", self.principal(member)
         last = (await self.api(f"STREAM.INFO.DM_{self.name}"))["state"]["last_seq"]
         start = {"deliver_policy": "by_start_sequence", "opt_start_seq": last + 1} if last else {}
@@ -226,7 +226,7 @@ class AuthSpace(OpenSpace):
         self.seats[seat.principal], self._keys[actor] = seat, key
         member = mesh.Member(name, kind, role, actor, uid, tuple(channels), **more)
         if provision:
-            await self._provision(member, ack_wait)
+            await self.provision(member, ack_wait)
         auth = (
             self._user(seat, lifetime) if user_mode else mesh.Creds(self.resign(member, lifetime))
         )
@@ -256,8 +256,8 @@ class AuthSpace(OpenSpace):
         command = bearer_command(seat.owner, seat.actor, lifetime)
         return mesh.UserAuth(seat.owner, seat.actor, sentinel, command)
 
-    async def _provision(self, member, ack_wait):
-        await super()._provision(member, ack_wait)
+    async def provision(self, member, ack_wait=None):
+        await super().provision(member, ack_wait)
         seat = self.seats[self.principal(member)]
         if seat.read or not self.later:
             await self._add(
