@@ -156,7 +156,7 @@ def _next(state: Conversation, *effects: v.Effect) -> Step:
 
 def _start(state: Conversation) -> Step:
     if unknown := tuple(job for job in _next_input(state.queue) if job.past is Past.UNKNOWN):
-        return replace(_without(state, unknown), phase=Recalling(unknown)), [v.Recall()]
+        return replace(_without(state, unknown), phase=Recalling(unknown)), [v.Recall(unknown)]
     alarm = v.SetAlarm(state.limits.turn_timeout)
     if state.queue[0].request.command:
         running = replace(state, phase=Running(state.queue[:1]), queue=state.queue[1:])

@@ -159,8 +159,8 @@ class Scope:
             case v.Release():
                 self._dismiss_attendant()
                 services.slots.release(self._name)
-            case v.Recall():
-                return v.Recalled(await thread.recall())
+            case v.Recall(jobs):
+                return v.Recalled(await thread.recall(_askers(jobs)))
             case v.StartTurn(jobs):
                 self._attendant = Attendant(self._name, services, self._tasks, jobs)
                 await thread.start_turn(jobs)

@@ -36,6 +36,7 @@ class ScopeThread:
         self._services = services
         self._listener = listener
         self._loaded: Thread | None = None
+        self._is_new = False
         self._context_in: dict[str | None, list[str]] = {}
 
     @property
@@ -57,7 +58,7 @@ class ScopeThread:
                 self._update(thread=None, has_history=False, thread_tokens=0)
                 return await self.open(askers)
             self.server.listen(thread.id, self._listener)
-            self._loaded = thread
+            self._loaded, self._is_new = thread, record.thread is None
             await self._bring_up_to_date(thread, record, askers)
         return self._loaded
 
@@ -86,11 +87,12 @@ class ScopeThread:
         if self._loaded:
             await self.server.end_commands(self._loaded.id)
 
-    async def recall(self) -> tuple[PastTurn, ...]:
-        if thread := self.record.thread:
-            with suppress(RolloutGone):
-                return tuple(await self.server.recent_turns(thread, RECALLED_TURNS))
-        return ()
+    async def recall(self, askers: Sequence[Asker]) -> tuple[PastTurn, ...]:
+        # Only a resume says clearly that the rollout is gone. A new thread has no turns to list.
+        thread = await self.open(askers)
+        if self._is_new and not self.record.has_history:
+            return ()
+        return tuple(await self.server.recent_turns(thread.id, RECALLED_TURNS))
 
     async def unload(self) -> None:
         if thread := self._loaded:

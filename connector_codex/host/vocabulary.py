@@ -113,6 +113,8 @@ class Release:
 class Recall:
     """Ask Codex what its last turns did. Answered by `Recalled`."""
 
+    jobs: Jobs
+
 
 @dataclass(frozen=True)
 class StartTurn:

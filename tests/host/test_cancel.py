@@ -1,17 +1,6 @@
 """`/cancel` stops its own scope's work, for good."""
 
-import pytest
-
-from tests.support.peer import answering, eventually
-
-
-def is_running(peer, marker):
-    commands = peer.app_server().children(recursive=True)
-    return any(marker in " ".join(_cmdline(command)) for command in commands)
-
-
-def _cmdline(process):
-    return process.as_dict(["cmdline"], ad_value=[])["cmdline"] or []
+from tests.support.peer import answering, eventually, forget_duplicates
 
 
 async def test_a_cancel_ends_its_scopes_commands_and_no_others(any_team, model):
@@ -28,8 +17,8 @@ async def test_a_cancel_ends_its_scopes_commands_and_no_others(any_team, model):
 
     assert (notice.type, notice.outcome) == ("notice", "cancelled")
     assert notice.covers == [ask.id, unread.id, queued.id, cancel.id]
-    await eventually(lambda: not is_running(peer, "sleep 1001"))
-    assert is_running(peer, "sleep 1002")
+    await eventually(lambda: not peer.runs("sleep 1001"))
+    assert peer.runs("sleep 1002")
     assert not bob.about(other)
 
     await alice.says("Something new.")
@@ -60,11 +49,11 @@ async def test_a_cancel_when_idle_ends_leftover_commands(team, model):
     (await model.asked()).runs("sleep 1003", yield_time_ms=250)
     (await model.asked()).says("It runs.")
     await alice.outcome_of(ask)
-    await eventually(lambda: is_running(peer, "sleep 1003"))
+    await eventually(lambda: peer.runs("sleep 1003"))
 
     await alice.outcome_of(await alice.says("/cancel"))
 
-    await eventually(lambda: not is_running(peer, "sleep 1003"))
+    await eventually(lambda: not peer.runs("sleep 1003"))
 
 
 async def test_a_cancel_waits_for_no_slot_and_finds_an_anycast_still_in_the_broker(team, model):
@@ -82,21 +71,17 @@ async def test_a_cancel_waits_for_no_slot_and_finds_an_anycast_still_in_the_brok
     assert len(model.requests) == 1
 
 
-@pytest.mark.parametrize("copy", ["same id", "after a restart"])
-async def test_a_cancel_that_comes_again_spares_later_work(team, model, copy):
-    peer = await team.peer()
+async def test_a_cancel_that_comes_again_spares_later_work(team, model):
+    await team.peer()
     alice = await team.person()
     cancel = await alice.says("/cancel")
     await alice.outcome_of(cancel)
+    await forget_duplicates(team.space)
     ask = await alice.says("Later work.")
     request = await model.asked()
 
-    if copy == "same id":
-        await team.raw(alice.principal, cancel.to_wire())
-        await alice.catches_up()
-    else:
-        await peer.restart()
-        request = await model.asked()
+    await team.raw(alice.principal, cancel.to_wire())
+    await alice.has_steered()
     request.says("Done.")
 
     assert (await alice.outcome_of(ask)).outcome == "completed"

@@ -16,9 +16,9 @@ async def test_a_dm_is_answered_and_only_then_acked(any_team, model):
     await alice.sees(peer, lambda presence: presence.status == "working")
     assert await peer.unacked() == 1
 
-    request.says("  It is **42**.\n")
+    request.says("It is **42**.")
     answer = await alice.outcome_of(ask)
-    assert answer.text.strip() == "It is **42**."
+    assert answer.text == "It is **42**."
     assert answer.mark == {"type": "answer", "covers": [ask.id], "outcome": "completed"}
     assert (answer.message.reply_to, answer.message.context_id) == (ask.id, "sums")
     assert answer.message.sender.role == "coder"
@@ -67,14 +67,16 @@ async def test_a_follow_up_steers_its_turn_while_another_scope_waits(any_team, m
     first = await model.asked("Rename the module.")
     queued = await bob.says("Me too.")
     same = await alice.says("Call it settings.", context_id="one")
-    await first.dropped()
-    await model.asked("Call it settings.")
     other = await alice.says("And test it.", context_id="two")
-    (await model.asked("And test it.")).says("Renamed.")
+    await alice.has_steered()
+    first.runs("true")
+    steered = await model.asked("And test it.")
+    assert "Call it settings." in steered.prompt
+    steered.says("Renamed.")
 
     assert (await alice.outcome_of(ask)).covers == [ask.id, same.id]
     assert (await alice.outcome_of(other)).message.context_id == "two"
-    assert [heard.text for heard in alice.heard] == ["Renamed.", "Renamed."]
+    assert [heard.text for heard in alice.about(ask) + alice.about(other)] == ["Renamed."] * 2
     (await model.asked("Me too.")).says("Yours too.")
     await bob.outcome_of(queued)
     assert peer.scopes()[f"dm:{alice.principal}"].turns == 1
@@ -111,7 +113,7 @@ async def test_an_answer_before_a_steer_is_sent_too_but_a_preamble_is_not(
     (await model.asked()).sends(early, responses.function_call("exec_command", wait))
     await eventually((team.workspace / "began").exists)
     follow_up = await alice.says("One more thing.")
-    await alice.outcome_of(await alice.says("/status"))
+    await alice.has_steered()
     (team.workspace / "go").touch()
     (await model.asked("One more thing.")).says("Late.")
 
@@ -188,7 +190,9 @@ async def test_a_long_turn_keeps_its_delivery(team, model):
     (await model.asked("rested")).says("Done.")
     await alice.outcome_of(ask)
 
-    assert (await team.space.consumer(peer.settings.member)).delivered.consumer_seq == 1
+    stream, consumer = team.space.consumer("dm", peer.settings.member)
+    info = await team.space.api(f"CONSUMER.INFO.{stream}.{consumer}")
+    assert info["delivered"]["consumer_seq"] == 1
 
 
 async def test_a_mention_where_we_may_not_post_is_answered_by_dm(any_team, model):

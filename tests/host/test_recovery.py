@@ -5,7 +5,6 @@ import shutil
 import signal
 from dataclasses import replace
 
-import anyio
 import psutil
 import pytest
 
@@ -13,24 +12,13 @@ from connector_codex.host.deliveries import Deliveries
 from connector_codex.host.journal import Journal
 from connector_codex.host.scope import Scope
 from connector_codex.host.thread import ScopeThread
-from tests.support.peer import answering, eventually
+from connector_codex.marks import Mark
+from tests.support.peer import answering, eventually, forget_duplicates, hang, is_dead
 
 
 async def replies_stored(team, request):
     messages = await team.space.stored("DM")
-    return [m for m in messages if m.get("replyTo") == request.id and "outcome" in m["x-codex"]]
-
-
-def hang(monkeypatch, owner, method):
-    """Make the peer stop for good on reaching the method. Returns an event that says it has."""
-    reached = anyio.Event()
-
-    async def never(*_):
-        reached.set()
-        await anyio.sleep_forever()
-
-    monkeypatch.setattr(owner, method, never)
-    return reached
+    return [m for m in messages if m.reply_to == request.id and Mark.of(m).outcome]
 
 
 async def test_a_kill_mid_turn_costs_neither_the_answer_nor_the_history(any_team, model):
@@ -66,13 +54,6 @@ async def test_a_kill_mid_turn_costs_neither_the_answer_nor_the_history(any_team
     assert "sleep 1000" in resent.everything
     assert len(await replies_stored(any_team, unread)) == 1
     assert sum("An old mention." in request.prompt for request in model.requests) == 1
-
-
-def is_dead(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 async def test_a_turn_that_completed_unseen_is_not_run_again(team, model):
@@ -132,7 +113,7 @@ async def test_a_stop_between_the_answer_and_the_ack_sends_nothing_again(team, m
         await reached.wait()
         await peer.stop()
     assert await peer.unacked() == 1
-    await team.space.forget_duplicates("DM")
+    await forget_duplicates(team.space)
 
     await peer.start()
 
@@ -152,13 +133,13 @@ async def test_an_answer_published_but_not_yet_noted_is_resent_under_its_id(
         ask = await alice.says("Pay the bill.")
         await alice.outcome_of(ask)
         await peer.stop()
-    await team.space.forget_duplicates("DM")
+    await forget_duplicates(team.space)
 
     await peer.start()
 
     await peer.has_settled_all()
     first, second = await replies_stored(team, ask)
-    assert (first["id"], first["parts"]) == (second["id"], second["parts"])
+    assert (first.id, first.text) == (second.id, second.text)
     assert len(model.requests) == 1
 
 
@@ -178,7 +159,7 @@ async def test_a_stop_in_the_middle_of_a_cancel_does_not_revive_the_work(team, m
 
     assert (await alice.outcome_of(ask)).outcome == "cancelled"
     request = await model.asked("Just tidy up.")
-    assert "interrupted" not in request.prompt.partition("📨")[2]
+    assert "Delete everything." not in request.prompt.rpartition("📨")[2]
     request.says("Tidy.")
     assert (await alice.outcome_of(later)).text == "Tidy."
     assert len(model.requests) == 2

@@ -120,6 +120,10 @@ class Teammate:
         """Return when the peer has routed our earlier DMs, and we have heard its earlier ones."""
         await self.outcome_of(await self.says("/help", to=peer))
 
+    async def has_steered(self):
+        """Return when our scope has acted on our earlier DMs: `/status` queues behind them."""
+        return (await self.outcome_of(await self.says("/status"))).text
+
     async def listen(self, deliveries):
         async for delivery in deliveries:
             await delivery.ack()
@@ -180,6 +184,14 @@ class Peer:
                     return child
         return None
 
+    def runs(self, command):
+        children = self.app_server().children(recursive=True)
+        for child in children:
+            with suppress(psutil.Error):
+                if child.cmdline() == command.split():
+                    return True
+        return False
+
     async def kill_app_server(self):
         (await eventually(self.app_server, "an app-server's presence")).kill()
 
@@ -187,10 +199,7 @@ class Peer:
         return await self._team.space.unacked(self.settings.member)
 
     async def has_settled_all(self):
-        async def settled():
-            return not await self.unacked()
-
-        await eventually(settled, "an empty inbox")
+        await self._team.space.settled(self.settings.member)
 
     def scopes(self):
         return {scope.scope: scope for scope in read_status(self.state_dir).scopes}
@@ -339,6 +348,35 @@ async def gather(space, model, folder):
     async with anyio.create_task_group() as tasks:
         yield Team(space, model, folder, tasks)
         tasks.cancel_scope.cancel()
+
+
+async def forget_duplicates(space):
+    """As if the broker's two minutes for knowing a resent DM had passed."""
+    name = f"DM_{space.name}"
+    config = (await space.api(f"STREAM.INFO.{name}"))["config"]
+    window = 0.1
+    await space.api(f"STREAM.UPDATE.{name}", config | {"duplicate_window": int(window * 1e9)})
+    await anyio.sleep(window)
+    space.broker.restart()  # It works out what is in the window as it starts.
+
+
+def is_dead(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def hang(monkeypatch, owner, method):
+    """Make the peer stop for good on reaching the method. Returns an event that says it has."""
+    reached = anyio.Event()
+
+    async def never(*_):
+        reached.set()
+        await anyio.sleep_forever()
+
+    monkeypatch.setattr(owner, method, never)
+    return reached
 
 
 def answering(text):

@@ -1,0 +1,135 @@
+"""The installed command, a real broker and the real Codex, with the model in each of its modes."""
+
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+import mesh
+from tests.support.peer import answering, eventually, is_dead
+
+
+async def test_a_dm_a_mention_and_an_anycast_each_get_work_done(installed, any_model):
+    peer, alice = await installed.process(role="coder"), await installed.person()
+
+    for ask, audience in [
+        (alice.says, mesh.Direct(alice.principal)),
+        (alice.mentions, mesh.Channel("general")),
+        (alice.anycasts, mesh.Direct(alice.principal)),
+    ]:
+        message = await ask("Work it out.")
+        (await any_model.asked("Work it out.")).runs("echo $((6 * 7000))")
+        (await any_model.asked("42000")).says("It is 42000.")
+        answer = await alice.outcome_of(message)
+        assert (answer.text, answer.address) == ("It is 42000.", audience)
+    await peer.has_settled_all()
+
+
+async def test_a_follow_up_steers_and_a_cancel_interrupts(installed, any_model):
+    peer, alice = await installed.process(), await installed.person()
+    ask = await alice.says("Start.")
+    request = await any_model.asked()
+
+    follow_up = await alice.says("Then rest.")
+    await alice.has_steered()
+    request.runs("true")
+    (await any_model.asked("Then rest.")).runs("sleep 1004")
+    await eventually(lambda: peer.runs("sleep 1004"))
+    cancel = await alice.says("/cancel")
+
+    assert (await alice.outcome_of(ask)).covers == [ask.id, follow_up.id, cancel.id]
+    await eventually(lambda: not peer.runs("sleep 1004"))
+    assert peer.scopes()[f"dm:{alice.principal}"].turns == 1
+
+
+async def test_a_secret_in_one_dm_reaches_no_other_scope(installed, any_model):
+    await installed.process()
+    alice, bob = await installed.person(), await installed.person("bob")
+    ask = await alice.says("The password is walrus.")
+    (await any_model.asked()).runs("echo walrus | tee $TMPDIR/note $HOME/note /tmp/note")
+    (await any_model.asked("walrus")).says("Noted: walrus.")
+    await alice.outcome_of(ask)
+    told = len(any_model.requests)
+
+    for ask in (bob.says, alice.mentions):
+        await ask("What is the password?")
+        snoop = f"grep -rah 'wal[r]us' {installed.folder} $TMPDIR/.. /tmp/note; echo searched"
+        (await any_model.asked("What is the password?")).runs(snoop)
+        (await any_model.asked("searched")).says("I do not know.")
+
+    assert not any("walrus" in request.everything for request in any_model.requests[told:])
+
+
+async def test_the_model_asks_a_teammate_with_the_channels_talk_in_mind(installed, any_model):
+    await installed.process()
+    alice, bob = await installed.person(), await installed.person("bob")
+    await bob.posts("The deploy failed.")
+
+    ask = await alice.mentions("@codex why did that fail?")
+    (await any_model.asked("The deploy failed.")).calls("cotal_ask", to="bob", text="Any logs?")
+    await bob.answers(await bob.hears("Any logs?"), "The disk was full.")
+    (await any_model.asked("The disk was full.")).says("A full disk.")
+
+    assert (await alice.outcome_of(ask)).text == "A full disk."
+
+
+async def test_isolated_scopes_edit_apart_and_commit_to_their_own_branches(team, model):
+    def git(*args):
+        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+        return subprocess.check_output(["git", *identity, *args], cwd=team.workspace, text=True)
+
+    async def run(person, text):
+        return (await person.outcome_of(await person.says(text))).text
+
+    (team.workspace / "name").write_text("nobody\n")
+    git("init", "-q"), git("add", "."), git("commit", "-qm", "Begin")
+    peer = await team.process(start=False)
+    peer.flags = ["--workspace-mode=isolated"]
+    await peer.start()
+    people = {name: await team.person(name) for name in ("alice", "bob")}
+    for name, person in people.items():
+        await person.says("Sign it.")
+        (await model.asked(name)).runs(f"echo {name} > name")
+        (await model.asked()).says("Signed.")
+
+    await run(people["alice"], "/new")
+    for name, person in people.items():
+        assert f"-nobody\n+{name}" in await run(person, "/diff")
+        assert "codex/dm-local-" in await run(person, f"/commit Sign as {name}")
+
+    branches = git("for-each-ref", "--format=%(refname)", "refs/heads/codex").split()
+    assert sorted(git("show", f"{branch}:name") for branch in branches) == ["alice\n", "bob\n"]
+    assert git("status", "--porcelain") == ""
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+async def test_a_stop_hands_work_back_and_leaves_nothing_behind(team, model, stop):
+    peer, alice = await team.process(role="coder"), await team.person()
+    ask = await alice.anycasts("Work.")
+    (await model.asked()).runs("sleep 1005")
+    await eventually(lambda: peer.runs("sleep 1005"))
+    children = psutil.Process(peer.pid).children(recursive=True)
+
+    assert await peer.stop(stop) == 0
+
+    await eventually(lambda: all(map(is_dead, children)))
+    await alice.sees(peer, lambda presence: presence.status == "offline")
+    model.script = answering("Done.")
+    other = await team.peer("other", role="coder")
+    assert (await alice.outcome_of(ask)).sender == other.principal
+
+
+@pytest.mark.real_account
+async def test_a_real_model_answers_on_the_developers_login(team):
+    """Spends tokens, so it runs only when asked for: `scripts/test -m real_account`."""
+    peer, alice = await team.process(start=False), await team.person()
+    peer.flags = [f"--codex-home={os.environ.get('CODEX_HOME') or Path.home() / '.codex'}"]
+    (team.workspace / "number.txt").write_text("73914\n")
+    await peer.start()
+
+    answer = await alice.outcome_of(await alice.says("What number is in number.txt?"))
+
+    assert (answer.outcome, "73914" in answer.text) == ("completed", True)

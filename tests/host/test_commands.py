@@ -1,0 +1,131 @@
+"""Slash commands, and what a long turn says of itself."""
+
+from connector_codex import responses
+from tests.support.peer import answering, eventually
+
+
+async def run(person, command):
+    return (await person.outcome_of(await person.says(command))).text
+
+
+async def test_new_keeps_its_place_among_the_messages_and_to_its_scope(team, model):
+    await team.peer()
+    alice, bob = await team.person(), await team.person("bob")
+    await bob.says("Remember the seal.")
+    (await model.asked()).says("I will.")
+
+    sent = [await alice.says(text) for text in ("Remember the walrus.", "/new", "What was it?")]
+    before = await model.asked("walrus")
+    assert "Queued: 2" in await alice.has_steered()
+    before.says("I will.")
+    after = await model.asked("What was it?")
+    after.says("No idea.")
+
+    await alice.outcome_of(sent[-1])
+    assert "walrus" not in after.everything
+    assert [heard.covers for heard in alice.heard[1:]] == [[message.id] for message in sent]
+    await bob.says("And mine?")
+    assert "seal" in (await model.asked()).everything
+
+
+async def test_commands_wait_for_no_slot(team, model):
+    await team.peer(max_turns=1)
+    alice, bob = await team.person(), await team.person("bob")
+    await bob.says("Hold the slot.")
+    await model.asked()
+
+    assert "/cancel" in await run(alice, "/help")
+    assert "Now: idle" in await run(alice, "/status")
+    assert "nothing to compact" in await run(alice, "/compact")
+    assert "isolated" in await run(alice, "/commit")
+    assert "new conversation" in await run(alice, "/new")
+
+
+async def test_status_tells_the_work_the_model_and_the_tokens(team, model):
+    await team.peer()
+    alice = await team.person()
+    await alice.says("Work.")
+    (await model.asked()).runs("sleep 1000")
+
+    async def shows_the_command():
+        return "sleep 1000" in (status := await run(alice, "/status")) and status
+
+    assert f"Model: {model.name}" in await eventually(shows_the_command)
+    await run(alice, "/cancel")
+    model.script = answering("Done.")
+    await run(alice, "More.")
+    assert "2 turns, 220 tokens" in await run(alice, "/status")
+
+
+async def test_a_model_is_chosen_for_one_scope_and_kept(team, model):
+    peer = await team.peer()
+    alice, bob = await team.person(), await team.person("bob")
+    model.script = answering("Yes.")
+    await run(alice, "Hello.")
+
+    assert "not a model's name" in await run(alice, "/model $(reboot)")
+    assert "now my-model" in await run(alice, "/model my-model")
+    await run(alice, "Hello.")
+    await run(bob, "Hello.")
+    await peer.restart()
+    await run(alice, "Hello.")
+    assert "is my-model" in await run(alice, "/model")
+    await run(alice, "/model default")
+    await run(alice, "Hello.")
+
+    used = [request.model for request in model.requests if "📨" in request.prompt]
+    assert used == [model.name, "my-model", model.name, "my-model", model.name]
+
+
+async def test_compact_shortens_the_history_and_holds_back_what_follows(team, model):
+    await team.peer(persona="Be terse.")
+    alice = await team.person()
+    await alice.says("Hello.")
+    (await model.asked()).says("A rambling walrus of a greeting.")
+
+    compact, after = await alice.says("/compact"), await alice.says("And now?")
+    summarising = await model.asked()
+    assert "And now?" not in summarising.everything
+    summarising.says("They greeted each other.")
+    request = await model.asked("And now?")
+    request.says("Fine.")
+
+    assert "Compacted" in (await alice.outcome_of(compact)).text
+    assert (await alice.outcome_of(after)).text == "Fine."
+    assert "They greeted each other." in request.everything
+    assert "walrus" not in request.everything
+    assert "Be terse." in request.instructions
+
+
+async def test_a_long_turn_tells_people_of_its_progress_and_agents_nothing(team, model):
+    alice, bot = await team.person(), await team.agent()
+    peer = await team.peer(progress=0.3)
+    ask, _ = await alice.says("A secret job."), await bot.says("A job.")
+    (await model.asked("A job.")).runs("sleep 1000")
+
+    (await model.asked("secret")).runs("sleep 1000 # secret")
+
+    note = await alice.hears("sleep 1000")
+    assert note.mark == {"type": "progress", "covers": [ask.id]}
+    presence = await bot.sees(peer, lambda presence: presence.activity == "2 turns")
+    assert "secret" not in presence.to_json()
+    await bot.catches_up()
+    assert len(bot.heard) == 1
+
+
+async def test_progress_comes_at_most_once_a_minute_however_much_the_model_says(team, model):
+    model.name = "gpt-6.2-sol"
+    await team.peer()
+    alice = await team.person()
+    ask = await alice.says("Work.")
+
+    for remark in ("Halfway.", "Nearly."):
+        call = responses.function_call("send_message_to_user_async", {"message": remark})
+        (await model.asked()).sends(call)
+    (await model.asked()).says("Done.")
+
+    await alice.outcome_of(ask)
+    assert [(h.type, h.text) for h in alice.heard] == [
+        ("progress", "Halfway."),
+        ("answer", "Done."),
+    ]

@@ -1,0 +1,118 @@
+"""When the model's provider fails, the sender learns why and no work is dropped in silence."""
+
+import pytest
+
+from tests.support.peer import answering, eventually
+
+
+def failing(status, code=None):
+    async def script(request):
+        request.fails(status, code)
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "attempts", "condition", "cause"),
+    [
+        (500, None, 3, "server", "high demand"),
+        (429, None, 3, "rate_limit", "429"),
+        (400, "invalid_request_error", 1, "request", "scripted failure"),
+        (404, "model_not_found", 1, "model", "scripted failure"),
+    ],
+)
+async def test_a_failure_ends_in_a_notice_with_its_cause(
+    team, model, status, code, attempts, condition, cause
+):
+    peer, alice = await team.peer(), await team.person()
+    model.script = failing(status, code)
+
+    notice = await alice.outcome_of(await alice.says("Work."))
+
+    assert (notice.type, notice.outcome) == ("notice", "failed")
+    assert cause in notice.text
+    assert len(model.requests) == attempts
+    assert (await alice.sees(peer, lambda p: p.condition)).condition.code == condition
+    await peer.has_settled_all()
+    model.script = answering("Better.")
+    await alice.outcome_of(await alice.says("And now?"))
+    await alice.sees(peer, lambda presence: not presence.condition)
+
+
+async def test_a_passing_fault_is_retried_without_a_word(team, model):
+    await team.peer()
+    alice = await team.person()
+
+    ask = await alice.says("Work.")
+    (await model.asked()).fails(500)
+    (await model.asked("may be partly done")).says("Done.")
+
+    await alice.outcome_of(ask)
+    assert [heard.text for heard in alice.heard] == ["Done."]
+
+
+async def test_an_error_that_codex_retries_is_not_a_failure(team, model):
+    options = ("model_providers.scripted.stream_max_retries=2",)
+    peer, alice = await team.peer(options=options, retries=()), await team.person()
+
+    ask = await alice.says("Work.")
+    (await model.asked()).fails(502)
+    (await model.asked()).says("Done.")
+
+    assert (await alice.outcome_of(ask)).text == "Done."
+    assert peer.scopes()[f"dm:{alice.principal}"].turns == 1
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "condition"), [(401, None, "auth"), (429, "usage_limit_reached", "billing")]
+)
+async def test_work_is_kept_through_a_login_fault_or_usage_limit(
+    team, model, status, code, condition
+):
+    peer = await team.peer(account_retry=0.05)
+    alice, bob = await team.person(), await team.person("bob")
+    model.script = failing(status, code)
+
+    ask, other = await alice.says("Work. " + "x" * 5000), await bob.says("More work.")
+    await eventually(lambda: len(model.requests) >= 8)
+    assert (await alice.sees(peer, lambda p: p.condition)).condition.code == condition
+    assert await peer.unacked() == 2
+    model.script = answering("Done.")
+
+    for person, request in (alice, ask), (bob, other):
+        await person.outcome_of(request)
+        assert [(heard.type, heard.outcome) for heard in person.heard] == [
+            ("notice", None),
+            ("answer", "completed"),
+        ]
+    assert max(request.everything.count("x" * 5000) for request in model.requests) == 1
+    await alice.sees(peer, lambda presence: not presence.condition)
+
+
+async def test_a_peer_without_an_account_hands_its_anycasts_to_another(team, model):
+    broken = await team.peer(role="coder", account_retry=600)
+    alice = await team.person()
+    ask = await alice.anycasts("Work.")
+    (await model.asked()).fails(401)
+    await alice.hears("login")
+    later = await alice.anycasts("More work.")
+    model.script = answering("Done.")
+
+    working = await team.peer("second", role="coder")
+
+    for request in (ask, later):
+        assert (await alice.outcome_of(request)).sender == working.principal
+    assert broken.scopes()[f"dm:{alice.principal}"].turns == 1
+
+
+async def test_a_lone_peer_takes_its_anycast_again_when_the_account_is_back(team, model):
+    await team.peer(role="coder")
+    alice = await team.person()
+
+    ask = await alice.anycasts("Work.")
+    for _ in range(2):
+        (await model.asked("Work.")).fails(401)
+    (await model.asked("Work.")).says("Done.")
+
+    await alice.outcome_of(ask)
+    assert [heard.type for heard in alice.heard] == ["notice", "answer"]

@@ -1,0 +1,99 @@
+"""Peers that share a role."""
+
+from collections import Counter
+
+from connector_codex.host.outbox import Outbox
+from tests.support.peer import answering, eventually, hang
+
+
+async def test_peers_split_anycasts_evenly_and_none_hoards(any_team, model):
+    peers = [await any_team.peer(name, role="coder", max_turns=2) for name in ("one", "two")]
+    people = [await any_team.person(f"person{number}") for number in range(12)]
+    asks = [await person.anycasts("Work.") for person in people]
+
+    for _ in range(3):
+        held = [await model.asked() for _ in range(4)]
+        open_now = [sum(scope.open_requests for scope in p.scopes().values()) for p in peers]
+        assert open_now == [2, 2]
+        for request in held:
+            request.says("Done.")
+
+    answers = [await person.outcome_of(ask) for person, ask in zip(people, asks, strict=True)]
+    assert [*Counter(answer.sender for answer in answers).values()] == [6, 6]
+
+
+async def test_one_senders_backlog_is_not_swallowed_by_one_turn(team, model):
+    peer = await team.peer(role="coder", max_turns=2)
+    alice = await team.person()
+    asks = [await alice.anycasts(f"Job {number}.") for number in range(5)]
+    await model.asked()
+    await alice.has_steered()
+    model.script = answering("Done.")
+
+    other = await team.peer("other", role="coder")
+
+    assert [(await alice.outcome_of(ask)).sender for ask in asks[2:]] == [other.principal] * 3
+    assert peer.scopes()[f"dm:{alice.principal}"].open_requests == 2
+
+
+async def test_another_peer_finishes_a_dead_ones_work_which_is_not_answered_again(any_team, model):
+    first = await any_team.process("one", role="coder", ack_wait=2)
+    alice = await any_team.person()
+    ask = await alice.anycasts("Work.")
+    await model.asked()
+    model.script = answering("Done.")
+
+    await first.kill()
+    second = await any_team.peer("two", role="coder")
+    assert (await alice.outcome_of(ask)).sender == second.principal
+    await first.start()
+
+    await alice.outcome_of(await alice.says("Hello again."))
+    assert len(alice.about(ask)) == 1
+    assert "Work." not in model.requests[-1].prompt.rpartition("📨")[2]
+
+
+async def unsent_answer(team, model, monkeypatch):
+    """A stopped peer, with the answer to an anycast in its outbox."""
+    with monkeypatch.context() as patch:
+        reached = hang(patch, Outbox, "_publish")
+        peer, alice = await team.peer(role="coder"), await team.person()
+        ask = await alice.anycasts("Work.")
+        (await model.asked()).says("First.")
+        await reached.wait()
+        await peer.stop()
+    return peer, alice, ask
+
+
+async def test_an_unsent_answer_stays_unsent_if_another_peer_took_over(team, model, monkeypatch):
+    first, alice, ask = await unsent_answer(team, model, monkeypatch)
+    model.script = answering("Second.")
+    await team.peer("two", role="coder")
+    await alice.outcome_of(ask)
+
+    await first.start()
+
+    await alice.catches_up(first)
+    assert [heard.text for heard in alice.about(ask)] == ["Second."]
+
+
+async def test_an_unsent_answer_is_sent_if_the_anycast_comes_back(team, model, monkeypatch):
+    peer, alice, ask = await unsent_answer(team, model, monkeypatch)
+
+    await peer.start()
+
+    assert (await alice.outcome_of(ask)).text == "First."
+    assert len(model.requests) == 1
+    await peer.has_settled_all()
+
+
+async def test_a_cut_anycast_resumes_when_the_broker_gives_it_back(team, model):
+    peer, alice = await team.peer(role="coder"), await team.person()
+    ask = await alice.anycasts("Work.")
+    await model.asked()
+
+    await peer.restart()
+
+    await eventually(lambda: len(model.requests) == 2)
+    (await model.asked("may be partly done")).says("Done.")
+    assert (await alice.outcome_of(ask)).text == "Done."

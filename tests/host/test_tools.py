@@ -1,0 +1,217 @@
+"""The model talks to teammates, and their answers find the scope that asked."""
+
+import json
+
+import pytest
+
+import mesh
+from connector_codex import responses
+from connector_codex.host.tools import MAX_HOPS, MAX_SENDS
+from tests.support.peer import answering
+
+
+async def result_of(model, request, tool, **arguments):
+    request.calls(tool, **arguments)
+    return await model.asked()
+
+
+async def test_messages_go_out_under_our_identity_and_say_nothing_of_their_scope(any_team, model):
+    peer = await any_team.peer()
+    alice, bot = await any_team.person(), await any_team.agent(role="reviewer")
+    await alice.says("Spread the word.")
+    request = await model.asked()
+
+    request = await result_of(model, request, "cotal_roster")
+    rows = {row["name"]: row for row in map(json.loads, request.tool_output.splitlines())}
+    assert (rows.keys(), rows["bot"]["role"]) == ({"alice", "bot"}, "reviewer")
+    request = await result_of(model, request, "cotal_channels")
+    assert json.loads(request.tool_output)["name"] == "general"
+    request = await result_of(model, request, "cotal_send", text="To all.", mentions=["Bot"])
+    request = await result_of(model, request, "cotal_dm", to="bot", text="To you.")
+    await result_of(model, request, "cotal_anycast", role="reviewer", text="To any.")
+
+    post, dm = await bot.hears("To all."), await bot.hears("To you.")
+    anycast = await bot.client.next_anycast()
+    assert (post.address, post.message.mentions) == (mesh.Channel("general"), ("bot",))
+    assert (anycast.sender, anycast.message.text) == (peer.principal, "To any.")
+    assert dm.mark.keys() == {"type", "origin"}
+    assert (dm.type, dm.mark) == ("message", post.mark)
+    assert alice.principal not in dm.message.to_json()
+
+
+async def test_calls_that_cannot_be_made_tell_the_model_why(team, model):
+    peer = await team.peer(may_post=("general",), role="coder")
+    alice = await team.person()
+    await alice.says("Try things.")
+    request = await model.asked()
+
+    for tool, arguments, why in [
+        ("cotal_dm", {"to": "alice"}, "text: Field required"),
+        ("cotal_dm", {"to": "alice", "text": 5}, "text: Input should be a valid string"),
+        ("cotal_roster", {"scope": "all"}, "scope: Extra inputs"),
+        ("cotal_dm", {"to": "nobody", "text": "Hi."}, "Nobody named"),
+        ("cotal_dm", {"to": "alice", "text": "Hi.", "replyTo": "x"}, "replyTo"),
+        ("cotal_dm", {"to": "Codex", "text": "Hi."}, "That is you"),
+        ("cotal_ask", {"to": peer.principal, "text": "Hi."}, "That is you"),
+        ("cotal_ask", {"to": "alice", "text": "Hi.", "timeout_s": -1}, "timeout_s"),
+        ("cotal_anycast", {"role": "coder", "text": "Hi."}, "only holder"),
+        ("cotal_anycast", {"role": "a.b >", "text": "Hi."}, "role"),
+        ("cotal_send", {"channel": "secret", "text": "Hi."}, "may not post"),
+        ("cotal_send", {"channel": "general.>", "text": "Hi."}, "channel"),
+        ("cotal_send", {"text": "Hi.", "mentions": ["alice", "nobody"]}, "Nobody named"),
+    ]:
+        request = await result_of(model, request, tool, **arguments)
+        assert why in request.tool_output, (tool, arguments)
+
+    await alice.catches_up()
+    assert len(alice.heard) == 1
+
+
+async def test_a_turn_can_send_only_so_much(team, model):
+    await team.peer()
+    alice = await team.person()
+    await alice.says("Spam.")
+    spam = {"to": "alice", "text": "Spam."}
+
+    (await model.asked()).sends(*(responses.function_call("cotal_dm", spam) for _ in range(15)))
+
+    assert (await model.asked()).tool_output.count("A turn may send") == 15 - MAX_SENDS
+    await alice.catches_up()
+    assert sum(heard.type == "message" for heard in alice.heard) == MAX_SENDS
+
+
+async def test_an_ask_waits_for_the_one_who_was_asked(any_team, model):
+    peer = await any_team.peer()
+    alice, bot, mallory = [await any_team.person(name) for name in ("alice", "bot", "mallory")]
+    await alice.says("Find out.")
+    (await model.asked()).calls("cotal_ask", to=bot.principal, text="Which port?")
+    question = await bot.hears("Which port?")
+    await alice.sees(peer, lambda presence: presence.status == "waiting")
+
+    await mallory.answers(question, "Port 666.")
+    assert (await model.asked("Port 666.")).thread != model.requests[0].thread
+    await bot.answers(question, "Port 8080.")
+
+    request = await model.asked("Port 8080.")
+    assert request.thread == model.requests[0].thread
+    assert "666" not in request.everything
+    assert f"dm:{bot.principal}" not in peer.scopes()
+    request.says("8080.")
+    await alice.hears("8080.")
+    await alice.says("Thanks.")
+    assert "8080" not in (await model.asked("Thanks.")).prompt
+
+
+async def test_a_late_answer_is_context_for_the_scope_that_asked_even_after_a_restart(team, model):
+    peer = await team.peer()
+    alice, bot = await team.person(), await team.agent()
+    ask = await alice.says("Find out.")
+    (await model.asked()).calls("cotal_ask", to="bot", text="Which port?", timeout_s=0.05)
+    (await model.asked("No answer in time")).says("I will know later.")
+    await alice.outcome_of(ask)
+    await peer.restart()
+
+    await bot.answers(await bot.hears("Which port?"), "Port 8080.")
+    await alice.says("Well?")
+
+    background, _, _ = (await model.asked("Well?")).prompt.partition("📨")
+    assert "[DM from bot] Port 8080." in background
+    assert len(model.requests) == 3
+
+
+async def test_the_answer_to_an_anycast_counts_from_a_holder_of_the_role(team, model):
+    await team.peer()
+    alice, bot = await team.person(), await team.agent(role="reviewer")
+    ask = await alice.says("Get a review.")
+    (await model.asked()).calls("cotal_anycast", role="reviewer", text="Review it.")
+    (await model.asked()).says("Asked.")
+    await alice.outcome_of(ask)
+
+    await bot.answers(await bot.client.next_anycast(), "Looks good.")
+    await alice.says("Well?")
+
+    assert "Looks good." in (await model.asked()).prompt.partition("📨")[0]
+
+
+@pytest.mark.parametrize("tool", ["cotal_ask", "cotal_dm"])
+async def test_a_person_who_is_written_to_can_just_carry_on(team, model, tool):
+    await team.peer()
+    alice = await team.person()
+    await alice.says("Set it up.")
+    (await model.asked()).calls(tool, to="alice", text="Which port?")
+    question = await alice.hears("Which port?")
+
+    if tool == "cotal_dm":
+        (await model.asked()).says("I have asked.")
+    reply = await (alice.says("8080.") if tool == "cotal_ask" else alice.answers(question, "8080."))
+
+    (await model.asked("[DM from alice] 8080.")).says("Set up.")
+    assert (await alice.outcome_of(reply)).text == "Set up."
+
+
+async def test_two_scopes_that_ask_one_of_our_peers_stay_apart_there(team, model):
+    await team.peer()
+    await team.peer("expert", progress=0.01)
+    alice, bob = await team.person(), await team.person("bob")
+    long_answer = "x" * 1_100_000
+
+    await alice.says("Ask about walruses.")
+    (await model.asked()).calls("cotal_ask", to="expert", text="What do walruses eat?")
+    walruses = await model.asked("What do walruses eat?")
+    await bob.says("Ask about seals.")
+    (await model.asked("seals")).calls("cotal_ask", to="expert", text="What do seals eat?")
+    seals = await model.asked("What do seals eat?")
+
+    assert "walrus" not in seals.everything
+    seals.fails(400, "invalid_request_error")
+    assert "could not answer" in (await model.asked("[notice from")).tool_output
+    walruses.says(f"Clams. {long_answer} The end.")
+    answer = await model.asked("Clams.")
+    assert answer.thread == model.requests[0].thread
+    assert "Still working" not in answer.everything
+
+
+async def test_two_peers_with_one_slot_each_can_ask_each_other(team, model):
+    one, two = await team.peer("one", max_turns=1), await team.peer("two", max_turns=1)
+    alice = await team.person()
+    asks = [await alice.says("Ask two.", to=one), await alice.says("Ask one.", to=two)]
+    held = {name: await model.asked(f"Ask {name}.") for name in ("one", "two")}
+    model.script = answering("Here.")
+
+    for name, request in held.items():
+        request.calls("cotal_ask", to=name, text="Are you there?")
+
+    assert [(await alice.outcome_of(ask)).text for ask in asks] == ["Here."] * 2
+    assert sum("[answer from" in request.tool_output for request in model.requests) == 2
+
+
+async def test_two_peers_cannot_pass_a_request_back_and_forth_for_ever(team, model):
+    async def pass_it_on(request):
+        if request.tool_output:
+            request.says(request.tool_output)
+        else:
+            other = "two" if "You are one," in request.instructions else "one"
+            request.calls("cotal_ask", to=other, text="You do it.")
+
+    await team.peer("one")
+    await team.peer("two")
+    alice = await team.person()
+    model.script = pass_it_on
+
+    answer = await alice.outcome_of(await alice.says("Do it."))
+
+    assert "Answer it yourself" in answer.text
+    assert len({request.thread for request in model.requests}) == MAX_HOPS + 1
+
+
+async def test_a_cancel_ends_an_ask_and_gives_its_slot_back(team, model):
+    peer = await team.peer(max_turns=1)
+    alice, bot = await team.person(), await team.agent()
+    ask = await alice.says("Find out.")
+    (await model.asked()).calls("cotal_ask", to="bot", text="Which port?")
+    await bot.hears("Which port?")
+
+    await alice.says("/cancel")
+
+    assert (await alice.outcome_of(ask)).outcome == "cancelled"
+    await alice.sees(peer, lambda presence: presence.status == "idle")
