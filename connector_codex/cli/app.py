@@ -1,5 +1,6 @@
 """The commands and their help. Each imports its own work, so that `join` pays for no other."""
 
+import io
 import logging
 import sys
 from collections.abc import Awaitable, Callable, Sequence
@@ -252,6 +253,8 @@ def _run(
 
 def run(args: Sequence[str]) -> NoReturn:
     """Run a command, and turn each fault that the user can mend into one last line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # The locale may not spell all that others write.
     log_to(sys.stderr, level=logging.ERROR)
     command = typer.main.get_command(app)
     try:

@@ -1,6 +1,5 @@
 """A person's side of a conversation: what a typed line does, and what is still unanswered."""
 
-import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -75,10 +74,6 @@ class Chat:
         """Wait until every question has had its outcome."""
         while self.questions:
             await self._closed_one.wait()
-
-    def waited(self) -> float:
-        """Seconds since the oldest open question."""
-        return time.time() - self.questions[0].message.ts / 1000
 
     async def _send(self, text: str) -> None:
         # A name is looked up once, so that a newcomer who takes it does not take the conversation.

@@ -91,7 +91,8 @@ class CodexFlags:
         _sandbox("DIR", "Where Codex works.", parser=absolute, show_default="the current folder"),
     ] = None
     workspace_mode: Annotated[
-        WorkspaceMode, _sandbox(None, "One folder for all, a checkout each, or no writing.")
+        WorkspaceMode,
+        _sandbox("MODE", "shared, isolated (a checkout for each scope) or read-only."),
     ] = WorkspaceMode.SHARED
     network: Annotated[bool, _sandbox(None, "Let commands use the network.", "--network")] = False
     allow_read: Annotated[

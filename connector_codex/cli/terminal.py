@@ -17,7 +17,7 @@ from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.text import one_line
 from connector_codex.errors import SetupError
 from connector_codex.host.requests import Command
-from mesh import Client, Delivery, Direct, MeshError
+from mesh import Channel, Client, Delivery, Direct, MeshError
 
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 FRAME = 0.1
@@ -111,14 +111,17 @@ class Terminal:
         """A line above the prompt, for as long as a question is open."""
         if not self._chat.questions:
             return ""
-        asked = self._chat.questions[0].asked
+        question = self._chat.questions[0]
+        asked = question.asked
         peer = self._client.roster.get(asked.principal) if isinstance(asked, Direct) else None
+        name = one_line(peer.card.name) if peer else "NAME"
+        doing = "waiting for an answer"
         if peer and peer.status in ("working", "offline"):
-            doing = f"{one_line(peer.card.name)} is {peer.status}"
-        else:
-            doing = "waiting for an answer"
+            doing = f"{name} is {peer.status}"
+        how = f"write @{name}" if isinstance(question.message.address, Channel) else "type"
         frame = SPINNER[int(time.monotonic() / FRAME) % len(SPINNER)]
-        return f"{frame} {doing} · {self._chat.waited():.0f}s · type to add to it, or /cancel\n"
+        waited = time.time() - question.message.ts / 1000
+        return f"{frame} {doing} · {waited:.0f}s · {how} to add to it, or /cancel\n"
 
     async def _animate(self) -> None:
         shown = ""

@@ -28,8 +28,9 @@ from mesh import Link
 DEFAULT_CHANNEL = "general"
 OFFICIAL_CLIENTS_NEED = (2, 12)
 STAND_IN_HINT = """
-Codex is not logged in, so a stand-in answers: it runs a line that starts with ! and echoes
-the rest. For the real model, run `cotal-codex login` or set OPENAI_API_KEY.
+Codex is not logged in, so a stand-in answers. It runs a line that starts
+with ! and echoes the rest. For the real model, run `cotal-codex login` or
+set OPENAI_API_KEY.
 """
 
 

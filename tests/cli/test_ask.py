@@ -140,3 +140,9 @@ async def test_a_question_that_cannot_be_put_gets_one_line(user, flags, args, ca
     [line] = result.err.splitlines()
     assert result.code == 1
     assert cause in line
+
+
+async def test_an_answer_that_the_locale_cannot_spell_is_still_printed(user, codex, flags):
+    async with user.starts("ask", *flags, "hi", env={"PYTHONIOENCODING": "ascii"}) as ask:
+        await codex.replies(await codex.hears(), "Zoë")
+        assert (await ask.ends()).out == "Zo?\n"

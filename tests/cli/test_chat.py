@@ -57,6 +57,7 @@ async def test_on_a_channel_names_and_the_peers_commands_are_mentions(chat, code
     posts = [await codex.reads() for _ in range(3)]
     assert [post.mentions_us for post in posts] == [False, True, True]
 
+    await chat.shows("write @codex to add to it")
     await codex.replies(posts[1], "Because")
     await chat.shows(r"codex in #general\s+Because")
 
