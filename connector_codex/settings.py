@@ -75,7 +75,7 @@ class Timing:
     """Between progress notes."""
     decision: float = 600
     """For an approval, or the answer to a question."""
-    quiet: float = 600
+    pause: float = 600
     """Of silence, to end a scope's pause."""
     stall: float = 20
     """With a full inbox and nothing finished, before refusing what blocks it."""

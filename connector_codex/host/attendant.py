@@ -29,6 +29,7 @@ class Attendant:
         self._diffs: dict[str, str] = {}
         self._commands: list[str] = []
         self._step: str | None = None
+        self._retrying = False
         self._remarks: list[str] = []
         self._waiting_for: list[str] = []
         self._spawn(self._report_progress)
@@ -38,6 +39,8 @@ class Attendant:
         """What the turn is at, for its own scope's eyes."""
         if self._waiting_for:
             return f"waiting for {self._waiting_for[-1]}"
+        if self._retrying:
+            return "waiting for the model provider, which is failing"
         command = self._commands and f"running {self._commands[-1]}"
         return (
             framing.clip("; ".join(filter(None, [self._step, command or None])), 300) or "thinking"
@@ -64,6 +67,10 @@ class Attendant:
                 self._spawn(lambda: self._put_question(event))
             case codex.PlanUpdated(step=step):
                 self._step = step
+            case codex.Retrying():
+                self._retrying = True
+            case codex.TokenUsage():
+                self._retrying = False
             case codex.ItemStarted(item=codex.FileChange(id, diff)):
                 self._diffs[id] = diff
             case codex.ItemCompleted(item=codex.FileChange(id)):

@@ -100,9 +100,16 @@ def _while_running(state: Conversation, running: Running, event: v.Event) -> Ste
             _, sent = _split(running.sent, blocked.__contains__)
             tally = v.Tally(blocked, worked=False)
             closing = _close(blocked, "refused", f"A hook blocked this message: {reason}")
-            return replace(state, phase=replace(running, sent=sent)), [tally, *closing]
+            return replace(state, phase=replace(running, sent=sent, blocked=True)), [
+                tally,
+                *closing,
+            ]
         case TurnCompleted(running.turn, "completed") if running.command:
             return _next(state, v.Close(running.sent, "completed", "Compacted this conversation."))
+        case TurnCompleted(running.turn) if (
+            running.blocked and not running.transcript.current.answer
+        ):
+            return _end(state, running, Fault(Severity.PASSING, "a hook ended the turn"))
         case TurnCompleted(running.turn, status, error):
             return _end(state, running, None if status == "completed" else classify(error))
         case v.Performed(text, outcome):

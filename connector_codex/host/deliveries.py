@@ -1,7 +1,7 @@
 """The broker's copies of the requests that are not settled yet."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from connector_codex.host.changes import Changes
@@ -21,12 +21,6 @@ class Deliveries:
         self._held: dict[str, _Held] = {}
         self.counts: Counter[str] = Counter()
         """By source."""
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._held
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._held)
 
     def hold(self, key: str, scope: str, delivery: Delivery) -> None:
         """A redelivery takes the place of the delivery that it repeats."""

@@ -50,7 +50,8 @@ class Known:
     """How far a request that we have seen before has got."""
 
     job: Job | None
-    """While it is open."""
+    """Until it has an outcome."""
+    parked: bool
     outcome: Outcome | None
     done: bool
 
@@ -71,6 +72,7 @@ class Note:
     text: str
 
 
+_OPEN = "outcome IS NULL AND NOT parked"
 _SCOPE_COLUMNS = ", ".join(field.name for field in fields(ScopeRecord))
 
 
@@ -104,20 +106,23 @@ class Journal:
     # Requests
 
     def find(self, key: str) -> Known | None:
-        row = self._one("SELECT body, batch, outcome, done_at FROM requests WHERE key = ?", key)
-        if row is None:
+        query = "SELECT body, batch, parked, outcome, done_at FROM requests WHERE key = ?"
+        if (row := self._one(query, key)) is None:
             return None
-        body, batch, outcome, done_at = row
-        return Known(None if outcome else _job(body, batch), outcome, done_at is not None)
+        body, batch, parked, outcome, done_at = row
+        return Known(None if outcome else _job(body, batch), parked, outcome, done_at is not None)
 
     def open_jobs(self) -> list[Job]:
         """In order of arrival."""
-        query = "SELECT body, batch FROM requests WHERE outcome IS NULL ORDER BY +arrival"
+        query = f"SELECT body, batch FROM requests WHERE {_OPEN} ORDER BY +arrival"
         return [_job(*row) for row in self._db.execute(query)]
 
     def open_count(self, scope: str) -> int:
-        query = "SELECT count(*) FROM requests WHERE scope = ? AND outcome IS NULL"
-        return int(self._one(query, scope)[0])
+        return int(self._one(f"SELECT count(*) FROM requests WHERE scope=? AND {_OPEN}", scope)[0])
+
+    def park(self, keys: Iterable[str], *, parked: bool = True) -> None:
+        """An anycast that we do not hold is not open here: another peer may be doing it."""
+        self._write("UPDATE requests SET parked = ? WHERE key = ?", *((parked, k) for k in keys))
 
     def record(self, request: Request) -> None:
         row = (request.key, request.scope, time.time(), _json(request))
@@ -214,9 +219,9 @@ class Journal:
             self._db.execute("DELETE FROM peer")
             self._db.execute("INSERT INTO peer VALUES (?, ?)", (name, principal))
 
-    def prune(self, *, now: float, held: Iterable[str]) -> None:
-        """Forget what can no longer matter. `held` are the keys whose deliveries we hold."""
-        values = {"old": now - RETENTION, "hour": now - HOUR, "held": json.dumps(list(held))}
+    def prune(self, *, now: float) -> None:
+        """Forget what can no longer matter."""
+        values = {"old": now - RETENTION, "hour": now - HOUR}
         with self._db:
             for statement in _PRUNING:
                 self._db.execute(statement, values)
@@ -237,9 +242,7 @@ _PRUNING = (
     f"""DELETE FROM requests WHERE done_at < :old
         AND arrival <= (SELECT max(arrival) - {KEYS_KEPT} FROM requests)""",
     # An anycast that the broker has not given back in a week was finished by another peer.
-    """DELETE FROM requests WHERE outcome IS NULL AND at < :old
-       AND json_extract(body, '$.asker.anycast')
-       AND key NOT IN (SELECT value FROM json_each(:held))""",
+    "DELETE FROM requests WHERE parked AND at < :old",
     "DELETE FROM context WHERE at < :old",
     "DELETE FROM sent WHERE at < :old",
     "DELETE FROM turns WHERE at < :hour",

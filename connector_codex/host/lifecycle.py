@@ -84,7 +84,7 @@ async def serve(
                     context=context,
                     correspondence=Correspondence(client, journal, context, signer),
                     approvals=Approvals(people, outbox, patience=settings.timing.decision),
-                    loop_guard=LoopGuard(journal, quiet=settings.timing.quiet),
+                    loop_guard=LoopGuard(journal, quiet=settings.timing.pause),
                 )
                 await _work(services, changes, task_status)
 
@@ -128,7 +128,7 @@ async def _tidy(services: Services) -> None:
     while True:
         await anyio.sleep(services.settings.timing.tidy)
         now = time.time()
-        journal.prune(now=now, held=services.deliveries)
+        journal.prune(now=now)
         old = [
             s.name for s in journal.scopes() if s.has_scratch and s.last_active < now - SCRATCH_KEPT
         ]

@@ -29,6 +29,8 @@ class Running:
     turn: str | None = None
     """Unknown until Codex announces it. Before that it can be neither steered nor interrupted."""
     transcript: Transcript = field(default_factory=Transcript)
+    blocked: bool = False
+    """A hook turned an input away, which ends the turn wherever the model had got to."""
 
     @property
     def command(self) -> bool:

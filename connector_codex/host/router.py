@@ -34,7 +34,9 @@ class Router:
         An anycast waits until the broker gives it to us again: another peer may have it by now.
         """
         for job in self._services.journal.open_jobs():
-            if not job.request.asker.anycast:
+            if job.request.asker.anycast:
+                self._services.journal.park([job.request.key])
+            else:
                 self._dispatch(job)
 
     async def route(self, delivery: Delivery, *, stale: bool = False) -> None:
@@ -64,14 +66,14 @@ class Router:
 
     async def _route_copy(self, delivery: Delivery, known: Known) -> None:
         services, key = self._services, key_of(delivery)
-        is_back = known.job and known.job.request.asker.anycast and key not in services.deliveries
         scope = known.job.request.scope if known.job else scope_of(delivery)
         services.deliveries.hold(key, scope, delivery)
         if known.done:
             await services.deliveries.settle([key], known.outcome)
         elif known.job is None:
             services.outbox.look_again()
-        elif is_back:
+        elif known.parked:
+            services.journal.park([key], parked=False)
             self._dispatch_unless_overtaken(known.job)
 
     def _request_in(self, delivery: Delivery, stale: bool) -> Request | None:

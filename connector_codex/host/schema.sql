@@ -28,10 +28,11 @@ CREATE TABLE requests (
     at      REAL NOT NULL,
     body    TEXT,
     batch   TEXT,
+    parked  INTEGER NOT NULL DEFAULT 0, -- An anycast that has gone back to the broker.
     outcome TEXT,
     done_at REAL
 );
-CREATE INDEX open_requests ON requests (scope) WHERE outcome IS NULL;
+CREATE INDEX open_requests ON requests (scope) WHERE outcome IS NULL AND NOT parked;
 
 CREATE TABLE outbox (
     place INTEGER PRIMARY KEY AUTOINCREMENT,

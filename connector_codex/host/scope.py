@@ -190,7 +190,9 @@ class Scope:
             case v.AwaitAccount(jobs, fault):
                 self._await_account(jobs, fault)
             case v.HandBack(jobs):
-                await services.deliveries.hand_back(job.request.key for job in jobs)
+                keys = [job.request.key for job in jobs]
+                services.journal.park(keys)
+                await services.deliveries.hand_back(keys)
             case v.Tally(jobs, worked):
                 if worked or not all(asker.is_agent for asker in _askers(jobs)):
                     services.loop_guard.reset(self._name)

@@ -26,11 +26,12 @@ CREATE TABLE requests (
     at      REAL NOT NULL,
     body    TEXT,
     batch   TEXT,
+    parked  INTEGER NOT NULL DEFAULT 0, -- An anycast that has gone back to the broker.
     outcome TEXT,
     done_at REAL
 );
-INSERT INTO "requests" VALUES(1,'answered','dm:local.ada',1700000000.0,NULL,NULL,'completed',NULL);
-INSERT INTO "requests" VALUES(2,'open','dm:local.ada',1700000000.0,'{"scope": "dm:local.ada", "asker": {"key": "open", "id": "open", "principal": "local.ada", "name": "ada", "channel": null, "context_id": null, "is_agent": false, "anycast": false}, "text": "[DM from ada] Work.", "command": null, "stored_at": 1700000000.0}','batch',NULL,NULL);
+INSERT INTO "requests" VALUES(1,'answered','dm:local.ada',1700000000.0,NULL,NULL,0,'completed',NULL);
+INSERT INTO "requests" VALUES(2,'open','dm:local.ada',1700000000.0,'{"scope": "dm:local.ada", "asker": {"key": "open", "id": "open", "principal": "local.ada", "name": "ada", "channel": null, "context_id": null, "is_agent": false, "anycast": false}, "text": "[DM from ada] Work.", "command": null, "stored_at": 1700000000.0}','batch',0,NULL,NULL);
 CREATE TABLE scopes (
     name            TEXT PRIMARY KEY,
     thread          TEXT,
@@ -59,7 +60,7 @@ CREATE TABLE sent (
 ) WITHOUT ROWID;
 INSERT INTO "sent" VALUES('sent',1700000000.0,'dm:local.ada','local.bot');
 CREATE TABLE turns (scope TEXT NOT NULL, at REAL NOT NULL);
-CREATE INDEX open_requests ON requests (scope) WHERE outcome IS NULL;
+CREATE INDEX open_requests ON requests (scope) WHERE outcome IS NULL AND NOT parked;
 CREATE INDEX turns_by_scope ON turns (scope, at);
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('outbox',1);

@@ -117,19 +117,20 @@ def test_pruning_forgets_only_what_is_old_and_over(tmp_path):
             journal.record(request(key))
         for key in ("gone anycast", "held anycast"):
             journal.record(request(key, anycast=True))
+        journal.park(["gone anycast"])
         journal.close(["done"], "completed", [])
         journal.add_context("scope", Note("key", None, "text"), at=time.time())
         journal.update_scope("used", last_active=1)
         journal.update_scope("stranger", heard_at=1)
         much_later = time.time() + 2 * journals.RETENTION
 
-        journal.prune(now=much_later, held=["held anycast"])
+        journal.prune(now=much_later)
         assert journal.find("done"), "the broker may still redeliver it"
         for number in range(journals.KEYS_KEPT):
             journal.record(request(str(number)))
-        journal.prune(now=time.time(), held=[])
+        journal.prune(now=time.time())
         assert journal.find("done")
-        journal.prune(now=much_later, held=["held anycast"])
+        journal.prune(now=much_later)
 
         keys = ("done", "open", "gone anycast", "held anycast")
         assert [key for key in keys if journal.find(key)] == ["open", "held anycast"]

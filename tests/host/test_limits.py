@@ -114,7 +114,7 @@ async def test_a_chattering_bot_is_stopped_until_it_has_been_quiet(team, model):
     await bot.catches_up()
     assert len(model.requests) == MAX_IDLE_TURNS == len(bot.heard) - 2
 
-    await peer.restart(timing=replace(peer.settings.timing, quiet=0))
+    await peer.restart(timing=replace(peer.settings.timing, pause=0))
     await bot.outcome_of(await bot.says("Good morning."))
     assert "Still there?" in model.requests[-1].prompt.partition("📨")[0]
 

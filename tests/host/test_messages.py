@@ -1,11 +1,14 @@
 """From a message to its answer."""
 
+import json
+import time
+
 import anyio
 import pytest
 
 import mesh
 from connector_codex import responses
-from tests.support.peer import answering, eventually
+from tests.support.peer import answering, eventually, gather
 
 
 async def test_a_dm_is_answered_and_only_then_acked(any_team, model):
@@ -269,3 +272,72 @@ async def test_a_tightened_allow_list_reaches_saved_requests_and_context(team, m
 
     assert (await mallory.outcome_of(kept)).outcome == "refused"
     assert "mallory" not in (await model.asked("What did I miss?")).everything
+
+
+async def test_a_prompt_that_a_hook_blocks_ends_in_a_notice_with_the_reason(team, model):
+    verdict = json.dumps({"decision": "block", "reason": "No walruses."})
+    hook = {"type": "command", "command": f"if grep -q walrus; then echo '{verdict}'; fi"}
+    hooks = team.folder / "hooks.json"
+    hooks.write_text(json.dumps({"hooks": {"UserPromptSubmit": [{"hooks": [hook]}]}}))
+    await team.peer(hooks=hooks)
+    alice = await team.person()
+
+    notice = await alice.outcome_of(await alice.says("Draw a walrus."))
+    assert (notice.outcome, "No walruses." in notice.text) == ("refused", True)
+
+    ask = await alice.says("Draw a seal.")
+    request = await model.asked()
+    steer = await alice.says("And a walrus.")
+    await alice.has_steered()
+    model.script = answering("A seal.")
+    request.runs("true")
+    assert (await alice.outcome_of(steer)).outcome == "refused"
+    assert (await alice.outcome_of(ask)).text == "A seal."
+    assert not any("walrus" in request.everything for request in model.requests)
+
+
+async def test_a_delivery_daemons_notice_starts_no_turn(auth_space, model, folder):
+    async with gather(auth_space, model, folder) as team:
+        peer, alice = await team.peer(), await team.person()
+
+        await auth_space.daemon.notify(peer.principal, "Taken.")
+        await auth_space.daemon.notify(peer.principal, "Forged.", sender=alice.principal)
+
+        await model.asked()
+        await alice.catches_up()
+        assert [*peer.scopes()] == [f"dm:{alice.principal}"]
+
+
+async def test_a_mentions_durable_copy_is_acked_on_completion(auth_space, model, folder):
+    async with gather(auth_space, model, folder) as team:
+        peer, alice = await team.peer(), await team.person()
+        await eventually(lambda: (peer.principal, "general") in auth_space.daemon.memberships)
+
+        ask = await alice.mentions("Work.")
+        request = await model.asked()
+        await eventually(peer.unacked)
+        await peer.restart()
+        request = await model.asked("may be partly done")
+        assert await peer.unacked() == 1
+        request.says("Done.")
+
+        await alice.outcome_of(ask)
+        await peer.has_settled_all()
+        assert len(model.requests) == 2
+
+
+async def test_creds_that_are_signed_anew_cost_no_running_turn(auth_space, model, folder):
+    async with gather(auth_space, model, folder) as team:
+        peer, alice = await team.peer(start=False), await team.person()
+        auth_space.resign(peer.settings.member, lifetime=5)
+        expiry = time.time() + 6
+        await peer.start()
+        auth_space.resign(peer.settings.member)
+        ask = await alice.says("Work.")
+        request = await model.asked()
+
+        await eventually(lambda: time.time() > expiry)
+        request.says("Done.")
+
+        assert (await alice.outcome_of(ask)).text == "Done."
+        assert len(model.requests) == 1

@@ -103,6 +103,7 @@ async def test_a_peer_without_an_account_hands_its_anycasts_to_another(team, mod
     for request in (ask, later):
         assert (await alice.outcome_of(request)).sender == working.principal
     assert broken.scopes()[f"dm:{alice.principal}"].turns == 1
+    assert broken.scopes()[f"dm:{alice.principal}"].open_requests == 0
 
 
 async def test_a_lone_peer_takes_its_anycast_again_when_the_account_is_back(team, model):

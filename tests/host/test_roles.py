@@ -50,6 +50,7 @@ async def test_another_peer_finishes_a_dead_ones_work_which_is_not_answered_agai
 
     await alice.outcome_of(await alice.says("Hello again."))
     assert len(alice.about(ask)) == 1
+    assert first.scopes()[f"dm:{alice.principal}"].open_requests == 0
     assert "Work." not in model.requests[-1].prompt.rpartition("📨")[2]
 
 

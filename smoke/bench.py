@@ -1,0 +1,174 @@
+"""What the peer costs over the same Codex driven directly.
+
+python -m smoke.bench [latency parallel memory start idle control sandbox]
+"""
+
+import argparse
+import platform
+import sys
+import time
+from statistics import median
+
+import anyio
+import psutil
+
+from smoke.rig import Rig, rig
+from tests.support.model import CODEX_BIN
+from tests.support.peer import eventually
+
+REST = 0.1
+"""Seconds between samples, so that one side's after-work is not charged to the other."""
+
+BARE_START = """
+import anyio, nats, structlog, subprocess, sys
+from pydantic import BaseModel
+codex = subprocess.Popen([sys.argv[1], "app-server"], stdin=-1, stdout=-1, stderr=-3, bufsize=0)
+codex.stdin.write(b'{"id":1,"method":"initialize","params":{"clientInfo":{"name":"a","version":"0"}}}\\n')
+codex.stdout.readline()
+print("up", flush=True)
+"""
+
+
+async def timed(work):
+    await anyio.sleep(REST)
+    began = time.perf_counter()
+    await work
+    return time.perf_counter() - began
+
+
+async def compare(title, rounds, *sides):
+    """Each side is an async function of the round that returns seconds. They take turns first."""
+    samples = {side: [] for side in sides}
+    for round in range(rounds):
+        for side in sides[:: 1 if round % 2 else -1]:
+            samples[side].append(await side(round))
+    ours, base = (median(samples[side]) * 1000 for side in sides)
+    print(f"{title}: {ours:.1f} ms against {base:.1f} ms, {ours / base:.3f}x (n={rounds})")
+
+
+async def latency(rig: Rig):
+    """A fresh pair of threads every 20 turns keeps histories short, and alike."""
+    for scope in range(10):
+        await rig.through_peer(f"latency{scope}")
+        await rig.directly(f"latency{scope}")
+    await compare(
+        "DM to reply",
+        200,
+        lambda round: timed(rig.through_peer(f"latency{round // 20}")),
+        lambda round: timed(rig.directly(f"latency{round // 20}")),
+    )
+
+
+async def parallel(rig: Rig):
+    async def all_at_once(ask, round):
+        async with anyio.create_task_group() as tasks:
+            for scope in range(32):
+                tasks.start_soon(ask, f"parallel{round // 2}_{scope}", "Take a second.")
+
+    async def measure(ask, round):
+        if round % 2 == 0:  # Not timed: it starts the threads.
+            await all_at_once(ask, round)
+        return await timed(all_at_once(ask, round))
+
+    await compare(
+        "32 scopes at once",
+        8,
+        lambda round: measure(rig.through_peer, round),
+        lambda round: measure(rig.directly, round),
+    )
+
+
+async def memory(rig: Rig):
+    """Eight scopes at a time, each for ten turns of one message."""
+
+    async def converse(scopes):
+        for scope in scopes:
+            for _ in range(10):
+                await rig.through_peer(f"memory{scope}")
+
+    for first in range(0, 2000, 200):
+        scopes, began = iter(range(first, first + 200)), time.perf_counter()
+        async with anyio.create_task_group() as tasks:
+            for _ in range(8):
+                tasks.start_soon(converse, scopes)
+        each = (time.perf_counter() - began) / 2000 * 1000
+        await anyio.sleep(3)  # Codex unloads after a delay.
+        peer, codex = psutil.Process(rig.peer.pid), rig.peer.app_server()
+        print(
+            f"After {first + 200} scopes: peer {peer.memory_info().rss / 1e6:.1f} MB, Codex "
+            f"{codex.memory_info().rss / 1e6:.0f} MB and {codex.num_fds()} descriptors, "
+            f"{each:.1f} ms a message"
+        )
+
+
+async def start(rig: Rig):
+    async def peer(_):
+        await rig.peer.stop()
+        return await timed(rig.peer.start())
+
+    async def bare(_):
+        await anyio.sleep(REST)
+        began, env = time.perf_counter(), {"CODEX_HOME": str(rig.bare_home)}
+        argv = [sys.executable, "-c", BARE_START, CODEX_BIN]
+        async with await anyio.open_process(argv, env=env) as process:
+            await process.stdout.receive()
+            return time.perf_counter() - began
+
+    await compare("Start to online", 20, peer, bare)
+
+
+async def idle(rig: Rig):
+    await rig.through_peer("idle")
+    processes = {"peer": psutil.Process(rig.peer.pid), "Codex": rig.peer.app_server()}
+    await anyio.sleep(5)
+    before = {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
+    await anyio.sleep(60)
+    for name, process in processes.items():
+        print(f"Idle {name}: {(sum(process.cpu_times()[:2]) - before[name]) / 60:.2%} of a core")
+
+
+async def control(rig: Rig):
+    steers, cancels = [], []
+    for round in range(20):
+        scope = f"control{round}"
+        await rig.send(scope, "Keep streaming.")
+        await rig.model.streaming.acquire()
+        await anyio.sleep(REST)
+        began = time.perf_counter()
+        await rig.send(scope, "Run for ever.")
+        request = await rig.model.asked("Run for ever.")
+        steers.append(time.perf_counter() - began)
+        request.runs("sleep 1006")
+        await eventually(lambda: rig.peer.runs("sleep 1006"))
+        cancels.append(await timed(rig.through_peer(scope, "/cancel")))
+        await eventually(lambda: not rig.peer.runs("sleep 1006"))
+    print(f"Steer to model: {median(steers) * 1000:.1f} ms (n=20)")
+    print(f"Cancel to stopped: {median(cancels) * 1000:.1f} ms (n=20)")
+
+
+async def sandbox(rig: Rig):
+    for scope in range(5):
+        await rig.directly(f"safe{scope}")
+        await rig.directly(f"unsafe{scope}", confined=False)
+    await compare(
+        "A turn in our sandbox, against one that may read everything",
+        100,
+        lambda round: timed(rig.directly(f"safe{round // 20}")),
+        lambda round: timed(rig.directly(f"unsafe{round // 20}", confined=False)),
+    )
+
+
+MEASURES = {f.__name__: f for f in (latency, parallel, memory, start, idle, control, sandbox)}
+
+
+async def run(names):
+    print(f"{platform.platform()}, {psutil.cpu_count()} cores, Python {platform.python_version()}")
+    for name in names or MEASURES:
+        async with rig() as fresh:
+            await MEASURES[name](fresh)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measures", nargs="*", choices=[*MEASURES, []])
+    anyio.run(run, parser.parse_args().measures)

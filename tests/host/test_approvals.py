@@ -1,0 +1,150 @@
+"""Operators decide on approvals, and a scope's own people answer Codex's questions."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from connector_codex import responses
+from connector_codex.host.people import People
+from connector_codex.settings import Approvals
+from tests.support.peer import Teammate, gather
+from tests.support.space import USER
+
+
+@dataclass
+class Pending:
+    alice: Teammate
+    operator: Teammate
+    code: str
+    target: Path
+
+    async def reply_to(self, who, text, **fields):
+        return await who.outcome_of(await who.says(text, **fields))
+
+
+@pytest.fixture
+async def team(auth_space, model, folder):
+    async with gather(auth_space, model, folder) as team:
+        yield team
+    assert auth_space.violations == []
+
+
+async def pending(team, model, **options):
+    """Alice's turn, waiting for leave to write outside the workspace."""
+    alice, operator = await team.person(), await team.person("olga")
+    operators, allowed = frozenset({operator.principal}), frozenset({alice.principal})
+    await team.peer(approvals=Approvals.ASK, operators=operators, allow_from=allowed, **options)
+    target = team.folder / "outside"
+    await alice.says("Write it.")
+    command = f"touch {target} # \x1b[2K\u202e"
+    (await model.asked()).runs(
+        command, sandbox_permissions="require_escalated", justification="Pls"
+    )
+    request = await operator.hears(f"touch {target}")
+    assert "\\x1b[2K\\u202e" in request.text
+    return Pending(alice, operator, re.search(r"/approve (\w+)", request.text)[1], target)
+
+
+async def test_an_approval_counts_only_from_an_operator_and_only_once(team, model):
+    p = await pending(team, model)
+    approve = f"/approve {p.code.lower()}"
+    await p.alice.sees(team.peers[0], lambda presence: presence.status == "waiting")
+
+    assert (await p.reply_to(p.alice, approve)).outcome == "refused"
+    from_a_model = {"x-codex": {"type": "message", "origin": "x"}}
+    assert (await p.reply_to(p.operator, approve, extra=from_a_model)).outcome == "refused"
+    assert "waiting for an operator" in await p.alice.has_steered()
+    assert (await p.reply_to(p.operator, approve)).text == "Approved."
+
+    await model.asked()
+    assert p.target.exists()
+    assert (await p.reply_to(p.operator, approve)).outcome == "refused"
+
+
+@pytest.mark.parametrize("how", ["deny", "silence"])
+async def test_a_denial_or_silence_lets_the_turn_go_on_without_it(team, model, how):
+    p = await pending(team, model, decision=0.1 if how == "silence" else 600)
+
+    if how == "deny":
+        await p.reply_to(p.operator, f"/deny {p.code}")
+
+    await model.asked("rejected")
+    assert (await p.reply_to(p.operator, f"/approve {p.code}")).outcome == "refused"
+    assert not p.target.exists()
+
+
+@pytest.mark.parametrize("end", ["cancel", "death"])
+async def test_no_approval_outlives_its_request(team, model, end):
+    p = await pending(team, model)
+
+    if end == "cancel":
+        await p.reply_to(p.alice, "/cancel")
+    else:
+        await team.peers[0].kill_app_server()
+        await model.asked("may be partly done")
+
+    assert (await p.reply_to(p.operator, f"/approve {p.code}")).outcome == "refused"
+    assert not p.target.exists()
+
+
+async def test_an_operator_is_shown_the_diff_of_a_patch(team, model):
+    alice, operator = await team.person(), await team.person("olga")
+    await team.peer(approvals=Approvals.ASK, operators=frozenset({operator.principal}))
+    target = team.folder / "outside"
+    await alice.says("Write it.")
+
+    (await model.asked()).patches(
+        f"*** Begin Patch\n*** Add File: {target}\n+walrus\n*** End Patch"
+    )
+
+    assert "walrus" in (await operator.hears(str(target))).text
+
+
+async def test_an_owner_stands_for_its_people_and_not_its_agents(team):
+    person = await team.person(user_mode=True)
+    agent = await team.agent(user_mode=True)
+    other = await team.person("bob")
+    await other.sees(agent, bool)
+
+    people = People(other.client.roster, frozenset({USER}), frozenset({USER}))
+
+    assert people.operator_principals() == {person.principal}
+    assert people.admits(agent.principal)
+    assert not people.admits(other.principal)
+
+
+def question():
+    options = [{"label": label, "description": label} for label in ("Red", "Blue")]
+    prompt = {"id": "colour", "header": "Colour", "question": "Which colour?", "options": options}
+    return responses.function_call("request_user_input", {"questions": [prompt]})
+
+
+async def test_a_question_goes_to_the_scope_that_asked(team, model):
+    await team.peer()
+    alice, bob = await team.person(), await team.person("bob")
+    ask = await alice.says("Paint it.")
+
+    (await model.asked()).sends(question())
+    assert "[Red] [Blue]" in (await alice.hears("Which colour?")).text
+    await bob.says("Pink.")
+    await model.asked("Pink.")
+    reply = await alice.says("Green.")
+
+    request = await model.asked("Green.")
+    assert "Green." in request.tool_output
+    assert "Pink." not in request.everything
+    request.says("It is green.")
+    assert (await alice.outcome_of(ask)).covers == [ask.id, reply.id]
+
+
+@pytest.mark.parametrize("kind", ["agent", "endpoint"])
+async def test_a_question_that_no_person_answers_does_not_hold_the_turn(team, model, kind):
+    asker = await team.person(kind=kind)
+    await team.peer(decision=600 if kind == "agent" else 0.1)
+    await asker.says("Paint it.")
+
+    (await model.asked()).sends(question())
+
+    await model.asked('"answers":{}')
