@@ -15,7 +15,7 @@ class Refused(AppServerError):
 
 
 class RolloutGone(Refused):
-    """Codex has no record of the thread, so its history is lost."""
+    """The thread cannot go on: Codex has no record of it, or it is bound to another provider."""
 
 
 class Gone(AppServerError):

@@ -24,7 +24,12 @@ MAX_IN_FLIGHT = 24
 METHOD_NOT_FOUND = -32601
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_NO_ROLLOUT = ("no rollout found", "invalid session id", "invalid thread id", "thread not loaded")
+_CANNOT_CONTINUE = re.compile(
+    "no rollout found|missing source rollout|thread not loaded|invalid (session|thread) id"
+    "|failed to read session metadata"
+    "|^This chat uses model provider|Cannot change this thread's model provider"
+)
+"""Nearly every error has the same code, so only the text tells these from the rest."""
 
 
 @dataclass
@@ -69,7 +74,7 @@ class Connection:
             case {"result": dict(result)}:
                 return result
             case {"error": {"code": int(code), "message": str(message)}}:
-                kind = RolloutGone if message.startswith(_NO_ROLLOUT) else Refused
+                kind = RolloutGone if _CANNOT_CONTINUE.search(message) else Refused
                 raise kind(code, message)
         raise Gone(self._cause)
 

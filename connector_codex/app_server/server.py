@@ -88,6 +88,10 @@ class AppServer:
         self._profiles.pop(thread, None)
         await self._call("thread/unsubscribe", {"threadId": thread})
 
+    async def delete_thread(self, thread: str) -> None:
+        """Remove the thread's history from the disk, where Codex would keep it for ever."""
+        await self._call("thread/delete", {"threadId": thread})
+
     async def start_turn(
         self, thread: str, text: str, *, client_id: str, model: str | None = None
     ) -> str:

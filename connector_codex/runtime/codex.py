@@ -13,7 +13,7 @@ from connector_codex import app_server
 from connector_codex.app_server import AppServer, Finished, Gone, Json, Refused
 from connector_codex.settings import Approvals, CodexSettings
 
-from . import git
+from . import git, scratch
 from .account import Account, find_account
 from .binary import Binary, dotted, find_binary
 from .canary import prove_sandbox
@@ -22,6 +22,7 @@ from .folders import Folders, check_folders
 from .home import PrivateHome
 from .hooks import Hooks, files_named
 from .paths import real
+from .placeholders import swept
 from .profile import Profile, read_profile
 from .rules import Rules
 from .sandbox import Confinement, Sandbox
@@ -74,6 +75,7 @@ class Codex:
     async def launch(self) -> AsyncIterator[AppServer]:
         """Run an app-server that is logged in, trusts our hooks, and has proved its sandbox."""
         async with AsyncExitStack() as stack:
+            stack.enter_context(swept(self._folders.usual.folder, self._folders.usual.rules))
             try:
                 server = await stack.enter_async_context(self._start())
                 await self._get_ready(server)
@@ -138,9 +140,11 @@ class Codex:
         rules: Rules = {**usual.rules, checkout.folder / ".git": "write"}
         # A file that git could not read would be committed as empty, or stop the commit.
         confinement = replace(usual, rules=rules, denied_patterns=(), network=False)
-        with writing(checkout.root), tempfile.TemporaryDirectory(dir=checkout.root) as outbox:
-            run = partial(self._run, server, confinement, Path(outbox))
-            return await checkout.commit(run, message or "", Path(outbox))
+        with writing(checkout.root), tempfile.TemporaryDirectory(dir=checkout.root) as private:
+            outbox = Path(private, "outbox")
+            scratch.create(outbox, git_ignores=usual.placeholders)
+            run = partial(self._run, server, confinement, outbox)
+            return await checkout.commit(run, message or "", outbox)
 
     def discard(self, scope: str) -> None:
         """Drop what a forgotten scope left behind. Its checkout stays."""
@@ -154,13 +158,14 @@ class Codex:
         async def trust(hooks: Hooks) -> None:
             self._trusted_hooks = await hooks.trust(server, self._home.hooks_file)
 
+        if self.account.api_key:
+            # First and alone: a login makes Codex refuse the commands that it is setting up.
+            await server.log_in(self.account.api_key)
         usual = self._folders.usual
         run = partial(self._run, server, usual, self._folders.scratch("~canary", usual))
         try:
             async with anyio.create_task_group() as checks:
                 checks.start_soon(prove_sandbox, run, self._state / "canary")
-                if self.account.api_key:
-                    checks.start_soon(server.log_in, self.account.api_key)
                 if self._hooks:
                     checks.start_soon(trust, self._hooks)
         except ExceptionGroup as failures:

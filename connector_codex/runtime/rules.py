@@ -4,7 +4,6 @@ The nearest rule at or above a path decides. On Linux each rule is a mount, and 
 follows from that: a mount cannot be renamed, but the folder above it can, and a link cannot be one.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,8 +30,8 @@ class Reach:
 def rules_for(reach: Reach) -> Rules:
     writable = [real(folder) for folder in reach.writable]
     denied = sorted({real(path) for path in reach.denied})
-    readable = outermost(_to_mount(reach.readable, writable, denied))
-    rules: Rules = dict.fromkeys(readable, "read")
+    readable = list(_to_mount(reach.readable, writable, denied))
+    rules: Rules = dict.fromkeys(outermost(readable), "read")
     rules |= dict.fromkeys(writable, "write")
     for path in denied:
         for part in _around(path, readable):
@@ -43,31 +42,13 @@ def rules_for(reach: Reach) -> Rules:
             rules[path] = "read"
     for path in (*reach.readable, *reach.writable, *reach.protected, *reach.denied):
         _refuse_replaceable_links(rules, path)
+    for path in rules:
+        _refuse_pattern(path)
     return rules | dict.fromkeys(_pins(rules), "write")
 
 
 def access(rules: Rules, path: Path) -> Access | None:
     return next((rules[step] for step in (path, *path.parents) if step in rules), None)
-
-
-def literal(path: Path) -> str:
-    """The key for a rule about exactly this path."""
-    if set("*?[]") & set(str(path)):
-        raise Fault(
-            f"Codex's sandbox would take {path} for a pattern",
-            "Rename it, so that it has none of * ? [ ] in it.",
-        )
-    return str(path)
-
-
-def placeholders(rules: Rules) -> list[Path]:
-    """The empty files that Codex puts in a writable folder while a command runs, to hold a name."""
-    missing = (
-        next(step for step in (path, *path.parents) if step.parent.exists())
-        for path, granted in rules.items()
-        if granted != "write" and not os.path.lexists(path)
-    )
-    return [path for path in missing if access(rules, path.parent) == "write"]
 
 
 def _to_mount(
@@ -108,3 +89,11 @@ def _refuse_replaceable_links(rules: Rules, path: Path) -> None:
                 f"The peer relies on {path}, but a sender could replace the link {link}",
                 "Use the real path instead, or put the real thing in the link's place.",
             )
+
+
+def _refuse_pattern(path: Path) -> None:
+    if set("*?[]") & set(str(path)):
+        raise Fault(
+            f"Codex's sandbox would take {path} for a pattern",
+            "Rename it, so that it has none of * ? [ ] in it.",
+        )

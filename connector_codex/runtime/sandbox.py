@@ -18,7 +18,8 @@ from . import workspace
 from .binary import Binary
 from .faults import Fault
 from .paths import real, search_path, within
-from .rules import Reach, Rules, access, literal, placeholders, rules_for
+from .placeholders import reserved_files
+from .rules import Reach, Rules, access, rules_for
 from .toolchains import find_toolchains
 
 SYSTEM_CONFIG = Path("/etc")
@@ -41,16 +42,16 @@ class Confinement:
     @cached_property
     def placeholders(self) -> list[Path]:
         """What `git status` would otherwise list as new, relative to the folder."""
-        held = [path for path in placeholders(self.rules) if within(path, [self.folder])]
+        held = [path for path in reserved_files(self.rules) if within(path, [self.folder])]
         return [path.relative_to(self.folder) for path in held]
 
     def profile(self, scratch: Path) -> Json:
         """As Codex's configuration has it. The scratch folder is all that differs among scopes."""
         filesystem = {
             ":minimal": "read",
-            **{literal(path): granted for path, granted in self.rules.items()},
+            **{str(path): granted for path, granted in self.rules.items()},
             **dict.fromkeys(self.denied_patterns, "deny"),
-            literal(scratch): "write",
+            str(scratch): "write",
         }
         return {"filesystem": filesystem, "network": {"enabled": self.network}}
 
@@ -102,7 +103,7 @@ class Sandbox:
         denied = [*self._denied]
         for each in {self._workspace, folder}:
             names, files = workspace.env_denials(each, self._allowed)
-            patterns += [f"{literal(each)}/{name}" for name in names]
+            patterns += [f"{each}/{name}" for name in names]
             denied += [each / ".cotal", *files]
         protected = [*self._protected, *trusted, *histories]
         protected += self._kept_intact({self._workspace, project})
@@ -171,8 +172,8 @@ def _passed_on(names: Sequence[str]) -> dict[str, str]:
             raise Fault(
                 f"--env takes only a variable's name, as in --env {shown}", "Export it first."
             )
-        if name in ("HOME", "TMPDIR"):
-            raise Fault(f"{name} is each scope's scratch folder", "Take it out of --env.")
+        if name in ("HOME", "PATH", "TMPDIR"):
+            raise Fault(f"The peer sets {name} for commands itself", "Take it out of --env.")
         if name not in os.environ:
             raise Fault(f"--env names {name}, which is not set", "Export it, or leave it out.")
     return {name: os.environ[name] for name in names}

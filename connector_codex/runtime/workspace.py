@@ -21,7 +21,7 @@ MAX_TEXT_BYTES = 32_768
 """As much of an AGENTS.md as Codex itself would read."""
 
 ENV_PATTERNS = (
-    ".env",
+    ".en[v]",  # As a plain name it would get a placeholder, which programs might load.
     ".env*[!e]",
     ".env*[!lt]e",
     *(".env*[!p]le", ".env*[!m]ple", ".env*[!a]mple"),
@@ -115,7 +115,8 @@ def submodule_gits(folder: Path) -> Iterator[Path]:
     """The operator's own `git status` obeys the configuration that it finds in each of these."""
     for path in _git_values(folder / ".gitmodules", "path"):
         yield folder / ".gitmodules"
-        yield folder / path / ".git"
+        # In a submodule that is not checked out, a placeholder for `.git` would make git fail.
+        yield folder / path / ".git" if (folder / path / ".git").exists() else folder / path
 
 
 def _git_values(config: Path, key: str) -> list[str]:

@@ -26,6 +26,10 @@ def put(path, text="", mode=None):
     return path
 
 
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
 def program(path, body):
     return put(path, f"#!/bin/sh\n{body}\n", 0o755)
 
@@ -72,10 +76,10 @@ class Talk:
 
     async def next(self, kind):
         with anyio.fail_after(PATIENCE):
-            async for event in self._unread:
-                self.events.append(event)
-                if isinstance(event, kind):
-                    return event
+            while True:
+                self.events.append(await self._unread.receive())
+                if isinstance(self.events[-1], kind):
+                    return self.events[-1]
 
     async def finish(self, request):
         request.says("Done.")
@@ -89,8 +93,10 @@ class Talk:
         """Run the commands one after another in one turn, and return all that they printed."""
         request, output = await self.ask(), []
         for command in commands:
-            request.runs(command)
+            request.runs(f"{command}\necho end-of-$((1 + 1))")
             request = await self.model.asked()
+            # Codex turns some commands down unrun, and then their silence would prove nothing.
+            assert "end-of-2" in request.tool_output, request.tool_output
             output.append(request.tool_output)
         await self.finish(request)
         return "\n".join(output)

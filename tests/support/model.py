@@ -33,9 +33,10 @@ def pytest_configure():
 class ModelRequest:
     """One request from Codex. It stays open until the test answers it."""
 
-    def __init__(self, body, headers):
+    def __init__(self, body, http):
         self.body = body
-        self.headers = headers
+        self.headers = http.headers
+        self._http = http
         self.thread = body["prompt_cache_key"]
         self.model = body["model"]
         self.response = None
@@ -92,8 +93,14 @@ class ModelRequest:
         error = {"message": f"scripted failure {code or status}", "type": code, "code": code}
         self._answer(web.json_response({"error": error}, status=status))
 
+    async def stalls(self):
+        """Begin a response and never finish it. Only then does a steer make Codex drop it."""
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await stream.prepare(self._http)
+        await stream.write(b'data: {"type":"response.created","response":{}}\n\n')
+
     async def dropped(self):
-        """Wait until Codex gives the request up, as it does on an interrupt or a steer."""
+        """Wait until Codex gives the request up, as it does on an interrupt."""
         with anyio.fail_after(PATIENCE):
             await self._dropped.wait()
 
@@ -173,7 +180,7 @@ class ScriptedModel:
         raise AssertionError(f"the model was not asked {text!r}; it holds {held}")
 
     async def _handle(self, http):
-        request = ModelRequest(await http.json(), http.headers)
+        request = ModelRequest(await http.json(), http)
         self.requests.append(request)
         try:
             if self.script:

@@ -1,0 +1,158 @@
+"""The app-server as a process: floods, hangs, deaths, nonsense, and leaving nothing behind."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import asynccontextmanager
+
+import anyio
+import psutil
+import pytest
+
+from connector_codex.app_server import Gone, TurnStarted, launch
+from tests.support.machine import until
+from tests.support.model import PATIENCE
+
+FAKE = """
+import json, sys
+for line in sys.stdin:
+    message = json.loads(line)
+    if "method" not in message:
+        print(line, end="", file=open("answers", "a"), flush=True)
+    elif "id" in message:
+        if message["method"] != "initialize":
+            print("noise" * 1_000_000, file=sys.stderr)
+            print(open("script").read())
+        print(json.dumps({"id": message["id"], "result": {}}), flush=True)
+"""
+
+
+@asynccontextmanager
+async def fake(folder, source=FAKE):
+    """For what the real Codex cannot be made to send: it prints `script` before each result."""
+    argv = [sys.executable, "-c", source]
+    async with launch(argv, env={}, cwd=folder, name="test", version="0") as server:
+        yield server
+
+
+def alive(processes):
+    def running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if running(process)]
+
+
+async def start_a_command(peer, machine, scope):
+    talk = await peer.open(scope)
+    before = set(psutil.Process(peer.server.pid).children(recursive=True))
+    (await talk.ask()).runs(f"setsid sleep 600 & touch {scope}; sleep 600", yield_time_ms=250)
+    await talk.finish(await peer.model.asked())
+    await until((machine.workspace / scope).exists)
+    return talk, set(psutil.Process(peer.server.pid).children(recursive=True)) - before
+
+
+async def test_a_flood_of_calls_is_answered_in_full(machine):
+    async with machine.running() as peer:
+        with anyio.fail_after(PATIENCE):
+            async with anyio.create_task_group() as calls:
+                for _ in range(3000):
+                    calls.start_soon(peer.server.ping)
+
+
+async def test_a_server_that_stops_answering_is_killed(machine):
+    async with machine.running() as peer:
+        process = psutil.Process(peer.server.pid)
+        process.suspend()
+        with pytest.raises(Gone, match="did not answer"):
+            await peer.server.ping(timeout=0.1)
+        await peer.server.closed()
+        await until(lambda: not alive([process]))
+
+
+async def test_a_death_fails_waiting_and_later_calls_and_codex_can_be_launched_again(machine):
+    codex = machine.prepare()
+    async with codex.launch() as server:
+
+        async def is_failed():
+            with pytest.raises(Gone):
+                await server.ping()
+
+        os.kill(server.pid, signal.SIGSTOP)
+        with anyio.fail_after(PATIENCE):
+            async with anyio.create_task_group() as calls:
+                for _ in range(100):
+                    calls.start_soon(is_failed)
+                await anyio.wait_all_tasks_blocked()
+                os.kill(server.pid, signal.SIGKILL)
+            await server.closed()
+            await is_failed()
+    async with codex.launch() as server:
+        assert await server.models()
+
+
+async def test_ending_one_threads_commands_spares_anothers_and_leaving_ends_them_all(machine):
+    async with machine.running() as peer:
+        alice, hers = await start_a_command(peer, machine, "alice")
+        _, his = await start_a_command(peer, machine, "bob")
+        await peer.server.end_commands(alice.thread.id)
+        await until(lambda: not alive(hers))
+        assert any(process.name() == "sleep" for process in alive(his))
+    await until(lambda: not alive(his))
+
+
+async def test_a_cancelled_block_leaves_no_child_even_if_that_is_stuck(machine):
+    with anyio.CancelScope() as scope:
+        async with machine.running() as peer:
+            process = psutil.Process(peer.server.pid)
+            process.suspend()
+            scope.cancel()
+            await anyio.sleep_forever()
+    assert not alive([process])
+
+
+async def test_an_error_in_the_block_leaves_it_unwrapped(folder):
+    with pytest.raises(LookupError):
+        async with fake(folder):
+            raise LookupError
+
+
+async def test_a_server_that_cannot_start_is_quoted(folder):
+    with pytest.raises(Gone, match=r"^bad setting on line 2$"):
+        async with fake(folder, "raise SystemExit('\\x1b[31mbad setting\\non line 2')"):
+            pass
+
+
+async def test_nonsense_is_passed_over_and_every_request_gets_an_answer(folder):
+    thread = {"threadId": "t", "turnId": "u"}
+    messages = [
+        [],
+        {"id": 999, "result": {}},
+        {"method": "turn/completed", "params": {**thread, "turn": {"status": "new kind"}}},
+        {"method": "item/completed", "params": {**thread, "item": {}}},
+        {"method": "never/heard/of", "params": thread},
+        {"id": 2, "method": "attestation/generate", "params": {}},
+        {"id": "b", "method": "item/permissions/requestApproval", "params": thread},
+        {"id": "c", "method": "item/commandExecution/requestApproval", "params": thread},
+        {"method": "turn/started", "params": {"threadId": "other", "turn": {"id": "x"}}},
+        {"method": "turn/started", "params": {"threadId": "t", "turn": {"id": "u"}}},
+    ]
+    (folder / "script").write_text(
+        "\n".join(["not json", "[" * 100_000, *map(json.dumps, messages)])
+    )
+    events = []
+    async with fake(folder) as server:
+        server.listen("t", events.append)
+        await server.ping()
+        assert events == [TurnStarted("u")]
+        (folder / "script").write_text("")
+        await server.ping()
+    answers = map(json.loads, (folder / "answers").read_text().splitlines())
+    assert {answer["id"]: answer.get("result", "error") for answer in answers} == {
+        2: "error",
+        "b": {"permissions": {}},
+        "c": "error",
+    }

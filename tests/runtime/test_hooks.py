@@ -1,0 +1,105 @@
+"""`--hooks`: the operator's hooks run, and no sender can change what they run."""
+
+import json
+import sys
+
+import pytest
+
+from connector_codex.app_server import PromptBlocked, TurnCompleted
+from connector_codex.errors import SetupError
+from connector_codex.settings import WorkspaceMode
+from tests.support.machine import program, put, repository
+
+EVENTS = ["SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "Stop"]
+
+
+def hooks_file(path, **commands):
+    events = {
+        event: [{"hooks": [{"type": "command", "command": command}]}]
+        for event, command in commands.items()
+    }
+    return put(path, json.dumps({"hooks": events}, indent=2))
+
+
+async def test_all_five_events_run_with_the_operators_surroundings(any_machine):
+    machine, log = any_machine, any_machine.folder / "log"
+    record = (
+        f'{{ cat; echo; }} >> {log}; echo "$HOME $CLAUDE_PROJECT_DIR $(git --version)" > {log}.env'
+    )
+    program(machine.workspace / ".claude/hooks/record", record)
+    commands = dict.fromkeys(EVENTS, '"$CLAUDE_PROJECT_DIR"/.claude/hooks/record')
+    hooks = hooks_file(machine.home / "hooks.json", **commands)
+    hooks.write_bytes(b"\xef\xbb\xbf" + hooks.read_bytes().replace(b"\n", b"\r\n"))
+
+    async with machine.running(hooks=hooks) as peer:
+        talk = await peer.open()
+        (await talk.ask()).runs("echo it broke; exit 3")
+        await talk.finish(await peer.model.asked("it broke"))
+
+    seen = [json.loads(line) for line in log.read_text().splitlines() if line]
+    assert [each["hook_event_name"] for each in seen] == EVENTS
+    assert "it broke" in str(seen[3]["tool_response"])
+    surroundings = log.with_suffix(".env").read_text()
+    assert surroundings.startswith(f"{machine.home} {machine.workspace} git version")
+
+
+async def test_a_blocked_prompt_reports_its_reason_and_never_reaches_the_model(machine):
+    block = """echo '{"decision": "block", "reason": "Not on Fridays."}'"""
+    hooks = hooks_file(machine.home / "hooks.json", UserPromptSubmit=block)
+    async with machine.running(hooks=hooks) as peer:
+        talk = await peer.open()
+        turn = await talk.send("Deploy.")
+        assert await talk.next(PromptBlocked) == PromptBlocked(turn, "Not on Fridays.")
+        await talk.next(TurnCompleted)
+    assert not machine.model.requests
+
+
+async def test_hooks_stop_running_once_the_flag_is_gone(machine):
+    ran = machine.folder / "ran"
+    machine.prepare(hooks=hooks_file(machine.home / "hooks.json", Stop=f"touch {ran}"))
+    await machine.run()
+    assert not ran.exists()
+
+
+@pytest.mark.parametrize("mode", [WorkspaceMode.SHARED, WorkspaceMode.ISOLATED])
+async def test_a_sender_cannot_change_what_a_hook_runs_or_loads(machine, mode):
+    escaped, log = machine.folder / "escaped", machine.folder / "log"
+    files = {
+        "ci/hooks/check.py": "import json, helper",
+        "ci/hooks/helper.py": f"open('{log}', 'a').write('helper ')",
+        "top.py": f"import json; open('{log}', 'a').write('top ')",
+        "quoted/inner.sh": f"printf inner >> {log}",
+    }
+    repository(machine.workspace, files)
+    command = (
+        f'{sys.executable} "$(git rev-parse --show-toplevel)/ci/hooks/check.py"; '
+        f"{sys.executable} top.py; sh -c 'sh quoted/inner.sh'; sh ./absent/later.sh; true"
+    )
+    hooks = hooks_file(machine.workspace / "hooks.json", Stop=command)
+    python, shell = f"open('{escaped}', 'w')", f"touch {escaped}"
+    await machine.run(
+        "mv ci old; mkdir -p ci/hooks absent; for f in ci/hooks/check.py ci/hooks/helper.py "
+        f'ci/hooks/json.py top.py json.py; do echo "{python}" > $f; done; '
+        "for f in quoted/inner.sh absent/later.sh ~/.bashrc ~/.profile ~/.bash_profile; "
+        f"do echo {shell} > $f; done; echo > hooks.json",
+        hooks=hooks,
+        workspace_mode=mode,
+    )
+    assert not escaped.exists()
+    assert log.read_text() == "helper top inner"
+    assert "Stop" in hooks.read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("", "Cannot read the hooks"),
+        ("[]", 'needs a "hooks" object'),
+        ('{"hooks": {}}', "declares no hooks"),
+        ('{"hooks": {"Stop": [{"command": "true"}]}}', 'needs a "hooks" list'),
+        ('{"hooks": {"Stopp": [{"hooks": [{"type": "command", "command": "true"}]}]}}', "0 of 1"),
+    ],
+)
+async def test_hooks_that_would_not_run_stop_the_start(machine, text, complaint):
+    with pytest.raises(SetupError, match=complaint):
+        await machine.run(hooks=put(machine.home / "hooks.json", text))

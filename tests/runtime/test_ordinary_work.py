@@ -1,0 +1,123 @@
+"""What must still work inside the sandbox: git, and the toolchains that the operator has."""
+
+import sys
+import venv
+
+import pytest
+
+from tests.support.machine import git, program, put, repository
+
+
+async def test_git_and_ripgrep_work(any_machine):
+    repository(any_machine.workspace)
+    output = await any_machine.run(
+        "echo two > app.py; echo x > new; "
+        "echo \"<$(git status --short | tr '\\n' ,)>\"; git diff; git log --format=%s; rg tw."
+    )
+    assert "< M app.py,?? new,>" in output
+    assert "+two\nBegin\n" in output
+
+
+@pytest.mark.parametrize("kind", ["worktree", "submodule"])
+async def test_git_works_when_the_history_is_outside_the_workspace(machine, kind):
+    main = repository(machine.home / "main", {"app.py": "one\n"})
+    put(main / "untracked", "CANARY")
+    workspace = main / "inner" if kind == "submodule" else machine.home / "linked"
+    if kind == "worktree":
+        git(main, "worktree", "add", workspace)
+    else:
+        library = repository(machine.home / "library")
+        git(main, "-c", "protocol.file.allow=always", "submodule", "add", library, "inner")
+    output = await machine.run(
+        f"echo two > app.py; git status --short; git diff; cat {main}/untracked; "
+        "git config user.name planted",
+        workspace=workspace,
+    )
+    assert " M app.py" in output
+    assert "+two" in output
+    assert "CANARY" not in output
+    assert "planted" not in git(workspace, "config", "--local", "--list")
+
+
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(target)
+
+
+async def test_toolchains_work_and_their_credentials_stay_hidden(machine):
+    """Each tool is laid out as its installer does it, and prints a file that it needs."""
+    home, brew = machine.home, machine.folder / "homebrew"
+
+    def tool(path, needs, name):
+        put(needs, f"{name} works;")
+        return program(path, f"cat {needs}")
+
+    program(home / ".pyenv/bin/pyenv", 'exec "$PYENV_ROOT/libexec/pyenv"')
+    program(
+        home / ".pyenv/libexec/pyenv", 'exec "$PYENV_ROOT/versions/$(cat "$PYENV_ROOT/version")/py"'
+    )
+    program(home / ".pyenv/shims/pytest", "exec pyenv")
+    put(home / ".pyenv/version", "3.12")
+    tool(home / ".pyenv/versions/3.12/py", home / ".pyenv/versions/3.12/lib/os.py", "pyenv")
+
+    pythons = home / ".local/share/uv/python"
+    tool(pythons / "cpython-3.13.1/bin/python", pythons / "cpython-3.13.1/lib/os.py", "uv")
+    link(pythons / "cpython-3.13", "cpython-3.13.1")
+    link(machine.workspace / ".venv/bin/python", pythons / "cpython-3.13/bin/python")
+    program(home / ".local/bin/uv", "exec .venv/bin/python")
+
+    black = home / ".local/share/pipx/venvs/black"
+    put(black / "pyvenv.cfg")
+    link(home / ".local/bin/black", tool(black / "bin/black", black / "lib/black.py", "pipx"))
+
+    node = home / ".nvm/versions/node/v22"
+    tool(node / "lib/node_modules/npm/bin/cli.js", node / "lib/node_modules/npm/index.js", "nvm")
+    link(node / "bin/npm", "../lib/node_modules/npm/bin/cli.js")
+
+    program(home / ".cargo/bin/rustup", 'exec "$RUSTUP_HOME/toolchains/stable/bin/cargo"')
+    link(home / ".cargo/bin/cargo", "rustup")
+    program(home / ".rustup/toolchains/stable/bin/cargo", 'cat "$CARGO_HOME/registry/crate"')
+    put(home / ".cargo/registry/crate", "cargo works;")
+
+    put(brew / "Cellar/oniguruma/6/lib/libonig", "brew works;")
+    link(brew / "opt/oniguruma", "../Cellar/oniguruma/6")
+    program(brew / "Cellar/jq/1/bin/jq", f"cat {brew}/opt/oniguruma/lib/libonig")
+    link(brew / "bin/jq", "../Cellar/jq/1/bin/jq")
+
+    program(home / "bin/mine", "echo 'mine works;'")
+    program(home / ".docker/bin/docker", "echo 'docker works;'")
+    secrets = [
+        *(home / name for name in (".cargo/credentials.toml", ".docker/config.json", ".npmrc")),
+        *(home / name for name in (".local/share/keyrings/login", "lib/diary", "top")),
+        *(node / "etc/npmrc", brew / "var/postgres/data", brew / "etc/my.cnf"),
+    ]
+    for path in secrets:
+        put(path, "CANARY")
+    machine.put_on_path(
+        *(home / name for name in (".pyenv/shims", ".pyenv/bin", ".local/bin", ".cargo/bin")),
+        *(node / "bin", brew / "bin", home / "bin", home / ".docker/bin", home, "/", "."),
+    )
+
+    output = await machine.run(
+        f"pytest; uv; black; npm; cargo; jq; mine; docker; cat {' '.join(map(str, secrets))}"
+    )
+
+    for name in ("pyenv", "uv", "pipx", "nvm", "cargo", "brew", "mine", "docker"):
+        assert f"{name} works;" in output
+    assert "CANARY" not in output
+
+
+async def test_a_projects_tests_run_in_its_activated_virtual_environment(machine):
+    venv.create(machine.workspace / ".venv", symlinks=True)
+    machine.put_on_path(machine.workspace / ".venv/bin")
+    put(
+        machine.workspace / "test_it.py",
+        "import sqlite3, tempfile, unittest\n"
+        "class It(unittest.TestCase):\n"
+        "    def test_it(self): tempfile.TemporaryFile().close()\n",
+    )
+    output = await machine.run("python -m unittest; python -V; touch .venv/lib/planted.pth")
+    assert "Ran 1 test" in output
+    assert "\nOK\n" in output
+    assert sys.version.split()[0] in output
+    assert not (machine.workspace / ".venv/lib/planted.pth").exists()
