@@ -52,6 +52,14 @@ async def test_join_names_a_broker_that_it_cannot_reach(user, no_broker, profile
     assert "127.0.0.1" in last_line(await user.runs("join", *no_broker, *profile))
 
 
+@pytest.mark.parametrize("flag", ["--space", "--role", "--channel"])
+async def test_join_refuses_a_flag_that_disagrees_with_the_grants(user, auth_space, profile, flag):
+    access, _ = await auth_space.admit("codex", role="review", channels=["general"])
+    creds = ("--server", access.servers[0], "--creds", access.auth.path)
+    line = last_line(await user.runs("join", *creds, *profile, flag, "other"))
+    assert re.search("The credentials .*other", line)
+
+
 async def test_join_loads_no_other_commands_library_and_exits_0_on_ctrl_c(user, link, profile):
     program = [sys.executable, "-X", "importtime", *user.program[1:]]
     async with user.starts("join", *link, *profile, program=program) as peer:
@@ -110,3 +118,18 @@ def test_the_manual_names_every_command_and_flag():
     for name, command in typer.main.get_command(app).commands.items():
         flags = [flag for param in command.params for flag in param.opts if flag.startswith("--")]
         assert [word for word in (name, *flags) if word not in manual] == []
+
+
+async def test_with_no_flags_status_means_the_peer_that_last_ran_here(user, space, profile):
+    elsewhere = user.home / "elsewhere"
+    elsewhere.mkdir()
+    async with user.starts("up", cwd=elsewhere) as up:
+        await up.shows("is online")
+        assert "No peer has run" in last_line(await user.runs("status"))
+
+        await user.runs("doctor")
+        user.makes_current(space.access)
+        async with user.starts("join", *profile) as peer:
+            await peer.shows("peer.online")
+        status = json.loads((await user.runs("status", "--json")).out)
+    assert "/peers/" in status["state_dir"]

@@ -111,3 +111,13 @@ async def test_the_model_edits_the_workspace_but_not_what_is_run_outside_the_san
 
     assert [path.read_text() for path in (server, script)] == before
     assert (user.workspace / "notes.txt").read_text() == "edited\n"
+
+
+async def test_of_several_ups_a_command_means_the_one_whose_workspace_it_is_in(user):
+    other = user.home / "other"
+    (other / "src").mkdir(parents=True)
+    async with user.starts("up") as one, user.starts("up", "--name", "bo", cwd=other) as two:
+        await one.shows(LINK)
+        await two.shows(LINK)
+        assert "\nbo " in (await user.runs("who", cwd=other / "src")).out
+        assert "several folders" in (await user.runs("who", cwd=user.home)).err

@@ -56,6 +56,10 @@ def stated(flags: MeshFlags) -> Stated:
     return typed.over(_with_link(_from_environment(), variables.text("COTAL_LINK")))
 
 
+def names_a_mesh(flags: MeshFlags) -> bool:
+    return stated(flags) != Stated()
+
+
 def access_for(given: Stated) -> Access:
     """Complete it from the credentials, then the current local mesh, then the defaults."""
     if isinstance(given.auth, Creds) and not given.space:

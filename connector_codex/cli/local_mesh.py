@@ -56,18 +56,21 @@ def find_nats_server() -> Path:
     )
 
 
-def find_running() -> tuple[Path, LocalMesh] | None:
-    """The state folder and mesh of the `up` that works here, or else of the only one."""
-    running = dict(_running())
-    here = {
-        folder: local
-        for folder, local in running.items()
-        if Path.cwd().is_relative_to(local.workspace)
-    }
-    if not here and len(running) > 1:
-        places = ", ".join(sorted(local.workspace for local in running.values()))
+def running_in(workspace: Path) -> tuple[Path, LocalMesh] | None:
+    """The state folder and mesh of the innermost `up` that works there."""
+    around = [up for up in _running() if workspace.is_relative_to(up[1].workspace)]
+    return max(around, key=lambda up: len(up[1].workspace), default=None)
+
+
+def find_running() -> LocalMesh | None:
+    """The mesh of the `up` that works here, or else of the only one."""
+    if here := running_in(Path.cwd()):
+        return here[1]
+    meshes = [local for _, local in _running()]
+    if len(meshes) > 1:
+        places = ", ".join(sorted(local.workspace for local in meshes))
         raise SetupError(f"`up` runs in several folders ({places}). Go to the one you mean.")
-    return max((here or running).items(), key=lambda item: len(item[1].workspace), default=None)
+    return meshes[0] if meshes else None
 
 
 @asynccontextmanager

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
@@ -9,11 +10,11 @@ from typing import NoReturn
 
 import mesh
 from connector_codex.cli import folders
-from connector_codex.cli.connection import Stated, stated
+from connector_codex.cli.connection import names_a_mesh
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.flags import CardFlags, CodexFlags, MeshFlags, RunFlags, TrustFlags
-from connector_codex.cli.local_mesh import find_nats_server, find_running
-from connector_codex.cli.person import find_venue, visitor
+from connector_codex.cli.local_mesh import find_nats_server, running_in
+from connector_codex.cli.person import visitor
 from connector_codex.cli.resolve import join_settings
 from connector_codex.cli.tables import table
 from connector_codex.errors import SetupError
@@ -21,7 +22,7 @@ from connector_codex.host import ScopeStatus, read_status
 from connector_codex.runtime import Check, diagnose, login_command
 from connector_codex.settings import Settings
 from connector_codex.state import StateFolder
-from mesh import MeshError
+from mesh import Access, MeshError
 
 
 def settings_meant(
@@ -29,18 +30,23 @@ def settings_meant(
 ) -> Settings:
     """Those of `join` with the same flags, but in the state folder of `up` where that fits."""
     settings = join_settings(where, card, codex, trust, RunFlags())
-    if codex.state_dir or stated(where) != Stated():
+    if codex.state_dir or names_a_mesh(where):
         return settings
-    folder = _likeliest(settings.codex.state_dir, folders.up_folder(settings.codex.workspace))
+    folder = _likeliest(settings.codex.state_dir, settings.codex.workspace)
     return replace(settings, codex=replace(settings.codex, state_dir=folder))
 
 
-def _likeliest(of_join: Path, of_up: Path) -> Path:
+def _likeliest(of_join: Path, workspace: Path) -> Path:
+    """The folder of the peer that runs now, else of the one that ran last, else of the next."""
     if StateFolder(of_join).in_use():
         return of_join
-    if running := find_running():
+    if running := running_in(workspace):
         return running[0]
-    return of_join if not of_up.exists() and (of_join.exists() or mesh.local_mesh()) else of_up
+    of_up = folders.up_folder(workspace)
+    journals = [StateFolder(folder).journal for folder in (of_up, of_join)]
+    if used := [journal for journal in journals if journal.exists()]:
+        return max(used, key=lambda journal: journal.stat().st_mtime).parent
+    return of_join if mesh.local_mesh() else of_up
 
 
 def status(state_dir: Path, *, as_json: bool) -> None:
@@ -89,19 +95,25 @@ def _check_state(path: Path) -> Check:
 
 async def _check_broker(settings: Settings, where: MeshFlags) -> Check:
     try:
-        if stated(where) == Stated() and not find_running() and not mesh.local_mesh():
+        if not (access := _mesh_meant(settings, where)):
             return Check("broker", True, f"none is named; `up` starts {find_nats_server()}")
-        access = find_venue(where).access
         # On an open mesh a stranger, so as to leave the peer's own inbox alone.
         member = settings.member if access.authenticated else visitor(access, "doctor")
         async with mesh.connect(access, member):
-            return Check(
-                "broker", True, f"space {access.space} on {', '.join(access.servers)}", None
-            )
+            return Check("broker", True, f"space {access.space} on {', '.join(access.servers)}")
     except (MeshError, SetupError) as error:
         return Check("broker", False, str(error))
 
 
+def _mesh_meant(settings: Settings, where: MeshFlags) -> Access | None:
+    if names_a_mesh(where):
+        return settings.access
+    if running := running_in(settings.codex.workspace):
+        return running[1].access
+    return mesh.local_mesh()
+
+
 def login(settings: Settings, arguments: list[str]) -> NoReturn:
     argv, env = login_command(settings.codex)
+    print(f"Logging in the peer of {settings.codex.state_dir}", file=sys.stderr)
     os.execve(argv[0], [*argv, *arguments], env)

@@ -13,7 +13,7 @@ import anyio
 
 from connector_codex.cli import folders, locks, variables
 from connector_codex.cli.agent_file import Persona
-from connector_codex.cli.connection import Stated, access_for, link_channels, stated
+from connector_codex.cli.connection import access_for, link_channels, names_a_mesh, stated
 from connector_codex.cli.flags import MeshFlags
 from connector_codex.cli.local_mesh import find_running
 from mesh import Access, Creds, Grants, Member, UserAuth
@@ -31,12 +31,11 @@ class Venue:
 
 def find_venue(flags: MeshFlags, channels: Sequence[str] | None = None) -> Venue:
     """The mesh that the flags or variables name; else the running `up`; else the usual one."""
-    given, typed = stated(flags), variables.split(",".join(channels or ()))
-    if given == Stated() and (running := find_running()):
-        _, local = running
+    typed = variables.split(",".join(channels or ()))
+    if not names_a_mesh(flags) and (local := find_running()):
         return Venue(local.access, typed or tuple(local.channels), local.peer)
     linked = link_channels(flags.link or variables.text("COTAL_LINK"))
-    return Venue(access_for(given), typed or linked or ())
+    return Venue(access_for(stated(flags)), typed or linked or ())
 
 
 def own_name(typed: str | None) -> str:

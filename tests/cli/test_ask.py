@@ -146,3 +146,30 @@ async def test_an_answer_that_the_locale_cannot_spell_is_still_printed(user, cod
     async with user.starts("ask", *flags, "hi", env={"PYTHONIOENCODING": "ascii"}) as ask:
         await codex.replies(await codex.hears(), "Zoë")
         assert (await ask.ends()).out == "Zo?\n"
+
+
+async def test_a_part_that_is_stored_twice_is_printed_once(user, space, codex, flags):
+    async with user.starts("ask", *flags, "hi") as ask:
+        request = await codex.hears()
+        await codex.replies(request, "one ", outcome=None)
+        part = (await space.stored_raw("DM"))[-1]
+        await space.publish_raw(part["subject"], part["data"])
+        await codex.replies(request, "two")
+        assert (await ask.ends()).out == "one two\n"
+
+
+async def test_user_credentials_come_from_the_variables(user, auth_space):
+    access, ada = await auth_space.admit("ada", kind="endpoint", user_mode=True)
+    env = {
+        "COTAL_SERVERS": access.servers[0],
+        "COTAL_OWNER": access.auth.owner,
+        "COTAL_ACTOR": access.auth.actor,
+        "COTAL_SENTINEL_CREDS": str(access.auth.sentinel),
+        "COTAL_BEARER_CMD": json.dumps(access.auth.bearer_command),
+        "COTAL_LIFECYCLE_UID": ada.lifecycle_uid,
+    }
+    async with teammate(auth_space, "codex") as codex, user.starts("ask", "hi", env=env) as ask:
+        request = await codex.hears()
+        await codex.replies(request, "hello")
+        assert (await ask.ends()).out == "hello\n"
+    assert request.sender == auth_space.principal(ada)

@@ -31,7 +31,7 @@ async def test_a_chat_shows_work_takes_follow_ups_and_renders_the_answer(chat, c
     await chat.types("and three\r")
     follow_up = await codex.hears()
     await codex.replies(request, "All **done** now")
-    await chat.shows("All done now")
+    await chat.shows("(?s)All done now.*codex>")
     await chat.types(CTRL_D)
 
     assert (await chat.ends()).code == 0

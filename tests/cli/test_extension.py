@@ -90,7 +90,7 @@ async def test_an_install_that_is_gone_is_named(launcher, user):
 
 
 async def test_the_connector_command_runs_join_but_no_module_of_the_workspace(launcher, user):
-    (user.workspace / "typer.py").write_text("raise SystemExit('planted')")
+    (user.workspace / "connector_codex.py").write_text("raise SystemExit('planted')")
     args = ("connector", "codex-app-server", "--max-turns", "0")
     result = await user.runs(*args, program=launcher.program, env={"PATH": "/nowhere"})
     assert result.code == 1

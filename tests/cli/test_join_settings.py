@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from connector_codex.settings import Approvals, Limits, WorkspaceMode
-from mesh import Access, Password, Token, UserAuth
+from mesh import Access, Creds, Password, Token, UserAuth
+from tests.support.operator import Key, Operator, Seat
 
 OWNER = "u_" + "a" * 26
 UID = "0123456789abcdef0123456789abcdef"
@@ -124,14 +125,20 @@ def test_a_typed_link_beats_the_variables_and_never_gets_another_links_secret(jo
 
 
 def test_the_official_clis_current_mesh_is_used_unless_a_server_is_named(join, user):
-    home = user.home / ".cotal"
-    (home / "meshes").mkdir(parents=True)
-    (home / "current-mesh").write_text("lab")
-    record = {"space": "lab", "server": SERVER, "root": "/", "mode": "open", "ts": "2026-01-01"}
-    (home / "meshes/space.6c6162.json").write_text(json.dumps(record))
-
+    user.makes_current(Access((SERVER,), "lab"))
     assert join().access == Access((SERVER,), "lab")
     assert join("--server", "nats://127.0.0.1:2").access.space == "main"
+
+
+def test_a_creds_file_names_the_space_and_is_kept_from_the_sandbox(join, user):
+    key = Key()
+    seat = Seat("lab", "local", key.public, UID, None, (), (), later=True)
+    creds = user.workspace / "codex.creds"
+    Operator().mint(creds, key, seat.grants())
+    settings = join("--server", SERVER, "--creds", "codex.creds")
+
+    assert settings.access == Access((SERVER,), "lab", Creds(creds))
+    assert settings.codex.secrets == (creds,)
 
 
 def test_each_server_space_and_name_has_its_own_lasting_state_folder(join, user):

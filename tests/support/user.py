@@ -1,5 +1,6 @@
 """A user of the command line, whose home folder, state and environment are the test's own."""
 
+import json
 import os
 import pty
 import re
@@ -89,17 +90,24 @@ class User:
         self.home = folder / "home"
         self.workspace = self.home / "project"
         self.workspace.mkdir(parents=True)
-        self.state = self.home / "state" / "cotal-codex"
         self.program = COTAL_CODEX
         inherited = ("PATH", "LANG", "NATS_SERVER_BIN")
         self.env = {name: os.environ[name] for name in inherited if name in os.environ} | {
             "HOME": str(self.home),
-            "XDG_STATE_HOME": str(self.state.parent),
+            "XDG_STATE_HOME": str(self.home / "state"),
             "LOGNAME": "ada",
             "PYTHONPATH": str(ROOT),
             "TERM": "xterm-256color",
             "PROMPT_TOOLKIT_NO_CPR": "1",
         }
+
+    def makes_current(self, access):
+        """Record a mesh as the official CLI does its current one."""
+        meshes = self.home / ".cotal/meshes"
+        meshes.mkdir(parents=True)
+        (meshes.parent / "current-mesh").write_text(access.space)
+        record = {"space": access.space, "server": access.servers[0], "mode": "open"}
+        (meshes / f"space.{access.space.encode().hex()}.json").write_text(json.dumps(record))
 
     async def runs(self, *args, input="", **options):
         async with self.starts(*args, **options) as command:
