@@ -41,7 +41,8 @@ async def test_the_conversation_and_the_link_outlast_a_restart(user, model):
     assert (status["running"], [scope["turns"] for scope in status["scopes"]]) == (False, [2])
 
 
-async def test_other_commands_find_a_running_up_from_anywhere(user):
+async def test_other_commands_find_a_running_up_from_anywhere(user, space):
+    user.makes_current(space.access)  # Where they would go if they missed it.
     async with user.starts("up", "--name", "bo", "--state-dir", user.home / "elsewhere") as up:
         await up.shows(LINK)
         answer = await user.runs("ask", "!echo $((2 + 3))x", cwd=user.home)
@@ -113,7 +114,8 @@ async def test_the_model_edits_the_workspace_but_not_what_is_run_outside_the_san
     assert (user.workspace / "notes.txt").read_text() == "edited\n"
 
 
-async def test_of_several_ups_a_command_means_the_one_whose_workspace_it_is_in(user):
+async def test_of_several_ups_a_command_means_the_one_whose_workspace_it_is_in(user, space):
+    user.makes_current(space.access)
     other = user.home / "other"
     (other / "src").mkdir(parents=True)
     async with user.starts("up") as one, user.starts("up", "--name", "bo", cwd=other) as two:
