@@ -115,7 +115,8 @@ class Gate:
         return delivery
 
     def _check(self, packet: Packet, source: Source) -> tuple[Route, Message]:
-        if not REDIRECT_HEADERS.isdisjoint(packet.headers):
+        from_a_consumer = source == "live" and Receipt.of(packet)
+        if from_a_consumer or not REDIRECT_HEADERS.isdisjoint(packet.headers):
             raise Rejected("redirected")
         try:
             if source == "backstop":

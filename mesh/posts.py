@@ -22,7 +22,7 @@ from mesh.layout import stream_info
 from mesh.ledger import TERM
 from mesh.mailbox import Backstop
 from mesh.memberships import Memberships
-from mesh.names import Channel, covers
+from mesh.names import Channel
 from mesh.session import Session
 from mesh.tasks import Signal, insist, log, repeat
 from mesh.transport import Packet
@@ -117,8 +117,7 @@ class Feed:
 
     def _hear(self, packet: Packet) -> None:
         self._unmarked = True
-        delivery = self._gate.admit(packet, "live")
-        if delivery and covers(self._memberships.joined, _channel(delivery)):
+        if delivery := self._gate.admit(packet, "live"):
             self._enqueue(delivery)
 
     def _enqueue(self, item: Delivery | int) -> None:
@@ -171,13 +170,9 @@ class Feed:
 
     def _next_copy(self) -> Delivery | None:
         while self._backstop and (copy := self._backstop.take()):
-            if self._memberships.may_read(_channel(copy)):
+            assert isinstance(copy.address, Channel)
+            if self._memberships.may_read(copy.address.name):
                 return copy
             log.warning("mesh.rejected", reason="unreadable", source="backstop", seq=copy.sequence)
             copy.settle(TERM)
         return None
-
-
-def _channel(delivery: Delivery) -> str:
-    assert isinstance(delivery.address, Channel)
-    return delivery.address.name

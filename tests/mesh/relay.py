@@ -16,6 +16,7 @@ class Relay:
         self.url = f"nats://127.0.0.1:{port}"
         self.sent = bytearray()
         """All that clients have sent."""
+        self.received = bytearray()
         self.swallowed = bytearray()
         self.accepting = True
         self._target = target
@@ -53,7 +54,7 @@ class Relay:
         async with anyio.create_task_group() as tasks:
             self._links.append(tasks.cancel_scope)
             tasks.start_soon(self._carry, client, server, tasks.cancel_scope, self.sent)
-            tasks.start_soon(self._carry, server, client, tasks.cancel_scope, bytearray())
+            tasks.start_soon(self._carry, server, client, tasks.cancel_scope, self.received)
 
     async def _carry(self, source, sink, link, record):
         with suppress(*BROKEN):

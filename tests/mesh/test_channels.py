@@ -27,7 +27,10 @@ async def test_a_pattern_brings_the_history_and_talk_that_it_covers_but_not_our_
             await say(ada, Channel("team.a"), "our own")
             await say(bob, Channel("team"), "not covered")
             await say(bob, Channel("team.c"), "new")
-            assert await texts(ada.posts(), 3) == ["old team.a", "old team.a.b", "new"]
+            posts = ada.posts()
+            assert await texts(posts, 2) == ["old team.a", "old team.a.b"]
+            new = await receive(posts)
+            assert (new.message.text, new.source) == ("new", "live")
 
 
 @pytest.mark.parametrize(

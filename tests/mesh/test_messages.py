@@ -1,12 +1,14 @@
 """Sending, and what is let in: odd messages get through, bad ones end with a log line."""
 
 import json
+import re
 
 import anyio
 import pytest
 
 import mesh
-from tests.mesh.helpers import events, joined, receive, say
+from tests.mesh.helpers import events, joined, receive, say, soon, texts, until
+from tests.mesh.relay import relay_to
 
 EVE = "local.eve"
 
@@ -138,3 +140,39 @@ async def test_a_dm_for_someone_else_is_not_ours_even_if_our_consumer_brings_it(
         await say(ada, ada, "ours")
         assert (await receive(ada.inbox())).message.text == "ours"
     assert [entry["reason"] for entry in logs] == ["misdirected"]
+
+
+async def test_an_anycast_whose_header_mimics_a_server_status_is_delivered(space, logs):
+    async with joined(space, "ada", role="qa") as ada:
+        body = json.dumps(space.envelope(EVE, "hi")).encode()
+        await send_bytes(space, b"cotal.main.svc.qa.local.eve", b"NATS/1.0 503\r\n\r\n", body)
+        assert (await soon(ada.next_anycast())).count == 1
+
+
+async def redirect(space, stream, target):
+    """Have the broker send the stream's first message to `target`, under its original subject."""
+    config = {"durable_name": "other", "ack_policy": "explicit"}
+    request = {"stream_name": stream, "config": config}
+    await space.api(f"CONSUMER.DURABLE.CREATE.{stream}.other", request)
+    await (await space.admin()).publish(f"$JS.API.CONSUMER.MSG.NEXT.{stream}.other", b"1", target)
+
+
+async def test_an_old_dm_that_another_consumer_sends_our_way_is_ignored(space):
+    access, member = await space.admit("ada")
+    async with relay_to(space.broker) as relay, mesh.connect(relay.reroute(access), member) as ada:
+        await say(ada, ada, "old")
+        await receive(ada.inbox())
+        await redirect(space, "DM_main", re.search(rb"NEXT\S+ (\S+)", relay.sent)[1].decode())
+        await until(lambda: b"$JS.ACK.DM_main.other" in relay.received)
+        await say(ada, ada, "new")
+        assert await texts(ada.inbox(), 1) == ["new"]
+
+
+async def test_an_old_post_that_a_consumer_sends_to_a_channel_is_not_live_talk(space, logs):
+    async with joined(space, "bob") as bob:
+        await say(bob, mesh.Channel("private"), "old")
+        async with joined(space, "ada", channels=["dev"]) as ada:
+            await redirect(space, "CHAT_main", "cotal.main.chat.local.eve.dev")
+            await until(lambda: events(logs, "mesh.rejected"))
+            await say(bob, mesh.Channel("dev"), "new")
+            assert await texts(ada.posts(), 1) == ["new"]

@@ -1,5 +1,7 @@
 """The broker goes away, and comes back with less than it had."""
 
+import os
+import signal
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
@@ -8,7 +10,11 @@ import anyio
 import pytest
 
 import mesh
-from mesh.tasks import background
+from mesh.layout import stream_configs
+from mesh.session import Session
+from mesh.subjects import Space
+from mesh.tasks import background, insist
+from mesh.transport import Transport
 from tests.mesh.helpers import events, joined, receive, say, sees, soon, texts, until
 from tests.mesh.relay import relay_to
 from tests.support.broker import Broker, free_port
@@ -45,13 +51,13 @@ async def test_everything_resumes_after_a_restart_and_an_ack_made_meanwhile_coun
 async def test_dialling_never_gives_up_and_an_outage_is_logged_once(space, logs, monkeypatch):
     monkeypatch.setattr("mesh.tasks.FIRST_PAUSE", 0)
     async with joined(space, "ada") as ada:
-        dials, dial = [], mesh.transport.Transport.dial
+        dials, dial = [], Transport.dial
 
         async def counted(self, server, **options):
             dials.append(server)
             await dial(self, server, **options)
 
-        monkeypatch.setattr(mesh.transport.Transport, "dial", counted)
+        monkeypatch.setattr(Transport, "dial", counted)
         space.broker.kill()
         await until(lambda: len(dials) > 200)
         space.broker.start()
@@ -79,6 +85,9 @@ async def test_with_an_empty_store_we_start_afresh_and_old_verdicts_settle_nothi
         await space.publish_raw("cotal.main.chat.local.bob.dev", space.envelope("local.bob", "old"))
         await receive(posts)
         assert await ada.channel_mark() == 1
+        await say(ada, ada, "done")
+        await (await receive(ada.inbox())).ack()
+        await space.settled(ada.member)
         await say(ada, ada, "old")
         old = await receive(ada.inbox())
 
@@ -88,11 +97,12 @@ async def test_with_an_empty_store_we_start_afresh_and_old_verdicts_settle_nothi
         with Broker(space.broker.folder) as other:
             access = replace(space.access, servers=(other.url,))
             async with mesh.connect(access, mesh.Member("bob")) as bob:
-                for address in (ada, DEV, DEV, REVIEWERS):
+                for address in (ada, ada, DEV, DEV, REVIEWERS):
                     await say(bob, address, "new")
             other.stop()
         space.broker.start()
 
+        assert (await receive(ada.inbox())).sequence == 1
         new = await receive(ada.inbox())
         assert (new.message.text, new.sequence) == ("new", old.sequence)
         assert [(await receive(posts)).sequence for _ in range(2)] == [1, 2]
@@ -173,6 +183,19 @@ async def test_leaving_does_not_wait_for_a_broker_that_says_nothing(space, monke
         assert b"offline" in relay.swallowed
 
 
+async def test_closing_a_connection_that_was_just_reset_raises_nothing(broker):
+    session = Session("ada")
+    await session.open(broker.url, tls=False)
+    broker.process.send_signal(signal.SIGSTOP)
+    await anyio.to_thread.run_sync(os.waitpid, broker.process.pid, os.WUNTRACED)
+    await session.send("unread", b"so that the socket is reset rather than closed")
+    await anyio.wait_all_tasks_blocked()
+    broker.kill()
+    await session.send("unsent", b"")
+    await session.close()
+    assert session.lost.is_set()
+
+
 async def test_an_error_in_the_block_comes_out_as_itself(space):
     with pytest.raises(KeyError):
         async with joined(space, "ada") as ada, ada.present(), background():
@@ -198,7 +221,7 @@ def cluster(folder):
 
 class ReplicatedSpace(OpenSpace):
     async def create(self):
-        for name, config in mesh.layout.stream_configs(mesh.subjects.Space(self.name)).items():
+        for name, config in stream_configs(Space(self.name)).items():
             if not name.startswith(("INBOX", "DLV", "EVP")):
                 await until(
                     lambda config=config: self._replicate(config)
@@ -215,7 +238,7 @@ async def test_nothing_is_lost_when_a_cluster_loses_the_only_node_that_we_were_t
     async def send(address, text):
         message = bob.compose(address, text)
         with anyio.fail_after(90):
-            await mesh.tasks.insist("retrying", lambda: bob.publish(message))
+            await insist("retrying", lambda: bob.publish(message))
 
     async def eventually(text, next_delivery):
         with anyio.fail_after(90):

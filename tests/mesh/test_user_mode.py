@@ -73,7 +73,8 @@ async def test_a_bearer_command_that_fails_is_reported_in_one_line(auth_space, m
     access, member = await auth_space.admit("ada", user_mode=True)
     for command, complaint in [
         (python("raise SystemExit('session over;\\nlog in')"), "session over; log in"),
-        (python("print('x' * 10**6)"), "printed no JWT"),
+        (python("print('hello')"), "printed no JWT"),
+        (python(f"print(' ' * 10**6); {access.auth.bearer_command[-1]}"), "printed no JWT"),
         (("/nonexistent/bearer",), "Cannot run the bearer command"),
         (bearer_command(USER, "someone_else", 60), "is not for"),
         (bearer_command(USER, member.actor, -1), "no fresh token"),
