@@ -34,7 +34,7 @@ class Model(ScriptedModel):
             request.says("Done.")
 
     async def _handle(self, http):
-        prompt = ModelRequest(await http.json(), {}).prompt
+        prompt = ModelRequest(await http.json(), http).prompt
         if "Keep streaming." not in prompt or "Run for ever." in prompt:
             return await super()._handle(http)
         # A steer cuts a model request short only once its response has begun.
