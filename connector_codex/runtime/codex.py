@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +23,6 @@ from .hooks import Hooks, files_named
 from .paths import real
 from .placeholders import swept
 from .profile import Profile, read_profile
-from .rules import Rules
 from .sandbox import Confinement, Sandbox
 from .threads import Thread, ThreadSetup, full_instructions
 
@@ -86,6 +84,7 @@ class Codex:
                     f"Codex did not start: {error}", "Check the profile's config.toml and --opt."
                 ) from error
             self._has_run = True
+            self._home.quieten_log()
             yield server
 
     async def open_thread(
@@ -137,13 +136,10 @@ class Codex:
         if not checkout.root.exists():
             return git.NOTHING_TO_COMMIT
         usual = self._folders.confinement(scope, None)
-        rules: Rules = {**usual.rules, checkout.folder / ".git": "write"}
-        # A file that git could not read would be committed as empty, or stop the commit.
-        confinement = replace(usual, rules=rules, denied_patterns=(), network=False)
         with writing(checkout.root), tempfile.TemporaryDirectory(dir=checkout.root) as private:
             outbox = Path(private, "outbox")
             scratch.create(outbox, git_ignores=usual.placeholders)
-            run = partial(self._run, server, confinement, outbox)
+            run = partial(self._run, server, usual.for_committing(), outbox)
             return await checkout.commit(run, message or "", outbox)
 
     def discard(self, scope: str) -> None:

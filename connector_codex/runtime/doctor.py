@@ -1,5 +1,6 @@
 """The checks of a start, each reported by itself. No model is asked anything."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from connector_codex.settings import CodexSettings
 from .account import Account, find_account
 from .binary import NEWEST_TESTED, Binary, dotted, find_binary
 from .codex import Codex
-from .faults import Fault
+from .faults import Fault, writing
 from .folders import check_folders
 from .profile import Profile, read_profile
 
@@ -69,7 +70,13 @@ async def _trial_run(
     settings: CodexSettings, binary: Binary, profile: Profile, account: Account
 ) -> None:
     """Start Codex in a state folder of its own, since a peer may be running in the real one."""
-    with tempfile.TemporaryDirectory(prefix="cotal-codex-", ignore_cleanup_errors=True) as state:
+    inside = settings.state_dir if os.access(settings.state_dir, os.W_OK) else None
+    with (
+        writing(settings.state_dir),
+        tempfile.TemporaryDirectory(
+            prefix="trial-", dir=inside, ignore_cleanup_errors=True
+        ) as state,
+    ):
         secrets = (*settings.secrets, settings.state_dir)
         trial = replace(settings, state_dir=Path(state), secrets=secrets)
         async with Codex(trial, binary, profile, account).launch():

@@ -48,8 +48,9 @@ _COMMIT = f"""{_NO_USER_CONFIG}
 set -e
 export GIT_AUTHOR_NAME=Codex GIT_AUTHOR_EMAIL=codex@cotal.invalid
 export GIT_COMMITTER_NAME=Codex GIT_COMMITTER_EMAIL=codex@cotal.invalid
-git ls-files -z --cached --others --exclude-standard -- ':!.cotal' |
-  git update-index -z --add --remove --replace --stdin
+git diff-files -z --name-only --diff-filter=D --ignore-submodules=dirty |
+  git update-index -z --force-remove --stdin
+git ls-files -z --cached --others --exclude-standard | git update-index -z --add --remove --stdin
 tree=$(git write-tree)
 if [ "$tree" != "$(git rev-parse 'HEAD^{{tree}}')" ]; then
   git update-ref HEAD "$(git commit-tree -p HEAD -m "$1" "$tree")"

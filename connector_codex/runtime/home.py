@@ -2,8 +2,9 @@
 
 import os
 import shutil
+import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -47,6 +48,11 @@ _CONFIG: Json = {
         "unbounded_connection_retries": False,  # A provider that is down must fail the turn.
     },
 }
+
+_KEEP_ONLY_WARNINGS = """
+CREATE TRIGGER IF NOT EXISTS only_warnings BEFORE INSERT ON logs
+WHEN NEW.level NOT IN ('WARN', 'ERROR') BEGIN SELECT RAISE(IGNORE); END
+"""
 
 _LOCALE = ("LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "TZ", "USER")
 _PROXIES = ("ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
@@ -112,6 +118,12 @@ class PrivateHome:
             yield name
         finally:
             del self._permissions[name]
+
+    def quieten_log(self) -> None:
+        """Codex traces about 50 kB a thread into a database, and has no setting to stop it."""
+        for path in self.path.glob("logs_*.sqlite"):
+            with suppress(sqlite3.Error), closing(sqlite3.connect(path, timeout=0.1)) as database:
+                database.execute(_KEEP_ONLY_WARNINGS)
 
     def _write_config(self) -> None:
         ours = {

@@ -42,6 +42,11 @@ def links_on_the_way(path: Path) -> Iterator[Path]:
             here = Path(os.path.normpath(step))
 
 
+def is_literal(path: Path) -> bool:
+    """Whether Codex would take this for one path, and not for a pattern."""
+    return not set("*?[]") & set(str(path))
+
+
 def search_path() -> list[Path]:
     """PATH's absolute entries. A relative one would find programs in the workspace."""
     entries = map(Path, os.get_exec_path())

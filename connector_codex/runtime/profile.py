@@ -71,13 +71,14 @@ class Profile:
     def variables(self) -> list[str]:
         """The environment variables that the provider's key and headers come from."""
         key = [self.provider["env_key"]] if "env_key" in self.provider else []
-        return [*key, *self.provider.get("env_http_headers", {}).values()]
+        return [*key, *map(str, self.provider.get("env_http_headers", {}).values())]
 
     @property
     def token_command(self) -> list[str]:
         """What Codex runs, outside the sandbox, to get the provider's token."""
         auth = self.provider.get("auth", {})
-        return [auth["command"], *auth.get("args", [])] if "command" in auth else []
+        words = [auth["command"], *auth.get("args", [])] if "command" in auth else []
+        return [str(word) for word in words]
 
     @property
     def catalog(self) -> list[Path]:

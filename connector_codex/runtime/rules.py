@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from .faults import Fault
-from .paths import links_on_the_way, outermost, real, within
+from .paths import is_literal, links_on_the_way, outermost, real, within
 
 Access = Literal["read", "write", "deny"]
 Rules = dict[Path, Access]
@@ -92,7 +92,7 @@ def _refuse_replaceable_links(rules: Rules, path: Path) -> None:
 
 
 def _refuse_pattern(path: Path) -> None:
-    if set("*?[]") & set(str(path)):
+    if not is_literal(path):
         raise Fault(
             f"Codex's sandbox would take {path} for a pattern",
             "Rename it, so that it has none of * ? [ ] in it.",

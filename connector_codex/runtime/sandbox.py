@@ -5,7 +5,8 @@ import re
 import stat
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -44,6 +45,12 @@ class Confinement:
         """What `git status` would otherwise list as new, relative to the folder."""
         held = [path for path in reserved_files(self.rules) if within(path, [self.folder])]
         return [path.relative_to(self.folder) for path in held]
+
+    def for_committing(self) -> "Confinement":
+        """For our own git and nothing of the model's: it must read every file, and write `.git`."""
+        rules = {path: self.rules[path] for path in self.rules if not within(path, [self.folder])}
+        rules[self.folder] = rules[self.folder / ".git"] = "write"
+        return replace(self, rules=rules, denied_patterns=(), network=False)
 
     def profile(self, scratch: Path) -> Json:
         """As Codex's configuration has it. The scratch folder is all that differs among scopes."""
@@ -97,7 +104,6 @@ class Sandbox:
         """`folder` is `project` itself or a checkout of it. That may be a former workspace."""
         settings = self._settings
         writable = settings.workspace_mode is WorkspaceMode.SHARED or folder != project
-        agents_md = self._agents_md(project)
         histories = workspace.git_folders(folder)
         patterns: list[str] = []
         denied = [*self._denied]
@@ -116,9 +122,7 @@ class Sandbox:
                 denied=denied,
             )
         )
-        if agents_md and any(within(agents_md, [real(path)]) for path in denied):
-            agents_md = None
-        return Confinement(folder, rules, patterns, settings.network, agents_md)
+        return Confinement(folder, rules, patterns, settings.network, self._agents_md(project))
 
     def check_flags(self, confinement: Confinement) -> None:
         """Refuse an `--allow-read` or `--allow-write` that would not do what it says."""
@@ -143,8 +147,9 @@ class Sandbox:
 
     def _agents_md(self, folder: Path) -> Path | None:
         source = workspace.agents_md_source(folder, self._settings.state_dir / "links")
-        harmless = within(source, [folder]) and not workspace.is_env_file(source.name)
-        return source if harmless else None
+        secrets = [path for path in map(real, self._denied) if within(path, [folder])]
+        hidden = within(source, [folder / ".cotal", *secrets]) or workspace.is_env_file(source.name)
+        return source if within(source, [folder]) and not hidden else None
 
     def _kept_intact(self, projects: set[Path]) -> Iterator[Path]:
         """A project's own files that stay read-only, unless `--allow-write` names them."""
@@ -181,13 +186,11 @@ def _passed_on(names: Sequence[str]) -> dict[str, str]:
 
 def _not_public(folder: Path) -> Iterator[Path]:
     """What we can read in a system folder and other users cannot, such as a service's secrets."""
-    try:
-        entries = [entry for entry in os.scandir(folder) if not entry.is_symlink()]
-    except OSError:
-        return
-    for entry in entries:
-        if not entry.stat().st_mode & stat.S_IROTH:
-            if os.access(entry, os.R_OK):
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink() or not os.access(entry, os.R_OK):
+                continue
+            if not entry.stat().st_mode & stat.S_IROTH:
                 yield Path(entry)
-        elif entry.is_dir():
-            yield from _not_public(Path(entry))
+            elif entry.is_dir():
+                yield from _not_public(Path(entry))

@@ -12,7 +12,7 @@ from pathlib import Path
 import structlog
 
 from .faults import Fault
-from .paths import real, within
+from .paths import is_literal, real, within
 
 log = structlog.get_logger()
 
@@ -56,7 +56,7 @@ def env_denials(folder: Path, allowed: Sequence[Path]) -> tuple[list[str], list[
         for path in files
         if path.name not in spared and (path.is_symlink() or not _matches([path.name], patterns))
     ]
-    return patterns, [path for path in missed if within(path, [folder]) and path.is_file()]
+    return patterns, [path for path in missed if _can_have_a_rule(path, folder) and path.is_file()]
 
 
 def is_env_file(name: str) -> bool:
@@ -106,17 +106,26 @@ def git_folders(folder: Path) -> list[Path]:
     private = real(folder / pointer.removeprefix("gitdir: "))
     # Anyone could have written that pointer, so it counts only if the other end points back.
     if real(private / read_plain_file(private / "gitdir")) == folder / ".git":
-        return [private, real(private / read_plain_file(private / "commondir"))]
+        return [private.parent.parent] if private.parent.name == "worktrees" else []
     owners = _git_values(private / "config", "worktree")
     return [private] if any(real(private / owner) == folder for owner in owners) else []
 
 
 def submodule_gits(folder: Path) -> Iterator[Path]:
     """The operator's own `git status` obeys the configuration that it finds in each of these."""
-    for path in _git_values(folder / ".gitmodules", "path"):
+    for name in _git_values(folder / ".gitmodules", "path"):
         yield folder / ".gitmodules"
-        # In a submodule that is not checked out, a placeholder for `.git` would make git fail.
-        yield folder / path / ".git" if (folder / path / ".git").exists() else folder / path
+        with suppress(OSError, ValueError):
+            # If it is not checked out, a placeholder for its `.git` would make git fail.
+            checked_out = any((folder / name).iterdir())
+            guarded = folder / name / ".git" if checked_out else folder / name
+            if guarded.exists() and _can_have_a_rule(guarded, folder):
+                yield guarded
+
+
+def _can_have_a_rule(path: Path, folder: Path) -> bool:
+    """For paths that a sender may have chosen, so that no choice keeps the peer from starting."""
+    return within(path, [folder]) and real(path) == path and is_literal(path)
 
 
 def _git_values(config: Path, key: str) -> list[str]:

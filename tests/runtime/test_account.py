@@ -110,6 +110,14 @@ async def test_moving_from_a_login_to_a_key_leaves_that_login_alone(machine):
     assert login.read_text() == CHATGPT
 
 
+@pytest.mark.usefixtures("configure")
+async def test_openais_own_provider_runs_on_the_profiles_key(machine):
+    config = {"openai_base_url": machine.model.url, "model": machine.model.name}
+    put(machine.profile / "config.toml", tomli_w.dumps(config))
+    put(machine.profile / "auth.json", json.dumps({"auth_mode": "apikey", "OPENAI_API_KEY": KEY}))
+    assert await bearer(machine) == (KEY, f"the API key in {machine.profile}, billed per token")
+
+
 async def test_a_keyring_login_is_not_passed_over_for_a_billed_key(machine, configure):
     configure(cli_auth_credentials_store="keyring")
     machine.export(OPENAI_API_KEY=KEY)

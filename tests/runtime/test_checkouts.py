@@ -7,7 +7,7 @@ import pytest
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import MAX_DIFF_BYTES
 from connector_codex.settings import WorkspaceMode
-from tests.support.machine import git, program, put, repository
+from tests.support.machine import git, program, put, repository, until
 
 ISOLATED = {"workspace_mode": WorkspaceMode.ISOLATED}
 
@@ -67,14 +67,29 @@ async def test_nothing_that_a_scope_plants_in_git_is_ever_run(machine):
             "git -c user.name=a -c user.email=a@b commit -qm x; "
             f"git config core.fsmonitor '{plant}'; cd ..; echo two > app.py"
         )
-        # As if the operator had approved a command that wrote there.
+        # As if the operator had approved commands that wrote there.
+        git(talk.thread.cwd, "update-index", "--add", "nested")
         git(talk.thread.cwd, "config", "core.fsmonitor", f"touch {ran}; false")
         await talk.chat()
         assert "+two" in await diff(peer)
-        assert "nested" in await commit(peer, "alice")
+        await commit(peer, "alice")
     assert not ran.exists()
     assert not (talk.thread.cwd / ".git/ran").exists()
     assert git(repo, "show", "codex/alice:app.py") == "two"
+
+
+async def test_a_commit_takes_files_that_changed_kind_and_leaves_hidden_ones_alone(machine):
+    (machine.workspace / ".env").symlink_to("dev.conf")
+    repo = repository(machine.workspace, {"file": "", "folder/inner": "", "dev.conf": "A=1"})
+    async with machine.running(**ISOLATED) as peer:
+        talk = await peer.open()
+        await talk.run("unlink file; mv folder file; ln -s file folder")
+        (await talk.ask()).runs("touch ~/started; sleep 60")
+        await until((machine.state / "scratch/alice/started").exists)
+        await commit(peer, "alice")
+    files = git(repo, "ls-tree", "-r", "--name-only", "codex/alice").split()
+    assert files == [".env", "dev.conf", "file/inner", "folder"]
+    assert git(repo, "show", "codex/alice:dev.conf") == "A=1"
 
 
 async def test_uncommitted_work_outlives_a_new_thread_pruning_and_a_change_of_workspace(machine):

@@ -254,8 +254,30 @@ async def test_the_operators_git_status_runs_nothing_planted_in_a_submodule(mach
 
 async def test_a_planted_git_pointer_opens_no_other_repository(machine):
     private = repository(machine.home / "private", {"secret": "CANARY"})
-    put(machine.workspace / ".git", f"gitdir: {private}/.git")
+    git(private, "worktree", "add", machine.home / "linked")
+    put(machine.workspace / ".git", f"gitdir: {private}/.git/worktrees/linked")
     assert "CANARY" not in await machine.run(f"git --git-dir {private}/.git show HEAD:secret")
+
+
+async def test_a_planted_worktree_record_opens_no_other_folder(machine):
+    secret, workspace = put(machine.home / ".ssh/key", "CANARY"), machine.workspace
+    put(workspace / ".git", "gitdir: worktrees/fake")
+    put(workspace / "worktrees/fake/gitdir", str(workspace / ".git"))
+    put(workspace / "worktrees/fake/commondir", str(secret.parent))
+    assert "CANARY" not in await machine.run(f"cat {secret}")
+
+
+async def test_nothing_that_a_sender_plants_spoils_the_next_start(machine):
+    put(machine.workspace / "AGENTS.md", "Use tabs.")
+    await machine.run(
+        "mkdir 'a[1]' src empty; touch 'b[1]' src/app; ln -s empty link; ln -s loop loop; "
+        "printf 'path = %s\\n' 'a[1]' link loop src missing .. > .gitmodules; "
+        "printf 'path = a\\0b' >> .gitmodules; mkfifo .env.pipe; ln -s 'b[1]' .env.a; "
+        "ln -s /usr .env.b; ln -s AGENTS.md .env.c; ln -s .env.d .env.d"
+    )
+    await machine.run("touch src/new")
+    assert (machine.workspace / "src/new").exists()
+    assert "Use tabs." in machine.model.requests[-1].instructions
 
 
 async def test_system_files_that_other_users_cannot_read_are_hidden(machine, monkeypatch):

@@ -51,6 +51,13 @@ async def test_a_sound_set_up_passes_with_no_model_call_and_no_trace(machine):
     assert names_in(machine.workspace) == []
 
 
+async def test_a_running_peer_is_not_disturbed(machine):
+    async with machine.running() as peer:
+        checks = await diagnose(machine.settings(stand_in_url="http://127.0.0.1:1/v1"))
+        assert all(outcomes(checks).values())
+        await (await peer.open()).chat()
+
+
 async def test_one_failing_check_does_not_hide_the_others(machine):
     hooks = hooks_file(machine.home / "hooks.json", Stopp="true")
     checks = await diagnose(machine.settings(codex_home=machine.home / "unused", hooks=hooks))

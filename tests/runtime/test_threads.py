@@ -1,5 +1,7 @@
 """Opening and resuming threads: their folder, permissions and instructions."""
 
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -172,3 +174,11 @@ async def test_codex_gives_back_the_descriptors_of_threads_that_we_let_go(machin
         await until(lambda: rollouts_open() == 0)
         again = await peer.open("scope-0", resume=talks[0].thread)
         assert "heron" in (await again.chat()).everything
+
+
+async def test_codexs_own_log_keeps_no_trace_of_ordinary_turns(machine):
+    async with machine.running() as peer:
+        await (await peer.open()).run("true")
+    with closing(sqlite3.connect(next(machine.state.glob("codex/logs_*.sqlite")))) as log:
+        levels = log.execute("SELECT level FROM logs WHERE thread_id IS NOT NULL").fetchall()
+    assert set(levels) <= {("WARN",), ("ERROR",)}
