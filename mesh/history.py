@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 from mesh import jetstream
 from mesh.connection import Connection
 from mesh.delivery import Delivery, Gate
-from mesh.errors import Denied, NotFound
+from mesh.errors import Denied, MeshError, NotFound
 from mesh.jetstream import Json, Receipt, nanoseconds
 from mesh.registry import policy_for
 from mesh.session import Session
-from mesh.tasks import insist, log
+from mesh.tasks import Backoff, log
 from mesh.transport import Packet
 
 PAGE = 64
@@ -39,8 +39,18 @@ class History:
         self._opened_on: Session | None = None
         self._left = 0
 
-    async def __aiter__(self) -> AsyncIterator[Delivery]:
-        while page := await insist("mesh.history_stalled", self._next_page):
+    async def __aiter__(self) -> AsyncIterator[Delivery | None]:
+        """The posts in order, with a None each time that the read has to be tried again."""
+        backoff = Backoff("mesh.history_stalled")
+        while True:
+            try:
+                page = await self._next_page()
+            except MeshError as error:
+                await backoff.after(error)
+                yield None
+                continue
+            if not page:
+                return
             for packet, receipt in page:
                 if delivery := self._gate.admit(packet, "history", receipt):
                     yield delivery

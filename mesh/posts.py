@@ -157,16 +157,20 @@ class Feed:
 
     async def _history(self, after: int | None, until: int) -> AsyncIterator[Delivery]:
         for pattern in self._memberships.joined:
-            async for delivery in History(self._connection, self._gate, pattern, after, until):
-                yield delivery
+            async for stored in History(self._connection, self._gate, pattern, after, until):
+                if stored:
+                    yield stored
+                    continue
+                # A cluster that has lost a node can refuse history for a minute. Talk goes on.
+                while delivery := self._next_live() or self._next_copy():
+                    yield delivery
 
     def _next_live(self) -> Delivery | None:
         # While a join is under way, what was missed before these is not yet known.
-        if not self._live or self._subscribed_on is not self._joined_on:
-            return None
-        delivery = self._live.popleft()
-        assert isinstance(delivery, Delivery)
-        return delivery
+        while self._live and self._subscribed_on is self._joined_on:
+            if isinstance(item := self._live.popleft(), Delivery):
+                return item
+        return None
 
     def _next_copy(self) -> Delivery | None:
         while self._backstop and (copy := self._backstop.take()):

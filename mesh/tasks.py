@@ -15,6 +15,7 @@ log = structlog.get_logger("mesh")
 T = TypeVar("T")
 
 FIRST_PAUSE = 0.05
+LONGEST_PAUSE = 2
 
 
 class Signal:
@@ -34,19 +35,36 @@ class Signal:
             await event.wait()
 
 
-async def insist(event: str, step: Callable[[], Awaitable[T]], *, longest_pause: float = 2) -> T:
-    """Try `step` until it works. Each new cause is logged as `event`, so an outage is one line."""
-    pause, cause = FIRST_PAUSE, ""
+class Backoff:
+    """The pauses between attempts. Each new cause is logged as `event`: an outage is one line."""
+
+    def __init__(self, event: str, longest_pause: float = LONGEST_PAUSE) -> None:
+        self._event = event
+        self._longest_pause = longest_pause
+        self._pause = FIRST_PAUSE
+        self._cause = ""
+
+    async def after(self, error: MeshError) -> None:
+        if isinstance(error, Disconnected):  # The connection reports, and waits out, its own.
+            await anyio.sleep(FIRST_PAUSE)
+            return
+        if str(error) != self._cause:
+            self._cause = str(error)
+            log.warning(self._event, cause=self._cause)
+        await anyio.sleep(self._pause)
+        self._pause = min(2 * self._pause, self._longest_pause)
+
+
+async def insist(
+    event: str, step: Callable[[], Awaitable[T]], *, longest_pause: float = LONGEST_PAUSE
+) -> T:
+    """Try `step` until it works."""
+    backoff = Backoff(event, longest_pause)
     while True:
         try:
             return await step()
-        except Disconnected:
-            await anyio.sleep(FIRST_PAUSE)  # The connection reports its own troubles.
         except MeshError as error:
-            if str(error) != cause:
-                log.warning(event, cause=(cause := str(error)))
-            await anyio.sleep(pause)
-            pause = min(2 * pause, longest_pause)
+            await backoff.after(error)
 
 
 async def repeat(event: str, step: Callable[[], Awaitable[object]]) -> None:

@@ -112,6 +112,23 @@ async def test_posts_missed_between_two_connections_come_from_history(space):
         assert (await receive(posts)).source == "live"
 
 
+async def test_talk_goes_on_while_history_cannot_be_read(space):
+    config = (await space.api("STREAM.INFO.CHAT_main"))["config"]
+    await space.api("STREAM.DELETE.CHAT_main")
+    await space.api("STREAM.CREATE.CHAT_main", config | {"max_consumers": 1})
+    hog = {"stream_name": "CHAT_main", "config": {"durable_name": "hog", "ack_policy": "explicit"}}
+    await space.api("CONSUMER.DURABLE.CREATE.CHAT_main.hog", hog)
+    async with joined(space, "bob") as bob:
+        await say(bob, DEV, "old")
+        async with joined(space, "ada", channels=["dev"]) as ada:
+            posts = ada.posts(0)
+            await say(bob, DEV, "new")
+            assert await texts(posts, 1) == ["new"]
+            assert await ada.channel_mark() == 0
+            await space.api("CONSUMER.DELETE.CHAT_main.hog")
+            assert await texts(posts, 1) == ["old"]
+
+
 async def test_a_reader_that_falls_behind_misses_nothing(space, monkeypatch):
     monkeypatch.setattr("mesh.posts.LIVE_BUFFER", 4)
     async with joined(space, "ada", channels=["dev"]) as ada, joined(space, "bob") as bob:

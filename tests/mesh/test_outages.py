@@ -21,6 +21,8 @@ from tests.support.broker import Broker, free_port
 from tests.support.space import OpenSpace
 
 DEV, REVIEWERS = mesh.Channel("dev"), mesh.Role("reviewer")
+FAILOVER = 150
+"""Elections take seconds, but history has been refused for a minute after them."""
 
 
 async def test_everything_resumes_after_a_restart_and_an_ack_made_meanwhile_counts(any_space, logs):
@@ -237,11 +239,11 @@ async def test_nothing_is_lost_when_a_cluster_loses_the_only_node_that_we_were_t
 
     async def send(address, text):
         message = bob.compose(address, text)
-        with anyio.fail_after(90):
+        with anyio.fail_after(FAILOVER):
             await insist("retrying", lambda: bob.publish(message))
 
     async def eventually(text, next_delivery):
-        with anyio.fail_after(90):
+        with anyio.fail_after(FAILOVER):
             while (delivery := await next_delivery()).message.text != text:
                 await delivery.ack()
             await delivery.ack()
