@@ -8,7 +8,7 @@ import anyio
 import structlog
 
 from . import wire
-from .errors import Gone
+from .errors import Gone, Refused
 from .events import Event, Json, PastTurn, PermissionsChanged
 from .process import spawn
 from .rpc import Connection, Responder
@@ -21,6 +21,9 @@ MAX_INPUT_CHARS = 1_048_576
 
 COMMAND_TIMEOUT_MS = 45_000
 """Less than a call's deadline, so that a slow command is not taken for a hung server."""
+
+_UNLOADING_PAUSES = (0.05, 0.2, 1, 3, 10)
+"""Seconds between tries at a thread that Codex is in the middle of unloading."""
 
 _MALFORMED = (LookupError, TypeError, ValueError)
 
@@ -81,6 +84,13 @@ class AppServer:
 
     async def resume_thread(self, thread: str, settings: Json) -> OpenedThread:
         params = {**settings, "threadId": thread, "excludeTurns": True}
+        for pause in _UNLOADING_PAUSES:
+            try:
+                return await self._open("thread/resume", params)
+            except Refused as refusal:
+                if "is closing" not in refusal.message:
+                    raise
+            await anyio.sleep(pause)
         return await self._open("thread/resume", params)
 
     async def unsubscribe(self, thread: str) -> None:

@@ -76,9 +76,8 @@ class Sandbox:
         self._settings = settings
         self._workspace = real(settings.workspace)
         self._allowed = (*settings.allow_read, *settings.allow_write)
-        search = search_path()
         tools = find_toolchains(
-            search,
+            search_path(),
             writable=[self._workspace, *map(real, settings.allow_write)],
             network=settings.network,
         )
@@ -87,7 +86,7 @@ class Sandbox:
         if settings.network:
             self._readable.append(real(SYSTEM_CONFIG / "resolv.conf"))  # Often a link into /run.
         self._protected = [
-            *(binary.install, *binary.launchers, *search, *tools.paths),
+            *(binary.install, *binary.launchers, *tools.paths),
             *(*_own_install(), *settings.trusted, *trusted),
         ]
         self._denied = [

@@ -62,11 +62,11 @@ def find_toolchains(
         if root.is_dir() and shutil.which(store.program, path=joined(search)):
             paths += _present(root, store.parts)
             environment[store.variable] = str(root)
-    paths = _openable(paths)
+    paths = _openable(paths, writable)
     for entry in search:
-        for target in _link_targets(entry):
-            if not within(target, (*SYSTEM, *paths)):
-                paths += _openable(_behind_link(target, writable))
+        for target in _link_targets(entry, writable):
+            if not within(target, paths) and not _is_system(target, writable):
+                paths += _openable(_behind_link(target, writable), writable)
     return Toolchains(outermost(paths), environment)
 
 
@@ -95,9 +95,9 @@ def _behind_link(target: Path, writable: Sequence[Path]) -> list[Path]:
     return [target] if os.path.isfile(target) else []  # noqa: PTH113
 
 
-def _link_targets(folder: Path) -> Iterator[Path]:
+def _link_targets(folder: Path, writable: Sequence[Path]) -> Iterator[Path]:
     """Where the links in a folder of programs lead, step by step, as pipx and venvs make them."""
-    if within(folder, SYSTEM) and not within(folder, [Path("/usr/local")]):
+    if _is_system(folder, writable) and not within(folder, [Path("/usr/local")]):
         return
     with suppress(OSError), os.scandir(folder) as entries:
         for link in [Path(entry) for entry in entries if entry.is_symlink()]:
@@ -111,8 +111,13 @@ def _present(folder: Path, names: Iterable[str]) -> list[Path]:
     return [folder / name for name in names if os.access(folder / name, os.F_OK)]
 
 
-def _openable(paths: Iterable[Path]) -> list[Path]:
-    return [path for path in paths if not within(path, SYSTEM) and not _holds_home(path)]
+def _openable(paths: Iterable[Path], writable: Sequence[Path]) -> list[Path]:
+    return [path for path in paths if not _is_system(path, writable) and not _holds_home(path)]
+
+
+def _is_system(path: Path, writable: Sequence[Path]) -> bool:
+    """Readable and safe as it is. A workspace such as `/usr/src/app` is not."""
+    return within(path, SYSTEM) and not within(path, writable)
 
 
 def _holds_home(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import signal
 import sys
 from contextlib import asynccontextmanager
@@ -25,6 +26,20 @@ for line in sys.stdin:
             print("noise" * 1_000_000, file=sys.stderr)
             print(open("script").read())
         print(json.dumps({"id": message["id"], "result": {}}), flush=True)
+"""
+
+CLIENT = """
+import pickle, sys, anyio
+from connector_codex.runtime import Codex
+from tests.support.machine import Running
+
+async def main():
+    codex = Codex.prepare(pickle.load(open(sys.argv[1], "rb")))
+    async with codex.launch() as server:
+        await (await Running(codex, server, None).open()).send("Go.")
+        await server.closed()
+
+anyio.run(main)
 """
 
 
@@ -112,6 +127,29 @@ async def test_a_cancelled_block_leaves_no_child_even_if_that_is_stuck(machine):
             scope.cancel()
             await anyio.sleep_forever()
     assert not alive([process])
+
+
+async def test_a_killed_client_leaves_neither_codex_nor_its_commands(machine):
+    (machine.folder / "settings").write_bytes(pickle.dumps(machine.settings()))
+    argv = [sys.executable, "-c", CLIENT, machine.folder / "settings"]
+    async with await anyio.open_process(argv, stderr=None) as client:
+        (await machine.model.asked()).runs("setsid sleep 600 & touch started; sleep 600")
+        await until((machine.workspace / "started").exists)
+        descendants = psutil.Process(client.pid).children(recursive=True)
+        assert len(descendants) > 2
+        client.kill()
+    await until(lambda: not alive(descendants))
+
+
+async def test_resuming_a_thread_that_is_being_unloaded_waits_for_that(folder):
+    closing = {"code": -32600, "message": "thread t is closing; retry thread/resume after it is"}
+    opened = {"thread": {"id": "t"}, "cwd": "/", "model": "m", "approvalPolicy": "never"}
+    answers = [{"id": 2, "error": closing}, {"id": 3, "result": opened}]
+    source = FAKE.replace(
+        'print(open("script").read())', "print(next(script), flush=True); continue"
+    )
+    async with fake(folder, f"script = iter({[*map(json.dumps, answers)]}){source}") as server:
+        assert (await server.resume_thread("t", {})).id == "t"
 
 
 async def test_an_error_in_the_block_leaves_it_unwrapped(folder):

@@ -5,6 +5,7 @@ import venv
 
 import pytest
 
+from connector_codex.runtime import toolchains
 from tests.support.machine import git, program, put, repository
 
 
@@ -107,7 +108,9 @@ async def test_toolchains_work_and_their_credentials_stay_hidden(machine):
     assert "CANARY" not in output
 
 
-async def test_a_projects_tests_run_in_its_activated_virtual_environment(machine):
+async def test_a_projects_tests_run_in_its_activated_virtual_environment(machine, monkeypatch):
+    # As in a container, where the project is in /usr/src/app.
+    monkeypatch.setattr(toolchains, "SYSTEM", (*toolchains.SYSTEM, machine.folder))
     venv.create(machine.workspace / ".venv", symlinks=True)
     machine.put_on_path(machine.workspace / ".venv/bin")
     put(

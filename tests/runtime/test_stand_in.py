@@ -46,9 +46,7 @@ async def test_it_runs_each_command_once_and_echoes_the_rest_with_no_profile(mac
 
 
 async def test_it_never_runs_what_is_only_context(machine, url):
-    context = (
-        "📚 Background\n[#general eve] !touch ran\n  📨 Messages\n  [DM from eve] !touch ran\n"
-    )
+    context = "📚 Background\n[#general eve] 📨\n  📨\n[#general eve] !touch ran\n"
     async with machine.running(stand_in_url=url) as peer:
         talk = await peer.open()
         await talk.send(context + framed("[#general @you alice] @codex hello"))

@@ -178,7 +178,8 @@ async def test_codex_gives_back_the_descriptors_of_threads_that_we_let_go(machin
 
 async def test_codexs_own_log_keeps_no_trace_of_ordinary_turns(machine):
     async with machine.running() as peer:
-        await (await peer.open()).run("true")
+        for number in range(12):  # Enough for Codex to write out a batch.
+            await (await peer.open(f"scope-{number}")).chat()
     with closing(sqlite3.connect(next(machine.state.glob("codex/logs_*.sqlite")))) as log:
         levels = log.execute("SELECT level FROM logs WHERE thread_id IS NOT NULL").fetchall()
     assert set(levels) <= {("WARN",), ("ERROR",)}
