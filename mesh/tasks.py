@@ -34,6 +34,10 @@ class Signal:
         with anyio.move_on_after(timeout):
             await event.wait()
 
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self.wait()
+
 
 class Backoff:
     """The pauses between attempts. Each new cause is logged as `event`: an outage is one line."""

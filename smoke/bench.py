@@ -131,11 +131,11 @@ async def control(rig: Rig):
     steers, cancels = [], []
     for round in range(20):
         scope = f"control{round}"
-        await rig.send(scope, "Keep streaming.")
-        await rig.model.streaming.acquire()
+        await rig.send(scope, "Hold this.")
+        await (await rig.model.asked()).stalls()
         await anyio.sleep(REST)
         began = time.perf_counter()
-        await rig.send(scope, "Run for ever.")
+        await rig.send(scope, "Hold this. Run for ever.")
         request = await rig.model.asked("Run for ever.")
         steers.append(time.perf_counter() - began)
         request.runs("sleep 1006")

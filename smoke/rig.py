@@ -7,14 +7,13 @@ from dataclasses import replace
 
 import anyio
 import structlog
-from aiohttp import web
 
 from connector_codex.app_server import TurnCompleted
 from connector_codex.host import framing, tools
 from connector_codex.runtime import Codex
 from tests.support.broker import Broker
 from tests.support.folders import scratch_folder
-from tests.support.model import ModelRequest, ScriptedModel
+from tests.support.model import ScriptedModel
 from tests.support.peer import gather
 from tests.support.space import OpenSpace
 
@@ -24,25 +23,13 @@ class Model(ScriptedModel):
 
     def __init__(self):
         super().__init__(script=self._play)
-        self.streaming = anyio.Semaphore(0)
 
     async def _play(self, request):
         self.requests.clear()
         if "Take a second." in request.prompt:
             await anyio.sleep(1)
-        if "Run for ever." not in request.prompt:
+        if "Hold this." not in request.prompt:
             request.says("Done.")
-
-    async def _handle(self, http):
-        prompt = ModelRequest(await http.json(), http).prompt
-        if "Keep streaming." not in prompt or "Run for ever." in prompt:
-            return await super()._handle(http)
-        # A steer cuts a model request short only once its response has begun.
-        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await stream.prepare(http)
-        await stream.write(b'data: {"type":"response.created","response":{"id":"r"}}\n\n')
-        self.streaming.release()
-        return await anyio.sleep_forever()
 
 
 class Rig:

@@ -1,7 +1,7 @@
 """A client for `codex app-server`. It knows nothing of the mesh, nor of how Codex is set up."""
 
-from .errors import AppServerError, Gone, Refused, RolloutGone
-from .events import (
+from connector_codex.app_server.errors import AppServerError, Gone, Refused, RolloutGone
+from connector_codex.app_server.events import (
     AgentMessage,
     ApprovalRequest,
     Command,
@@ -27,8 +27,8 @@ from .events import (
     TurnStatus,
     UserMessage,
 )
-from .server import MAX_INPUT_CHARS, AppServer, launch
-from .wire import Finished, OpenedThread, RateLimits
+from connector_codex.app_server.server import MAX_INPUT_CHARS, AppServer, launch
+from connector_codex.app_server.wire import Finished, OpenedThread, RateLimits
 
 __all__ = [
     "MAX_INPUT_CHARS",

@@ -18,10 +18,9 @@ class UserMessage:
 @dataclass(frozen=True)
 class AgentMessage:
     text: str
-    final: bool
-    """An answer, as opposed to commentary. One turn can have several."""
-    is_async: bool
-    """A note or a question sent mid-turn, while the model works on."""
+    kind: Literal["answer", "unlabelled", "commentary", "aside"]
+    """One turn can have several answers. Some providers label nothing, preambles included. An
+    aside is a note or a question for the user, sent while the model works on."""
 
 
 @dataclass(frozen=True)
@@ -96,8 +95,6 @@ class TokenUsage:
     turn: str
     total: int
     """Spent over the thread's whole life."""
-    context: int
-    window: int | None
 
 
 @dataclass(frozen=True)

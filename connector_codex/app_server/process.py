@@ -12,7 +12,7 @@ from pathlib import Path
 import anyio
 from anyio.abc import ByteReceiveStream, Process
 
-from .errors import Gone
+from connector_codex.app_server.errors import Gone
 
 EXIT_GRACE = 0.5
 """Seconds. Codex ends its commands and exits within 100 ms of its input closing."""

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import anyio
 import structlog
 
-from .errors import Gone, Refused, RolloutGone
-from .events import Json
-from .process import Child
+from connector_codex.app_server.errors import Gone, Refused, RolloutGone
+from connector_codex.app_server.events import Json
+from connector_codex.app_server.process import Child
 
 log = structlog.get_logger()
 

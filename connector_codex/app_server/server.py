@@ -7,12 +7,12 @@ from pathlib import Path
 import anyio
 import structlog
 
-from . import wire
-from .errors import Gone, Refused
-from .events import Event, Json, PastTurn, PermissionsChanged
-from .process import spawn
-from .rpc import Connection, Responder
-from .wire import Finished, HookList, OpenedThread, RateLimits
+from connector_codex.app_server import wire
+from connector_codex.app_server.errors import Gone, Refused
+from connector_codex.app_server.events import Event, Json, PastTurn, PermissionsChanged
+from connector_codex.app_server.process import spawn
+from connector_codex.app_server.rpc import Connection, Responder
+from connector_codex.app_server.wire import Finished, HookList, OpenedThread, RateLimits
 
 log = structlog.get_logger()
 
@@ -97,10 +97,6 @@ class AppServer:
         """Let Codex unload the thread. It must be resumed before its next turn."""
         self._profiles.pop(thread, None)
         await self._call("thread/unsubscribe", {"threadId": thread})
-
-    async def delete_thread(self, thread: str) -> None:
-        """Remove the thread's history from the disk, where Codex would keep it for ever."""
-        await self._call("thread/delete", {"threadId": thread})
 
     async def start_turn(
         self, thread: str, text: str, *, client_id: str, model: str | None = None

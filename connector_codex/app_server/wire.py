@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import AliasPath, BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
-from .events import (
+from connector_codex.app_server.events import (
     AgentMessage,
     ApprovalRequest,
     Command,
@@ -142,8 +142,7 @@ def notification(method: str, params: Json) -> Event | None:
         case "error", {"turnId": turn, "willRetry": True, "error": error}:
             return Retrying(turn, _error(error))
         case "thread/tokenUsage/updated", {"turnId": turn, "tokenUsage": usage}:
-            total, last = usage["total"]["totalTokens"], usage["last"]["totalTokens"]
-            return TokenUsage(turn, total, last, usage.get("modelContextWindow"))
+            return TokenUsage(turn, usage["total"]["totalTokens"])
         case "turn/plan/updated", {"turnId": turn, "plan": plan}:
             steps = (step["step"] for step in plan if step["status"] == "inProgress")
             return PlanUpdated(turn, next(steps, None))
@@ -185,10 +184,12 @@ def _item(raw: Json) -> Item:
     match raw:
         case {"type": "userMessage"}:
             return UserMessage(raw.get("clientId"))
+        case {"type": "agentMessage", "text": text, "delivery": "async"}:
+            return AgentMessage(text, "aside")
+        case {"type": "agentMessage", "text": text, "phase": "final_answer"}:
+            return AgentMessage(text, "answer")
         case {"type": "agentMessage", "text": text}:
-            is_async = raw.get("delivery") == "async"
-            final = raw.get("phase") in ("final_answer", None) and not is_async
-            return AgentMessage(text, final, is_async)
+            return AgentMessage(text, "commentary" if raw.get("phase") else "unlabelled")
         case {"type": "commandExecution", "command": command}:
             return Command(command)
         case {"type": "fileChange", "id": item, "changes": changes}:

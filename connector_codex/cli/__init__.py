@@ -1,5 +1,6 @@
 """The two executables. They import the rest only once they know that they need it."""
 
+import gc
 import os
 import signal
 import sys
@@ -20,8 +21,12 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
         for number in stop_signals():
             signal.signal(number, lambda *_: sys.exit(ExitCode.DONE))
 
+    # Importing makes much that lasts and no garbage, so collecting then or later only costs time.
+    gc.disable()
     from connector_codex.cli.app import run
 
+    gc.freeze()
+    gc.enable()
     run(args)
 
 

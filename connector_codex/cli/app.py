@@ -23,8 +23,8 @@ from connector_codex.cli.flags import (
     grouped,
 )
 from connector_codex.cli.logs import log_to
-from connector_codex.cli.running import first_of, run_until_stopped
-from connector_codex.errors import SetupError
+from connector_codex.cli.running import run_until_stopped
+from connector_codex.errors import SetupError, first_of
 from mesh import MeshError
 
 app = typer.Typer(

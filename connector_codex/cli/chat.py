@@ -11,11 +11,14 @@ import mesh
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.questions import EXIT_CODES, Question, address_of, mark_of
 from connector_codex.cli.tables import roster_table
+from connector_codex.errors import SetupError
 from connector_codex.host.requests import parse_command
 from mesh import Address, Channel, Client, Delivery, Direct, MeshError, Message
+from mesh.tasks import Signal
 
 HELP = """\
 /to NAME, /to #CHANNEL, /to role:ROLE   choose where your lines go
+/reply TEXT                             answer what a teammate has just written to you
 /who                                    list the teammates
 /quit                                   leave (or Ctrl-D)
 Tab completes. Alt-Enter starts a new line. On a channel, @NAME asks that teammate."""
@@ -39,7 +42,8 @@ class Chat:
         self._peer = peer
         self._address: Address | None = None
         self._seen: deque[tuple[str, str]] = deque(maxlen=1000)
-        self._closed_one = anyio.Event()
+        self._closed_one = Signal()
+        self._to_answer: Delivery | None = None
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -63,6 +67,10 @@ class Chat:
             case ["/to", *words]:
                 target = " ".join(words)
                 self._address, self.target = address_of(self.client, target), target
+            case ["/reply", _, *_]:
+                await self._reply(line.split(maxsplit=1)[1])
+            case ["/reply"]:
+                await self._screen.tell(HELP)
             case ["/help"]:
                 await self._screen.tell(HELP)
                 await self._send(line)
@@ -72,8 +80,7 @@ class Chat:
 
     async def answered(self) -> None:
         """Wait until every question has had its outcome."""
-        while self.questions:
-            await self._closed_one.wait()
+        await self._closed_one.until(lambda: not self.questions)
 
     async def _send(self, text: str) -> None:
         # A name is looked up once, so that a newcomer who takes it does not take the conversation.
@@ -91,6 +98,16 @@ class Chat:
         except MeshError:
             self._forget(questions)
             raise
+
+    async def _reply(self, text: str) -> None:
+        """An ordinary line would go to our own conversation, and not to the one that asked."""
+        if self._to_answer is None:
+            raise SetupError("Nobody has written to you unasked. Just type your message.")
+        asked = self._to_answer.message
+        answer = self.client.compose(
+            Direct(self._to_answer.sender), text, reply_to=asked.id, context_id=asked.context_id
+        )
+        await self.client.publish(answer)
 
     def _mentions(self, text: str) -> list[str]:
         # On a channel the peer heeds a command only if it is mentioned.
@@ -113,6 +130,9 @@ class Chat:
             if not delivery.message.id or key not in self._seen:
                 self._seen.append(key)
                 await self._screen.show(delivery, is_reply=bool(replied))
+                if not replied and _invites_a_reply(delivery):
+                    self._to_answer = delivery
+                    await self._screen.tell("Answer that with /reply TEXT.")
             # Before the questions close, since a piped chat ends with its last one.
             await delivery.ack()
             if replied and (outcome := mark_of(delivery.message).outcome):
@@ -121,5 +141,9 @@ class Chat:
 
     def _forget(self, questions: list[Question]) -> None:
         self.questions = [q for q in self.questions if q not in questions]
-        self._closed_one.set()
-        self._closed_one = anyio.Event()
+        self._closed_one.fire()
+
+
+def _invites_a_reply(delivery: Delivery) -> bool:
+    is_dm = isinstance(delivery.address, Direct)
+    return is_dm and bool(delivery.message.context_id) and not delivery.message.reply_to

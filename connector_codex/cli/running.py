@@ -28,10 +28,3 @@ def run_until_stopped(
         return code
 
     return anyio.run(supervise)
-
-
-def first_of(error: BaseException) -> BaseException:
-    """What went wrong, out of the groups that task groups wrap it in."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error

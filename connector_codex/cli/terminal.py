@@ -21,7 +21,7 @@ from mesh import Channel, Client, Delivery, Direct, MeshError
 
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 FRAME = 0.1
-COMMANDS = sorted(f"/{name}" for name in (*Command, "stop", "to", "who", "quit"))
+COMMANDS = sorted(f"/{name}" for name in (*Command, "stop", "reply", "to", "who", "quit"))
 
 
 class Terminal:

@@ -8,11 +8,11 @@ from anyio.abc import TaskGroup
 
 from connector_codex import app_server as codex
 from connector_codex.host import framing
-from connector_codex.host.changes import Changes
 from connector_codex.host.jobs import Jobs
 from connector_codex.host.requests import Asker
 from connector_codex.host.services import Services
 from connector_codex.host.tools import Toolbox
+from mesh.tasks import Signal
 
 
 class Attendant:
@@ -25,7 +25,7 @@ class Attendant:
         self._running: set[anyio.CancelScope] = set()
         self._toolbox = Toolbox(scope, services, [job.request.asker for job in jobs])
         self._follow_ups: list[str] = []
-        self._changes = Changes()
+        self._changes = Signal()
         self._diffs: dict[str, str] = {}
         self._commands: list[str] = []
         self._step: str | None = None
@@ -49,7 +49,7 @@ class Attendant:
     def steered(self, jobs: Jobs) -> None:
         self._toolbox.askers += [job.request.asker for job in jobs]
         self._follow_ups += [job.request.text for job in jobs if not job.request.asker.is_agent]
-        self._changes.announce()
+        self._changes.fire()
         for job in jobs:
             self._services.correspondence.heard_from(self._scope, job.request.asker.principal)
 
@@ -80,9 +80,9 @@ class Attendant:
             case codex.ItemCompleted(item=codex.Command(command)):
                 with suppress(ValueError):  # It may be an earlier turn's.
                     self._commands.remove(command)
-            case codex.ItemCompleted(item=codex.AgentMessage(text=text, is_async=True)):
+            case codex.ItemCompleted(item=codex.AgentMessage(text, "aside")):
                 self._remarks.append(text)
-                self._changes.announce()
+                self._changes.fire()
 
     def _spawn(self, work: Callable[[], Awaitable[None]]) -> None:
         scope = anyio.CancelScope()

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from connector_codex.host.changes import Changes
 from connector_codex.marks import Outcome
 from mesh import Delivery
+from mesh.tasks import Signal
 
 
 @dataclass
@@ -16,7 +16,7 @@ class _Held:
 
 
 class Deliveries:
-    def __init__(self, changes: Changes) -> None:
+    def __init__(self, changes: Signal) -> None:
         self._changes = changes
         self._held: dict[str, _Held] = {}
         self.counts: Counter[str] = Counter()
@@ -31,7 +31,7 @@ class Deliveries:
         else:
             self.counts[delivery.source] += 1
         copies[place] = delivery
-        self._changes.announce()
+        self._changes.fire()
 
     def owns(self, key: str) -> bool:
         """Whether the broker still counts the request as ours."""
@@ -56,5 +56,5 @@ class Deliveries:
         held = [self._held.pop(key) for key in keys if key in self._held]
         taken = [copy for each in held for copy in each.copies.values()]
         self.counts.subtract(copy.source for copy in taken)
-        self._changes.announce()
+        self._changes.fire()
         return taken

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 import anyio
 import structlog
 
-from connector_codex.host.changes import Changes
 from connector_codex.host.faults import Fault, Severity
 from connector_codex.host.slots import Slots
 from connector_codex.settings import Timing
 from mesh import Client, Condition
+from mesh.tasks import Signal
 
 log = structlog.get_logger()
 
@@ -42,7 +42,7 @@ class Outage:
 
 
 class Health:
-    def __init__(self, timing: Timing, changes: Changes) -> None:
+    def __init__(self, timing: Timing, changes: Signal) -> None:
         self.outage: Outage | None = None
         self.deaths = 0
         """Of Codex, since it last did anything useful."""
@@ -64,7 +64,7 @@ class Health:
             if fault.severity is Severity.ACCOUNT:
                 self.outage = self.outage or Outage(fault, self._timing.account_retry)
                 self.outage.extend(fault)
-        self._changes.announce()
+        self._changes.fire()
 
     def condition(self, *, codex_up: bool) -> Condition | None:
         if not codex_up and self.deaths > 1:
@@ -75,7 +75,7 @@ class Health:
         return Condition(code=self._last_fault.condition) if self._last_fault else None
 
 
-async def show_presence(client: Client, slots: Slots, health: Health, changes: Changes) -> None:
+async def show_presence(client: Client, slots: Slots, health: Health, changes: Signal) -> None:
     shown = None
     while True:
         now = (slots.working, slots.waiting, health.condition(codex_up=bool(slots.server)))
@@ -87,4 +87,4 @@ async def show_presence(client: Client, slots: Slots, health: Health, changes: C
                 client.set_presence("waiting", "for a teammate", condition)
             else:
                 client.set_presence("waiting" if health.outage else "idle", None, condition)
-        await changes.next()
+        await changes.wait()

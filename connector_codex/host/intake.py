@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import anyio
 
-from connector_codex.host.changes import Changes
 from connector_codex.host.journal import HOUR
 from connector_codex.host.router import Router
 from connector_codex.host.services import Services
 from mesh import Channel, Delivery, MeshError, channel_matches
+from mesh.tasks import Signal
 
 INBOX_WINDOW = 1000
 """The broker gives us no further DM while this many are unacked."""
@@ -25,7 +25,7 @@ class Inbox:
     waits for room, and is refused if none comes while others are stuck behind them.
     """
 
-    def __init__(self, services: Services, router: Router, changes: Changes) -> None:
+    def __init__(self, services: Services, router: Router, changes: Signal) -> None:
         self._services = services
         self._router = router
         self._changes = changes
@@ -64,7 +64,7 @@ class Inbox:
 class Anycasts:
     """Pulls one only while it could start at once, so that other holders of the role get theirs."""
 
-    def __init__(self, services: Services, router: Router, changes: Changes) -> None:
+    def __init__(self, services: Services, router: Router, changes: Signal) -> None:
         self._services = services
         self._router = router
         self._changes = changes
@@ -72,10 +72,9 @@ class Anycasts:
     async def run(self) -> None:
         while True:
             if (outage := self._services.health.outage) and outage.remaining:
-                with anyio.move_on_after(outage.remaining):
-                    await self._changes.next()
+                await self._changes.wait(outage.remaining)
             elif not self._has_room():
-                await self._changes.next()
+                await self._changes.wait()
             elif delivery := await self._pull_while_there_is_room():
                 await self._router.route(delivery)
 
@@ -106,7 +105,7 @@ class Channels:
     def __init__(self, services: Services, router: Router) -> None:
         self._services = services
         self._router = router
-        self._posted = Changes()
+        self._posted = Signal()
         client, saved = services.client, services.journal.cursors()
         # A cursor past the stream's end belongs to a stream that has been replaced.
         saved = {name: mark * (mark <= client.joined_at) for name, mark in saved.items()}
@@ -123,7 +122,7 @@ class Channels:
             async for delivery in self._services.client.posts(self._since):
                 if not self._is_below(delivery, self._services.settings.backfill_floor):
                     await self._router.route(delivery, stale=self._is_stale(delivery))
-                self._posted.announce()
+                self._posted.fire()
 
     def _is_stale(self, delivery: Delivery) -> bool:
         assert isinstance(delivery.address, Channel)
@@ -138,7 +137,7 @@ class Channels:
 
     async def _keep_cursors(self) -> None:
         while True:
-            await self._posted.next()
+            await self._posted.wait()
             await anyio.sleep(CURSOR_DELAY)
             with suppress(MeshError):
                 mark = await self._services.client.channel_mark()

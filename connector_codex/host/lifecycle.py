@@ -11,9 +11,8 @@ import structlog
 from anyio.abc import TaskStatus
 
 import mesh
-from connector_codex.errors import SetupError
+from connector_codex.errors import SetupError, first_of
 from connector_codex.host.approvals import Approvals
-from connector_codex.host.changes import Changes
 from connector_codex.host.context import Context
 from connector_codex.host.correspondence import Correspondence
 from connector_codex.host.database import open_database
@@ -34,6 +33,7 @@ from connector_codex.host.supervisor import Supervisor
 from connector_codex.runtime import Codex
 from connector_codex.settings import Settings
 from connector_codex.state import Identity, StateFolder
+from mesh.tasks import Signal
 
 log = structlog.get_logger()
 
@@ -57,7 +57,7 @@ async def serve(
     """
     folder = StateFolder(settings.codex.state_dir)
     with folder.lock(), open_database(folder.journal) as db, _first_cause():
-        journal, identity, changes = Journal(db), folder.identity(), Changes()
+        journal, identity, changes = Journal(db), folder.identity(), Signal()
         codex = Codex.prepare(settings.codex)
         slots = Slots(settings.limits.max_turns, changes)
         health = Health(settings.timing, changes)
@@ -89,7 +89,7 @@ async def serve(
                 await _work(services, changes, task_status)
 
 
-async def _work(services: Services, changes: Changes, task_status: TaskStatus[Online]) -> None:
+async def _work(services: Services, changes: Signal, task_status: TaskStatus[Online]) -> None:
     client, codex = services.client, services.codex
     services.journal.save_peer(client.member.name, client.principal)
     async with anyio.create_task_group() as tasks:
@@ -143,9 +143,7 @@ def _first_cause() -> Iterator[None]:
     try:
         yield
     except ExceptionGroup as group:
-        cause: Exception = group
-        while isinstance(cause, ExceptionGroup):
-            cause = cause.exceptions[0]
+        cause = first_of(group)
         if isinstance(cause, SetupError | mesh.MeshError | sqlite3.DatabaseError):
             raise cause from cause.__cause__
         raise

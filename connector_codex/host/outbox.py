@@ -7,13 +7,13 @@ import anyio
 import structlog
 
 from connector_codex.host import replies
-from connector_codex.host.changes import Changes
 from connector_codex.host.deliveries import Deliveries
 from connector_codex.host.journal import RETENTION, Journal, Queued
 from connector_codex.host.replies import Composer, Reply
 from connector_codex.host.requests import Asker
 from connector_codex.marks import Outcome, ReplyType
 from mesh import Denied, MeshError
+from mesh.tasks import Signal
 
 log = structlog.get_logger()
 
@@ -27,7 +27,7 @@ class Outbox:
         self._journal = journal
         self._deliveries = deliveries
         self._composer = composer
-        self._changes = Changes()
+        self._changes = Signal()
         self._look_again = False
 
     async def answer(self, askers: Sequence[Asker], text: str | None) -> None:
@@ -58,12 +58,12 @@ class Outbox:
         reply = replies.remark(askers, type, text)
         if reply.askers:
             self._journal.enqueue([reply])
-            self._changes.announce()
+            self._changes.fire()
 
     def look_again(self) -> None:
         """A reply that was withheld may go now."""
         self._look_again = True
-        self._changes.announce()
+        self._changes.fire()
 
     async def run(self) -> None:
         done_to = 0
@@ -71,7 +71,7 @@ class Outbox:
             if self._look_again:
                 done_to, self._look_again = 0, False
             if (queued := self._journal.next_reply(after=done_to)) is None:
-                await self._changes.next()
+                await self._changes.wait()
                 continue
             try:
                 await self._attend(queued)
@@ -88,7 +88,7 @@ class Outbox:
     def _commit(self, keys: Sequence[str], outcome: Outcome, saying: Sequence[Reply]) -> None:
         if keys:
             self._journal.close(keys, outcome, saying)
-            self._changes.announce()
+            self._changes.fire()
             log.info("requests.closed", keys=keys, outcome=outcome)
 
     async def _attend(self, queued: Queued) -> None:

@@ -15,7 +15,6 @@ from connector_codex.errors import SetupError
 from connector_codex.host import commands
 from connector_codex.host import vocabulary as v
 from connector_codex.host.attendant import Attendant
-from connector_codex.host.changes import Changes
 from connector_codex.host.conversation import step
 from connector_codex.host.faults import Fault, Severity
 from connector_codex.host.jobs import Jobs
@@ -24,6 +23,7 @@ from connector_codex.host.phases import Conversation, Idle, Resting, Stopping, W
 from connector_codex.host.requests import Asker, Request
 from connector_codex.host.services import Services
 from connector_codex.host.thread import ScopeThread
+from mesh.tasks import Signal
 
 log = structlog.get_logger()
 
@@ -54,7 +54,7 @@ class Scope:
         self._thread = ScopeThread(name, services, self.post)
         self._attendant: Attendant | None = None
         self._mailbox: deque[Mail] = deque()
-        self._delivered = Changes()
+        self._delivered = Signal()
         self._alarm = anyio.current_time() + services.settings.timing.unload
         self._unloaded = False
 
@@ -65,7 +65,7 @@ class Scope:
             mail = v.Arrived(last.jobs + mail.jobs)
             self._mailbox.pop()
         self._mailbox.append(mail)
-        self._delivered.announce()
+        self._delivered.fire()
 
     async def run(self) -> None:
         """Return once the scope is unloaded and has no mail."""
@@ -83,7 +83,7 @@ class Scope:
     async def _next_mail(self) -> Mail:
         if not self._mailbox:
             with anyio.CancelScope(deadline=self._alarm):
-                await self._delivered.next()
+                await self._delivered.wait()
         if self._mailbox and anyio.current_time() < self._alarm:
             return self._mailbox.popleft()
         self._alarm = math.inf

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import anyio
 
 from connector_codex.app_server import AppServer
-from connector_codex.host.changes import Changes
+from mesh.tasks import Signal
 
 Grant = Callable[[AppServer], None]
 
@@ -15,7 +15,7 @@ Grant = Callable[[AppServer], None]
 class Slots:
     """A slot is the use of a running Codex, so there are none while it is down."""
 
-    def __init__(self, size: int, changes: Changes) -> None:
+    def __init__(self, size: int, changes: Signal) -> None:
         self.size = size
         self.server: AppServer | None = None
         self._changes = changes
@@ -71,4 +71,4 @@ class Slots:
             owner, grant = self._exempt.popitem() if self._exempt else self._line.popitem(False)
             self._holders.add(owner)
             grant(self.server)
-        self._changes.announce()
+        self._changes.fire()

@@ -68,5 +68,8 @@ class Supervisor:
             while True:
                 with anyio.move_on_after(self._timing.ping):
                     return await server.closed()
+                if self._health.outage and self._codex.has_new_login():
+                    log.info("account.new_login")
+                    return None
                 with suppress(Refused):
                     await server.ping(timeout=2 * self._timing.ping)

@@ -35,9 +35,9 @@ class Transcript:
                 return replace(self, finished=finished, current=Exchange((client_id,)))
             case UserMessage(client_id):
                 return replace(self, current=Exchange((*self.current.batches, client_id)))
-            case AgentMessage(text=text, final=True) if text.strip():
+            case AgentMessage(text, "answer" | "unlabelled" as kind) if text.strip():
                 current = replace(self.current, answer=text)
-                return replace(self, current=current, unlabelled=True, preamble=False)
+                return replace(self, current=current, unlabelled=kind != "answer", preamble=False)
             case AgentMessage():
                 return self
             case _:

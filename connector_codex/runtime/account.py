@@ -5,11 +5,10 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from connector_codex.runtime.binary import find_binary
+from connector_codex.runtime.faults import Fault, LoggedOut, writing
+from connector_codex.runtime.profile import OPENAI, Profile
 from connector_codex.settings import CodexSettings
-
-from .binary import find_binary
-from .faults import Fault, LoggedOut, writing
-from .profile import OPENAI, Profile
 
 KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
 
@@ -25,6 +24,8 @@ class Account:
     """Linked, never copied: a refresh replaces the tokens, and would leave a copy's twin dead."""
     api_key: str | None = field(default=None, repr=False)
     """Handed to Codex over its pipe, and kept only in its memory."""
+    saved_at: float | None = None
+    """When `auth_file` was last written."""
 
 
 def find_account(settings: CodexSettings, profile: Profile) -> Account:
@@ -85,21 +86,21 @@ def _profile_login(home: Path, store: str) -> Account | None:
 def _saved_login(home: Path) -> Account | None:
     path = home / "auth.json"
     try:
-        login = json.loads(path.read_bytes())
+        login, saved_at = json.loads(path.read_bytes()), path.stat().st_mtime
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:
         raise Fault(f"Cannot read the login in {path}", _LOG_IN) from error
     match login:
-        case {"auth_mode": "apikey", "OPENAI_API_KEY": str()}:
-            return Account(f"the API key in {home}, {_BILLED}", path)
-        case {"tokens": dict()}:
-            return Account(f"the ChatGPT login in {home}", path)
+        case {"tokens": dict()} if login.get("auth_mode") != "apikey":
+            description = f"the ChatGPT login in {home}"
         case {"OPENAI_API_KEY": str()}:
-            return Account(f"the API key in {home}, {_BILLED}", path)
+            description = f"the API key in {home}, {_BILLED}"
         case {"auth_mode": str(mode)} if mode not in ("apikey", "chatgpt"):
-            return Account(f"the login in {home}", path)
-    return None
+            description = f"the login in {home}"
+        case _:
+            return None
+    return Account(description, path, saved_at=saved_at)
 
 
 def _environment_key() -> Account | None:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import structlog
 
-from .faults import Fault
-from .paths import joined, real, search_path
+from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.paths import joined, real, search_path
 
 log = structlog.get_logger()
 

@@ -4,8 +4,8 @@ import secrets
 import sys
 from pathlib import Path
 
-from .faults import Fault, writing
-from .git import Sandboxed
+from connector_codex.runtime.faults import Fault, writing
+from connector_codex.runtime.git import Sandboxed
 
 _PROBE = 'echo running; cat "$1"; echo changed > "$1"'
 

@@ -10,21 +10,21 @@ import anyio
 
 from connector_codex import app_server
 from connector_codex.app_server import AppServer, Finished, Gone, Json, Refused
+from connector_codex.errors import first_of
+from connector_codex.runtime import git, scratch
+from connector_codex.runtime.account import Account, find_account
+from connector_codex.runtime.binary import Binary, dotted, find_binary
+from connector_codex.runtime.canary import prove_sandbox
+from connector_codex.runtime.faults import Fault, writing
+from connector_codex.runtime.folders import Folders, check_folders
+from connector_codex.runtime.home import PrivateHome
+from connector_codex.runtime.hooks import Hooks, files_named
+from connector_codex.runtime.paths import real
+from connector_codex.runtime.placeholders import swept
+from connector_codex.runtime.profile import Profile, read_profile
+from connector_codex.runtime.sandbox import Confinement, Sandbox
+from connector_codex.runtime.threads import Thread, ThreadSetup, full_instructions
 from connector_codex.settings import Approvals, CodexSettings
-
-from . import git, scratch
-from .account import Account, find_account
-from .binary import Binary, dotted, find_binary
-from .canary import prove_sandbox
-from .faults import Fault, writing
-from .folders import Folders, check_folders
-from .home import PrivateHome
-from .hooks import Hooks, files_named
-from .paths import real
-from .placeholders import swept
-from .profile import Profile, read_profile
-from .sandbox import Confinement, Sandbox
-from .threads import Thread, ThreadSetup, full_instructions
 
 CLIENT = {"name": "cotal-codex", "version": "1"}
 
@@ -72,6 +72,9 @@ class Codex:
     @asynccontextmanager
     async def launch(self) -> AsyncIterator[AppServer]:
         """Run an app-server that is logged in, trusts our hooks, and has proved its sandbox."""
+        if self._has_run and self.has_new_login():
+            self.account = self._home.account = find_account(self._settings, self._profile)
+            self._home.write()
         async with AsyncExitStack() as stack:
             stack.enter_context(swept(self._folders.usual.folder, self._folders.usual.rules))
             try:
@@ -86,6 +89,13 @@ class Codex:
             self._has_run = True
             self._home.quieten_log()
             yield server
+
+    def has_new_login(self) -> bool:
+        """Whether someone has logged in since the last launch. Only another launch takes it up."""
+        try:
+            return find_account(self._settings, self._profile) != self.account
+        except Fault:
+            return False
 
     async def open_thread(
         self,
@@ -165,7 +175,7 @@ class Codex:
                 if self._hooks:
                     checks.start_soon(trust, self._hooks)
         except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+            raise first_of(failures) from None
 
     async def _run(
         self, server: AppServer, confinement: Confinement, own: Path, command: list[str]

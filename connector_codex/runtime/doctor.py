@@ -7,14 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from connector_codex.runtime.account import Account, find_account
+from connector_codex.runtime.binary import NEWEST_TESTED, Binary, dotted, find_binary
+from connector_codex.runtime.codex import Codex
+from connector_codex.runtime.faults import Fault, writing
+from connector_codex.runtime.folders import check_folders
+from connector_codex.runtime.profile import Profile, read_profile
 from connector_codex.settings import CodexSettings
-
-from .account import Account, find_account
-from .binary import NEWEST_TESTED, Binary, dotted, find_binary
-from .codex import Codex
-from .faults import Fault, writing
-from .folders import check_folders
-from .profile import Profile, read_profile
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,15 @@ from pathlib import Path
 
 import structlog
 
+from connector_codex.runtime import scratch
+from connector_codex.runtime.faults import Fault, writing
+from connector_codex.runtime.git import Checkout
+from connector_codex.runtime.hooks import Hooks
+from connector_codex.runtime.paths import real, within
+from connector_codex.runtime.rules import access
+from connector_codex.runtime.sandbox import Confinement, Sandbox
+from connector_codex.runtime.workspace import check_workspace
 from connector_codex.settings import CodexSettings, WorkspaceMode
-
-from . import scratch
-from .faults import Fault, writing
-from .git import Checkout
-from .hooks import Hooks
-from .paths import real, within
-from .rules import access
-from .sandbox import Confinement, Sandbox
-from .workspace import check_workspace
 
 log = structlog.get_logger()
 

@@ -15,10 +15,9 @@ from pathlib import Path
 import anyio
 
 from connector_codex.app_server import Finished
-
-from .faults import Fault, writing
-from .paths import joined, search_path
-from .workspace import ENV_PATTERNS
+from connector_codex.runtime.faults import Fault, writing
+from connector_codex.runtime.paths import joined, search_path
+from connector_codex.runtime.workspace import ENV_PATTERNS
 
 Sandboxed = Callable[[list[str]], Awaitable[Finished]]
 

@@ -11,13 +11,12 @@ from pathlib import Path
 import tomli_w
 
 from connector_codex.app_server import Json
-
-from .account import Account
-from .binary import Binary
-from .faults import writing
-from .hooks import Hooks
-from .paths import joined, search_path, within
-from .profile import STAND_IN, Profile, merge
+from connector_codex.runtime.account import Account
+from connector_codex.runtime.binary import Binary
+from connector_codex.runtime.faults import writing
+from connector_codex.runtime.hooks import Hooks
+from connector_codex.runtime.paths import joined, search_path, within
+from connector_codex.runtime.profile import STAND_IN, Profile, merge
 
 UNLOAD_DELAY = 1
 """Seconds from `unsubscribe` until Codex frees the thread's memory and descriptors."""
@@ -71,7 +70,7 @@ class PrivateHome:
         self.path = path
         self.hooks_file = path / "hooks.json"
         self._profile = profile
-        self._account = account
+        self.account = account
         self._hooks = hooks
         self._names = (f"errand-{number}" for number in count())
         self._permissions: Json = {
@@ -84,7 +83,7 @@ class PrivateHome:
             (self.path / "bin").mkdir(parents=True, exist_ok=True)
             (self.path / "temp").mkdir(exist_ok=True)
             self._write_config()
-            _link(self.path / "auth.json", self._account.auth_file)
+            _link(self.path / "auth.json", self.account.auth_file)
             # Codex runs git a dozen times a turn, unsandboxed, only to label its requests.
             _link(self.path / "bin/git", Path(shutil.which("false", path=os.defpath) or "false"))
             if self._hooks:
@@ -127,7 +126,7 @@ class PrivateHome:
 
     def _write_config(self) -> None:
         ours = {
-            "cli_auth_credentials_store": "file" if self._account.auth_file else "ephemeral",
+            "cli_auth_credentials_store": "file" if self.account.auth_file else "ephemeral",
             "features": {"hooks": self._hooks is not None},
             "permissions": self._permissions,
         }

@@ -10,9 +10,8 @@ from pathlib import Path
 from string import Template
 
 from connector_codex.app_server import AppServer, Json
-
-from .faults import Fault
-from .paths import joined, real, search_path
+from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.paths import joined, real, search_path
 
 _MEND = "Mend the file, or leave out --hooks."
 _GIT_ROOT = re.compile(r"\$\(\s*git rev-parse --show-toplevel\s*\)")

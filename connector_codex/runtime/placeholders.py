@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from .rules import Rules, access
+from connector_codex.runtime.rules import Rules, access
 
 _RESERVED_FOLDERS = (".agents", ".aws", ".codex", ".git")
 _PLACEHOLDER_MODE = stat.S_IFREG | 0o444

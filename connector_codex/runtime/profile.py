@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from connector_codex.app_server import Json
+from connector_codex.runtime.faults import Fault
 from connector_codex.settings import CodexSettings
-
-from .faults import Fault
 
 MODEL_KEYS = frozenset(
     {

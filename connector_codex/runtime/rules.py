@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from .faults import Fault
-from .paths import is_literal, links_on_the_way, outermost, real, within
+from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.paths import is_literal, links_on_the_way, outermost, real, within
 
 Access = Literal["read", "write", "deny"]
 Rules = dict[Path, Access]

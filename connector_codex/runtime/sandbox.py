@@ -13,15 +13,14 @@ from pathlib import Path
 import connector_codex
 import mesh
 from connector_codex.app_server import Json
+from connector_codex.runtime import workspace
+from connector_codex.runtime.binary import Binary
+from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.paths import real, search_path, within
+from connector_codex.runtime.placeholders import reserved_files
+from connector_codex.runtime.rules import Reach, Rules, access, rules_for
+from connector_codex.runtime.toolchains import find_toolchains
 from connector_codex.settings import CodexSettings, WorkspaceMode
-
-from . import workspace
-from .binary import Binary
-from .faults import Fault
-from .paths import real, search_path, within
-from .placeholders import reserved_files
-from .rules import Reach, Rules, access, rules_for
-from .toolchains import find_toolchains
 
 SYSTEM_CONFIG = Path("/etc")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from .faults import writing
+from connector_codex.runtime.faults import writing
 
 
 def create(scratch: Path, *, git_ignores: Sequence[Path]) -> None:

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from connector_codex.app_server import AppServer, Json, OpenedThread
+from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.sandbox import Confinement
+from connector_codex.runtime.workspace import read_plain_file
 from connector_codex.settings import WorkspaceMode
-
-from .faults import Fault
-from .sandbox import Confinement
-from .workspace import read_plain_file
 
 PROFILE = "scope"
 """Defined only in the request, so that a resume which leaves it out fails."""

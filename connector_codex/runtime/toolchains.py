@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from .paths import MAX_LINKS, joined, outermost, real, within
+from connector_codex.runtime.paths import MAX_LINKS, joined, outermost, real, within
 
 SYSTEM = tuple(map(Path, ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", "/nix/store")))
 """What Codex opens to every command by itself."""

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import structlog
 
-from .faults import Fault
-from .paths import is_literal, real, within
+from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.paths import is_literal, real, within
 
 log = structlog.get_logger()
 

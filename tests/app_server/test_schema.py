@@ -66,7 +66,6 @@ async def test_every_call_fits_the_schema(machine, schemas, monkeypatch):
             codex.end_commands(thread),
             codex.compact(thread),
             codex.unsubscribe(thread),
-            codex.delete_thread(thread),
             codex.log_in("sk-made-up"),
         ):
             with suppress(Refused):

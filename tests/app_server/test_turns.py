@@ -17,7 +17,6 @@ from connector_codex.app_server import (
     Question,
     Refused,
     Retrying,
-    RolloutGone,
     TokenUsage,
     ToolCall,
     TurnCompleted,
@@ -68,12 +67,12 @@ async def test_a_turn_reports_its_steps_in_order_and_can_be_read_back(any_machin
     assert talk.events[-1] == TurnCompleted(turn, "completed", None)
     assert PlanUpdated(turn, "Mend") in talk.events
     usage = [event for event in talk.events if isinstance(event, TokenUsage)][-1]
-    assert (usage.total, usage.context) == (330, 110)
+    assert usage.total == 330
     asked, command, *said = completed_items(talk)
     assert asked == UserMessage("first")
     assert isinstance(command, Command)
     assert "echo hi" in command.command
-    assert said == [AgentMessage("Nearly.", False, False), AgentMessage("Done.", True, False)]
+    assert said == [AgentMessage("Nearly.", "commentary"), AgentMessage("Done.", "answer")]
     assert (past.id, past.status, past.items) == (turn, "completed", completed_items(talk))
 
 
@@ -149,7 +148,7 @@ async def test_a_note_sent_mid_turn_is_not_taken_for_the_answer(machine):
         note = responses.function_call("send_message_to_user_async", {"message": "Halfway."})
         (await talk.ask()).sends(note)
         await talk.finish(await peer.model.asked())
-    assert AgentMessage("Halfway.", final=False, is_async=True) in completed_items(talk)
+    assert AgentMessage("Halfway.", "aside") in completed_items(talk)
 
 
 async def test_an_approved_command_leaves_the_workspace_once_and_still_sees_no_secret(any_machine):
@@ -216,16 +215,6 @@ async def test_instructions_can_be_added_and_outlive_a_compaction(machine):
         await peer.server.compact(talk.thread.id)
         await talk.finish(await peer.model.asked())
         assert "Be brief." in (await talk.chat()).instructions
-
-
-async def test_a_deleted_thread_leaves_no_rollout(machine):
-    async with machine.running() as peer:
-        talk = await peer.open()
-        await talk.chat()
-        await peer.server.delete_thread(talk.thread.id)
-        with pytest.raises(RolloutGone):
-            await peer.server.recent_turns(talk.thread.id)
-    assert not list(machine.state.rglob("rollout-*"))
 
 
 async def test_the_rate_limits_that_come_with_an_answer_are_kept(machine):

@@ -134,3 +134,17 @@ async def test_who_lists_the_roster_as_harmless_text_or_exact_json(user, any_spa
         "mallory",
     ]
     assert (listed["principal"], listed["activity"]) == (principal, activity)
+
+
+async def test_reply_answers_the_conversation_that_asked_and_a_plain_line_does_not(chat, codex):
+    await chat.types("/reply Too soon.\r")
+    await chat.shows("Nobody has written")
+    await chat.types("Hello.\r")
+    await codex.writes_back(await codex.hears(), "Which port?", id="asked", context_id="ports")
+    await chat.shows("with /reply")
+
+    await chat.types("Something else.\r/reply Port  8080.\r")
+
+    other, answer = (await codex.hears()).message, (await codex.hears()).message
+    assert other.reply_to is None
+    assert (answer.text, answer.reply_to, answer.context_id) == ("Port  8080.", "asked", "ports")

@@ -16,7 +16,6 @@ import pytest
 from connector_codex import app_server as codex
 from connector_codex.host import outbox
 from connector_codex.host import vocabulary as v
-from connector_codex.host.changes import Changes
 from connector_codex.host.conversation import step
 from connector_codex.host.database import open_database
 from connector_codex.host.deliveries import Deliveries
@@ -28,6 +27,7 @@ from connector_codex.host.replies import Composer
 from connector_codex.host.requests import Asker, Command, Request
 from connector_codex.settings import Limits, Timing
 from mesh import Unavailable
+from mesh.tasks import Signal
 
 ERRORS = [
     codex.TurnError("overloaded", "serverOverloaded", 503),
@@ -103,7 +103,7 @@ class World:
         self.lives += 1
         self.state = Conversation(f"life{self.lives}", Limits(), Timing())
         self.mailbox = deque()
-        self.deliveries = Deliveries(Changes())
+        self.deliveries = Deliveries(Signal())
         composer = Composer(self.broker, Signer("secret"))
         self.outbox = outbox.Outbox(self.journal, self.deliveries, composer)
         self.publishing = anyio.CancelScope()
@@ -229,7 +229,7 @@ class World:
             turn.read += keys
             self.produce(codex.UserMessage(batch))
         else:
-            self.produce(codex.AgentMessage(json.dumps(turn.read), True, False))
+            self.produce(codex.AgentMessage(json.dumps(turn.read), "answer"))
             if self.random.random() < 0.5:
                 self.answered |= {*turn.read}
                 self.end("completed")

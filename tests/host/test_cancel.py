@@ -7,9 +7,10 @@ async def test_a_cancel_ends_its_scopes_commands_and_no_others(any_team, model):
     peer = await any_team.peer()
     alice, bob = await any_team.person(), await any_team.person("bob")
     ask, other = await alice.says("Mine."), await bob.says("His.")
-    (await model.asked("Mine.")).runs("touch mine; sleep 1001")
-    (await model.asked("His.")).runs("touch his; sleep 1002")
-    await eventually(lambda: len([*any_team.workspace.glob("[mh]i*")]) == 2)
+    (await model.asked("Mine.")).runs("sleep 1000", yield_time_ms=250)
+    (await model.asked("Process running")).runs("sleep 1001")
+    (await model.asked("His.")).runs("sleep 1002")
+    await eventually(lambda: all(peer.runs(f"sleep {n}") for n in (1000, 1001, 1002)))
     unread, queued = await alice.says("A steer."), await alice.says("/diff")
 
     cancel = await alice.says("/cancel")
@@ -17,7 +18,7 @@ async def test_a_cancel_ends_its_scopes_commands_and_no_others(any_team, model):
 
     assert (notice.type, notice.outcome) == ("notice", "cancelled")
     assert notice.covers == [ask.id, unread.id, queued.id, cancel.id]
-    await eventually(lambda: not peer.runs("sleep 1001"))
+    await eventually(lambda: not (peer.runs("sleep 1000") or peer.runs("sleep 1001")))
     assert peer.runs("sleep 1002")
     assert not bob.about(other)
 

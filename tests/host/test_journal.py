@@ -72,8 +72,13 @@ async def test_a_damaged_state_folder_takes_no_work_and_says_why(team, damage):
         case "not a database":
             path.write_text("hello" * 100)
         case "torn":
-            whole = path.read_bytes()
-            path.write_bytes(whole[:-4096] + b"\xff" * 4096)
+            with closing(sqlite3.connect(path)) as db:  # A table that a start does not read.
+                (page,) = db.execute(
+                    "SELECT rootpage FROM sqlite_master WHERE name='sent'"
+                ).fetchone()
+            with path.open("r+b") as file:
+                file.seek((page - 1) * 4096)
+                file.write(b"\xff" * 4096)
         case "newer":
             with closing(sqlite3.connect(path)) as db:
                 db.execute(f"PRAGMA user_version={FORMAT + 1}")
@@ -81,8 +86,8 @@ async def test_a_damaged_state_folder_takes_no_work_and_says_why(team, damage):
             path.with_name("identity.json").write_text("{")
     before = path.read_bytes()
 
-    with pytest.raises(SetupError, match="Upgrade" if damage == "newer" else "damaged"):
-        await serve(peer.settings)
+    with pytest.raises(SetupError, match="Upgrade" if damage == "newer" else "is damaged"):
+        await peer.start()
 
     assert await peer.unacked() == 1
     assert path.read_bytes() == before

@@ -175,12 +175,12 @@ async def test_a_large_answer_arrives_whole_and_in_order(any_team, model):
 
 
 async def test_text_beyond_codexs_limit_is_refused_and_text_within_it_is_read(team, model):
-    await team.peer()
-    alice = await team.person()
+    peer, alice = await team.peer(start=False), await team.person()
     model.script = answering("Read.")
-
     too_long = await alice.says("\n" * 400_000)  # Each line is indented for the model.
     long = [await alice.says(letter * 990_000) for letter in "ab"]
+
+    await peer.start()
 
     assert (await alice.outcome_of(too_long)).outcome == "refused"
     assert [(await alice.outcome_of(ask)).text for ask in long] == ["Read."] * 2

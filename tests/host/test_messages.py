@@ -209,6 +209,20 @@ async def test_a_mention_where_we_may_not_post_is_answered_by_dm(any_team, model
     assert "may not post in #general" in alice.heard[0].text
 
 
+async def test_a_right_to_post_that_is_revoked_unseen_sends_the_answer_by_dm(
+    auth_space, model, folder, monkeypatch
+):
+    async with gather(auth_space, model, folder) as team:
+        await team.peer(may_post=())
+        alice = await team.person()
+        monkeypatch.setattr(mesh.Client, "may_post", lambda *_: True)  # As in user mode.
+        model.script = answering("Here you are.")
+
+        answer = await alice.outcome_of(await alice.mentions("@codex help?"))
+
+        assert answer.address == mesh.Direct(alice.principal)
+
+
 async def test_channel_context_is_the_last_30_posts_and_is_shown_once(team, model):
     await team.peer()
     alice = await team.person()
@@ -244,7 +258,9 @@ async def test_quiet_channels_give_no_context_and_muted_ones_no_turn(team, model
 
 async def test_a_sender_who_is_not_allowed_reaches_the_model_in_no_way(any_team, model):
     alice, mallory = await any_team.person(), await any_team.person("mallory")
-    await any_team.peer(allow_from=frozenset({alice.principal, "local", "mallory"}), role="coder")
+    peer = await any_team.peer(
+        allow_from=frozenset({alice.principal, "local", "mallory"}), role="coder"
+    )
 
     await mallory.posts("Talk by mallory.")
     for ask in (mallory.says, mallory.mentions, mallory.anycasts):
@@ -253,10 +269,12 @@ async def test_a_sender_who_is_not_allowed_reaches_the_model_in_no_way(any_team,
     request = await model.asked("Who is here?")
     assert (await mallory.outcome_of(await mallory.mentions("/cancel"))).outcome == "refused"
     request.calls("cotal_roster")
-    (await model.asked(alice.principal)).says("Only you.")
+    (await model.asked(alice.principal)).calls("cotal_ask", to=mallory.principal, text="Hello?")
+    (await model.asked("cannot ask")).says("Only you.")
 
     assert (await alice.outcome_of(ask)).text == "Only you."
     assert not any("mallory" in request.everything for request in model.requests)
+    assert not any(b"Talk by" in path.read_bytes() for path in peer.state_dir.glob("journal*"))
 
 
 async def test_a_tightened_allow_list_reaches_saved_requests_and_context(team, model):

@@ -1,5 +1,7 @@
 """When the model's provider fails, the sender learns why and no work is dropped in silence."""
 
+import json
+
 import pytest
 
 from tests.support.peer import answering, eventually
@@ -87,6 +89,25 @@ async def test_work_is_kept_through_a_login_fault_or_usage_limit(
         ]
     assert max(request.everything.count("x" * 5000) for request in model.requests) == 1
     await alice.sees(peer, lambda presence: not presence.condition)
+
+
+async def test_a_new_login_is_taken_up_without_a_restart(team, model):
+    async def check_the_key(request):
+        is_good = request.headers["Authorization"] == "Bearer sk-new"
+        request.says("Done.") if is_good else request.fails(401)
+
+    options = ("model_providers.scripted.requires_openai_auth=true",)
+    peer, alice = await team.peer(start=False, options=options, ping=0.5), await team.person()
+    login = peer.settings.codex.codex_home / "auth.json"
+    login.write_text(json.dumps({"OPENAI_API_KEY": "sk-revoked"}))
+    model.script = check_the_key
+    await peer.start()
+    ask = await alice.says("Work.")
+    await alice.hears("login")
+
+    login.write_text(json.dumps({"OPENAI_API_KEY": "sk-new"}))
+
+    assert (await alice.outcome_of(ask)).text == "Done."
 
 
 async def test_a_peer_without_an_account_hands_its_anycasts_to_another(team, model):

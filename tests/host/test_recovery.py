@@ -5,6 +5,7 @@ import shutil
 import signal
 from dataclasses import replace
 
+import anyio
 import psutil
 import pytest
 
@@ -165,26 +166,33 @@ async def test_a_stop_in_the_middle_of_a_cancel_does_not_revive_the_work(team, m
     assert len(model.requests) == 2
 
 
-async def test_a_first_join_answers_no_history_nor_a_later_one_old_mentions(
-    team, model, monkeypatch
-):
+async def test_a_first_join_of_a_channel_answers_none_of_its_history(team, model):
     alice = await team.person(channels=("general", "extra"))
+    model.script = answering("Hello.")
     await alice.mentions("Before your time.")
     peer = await team.peer()
+    await alice.outcome_of(await alice.mentions("Now."))
     await peer.stop()
-    await alice.mentions("Too long ago.")
-    monkeypatch.setattr("connector_codex.host.intake.HOUR", 0)
-    await peer.start()
-    await peer.stop()
-    monkeypatch.undo()
-    await alice.mentions("Before you joined this one.", channel="extra")
-    model.script = answering("Hello.")
+    await alice.mentions("Before your time.", channel="extra")
 
-    await peer.start(member=replace(peer.settings.member, channels=("extra",)))
+    await peer.start(member=replace(peer.settings.member, channels=("general", "extra")))
     await alice.outcome_of(await alice.mentions("Now.", channel="extra"))
 
-    (request,) = model.requests
-    assert "Before you joined" in request.prompt.partition("📨")[0]
+    assert len(model.requests) == 2
+    assert all("Before your time." in r.prompt.partition("📨")[0] for r in model.requests)
+
+
+async def test_a_mention_missed_for_an_hour_is_only_context(team, model, monkeypatch):
+    peer, alice = await team.peer(), await team.person()
+    await peer.stop()
+    await alice.mentions("Too long ago.")
+    await anyio.sleep(1)
+    monkeypatch.setattr("connector_codex.host.intake.HOUR", 1)
+
+    await peer.start()
+    await alice.mentions("Now.")
+
+    assert "Too long ago." in (await model.asked()).prompt.partition("📨")[0]
 
 
 async def test_every_thread_resumes_after_the_app_server_is_killed(any_team, model):

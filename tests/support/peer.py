@@ -16,8 +16,8 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 import mesh
 from connector_codex.host import read_status, serve
-from connector_codex.host.changes import Changes
 from connector_codex.settings import CodexSettings, Limits, Settings, Timing
+from mesh.tasks import Signal
 from tests.support.model import PATIENCE
 
 ROOT = Path(__file__).parents[2]
@@ -72,7 +72,7 @@ class Teammate:
         self.heard = []
         self.on_heard = None
         self._team = team
-        self._changes = Changes()
+        self._changes = Signal()
 
     async def says(self, text, to=None, **fields):
         return await self.sends(mesh.Direct((to or self._team.peers[0]).principal), text, **fields)
@@ -131,7 +131,7 @@ class Teammate:
                 self.heard.append(
                     heard := Heard(delivery.message, delivery.sender, delivery.address)
                 )
-                self._changes.announce()
+                self._changes.fire()
                 if self.on_heard:
                     await self.on_heard(heard)
 
@@ -241,7 +241,7 @@ class PeerProcess(Peer):
         }
         argv = [*self.prefix, COMMAND, "join", *flags, *self.flags]
         self.process = await anyio.open_process(argv, env=env, stderr=subprocess.STDOUT)
-        self.log, self._logged = [], Changes()
+        self.log, self._logged = [], Signal()
         self._team.tasks.start_soon(self._watch, self.process, self.log)
         if wait:
             await self.logs("peer.online")
@@ -266,7 +266,7 @@ class PeerProcess(Peer):
             with suppress(anyio.IncompleteRead):
                 while True:
                     log.append((await output.receive_until(b"\n", 1 << 20)).decode())
-                    self._logged.announce()
+                    self._logged.fire()
             await process.wait()
         finally:
             with anyio.CancelScope(shield=True), suppress(ProcessLookupError):
