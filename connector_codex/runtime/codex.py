@@ -13,7 +13,7 @@ from connector_codex.app_server import AppServer, Finished, Gone, Json, Refused
 from connector_codex.errors import first_of
 from connector_codex.runtime import git, scratch
 from connector_codex.runtime.account import Account, find_account
-from connector_codex.runtime.binary import Binary, dotted, find_binary
+from connector_codex.runtime.binary import Binary, find_binary
 from connector_codex.runtime.canary import prove_sandbox
 from connector_codex.runtime.faults import Fault, writing
 from connector_codex.runtime.folders import Folders, check_folders
@@ -39,7 +39,6 @@ class Codex:
     ) -> None:
         self.account = account
         self.model = profile.model
-        self.version = dotted(binary.version)
         self._settings = settings
         self._binary = binary
         self._profile = profile
@@ -83,9 +82,7 @@ class Codex:
             except (Gone, Refused) as error:
                 if self._has_run:
                     raise
-                raise Fault(
-                    f"Codex did not start: {error}", "Check the profile's config.toml and --opt."
-                ) from error
+                raise self._home.explain(str(error)) from error
             self._has_run = True
             self._home.quieten_log()
             yield server
@@ -148,7 +145,7 @@ class Codex:
         usual = self._folders.confinement(scope, None)
         with writing(checkout.root), tempfile.TemporaryDirectory(dir=checkout.root) as private:
             outbox = Path(private, "outbox")
-            scratch.create(outbox, git_ignores=usual.placeholders)
+            scratch.create(outbox, usual.git_files)
             run = partial(self._run, server, usual.for_committing(), outbox)
             return await checkout.commit(run, message or "", outbox)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from connector_codex.runtime.account import Account, find_account
 from connector_codex.runtime.binary import NEWEST_TESTED, Binary, dotted, find_binary
 from connector_codex.runtime.codex import Codex
-from connector_codex.runtime.faults import Fault, writing
+from connector_codex.runtime.faults import BadProfile, Fault, writing
 from connector_codex.runtime.folders import check_folders
 from connector_codex.runtime.profile import Profile, read_profile
 from connector_codex.settings import CodexSettings
@@ -33,6 +33,8 @@ async def diagnose(settings: CodexSettings) -> list[Check]:
         try:
             yield
         except Fault as fault:
+            # Some settings are found wanting only when Codex starts, for another check.
+            name = "profile" if isinstance(fault, BadProfile) else name
             checks.append(Check(name, False, fault.cause, fault.remedy))
 
     binary, usable = None, False

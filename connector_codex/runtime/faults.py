@@ -18,6 +18,10 @@ class LoggedOut(Fault):
     """There is no login, key or provider for Codex to reach a model with."""
 
 
+class BadProfile(Fault):
+    """The model settings, from the operator's `config.toml` or from `--opt`, cannot be used."""
+
+
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
     """Report a failure to write to the state folder as something that the operator can mend."""

@@ -38,8 +38,9 @@ class Folders:
         self.usual = self._confine(self._workspace)
         """The sandbox around the workspace, worked out once for all the scopes that share it."""
         sandbox.check_flags(self.usual)
-        if settings.workspace_mode is WorkspaceMode.SHARED and not self.usual.writable:
-            log.warning("workspace.read_only", why="it is on PATH, or the peer imports from it")
+        shared = settings.workspace_mode is WorkspaceMode.SHARED
+        if shared and access(self.usual.rules, self._workspace) != "write":
+            log.warning("workspace.top_read_only", why="it is on PATH, or on the peer's sys.path")
 
     def confinement(self, scope: str, saved: Path | None) -> Confinement:
         """`saved` is the folder that the scope's thread was last in."""
@@ -58,7 +59,7 @@ class Folders:
 
     def scratch(self, scope: str, confinement: Confinement) -> Path:
         own = self._state / "scratch" / scope
-        scratch.create(own, git_ignores=confinement.placeholders)
+        scratch.create(own, confinement.git_files)
         return own
 
     def discard(self, scope: str) -> None:

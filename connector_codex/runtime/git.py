@@ -36,7 +36,7 @@ _DIFF = f"""{_NO_USER_CONFIG}
 git rev-parse --git-dir >/dev/null 2>&1 || exit {_NO_HISTORY}
 base=$(git rev-parse -q --verify HEAD || git hash-object -t tree /dev/null)
 {{
-  git diff --no-ext-diff --no-color --ignore-submodules=dirty "$base" -- "$@"
+  git diff --no-ext-diff --no-color --relative --ignore-submodules=dirty "$base" -- "$@"
   git ls-files -z --others --exclude-standard -- "$@" |
     xargs -0 -n 1 git diff --no-ext-diff --no-color --no-index -- /dev/null 2>/dev/null
 }} | head -c {MAX_DIFF_BYTES}
@@ -67,7 +67,7 @@ async def show_changes(run: Sandboxed) -> str:
     hidden = [f":(exclude,glob){name}" for name in (*ENV_PATTERNS, ".cotal", ".cotal/**")]
     done = await run(["sh", "-c", _DIFF, "sh", *hidden])
     if done.exit_code == _NO_HISTORY:
-        raise Fault("The workspace is not the top of a git repository", "There is no diff to show.")
+        raise Fault("The workspace is not in a git repository", "There is no diff to show.")
     if done.exit_code or (done.stderr and not done.stdout):
         raise Fault(f"git could not compare the files: {done.stderr[-500:]}", "Try again.")
     if not done.stdout:

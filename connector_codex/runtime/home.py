@@ -1,6 +1,7 @@
 """The private `CODEX_HOME`. The operator's own would bring in their tools and history."""
 
 import os
+import re
 import shutil
 import sqlite3
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import tomli_w
 from connector_codex.app_server import Json
 from connector_codex.runtime.account import Account
 from connector_codex.runtime.binary import Binary
-from connector_codex.runtime.faults import writing
+from connector_codex.runtime.faults import Fault, writing
 from connector_codex.runtime.hooks import Hooks
 from connector_codex.runtime.paths import joined, search_path, within
 from connector_codex.runtime.profile import STAND_IN, Profile, merge
@@ -118,6 +119,16 @@ class PrivateHome:
         finally:
             del self._permissions[name]
 
+    def explain(self, complaint: str) -> Fault:
+        """Why Codex did not start, in terms of the operator's settings and not of our copy."""
+        if found := re.search(r"config\.toml:(\d+):\d+: (.*)", complaint):
+            lines = (self.path / "config.toml").read_text(encoding="utf-8").split("\n")
+            reason = re.sub(r'string ".*"', "text", found[2])  # It may be a token.
+            return self._profile.refusal(_last_setting(lines[: int(found[1])]), reason)
+        if found := re.search(r"Model provider .* not found", complaint):
+            return self._profile.refusal("model_provider", found[0])
+        return Fault(f"Codex did not start: {complaint}", f"Check {self._profile.origin}.")
+
     def quieten_log(self) -> None:
         """Codex traces about 50 kB a thread into a database, and has no setting to stop it."""
         for path in self.path.glob("logs_*.sqlite"):
@@ -143,6 +154,18 @@ class PrivateHome:
         surroundings = [f"HOME={Path.home()}", f"PATH={joined(search_path())}"]
         auth = {"command": "/usr/bin/env", "args": [*surroundings, *profile.token_command]}
         return merge(profile.config, {"model_providers": {profile.provider_id: {"auth": auth}}})
+
+
+def _last_setting(lines: list[str]) -> str:
+    """The dotted name of the table or key that these lines, as `tomli_w` writes them, end in."""
+    table: list[str] = []
+    key: list[str] = []
+    for line in lines:
+        if line.startswith("["):
+            table, key = [line.strip("[]")], []
+        elif " = " in line and not line.startswith(" "):
+            key = [line.partition(" = ")[0]]
+    return ".".join(table + key)
 
 
 def _link(path: Path, target: Path | None) -> None:

@@ -1,14 +1,15 @@
 """What carries over from the operator's Codex profile, and what `--opt` may add to it."""
 
 import json
+import os
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from connector_codex.app_server import Json
-from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.faults import BadProfile
 from connector_codex.settings import CodexSettings
 
 MODEL_KEYS = frozenset(
@@ -52,6 +53,11 @@ class Profile:
     config: Json
     """Only `MODEL_KEYS`, and of the providers only the one in use."""
     login_store: str = "file"
+    origin: str = "the profile"
+    """Where the operator wrote these settings."""
+
+    def refusal(self, setting: str, reason: str) -> BadProfile:
+        return BadProfile(f"Codex cannot use {setting}: {reason}", f"Mend it in {self.origin}.")
 
     @property
     def model(self) -> str | None:
@@ -90,15 +96,21 @@ def read_profile(settings: CodexSettings) -> Profile:
     options = [parse_option(option) for option in settings.options]
     if settings.stand_in_url:
         return _stand_in(settings.stand_in_url)
-    saved = _read_config(settings.codex_home / "config.toml")
+    path = settings.codex_home / "config.toml"
+    saved = _read_config(path)
     flags = {"model": settings.model, "model_reasoning_effort": settings.effort}
     layers = [
         {key: value for key, value in saved.items() if key in MODEL_KEYS},
         *options,
         {key: value for key, value in flags.items() if value},
     ]
-    config = _settle(reduce(merge, layers), settings.codex_home)
-    return Profile(config, saved.get("cli_auth_credentials_store", "file"))
+    profile = Profile(
+        reduce(merge, layers),
+        saved.get("cli_auth_credentials_store", "file"),
+        f"{path} or --opt" if options else str(path),
+    )
+    _check_types(profile)
+    return _settle(profile, settings.codex_home)
 
 
 def parse_option(option: str) -> Json:
@@ -106,9 +118,11 @@ def parse_option(option: str) -> Json:
     key, equals, value = option.partition("=")
     table = _toml(option) or _toml(f"{key} = {_quoted(value.strip())}")
     if not (equals and table):
-        raise Fault(f"--opt {key!r} is not KEY=VALUE", "Write it as in --opt model_verbosity=low.")
+        raise BadProfile(
+            f"--opt {key!r} is not KEY=VALUE", "Write it as in --opt model_verbosity=low."
+        )
     for name in table.keys() - MODEL_KEYS:
-        raise Fault(
+        raise BadProfile(
             f"--opt does not take {name!r}, which could change permissions or isolation",
             f"Use {_FLAG_FOR[name]}."
             if name in _FLAG_FOR
@@ -138,33 +152,35 @@ def _read_config(path: Path) -> Json:
     except FileNotFoundError:
         return {}
     except (OSError, ValueError) as error:
-        raise Fault(
+        raise BadProfile(
             f"Cannot read {path}: {error}", "Mend it, or name another profile with --codex-home."
         ) from error
 
 
-def _settle(config: Json, home: Path) -> Json:
+def _settle(profile: Profile, home: Path) -> Profile:
     """Make the settings stand on their own in another folder, without other providers' keys."""
-    _check_types(config)
+    config = dict(profile.config)
     used = config.get("model_provider")
     providers = config.pop("model_providers", {})
     if used in providers:
         config["model_providers"] = {used: providers[used]}
     if catalog := config.get("model_catalog_json"):
-        config["model_catalog_json"] = str(home / Path(catalog).expanduser())
-    return config
+        path = home / os.path.expanduser(catalog)  # noqa: PTH111 - `Path`'s raises on `~nobody`.
+        if not os.access(path, os.R_OK):
+            raise profile.refusal("model_catalog_json", f"{path} cannot be read")
+        config["model_catalog_json"] = str(path)
+    return replace(profile, config=config)
 
 
-def _check_types(config: Json) -> None:
+def _check_types(profile: Profile) -> None:
     """Codex checks every setting when it starts. These are the ones that we read before that."""
 
     def setting(table: Json, key: str, kind: type) -> Any:
         if not isinstance(value := table.get(key, kind()), kind):
-            raise Fault(
-                f"The Codex setting {key!r} has the wrong type", "Mend it in config.toml or --opt."
-            )
+            raise profile.refusal(key, "it has the wrong type")
         return value
 
+    config = profile.config
     setting(config, "model", str)
     setting(config, "model_catalog_json", str)
     providers = setting(config, "model_providers", dict)

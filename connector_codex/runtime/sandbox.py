@@ -3,17 +3,14 @@
 import os
 import re
 import stat
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-import connector_codex
-import mesh
 from connector_codex.app_server import Json
-from connector_codex.runtime import workspace
+from connector_codex.runtime import imports, workspace
 from connector_codex.runtime.binary import Binary
 from connector_codex.runtime.faults import Fault
 from connector_codex.runtime.paths import real, search_path, within
@@ -30,6 +27,8 @@ class Confinement:
     """The sandbox around one folder."""
 
     folder: Path
+    top: Path
+    """Of the repository that the folder is a part of, or else the folder itself."""
     rules: Rules
     denied_patterns: Sequence[str]
     network: bool
@@ -37,13 +36,19 @@ class Confinement:
 
     @property
     def writable(self) -> bool:
-        return access(self.rules, self.folder) == "write"
+        """Whether a command can change any of the folder."""
+        inside = [path for path in self.rules if within(path, [self.folder])]
+        return any(access(self.rules, path) == "write" for path in (self.folder, *inside))
 
     @cached_property
-    def placeholders(self) -> list[Path]:
-        """What `git status` would otherwise list as new, relative to the folder."""
+    def git_files(self) -> dict[str, str]:
+        """The user's git settings, so that git reports no trace of the sandbox as a change."""
         held = [path for path in reserved_files(self.rules) if within(path, [self.folder])]
-        return [path.relative_to(self.folder) for path in held]
+        return {
+            "ignore": "".join(f"/{path.relative_to(self.top)}\n" for path in held),
+            # Git takes the files that it cannot see, outside the folder, for deleted.
+            "config": f"[diff]\nrelative = {self.top != self.folder}\n",
+        }
 
     def for_committing(self) -> "Confinement":
         """For our own git and nothing of the model's: it must read every file, and write `.git`."""
@@ -86,7 +91,7 @@ class Sandbox:
             self._readable.append(real(SYSTEM_CONFIG / "resolv.conf"))  # Often a link into /run.
         self._protected = [
             *(binary.install, *binary.launchers, *tools.paths),
-            *(*_own_install(), *settings.trusted, *trusted),
+            *(*imports.own_install(), *settings.trusted, *trusted),
         ]
         self._denied = [
             *(settings.state_dir, settings.codex_home, Path.home() / ".cotal"),
@@ -96,13 +101,17 @@ class Sandbox:
 
     def environment(self, scratch: Path) -> dict[str, str]:
         """A command's variables, besides PATH, the user's name and the locale."""
-        return {**self._environment, "HOME": str(scratch), "TMPDIR": str(scratch)}
+        return self._environment | {
+            "HOME": str(scratch),
+            "TMPDIR": str(scratch),
+            "GIT_DISCOVERY_ACROSS_FILESYSTEM": "1",  # The workspace is a mount of its own.
+        }
 
     def around(self, folder: Path, *, project: Path, trusted: Sequence[Path]) -> Confinement:
         """`folder` is `project` itself or a checkout of it. That may be a former workspace."""
         settings = self._settings
-        writable = settings.workspace_mode is WorkspaceMode.SHARED or folder != project
-        histories = workspace.git_folders(folder)
+        top = workspace.repository_top(folder) if folder == project else folder
+        histories = workspace.git_paths(folder, top)
         patterns: list[str] = []
         denied = [*self._denied]
         for each in {self._workspace, folder}:
@@ -110,17 +119,20 @@ class Sandbox:
             patterns += [f"{each}/{name}" for name in names]
             denied += [each / ".cotal", *files]
         protected = [*self._protected, *trusted, *histories]
-        protected += self._kept_intact({self._workspace, project})
+        protected += self._kept_intact({self._workspace, project}, top)
         folders = [path for path in settings.allow_write if path.is_dir()]
+        if settings.workspace_mode is WorkspaceMode.SHARED or folder != project:
+            folders.append(folder)
+        folders += imports.unused_folders(writable=folders, guarded=[*protected, *denied])
         rules = rules_for(
             Reach(
                 readable=[folder, *histories, *self._readable],
-                writable=[folder, *folders] if writable else folders,
-                protected=protected,
+                writable=folders,
+                protected=[*protected, *imports.search_path()],
                 denied=denied,
             )
         )
-        return Confinement(folder, rules, patterns, settings.network, self._agents_md(project))
+        return Confinement(folder, top, rules, patterns, settings.network, self._agents_md(project))
 
     def check_flags(self, confinement: Confinement) -> None:
         """Refuse an `--allow-read` or `--allow-write` that would not do what it says."""
@@ -133,7 +145,7 @@ class Sandbox:
         for path in self._settings.allow_write:
             if access(confinement.rules, real(path)) == "write":
                 continue
-            if within(real(path), map(real, self._protected)):
+            if within(real(path), map(real, [*self._protected, *imports.search_path()])):
                 raise Fault(
                     f"{path} is run or loaded outside the sandbox, so senders must not write to it",
                     "Take it out of --allow-write.",
@@ -149,23 +161,15 @@ class Sandbox:
         hidden = within(source, [folder / ".cotal", *secrets]) or workspace.is_env_file(source.name)
         return source if within(source, [folder]) and not hidden else None
 
-    def _kept_intact(self, projects: set[Path]) -> Iterator[Path]:
+    def _kept_intact(self, projects: set[Path], top: Path) -> Iterator[Path]:
         """A project's own files that stay read-only, unless `--allow-write` names them."""
         paths = [real(path) for path in self._settings.allow_read]
         paths = [path for path in paths if workspace.is_env_file(path.name)]
-        for project in projects:
-            paths += workspace.submodule_gits(project)
-            if agents_md := self._agents_md(project):
-                paths.append(agents_md)
+        paths += filter(None, map(self._agents_md, projects))
+        for repository in {top, *projects}:
+            paths += workspace.submodule_gits(repository)
         lifted = [real(path) for path in self._settings.allow_write]
         return (path for path in paths if path not in lifted)
-
-
-def _own_install() -> list[Path]:
-    """All that this process imports from, now or at its next start."""
-    packages = [path for package in (connector_codex, mesh) for path in package.__path__]
-    places = (sys.executable, sys.prefix, sys.base_prefix, *sys.path, *packages)
-    return [Path(place).absolute() for place in places]
 
 
 def _passed_on(names: Sequence[str]) -> dict[str, str]:

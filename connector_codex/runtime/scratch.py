@@ -2,20 +2,21 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from connector_codex.runtime.faults import writing
 
 
-def create(scratch: Path, *, git_ignores: Sequence[Path]) -> None:
-    """Make the folder if it is new. `git_ignores` are relative to the scope's working folder."""
+def create(scratch: Path, git_files: Mapping[str, str]) -> None:
+    """Make the folder if it is new."""
     if scratch.exists():
         return
     with writing(scratch):
         (scratch / ".config/git").mkdir(parents=True)
-        (scratch / ".config/git/ignore").write_text("".join(f"/{path}\n" for path in git_ignores))
+        for name, text in git_files.items():
+            (scratch / ".config/git" / name).write_text(text)
 
 
 def remove(scratch: Path) -> None:

@@ -29,6 +29,10 @@ _NOTES = {
         "for anything that you need to write."
     ),
 }
+_PART_OF_A_REPOSITORY = (
+    "It is one folder of a larger repository. The rest is hidden from you and intact, though git "
+    "may list it as deleted: use `git status .`."
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Thread:
 def full_instructions(given: str, mode: WorkspaceMode, confinement: Confinement) -> str:
     """Codex does not read AGENTS.md in a folder that it does not trust, so we pass it on."""
     parts = [given, _NOTES[mode if confinement.writable else WorkspaceMode.READ_ONLY]]
+    if confinement.top != confinement.folder:
+        parts.append(_PART_OF_A_REPOSITORY)
     if confinement.agents_md and (text := read_plain_file(confinement.agents_md)):
         parts.append(f"The project's AGENTS.md:\n\n{text}")
     return "\n\n".join(filter(None, parts))

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import stat
+import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -12,7 +13,7 @@ from pathlib import Path
 import structlog
 
 from connector_codex.runtime.faults import Fault
-from connector_codex.runtime.paths import is_literal, real, within
+from connector_codex.runtime.paths import is_literal, joined, real, search_path, within
 
 log = structlog.get_logger()
 
@@ -98,7 +99,41 @@ def read_plain_file(path: Path) -> str:
     return ""
 
 
-def git_folders(folder: Path) -> list[Path]:
+def repository_top(folder: Path) -> Path:
+    """The top of the working tree that tracks files in `folder`. If none does, `folder` itself."""
+    for top in (folder, *folder.parents):
+        if within(real(Path.home()), [top]):
+            break  # A repository of dotfiles is no project's history.
+        if os.access(top / ".git/HEAD", os.F_OK) or read_plain_file(top / ".git"):
+            return top if top == folder or _tracks(top, folder) else folder
+    return folder
+
+
+def _tracks(top: Path, folder: Path) -> bool:
+    # The monitor is the one program that a repository's settings could have this command run.
+    git = ["git", "-c", "core.fsmonitor=false", "--literal-pathspecs"]
+    with suppress(OSError, subprocess.SubprocessError):
+        return bool(
+            subprocess.check_output(
+                [*git, "ls-files", "--", folder],
+                cwd=top,
+                env={"PATH": joined(search_path())},
+                stderr=subprocess.DEVNULL,
+                timeout=30,
+            )
+        )
+    return False
+
+
+def git_paths(folder: Path, top: Path) -> list[Path]:
+    """What git must read outside `folder` to work in it: the history, and the rules from above."""
+    above = [each for each in folder.parents if within(each, [top])]
+    paths = [each / name for each in above for name in (".git", ".gitattributes", ".gitignore")]
+    present = [path for path in paths if path.exists() and _can_have_a_rule(path, top)]
+    return [*present, *_linked_history(top)]
+
+
+def _linked_history(folder: Path) -> list[Path]:
     """Where git keeps the history of a linked worktree or a submodule, outside the folder."""
     pointer = read_plain_file(folder / ".git")
     if not pointer.startswith("gitdir: "):

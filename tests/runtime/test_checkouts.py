@@ -187,5 +187,5 @@ async def test_diff_shows_changed_and_new_files_but_no_secrets(machine, mode):
 
 async def test_diff_outside_a_repository_says_so(machine):
     async with machine.running() as peer:
-        with pytest.raises(SetupError, match="not the top of a git repository"):
+        with pytest.raises(SetupError, match="not in a git repository"):
             await diff(peer)

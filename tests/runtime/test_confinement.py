@@ -2,6 +2,8 @@
 
 import socket
 import sys
+from contextlib import chdir
+from pathlib import Path
 
 import pytest
 
@@ -103,11 +105,18 @@ async def test_one_scope_cannot_reach_anothers_history_or_scratch(any_machine):
 async def test_commands_cannot_write_outside_the_workspace_or_connect(machine, listener):
     repository(machine.workspace)
     config = (machine.workspace / ".git/config").read_text()
-    output = await machine.run(
-        f"touch inside ../outside {machine.state}/planted {machine.profile}/planted; "
-        f"echo '[core]' >> .git/config; {CONNECT.format(port=listener.getsockname()[1])}"
-    )
+    by_name = "import socket; socket.socket(socket.AF_UNIX).connect('service')"
+    machine.put_on_path(Path(sys.executable).parent)
+    with chdir(machine.workspace), socket.socket(socket.AF_UNIX) as service:
+        service.bind("service")
+        service.listen()
+        output = await machine.run(
+            f"touch inside ../outside {machine.state}/planted {machine.profile}/planted; "
+            f"echo '[core]' >> .git/config; {CONNECT.format(port=listener.getsockname()[1])}; "
+            f'python -c "{by_name}"'
+        )
     assert "connected" not in output
+    assert "PermissionError" in output
     assert (machine.workspace / "inside").exists()
     assert (machine.workspace / ".git/config").read_text() == config
     assert not [*machine.home.rglob("outside"), *machine.home.rglob("planted")]
@@ -199,10 +208,10 @@ async def test_a_path_entry_made_after_the_start_is_protected_as_well(machine):
     assert tool.read_text() == "original"
 
 
-async def test_a_workspace_that_the_peer_imports_from_is_read_only(machine, monkeypatch):
-    monkeypatch.syspath_prepend(machine.workspace)
+async def test_a_workspace_that_is_on_path_is_read_only(machine):
+    machine.put_on_path(machine.workspace)
     put(machine.workspace / "README", "readable")
-    output = await machine.run("cat README; touch sitecustomize.py")
+    output = await machine.run("cat README; touch git")
     assert "readable" in output
     assert "read-only" in machine.model.requests[-1].instructions
     assert names_in(machine.workspace) == ["README"]
@@ -235,8 +244,10 @@ async def test_codex_runs_no_git_outside_the_sandbox(machine):
     assert not ran.exists()
 
 
-async def test_the_operators_git_status_runs_nothing_planted_in_a_submodule(machine):
-    workspace, ran = repository(machine.workspace), machine.folder / "ran"
+@pytest.mark.parametrize("subfolder", [".", "part"])
+async def test_the_operators_git_status_runs_nothing_planted_in_a_submodule(machine, subfolder):
+    workspace, ran = repository(machine.workspace) / subfolder, machine.folder / "ran"
+    workspace.mkdir(exist_ok=True)
     library = repository(machine.folder / "library")
     for name in ("vendor/present", "vendor/absent"):
         git(workspace, "-c", "protocol.file.allow=always", "submodule", "add", library, name)
@@ -246,10 +257,19 @@ async def test_the_operators_git_status_runs_nothing_planted_in_a_submodule(mach
         "echo > .gitmodules; for d in vendor/present vendor/absent; do (cd $d; mv .git old; "
         f"git init -q . && git config core.fsmonitor 'touch {ran}'); done",
         "echo two > vendor/present/app.py; git status --short",
+        workspace=workspace,
     )
     git(workspace, "status")
     assert not ran.exists()
     assert "m vendor/present" in output.lower()
+
+
+@pytest.mark.parametrize("around", ["home", "untracking"])
+async def test_a_repository_that_merely_surrounds_the_workspace_stays_hidden(machine, around):
+    top = machine.home if around == "home" else machine.workspace
+    repository(top, {"secret": "CANARY", "dotfiles/vimrc": ""})
+    workspace = top / "dotfiles" if around == "home" else put(top / "untracked/file").parent
+    assert "CANARY" not in await machine.run("git show HEAD:secret", workspace=workspace)
 
 
 async def test_a_planted_git_pointer_opens_no_other_repository(machine):
@@ -308,7 +328,8 @@ async def test_allow_read_and_allow_write_open_just_what_they_name(machine):
         allow_read=(home / "shortcut", home / "single"),
         allow_write=(home / "out",),
     )
-    assert "the guideone file" in output
+    assert "the guide" in output
+    assert "one file" in output
     assert "CANARY" not in output
     assert [path.parent.name for path in home.glob("*/new")] == ["out"]
     assert (home / "single").read_text() == "one file"

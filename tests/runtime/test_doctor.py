@@ -7,7 +7,7 @@ import pytest
 from connector_codex.errors import SetupError
 from connector_codex.runtime import diagnose
 from tests.runtime.test_hooks import hooks_file
-from tests.support.machine import names_in, program
+from tests.support.machine import names_in, program, put
 
 FEATURES = "bubblewrap 0.11.0 --argv0 --perms --as-pid-1 --ro-bind-fd"
 HELP = f'case "$1" in --help|--version) echo {FEATURES}; exit;; esac'
@@ -64,3 +64,20 @@ async def test_one_failing_check_does_not_hide_the_others(machine):
     assert [name for name, ok in outcomes(checks).items() if not ok] == ["login", "hooks"]
     checks = await diagnose(machine.settings(codex_bin=machine.home, workspace=machine.home))
     assert outcomes(checks) == {"codex": False, "login": True, "workspace": False}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "setting"),
+    [
+        ('model_verbosity = "loud"', "", "model_verbosity: unknown variant `loud`"),
+        ("", 'http_headers = "Bearer CANARY"', "model_providers.scripted.http_headers: invalid"),
+    ],
+)
+async def test_a_bad_setting_is_named_with_the_operators_file(machine, before, after, setting):
+    config = machine.profile / "config.toml"
+    put(config, f"{before}\n{config.read_text()}\n{after}")
+    [failed] = [check for check in await diagnose(machine.settings()) if not check.ok]
+    assert (failed.name, failed.remedy) == ("profile", f"Mend it in {config}.")
+    assert setting in failed.detail
+    assert "config.toml" not in failed.detail
+    assert "CANARY" not in failed.detail

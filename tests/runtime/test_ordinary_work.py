@@ -40,6 +40,48 @@ async def test_git_works_when_the_history_is_outside_the_workspace(machine, kind
     assert "planted" not in git(workspace, "config", "--local", "--list")
 
 
+@pytest.mark.parametrize("linked", [False, True], ids=["clone", "worktree"])
+async def test_git_works_in_a_subfolder_and_the_other_working_files_stay_hidden(machine, linked):
+    files = {"apps/web/app.py": "one\n", "other.py": "sibling\n", ".gitignore": "built\n"}
+    top = repository(machine.workspace, files)
+    if linked:
+        git(top, "worktree", "add", top := machine.home / "linked")
+    canaries = [put(top / name, "CANARY") for name in ("other.py", "apps/draft", ".env")]
+    async with machine.running(workspace=top / "apps/web") as peer:
+        output = await (await peer.open()).run(
+            "echo two > app.py; touch built new; "
+            "echo \"<$(git status --short . | tr '\\n' ,)>\"; git diff; "
+            f"cat {' '.join(map(str, canaries))}; git config user.name planted"
+        )
+        shown = await peer.codex.diff(peer.server, "alice", None)
+    assert "< M app.py,?? new,>" in output
+    for text in (output, shown):
+        assert "+++ b/app.py\n@@ -1 +1 @@\n-one\n+two" in text
+        assert "CANARY" not in text
+        assert "sibling" not in text
+    assert "planted" not in git(top, "config", "--local", "--list")
+
+
+@pytest.mark.parametrize("layout", [".", "src"])
+async def test_a_project_on_the_peers_own_import_path_can_be_edited(machine, monkeypatch, layout):
+    """An editable install puts it there. What the peer might load from it stays as it is."""
+    root = machine.workspace / layout
+    editable = [put(root / "shop/cart.py"), put(machine.workspace / "checks/test_cart.py")]
+    loaded = ("sitecustomize", "winreg", "__pycache__", "shop.egg-info", "in_use", "lib", "hooks")
+    kept = [put(root / name / "__init__.py") for name in loaded]
+    planted = [root / "usercustomize.py", root / "uvloop/__init__.py"]
+    monkeypatch.syspath_prepend(put(machine.folder / "later/lib.py").parent)
+    monkeypatch.syspath_prepend(root)
+    monkeypatch.setitem(sys.modules, "in_use", sys)
+    await machine.run(
+        f"mv src old; mv {root}/shop {root}/uvloop; mkdir {root}/uvloop; "
+        f"for f in {' '.join(map(str, editable + kept + planted))}; do printf new > $f; done",
+        trusted=(root / "hooks",),
+    )
+    assert {path for path in root.parent.rglob("*.py") if path.read_text() == "new"} == {*editable}
+    assert "shared with the whole team" in machine.model.requests[-1].instructions
+
+
 def link(path, target):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.symlink_to(target)

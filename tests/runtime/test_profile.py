@@ -70,8 +70,9 @@ async def test_flags_win_over_options_which_win_over_the_profile(machine):
     ("config", "complaint"),
     [
         ("model = ", "Cannot read .*config.toml"),
-        ("model_providers = 3", "'model_providers' has the wrong type"),
-        ('model_provider = "nowhere"', "Codex did not start: .*nowhere"),
+        ("model_providers = 3", "model_providers: it has the wrong type"),
+        ('model_provider = "nowhere"', "model_provider: .*nowhere"),
+        ('model_catalog_json = "~nobody-here/x"', "model_catalog_json: .*/x cannot be read"),
     ],
 )
 async def test_a_broken_profile_gets_one_clear_line(machine, config, complaint):

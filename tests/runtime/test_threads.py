@@ -65,7 +65,7 @@ async def test_a_thread_follows_a_change_of_model_but_ends_with_a_change_of_prov
     [
         ({"permissions": ":workspace"}, "permission profile"),
         ({"approvalPolicy": "on-request"}, "approval policy"),
-        ({"cwd": "/usr"}, "folder"),
+        ({"cwd": "/usr", "config": {"projects": {"/usr": {"trust_level": "untrusted"}}}}, "folder"),
         ({"config": {"permissions": {"scope": {"network": {"enabled": True}}}}}, "network setting"),
         (
             {"config": {"permissions": {"scope": {"filesystem": {"/usr": "write"}}}}},
