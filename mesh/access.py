@@ -1,8 +1,9 @@
 """Where a mesh is, and how to get in."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from mesh.errors import Invalid
 from mesh.names import ACTOR, OWNER
@@ -50,6 +51,7 @@ Auth = Token | Password | Creds | UserAuth
 @dataclass(frozen=True)
 class Access:
     servers: tuple[str, ...]
+    """Kept in one spelling, so that two ways to write an address compare equal."""
     space: str
     auth: Auth | None = None
     tls: bool = False
@@ -60,8 +62,7 @@ class Access:
             raise Invalid("No server is named: give one, such as nats://127.0.0.1:4222.")
         if not self.space.strip():
             raise Invalid("The space's name is empty: give one, such as `main`.")
-        for server in self.servers:
-            _check_server(server)
+        object.__setattr__(self, "servers", tuple(map(_as_url, self.servers)))
 
     @property
     def authenticated(self) -> bool:
@@ -69,19 +70,21 @@ class Access:
         return isinstance(self.auth, Creds | UserAuth)
 
 
-def with_scheme(server: str) -> str:
-    return server if "://" in server else f"nats://{server}"
+def host_and_port(url: SplitResult) -> str:
+    host = url.hostname or ""
+    return f"{f'[{host}]' if ':' in host else host}:{url.port or DEFAULT_PORT}"
 
 
-def _check_server(server: str) -> None:
+def _as_url(server: str) -> str:
     if "@" in server:
         raise Invalid("A server address may not hold credentials: put them in a cotal:// link.")
-    try:
-        url = urlsplit(with_scheme(server))
-        valid = url.scheme in ("nats", "tls", "ws", "wss") and url.hostname and url.port != 0
-    except ValueError:
-        valid = False
-    if not valid or not server.isprintable() or " " in server:
-        raise Invalid(
-            f"{server!r} is not a server address: write nats://host:port, or tls://, ws:// or wss://."
-        )
+    with suppress(ValueError):
+        url = urlsplit(server if "://" in server else f"nats://{server}")
+        if url.hostname and url.port != 0 and server.isprintable() and " " not in server:
+            if url.scheme in ("ws", "wss"):  # Behind an HTTP edge, with its ports and paths.
+                return url.geturl()
+            if url.scheme in ("nats", "tls") and url.path in ("", "/"):
+                return f"{url.scheme}://{host_and_port(url)}"
+    raise Invalid(
+        f"{server!r} is not a server address: write nats://host:port, or tls://, ws:// or wss://."
+    )

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from mesh.access import Access, with_scheme
+from mesh.access import Access
 from mesh.errors import Denied, MeshError
 from mesh.login import Login
 from mesh.session import Session
@@ -91,4 +91,4 @@ class Connection:
             ipaddress.ip_address(urlsplit(server).hostname or "")
         except ValueError:
             return None
-        return urlsplit(with_scheme(self.access.servers[0])).hostname
+        return urlsplit(self.access.servers[0]).hostname

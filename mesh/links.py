@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import SplitResult, parse_qs, quote, unquote, urlsplit
 
-from mesh.access import DEFAULT_PORT, Access, Password, Token, with_scheme
+from mesh.access import Access, Password, Token, host_and_port
 from mesh.errors import Invalid
 from mesh.names import CHANNEL_PATTERN
 from mesh.wire import decode
@@ -24,12 +24,14 @@ class Link:
     def parse(cls, text: str) -> Self:
         try:
             url = urlsplit(text.strip())
-            server = f"nats://{_host_and_port(url)}"
+            server = f"nats://{host_and_port(url)}"
         except ValueError:
             raise Invalid(_BAD_LINK) from None
         space = unquote(url.path.lstrip("/").partition("/")[0])
         if url.scheme not in ("cotal", "cotals") or not url.hostname or not space:
             raise Invalid(_BAD_LINK)
+        if text.count("@") > url.netloc.count("@"):  # What would be dialled is half of a secret.
+            raise Invalid(f"{_BAD_LINK} In a token, write `/` as %2F.")
         access = Access((server,), space, _auth_in(url), tls=url.scheme == "cotals")
         return cls(access, _channels_in(url))
 
@@ -42,16 +44,11 @@ class Link:
                 userinfo = f"{quote(user, safe='')}:{quote(password, safe='')}@"
             case _:
                 userinfo = ""
-        url = urlsplit(with_scheme(self.access.servers[0]))
+        url = urlsplit(self.access.servers[0])
         scheme = "cotals" if self.access.tls or url.scheme == "tls" else "cotal"
         query = f"?channel={quote(','.join(self.channels), safe=',')}" if self.channels else ""
         space = quote(self.access.space, safe="")
-        return f"{scheme}://{userinfo}{_host_and_port(url)}/{space}{query}"
-
-
-def _host_and_port(url: SplitResult) -> str:
-    host = url.hostname or ""
-    return f"{f'[{host}]' if ':' in host else host}:{url.port or DEFAULT_PORT}"
+        return f"{scheme}://{userinfo}{host_and_port(url)}/{space}{query}"
 
 
 def _auth_in(url: SplitResult) -> Token | Password | None:

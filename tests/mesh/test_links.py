@@ -27,7 +27,15 @@ def test_a_link_is_read_and_written_back(text, link):
 
 
 @pytest.mark.parametrize(
-    "text", ["cotal://s3cret@host", "https://s3cret@host/main", "cotal://s3cret@host:port/main", ""]
+    "text",
+    [
+        "cotal://s3cret@host",
+        "https://s3cret@host/main",
+        "cotal://s3cret@host:port/main",
+        "cotal://s3cret/more@host/main",
+        "cotal://s3cret/more?yet@host/main",
+        "",
+    ],
 )
 def test_a_bad_link_is_refused_without_quoting_its_secret(text):
     with pytest.raises(mesh.Invalid, match="not a join link") as refusal:
@@ -35,7 +43,9 @@ def test_a_bad_link_is_refused_without_quoting_its_secret(text):
     assert "s3cret" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("server", ["nats://u:s3cret@host", "http://host", "host:99999", "", "a b"])
+@pytest.mark.parametrize(
+    "server", ["nats://u:s3cret@host", "http://host", "host:99999", "host/space", "", "a b"]
+)
 def test_a_bad_server_address_is_refused_before_any_dial(server):
     with pytest.raises(mesh.Invalid, match="server address") as refusal:
         Access((server,), "main")

@@ -81,9 +81,10 @@ async def test_tls_needs_a_certificate_that_we_trust(folder, certificate, monkey
             await round_trip(ada)
 
 
-async def test_a_server_without_tls_is_refused_before_anything_is_sent(broker):
+@pytest.mark.parametrize(("scheme", "tls"), [("nats", True), ("tls", False)])
+async def test_a_server_without_tls_is_refused_before_anything_is_sent(broker, scheme, tls):
     async with relay_to(broker) as relay:
-        access = Access((relay.url,), "main", mesh.Token("s3cret"), tls=True)
+        access = Access((relay.url.replace("nats", scheme),), "main", mesh.Token("s3cret"), tls)
         assert "offers no TLS" in await refusal(mesh.Unreachable, access, ADA)
     assert relay.sent == b""
 
