@@ -108,6 +108,7 @@ async def test_version_help_and_completion(user):
     version = metadata.version("cotal-codex")
     assert (await user.runs("--version")).out == f"cotal-codex {version}\n"
     assert "Examples" in (await user.runs("join", "--help")).out
+    assert (await user.runs("jion")).err.endswith("'join'? See --help.\n")
     typed = {"COMP_WORDS": "cotal-codex join --turn-", "COMP_CWORD": "2"}
     completed = await user.runs(env={"_COTAL_CODEX_COMPLETE": "complete_bash", **typed})
     assert completed.out.split() == ["--turn-timeout"]

@@ -137,7 +137,8 @@ def chat(
     from connector_codex.cli import person, teammate
 
     venue = person.find_venue(where, channel)
-    _run(partial(teammate.chat, venue, person.own_name(name), to), stopped=ExitCode.DONE)
+    parties = (person.own_name(name, venue.peer), venue.target(to))
+    _run(partial(teammate.chat, venue, *parties), stopped=ExitCode.DONE)
 
 
 @app.command(
@@ -173,7 +174,7 @@ def ask(
     from connector_codex.cli import ask, person
 
     venue = person.find_venue(where)
-    request = (venue, person.own_name(name), to or venue.peer, ask.message_from(text))
+    request = (venue, person.own_name(name, venue.peer), venue.target(to), ask.message_from(text))
     _run(partial(ask.ask, *request, timeout=timeout, as_json=as_json))
 
 
@@ -262,7 +263,8 @@ def run(args: Sequence[str]) -> NoReturn:
     except Exception as caught:
         match error := first_of(caught):
             case typer.TyperException():
-                fail(f"{error.format_message().rstrip('.')}. See --help.")
+                said = error.format_message()
+                fail(f"{said}{'' if said.endswith(('.', '?')) else '.'} See --help.")
             case SetupError() | MeshError():
                 fail(error)
             case OSError(strerror=str(reason)):

@@ -3,6 +3,7 @@
 import json
 import secrets
 import sys
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 import anyio
@@ -54,33 +55,34 @@ def message_from(words: list[str] | None) -> str:
 async def ask(
     venue: Venue, name: str, target: str, text: str, *, timeout: float, as_json: bool
 ) -> ExitCode:
-    reply = Reply()
+    reply, aftermath = Reply(), "Nothing was sent."
     with anyio.move_on_after(timeout):
         async with (
             seated(venue.access, "ask", name) as member,
             mesh.connect(venue.access, member) as client,
         ):
-            await _collect(client, await _send(client, target, text), reply)
+            inbox = client.inbox()  # First: with no inbox, the work would be done for nobody.
+            question = _compose(client, target, text)
+            aftermath = "The work may go on; `/cancel`, asked the same way, stops it."
+            await client.publish(question.message)
+            await _collect(inbox, question, reply)
     _print(reply, as_json=as_json)
     if reply.outcome is None:
-        reason = f"No outcome after {timeout:g} s. The work may go on; `ask /cancel` stops it."
-        complain(reason)
+        complain(f"No outcome after {timeout:g} s. {aftermath}")
         return ExitCode.UNKNOWN
     return EXIT_CODES[reply.outcome]
 
 
-async def _send(client: Client, target: str, text: str) -> Question:
+def _compose(client: Client, target: str, text: str) -> Question:
     if target.startswith("#"):
         raise SetupError("`ask` takes a teammate or role:NAME. For a channel, use `chat`.")
     address = address_of(client, target)
     assert not isinstance(address, Channel)
-    message = client.compose(address, text, context_id=secrets.token_hex(16))
-    await client.publish(message)
-    return Question(message, address)
+    return Question(client.compose(address, text, context_id=secrets.token_hex(16)), address)
 
 
-async def _collect(client: Client, question: Question, reply: Reply) -> None:
-    async for delivery in client.inbox():
+async def _collect(inbox: AsyncIterator[Delivery], question: Question, reply: Reply) -> None:
+    async for delivery in inbox:
         if not question.is_replied_to_by(delivery):
             # Under credentials this inbox is shared: the message is another command's to read.
             await delivery.nak(HAND_BACK_DELAY)

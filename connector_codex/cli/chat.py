@@ -13,7 +13,7 @@ from connector_codex.cli.questions import EXIT_CODES, Question, address_of, mark
 from connector_codex.cli.tables import roster_table
 from connector_codex.errors import SetupError
 from connector_codex.host.requests import parse_command
-from mesh import Address, Channel, Client, Delivery, Direct, MeshError, Message
+from mesh import Address, Card, Channel, Client, Delivery, Direct, MeshError, Message
 from mesh.tasks import Signal
 
 HELP = """\
@@ -35,15 +35,21 @@ class Chat:
     def __init__(self, client: Client, screen: Screen, target: str, peer: str) -> None:
         self.client = client
         self.target = target
-        self.questions: list[Question] = []
         self.exit_code = ExitCode.DONE
         """That of the worst outcome so far."""
         self._screen = screen
-        self._peer = peer
+        self._questions: list[Question] = []
+        self._last_asked = [peer]
+        """The agents whom a command on a channel is for."""
         self._address: Address | None = None
         self._seen: deque[tuple[str, str]] = deque(maxlen=1000)
         self._closed_one = Signal()
         self._to_answer: Delivery | None = None
+
+    @property
+    def open_here(self) -> list[Question]:
+        """The questions that the next line would add to, or cancel."""
+        return [q for q in self._questions if q.message.address == self._address]
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -62,15 +68,13 @@ class Chat:
                 return False
             case ["/who"]:
                 await self._screen.tell(roster_table(self.client.roster.peers()))
-            case ["/to"]:
+            case ["/to" | "/reply"]:
                 await self._screen.tell(HELP)
             case ["/to", *words]:
                 target = " ".join(words)
                 self._address, self.target = address_of(self.client, target), target
-            case ["/reply", _, *_]:
+            case ["/reply", *_]:
                 await self._reply(line.split(maxsplit=1)[1])
-            case ["/reply"]:
-                await self._screen.tell(HELP)
             case ["/help"]:
                 await self._screen.tell(HELP)
                 await self._send(line)
@@ -80,19 +84,21 @@ class Chat:
 
     async def answered(self) -> None:
         """Wait until every question has had its outcome."""
-        await self._closed_one.until(lambda: not self.questions)
+        await self._closed_one.until(lambda: not self._questions)
 
     async def _send(self, text: str) -> None:
         # A name is looked up once, so that a newcomer who takes it does not take the conversation.
         self._address = self._address or address_of(self.client, self.target)
         if isinstance(self._address, Channel):
             message = self.client.compose(self._address, text, mentions=self._mentions(text))
-            questions = [Question(message, agent) for agent in self._agents_named(message)]
+            agents = self._agents_named(message)
+            self._last_asked = [agent.name for agent in agents] or self._last_asked
+            questions = [Question(message, Direct(agent.id)) for agent in agents]
         else:
             message = self.client.compose(self._address, text)
             questions = [Question(message, self._address)]
         # Noted first, since a reply can overtake the broker's receipt.
-        self.questions += questions
+        self._questions += questions
         try:
             await self.client.publish(message)
         except MeshError:
@@ -110,23 +116,23 @@ class Chat:
         await self.client.publish(answer)
 
     def _mentions(self, text: str) -> list[str]:
-        # On a channel the peer heeds a command only if it is mentioned.
-        command, _ = parse_command(text, self._peer)
-        return [self._peer] if command else list(mesh.mentions_in(text))
+        # On a channel a peer heeds a command only if it is mentioned.
+        is_bare_command = text.lstrip().startswith("/") and parse_command(text, "")[0]
+        return self._last_asked if is_bare_command else list(mesh.mentions_in(text))
 
-    def _agents_named(self, post: Message) -> list[Direct]:
+    def _agents_named(self, post: Message) -> list[Card]:
         return [
-            Direct(peer.card.id)
+            peer.card
             for peer in self.client.roster.peers()
             if peer.card.kind == "agent"
             and peer.status != "offline"
-            and peer.card.name.lower() in (post.mentions or ())
+            and peer.card.name.lower() in post.mentions
         ]
 
     async def _read(self, deliveries: AsyncIterator[Delivery]) -> None:
         async for delivery in deliveries:
             key = (delivery.sender, delivery.message.id)
-            replied = [q for q in self.questions if q.is_replied_to_by(delivery)]
+            replied = [q for q in self._questions if q.is_replied_to_by(delivery)]
             if not delivery.message.id or key not in self._seen:
                 self._seen.append(key)
                 await self._screen.show(delivery, is_reply=bool(replied))
@@ -140,7 +146,7 @@ class Chat:
                 self._forget(replied)
 
     def _forget(self, questions: list[Question]) -> None:
-        self.questions = [q for q in self.questions if q not in questions]
+        self._questions = [q for q in self._questions if q not in questions]
         self._closed_one.fire()
 
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 import mesh
+from connector_codex.errors import SetupError
 from connector_codex.settings import Approvals, Limits, WorkspaceMode
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
@@ -29,7 +30,7 @@ def absolute(text: str | Path) -> Path:
     try:
         return Path(text).expanduser().absolute()
     except RuntimeError:
-        raise typer.BadParameter(f"{text} starts with an unknown user's home folder") from None
+        raise SetupError(f"{text} is in an unknown user's home folder. Check the path.") from None
 
 
 def duration(text: str, *, bare_unit: str) -> float:

@@ -5,7 +5,7 @@ import itertools
 import secrets
 import sys
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Literal, TextIO
 
@@ -16,7 +16,8 @@ from connector_codex.cli.agent_file import Persona
 from connector_codex.cli.connection import access_for, link_channels, names_a_mesh, stated
 from connector_codex.cli.flags import MeshFlags
 from connector_codex.cli.local_mesh import find_running
-from mesh import Access, Creds, Grants, Member, UserAuth
+from connector_codex.errors import SetupError
+from mesh import Access, Creds, Grants, Member, Token, UserAuth
 
 CHAT_INBOX_EXPIRY = 7 * 24 * 3600
 
@@ -28,6 +29,11 @@ class Venue:
     peer: str = Persona.name
     """Whom to talk to, unless the person says."""
 
+    def target(self, typed: str | None) -> str:
+        if typed == "":  # An unset shell variable, most likely, and not a wish for the default.
+            raise SetupError("--to is blank. Name a teammate, or leave the flag out.")
+        return typed or self.peer
+
 
 def find_venue(flags: MeshFlags, channels: Sequence[str] | None = None) -> Venue:
     """The mesh that the flags or variables name; else the running `up`; else the usual one."""
@@ -38,11 +44,14 @@ def find_venue(flags: MeshFlags, channels: Sequence[str] | None = None) -> Venue
     return Venue(access_for(stated(flags)), typed or linked or ())
 
 
-def own_name(typed: str | None) -> str:
-    try:
-        return typed or getpass.getuser()
-    except (KeyError, OSError):
-        return "me"
+def own_name(typed: str | None, peer: str) -> str:
+    if typed:
+        return typed
+    with suppress(KeyError, OSError):
+        # Under the peer's own name, we would make that name ambiguous for everyone.
+        if (login := getpass.getuser()).lower() != peer.lower():
+            return login
+    return "me"
 
 
 def visitor(access: Access, name: str, channels: tuple[str, ...] = ()) -> Member:
@@ -65,7 +74,7 @@ async def seated(
         with await _only_seat(access):
             yield member
         return
-    with _free_seat(purpose, name) as seat:
+    with _free_seat(access, purpose, name) as seat:
         if not (actor := seat.read().strip()):
             locks.rewrite(seat, actor := secrets.token_hex(16))
         member = replace(member, actor=actor)
@@ -75,8 +84,11 @@ async def seated(
         yield member
 
 
-def _free_seat(purpose: str, name: str) -> TextIO:
-    seats = (_claim(f"{purpose}-{folders.label(name)}-{n}") for n in itertools.count(1))
+def _free_seat(access: Access, purpose: str, name: str) -> TextIO:
+    # `up` keeps its token even when it has to change its port.
+    broker = [access.auth.value] if isinstance(access.auth, Token) else sorted(access.servers)
+    key = folders.label(name, access.space, *broker)
+    seats = (_claim(f"{purpose}-{key}-{n}") for n in itertools.count(1))
     return next(seat for seat in seats if seat)
 
 

@@ -24,7 +24,7 @@ class PlainScreen:
             print(f"{one_line(message.sender.name)}: {text}", file=sys.stderr)
 
     async def tell(self, text: str) -> None:
-        print(text, flush=True)
+        print(text, file=sys.stderr)
 
 
 async def converse(client: Client, target: str, peer: str) -> ExitCode:

@@ -10,12 +10,12 @@ from connector_codex.cli.tables import roster_rows, roster_table
 from mesh import Client
 
 
-async def chat(venue: Venue, name: str, target: str | None) -> ExitCode:
+async def chat(venue: Venue, name: str, target: str) -> ExitCode:
     async with (
         seated(venue.access, "chat", name, venue.channels) as member,
         mesh.connect(venue.access, member) as client,
     ):
-        return await converse(client, target or venue.peer, venue.peer)
+        return await converse(client, target, venue.peer)
 
 
 async def converse(client: Client, target: str, peer: str) -> ExitCode:

@@ -89,7 +89,7 @@ class Terminal:
         def back_out(event: KeyPressEvent) -> None:
             if event.current_buffer.text:
                 event.current_buffer.reset()
-            elif self._chat.questions and self._last_line != "/cancel":
+            elif self._chat.open_here and self._last_line != "/cancel":
                 event.app.exit(result="/cancel")
             else:
                 event.app.exit(exception=EOFError())
@@ -108,10 +108,9 @@ class Terminal:
         return [("ansiyellow", self._status()), prompt]
 
     def _status(self) -> str:
-        """A line above the prompt, for as long as a question is open."""
-        if not self._chat.questions:
+        """A line above the prompt, for as long as a question is open where lines go."""
+        if not (question := next(iter(self._chat.open_here), None)):
             return ""
-        question = self._chat.questions[0]
         asked = question.asked
         peer = self._client.roster.get(asked.principal) if isinstance(asked, Direct) else None
         name = one_line(peer.card.name) if peer else "NAME"

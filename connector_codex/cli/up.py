@@ -54,7 +54,7 @@ async def _chat_with_peer(settings: Settings) -> ExitCode:
     version = await mesh.create_space(access)
     async with (
         # The person joins first, so that an answer left over from the last run finds an inbox.
-        seated(access, "chat", own_name(None), peer.channels) as person,
+        seated(access, "chat", own_name(None, peer.name), peer.channels) as person,
         mesh.connect(access, person) as client,
         anyio.create_task_group() as tasks,
     ):

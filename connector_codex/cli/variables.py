@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from connector_codex.cli.flags import absolute
 from connector_codex.errors import SetupError
 
 _TRUE = ("1", "true", "yes", "on")
@@ -16,7 +17,7 @@ def text(name: str) -> str | None:
 
 def path(name: str) -> Path | None:
     value = text(name)
-    return Path(value).expanduser().absolute() if value else None
+    return absolute(value) if value else None
 
 
 def items(name: str) -> tuple[str, ...] | None:

@@ -109,6 +109,8 @@ async def test_asks_that_share_credentials_take_turns_and_leave_other_mail(user,
         first = await codex.hears()
         async with user.starts("ask", *flags, "two") as two:
             await two.shows("Waiting for another")
+            impatient = await user.runs("ask", *flags, "--timeout", "0.1", "three")
+            assert "Nothing was sent" in impatient.err
             await codex.replies(first, "1")
             await codex.writes_back(first, "Sent before the second question")
             await codex.replies(await codex.hears(), "2")
@@ -123,6 +125,14 @@ async def test_silence_is_an_unknown_outcome(user, codex, flags):
     assert result.err.startswith("[cotal-codex] No outcome after 0.5 s")
 
 
+async def test_credentials_that_could_not_hear_the_answer_start_no_work(user, auth_space):
+    access = auth_space.admit_sender()
+    flags = ("--server", access.servers[0], "--creds", access.auth.path)
+    result = await user.runs("ask", *flags, "--to", "local.codex", "Deploy it.")
+    assert (result.code, "no inbox" in result.err) == (1, True)
+    assert await auth_space.stored("DM") == []
+
+
 async def test_an_interrupted_ask_does_not_pass_for_an_answered_one(user, codex, flags):
     async with user.starts("ask", *flags, "hi") as ask:
         await codex.hears()
@@ -133,7 +143,12 @@ async def test_an_interrupted_ask_does_not_pass_for_an_answered_one(user, codex,
 
 @pytest.mark.parametrize(
     ("args", "cause"),
-    [(["--to", "nobody", "hi"], "nobody"), (["--to", "#general", "hi"], "chat"), ([], "empty")],
+    [
+        (["--to", "nobody", "hi"], "nobody"),
+        (["--to", "#general", "hi"], "chat"),
+        (["--to", "", "hi"], "blank"),
+        ([], "empty"),
+    ],
 )
 async def test_a_question_that_cannot_be_put_gets_one_line(user, flags, args, cause):
     result = await user.runs("ask", *flags, *args)

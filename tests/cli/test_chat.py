@@ -62,6 +62,35 @@ async def test_on_a_channel_names_and_the_peers_commands_are_mentions(chat, code
     await chat.shows(r"codex in #general\s+Because")
 
 
+async def test_a_command_on_a_channel_is_for_the_agent_last_asked_there(user, space):
+    flags = (*await admitted(space), "--channel", "general", "--to", "#general")
+    async with (
+        teammate(space, "rita", channels=("general",)) as rita,
+        user.starts("chat", *flags, terminal=True) as chat,
+    ):
+        await chat.shows("#general>")
+        await chat.types("@rita review this\r")
+        await chat.shows("write @rita")
+        await chat.types(CTRL_C)
+        posts = [await rita.reads() for _ in range(2)]
+    assert (posts[1].message.text, posts[1].message.mentions) == ("/cancel", ("rita",))
+
+
+async def test_ctrl_c_never_cancels_in_one_place_for_work_in_another(chat, codex, space):
+    await chat.types("Take your time\r/to #general\r")
+    await chat.shows("#general>")
+    await chat.types(CTRL_C)
+    assert (await chat.ends()).code == 0
+    assert await space.stored("CHAT") == []
+
+
+async def test_a_person_who_logs_in_under_the_peers_name_can_talk_to_it(user, space, codex):
+    async with user.starts("chat", *await admitted(space), env={"LOGNAME": "Codex"}) as chat:
+        await chat.types("hi\n")
+        request = await codex.hears()
+    assert request.message.sender.name.lower() != "codex"
+
+
 async def test_nothing_received_can_drive_the_terminal(chat, codex, space):
     await chat.types("hi\r")
     request = await codex.hears()
@@ -88,6 +117,7 @@ async def test_piped_lines_go_one_at_a_time_and_the_worst_outcome_is_the_exit_co
         await chat.types("\ufefffirst\r\n\n" + "\n".join(commands))
         await chat.process.stdin.aclose()
         request = await codex.hears()
+        await codex.writes_back(request, "Which port?", context_id="ports")
         await codex.replies(request, "It broke", "notice", "failed")
         for _ in commands:
             command = await codex.hears()
@@ -95,7 +125,8 @@ async def test_piped_lines_go_one_at_a_time_and_the_worst_outcome_is_the_exit_co
         result = await chat.ends()
 
     assert request.message.text == "first"
-    assert (result.code, result.out.splitlines(), result.err) == (5, commands, "codex: It broke\n")
+    assert (result.code, result.out.splitlines()) == (5, commands)
+    assert result.err.endswith("codex: It broke\n")
 
 
 async def test_an_answer_that_comes_while_the_chat_is_closed_is_shown_next_time(user, space, codex):

@@ -150,6 +150,16 @@ def test_each_server_space_and_name_has_its_own_lasting_state_folder(join, user)
     assert all(folder.is_relative_to(user.home) for folder in folders)
 
 
+def test_however_a_server_is_spelled_it_is_the_same_peer(join):
+    spellings = [
+        ("--server", "nats://mesh.example:4222"),
+        ("--server", "Mesh.Example"),
+        ("--server", "mesh.example:4222/"),
+        ("--link", "cotal://mesh.example/main"),
+    ]
+    assert len({join(*flags).codex.state_dir for flags in spellings}) == 1
+
+
 @pytest.mark.parametrize(("typed", "seconds"), [("45m", 2700), ("2H", 7200), ("1.5", 90)])
 def test_a_turn_timeout_is_a_duration_and_a_bare_number_is_minutes(join, typed, seconds):
     assert join("--turn-timeout", typed).limits.turn_timeout == seconds
@@ -184,6 +194,8 @@ def test_a_bad_flag_gets_one_line(refusal, flags, cause):
     [
         ({"COTAL_TLS": "maybe"}, "COTAL_TLS"),
         ({"COTAL_BACKFILL_FLOOR": "-1"}, "COTAL_BACKFILL_FLOOR"),
+        ({"COTAL_AGENT_FILE": "~no-such-user/a.md"}, "no-such-user"),
+        ({"COTAL_CREDS": "~no-such-user/a.creds"}, "no-such-user"),
         ({"COTAL_EVENTS": "1"}, "--no-events"),
         ({"COTAL_EVENTS_REQUIRED": "true"}, "--no-events"),
         ({"COTAL_ACCEPTED_TOKEN": "x"}, "creds file"),

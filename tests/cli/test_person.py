@@ -1,0 +1,31 @@
+"""Who the person at the keyboard is on each mesh."""
+
+import pytest
+
+from connector_codex.cli.person import seated
+from mesh import Access, Token
+
+HERE, THERE = "nats://127.0.0.1:1", "nats://127.0.0.1:2"
+
+
+@pytest.fixture(autouse=True)
+def own_home(user, monkeypatch):
+    for name in ("HOME", "XDG_STATE_HOME"):
+        monkeypatch.setenv(name, user.env[name])
+
+
+async def actor_on(access):
+    async with seated(access, "chat", "ada") as member:
+        return member.actor
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [(None, None), (Token("a"), Token("b"))])
+async def test_a_chat_on_another_mesh_does_not_cost_us_our_conversation(ours, theirs):
+    usual = await actor_on(Access((HERE,), "main", ours))
+    async with seated(Access((THERE,), "main", theirs), "chat", "ada"):
+        assert await actor_on(Access((HERE,), "main", ours)) == usual
+
+
+async def test_the_conversation_follows_an_up_to_another_port():
+    before, after = (Access((server,), "main", Token("a")) for server in (HERE, THERE))
+    assert await actor_on(before) == await actor_on(after)
