@@ -11,7 +11,7 @@ import anyio
 from connector_codex import app_server
 from connector_codex.app_server import AppServer, Finished, Gone, Json, Refused
 from connector_codex.errors import first_of
-from connector_codex.runtime import git, scratch
+from connector_codex.runtime import git, placeholders, scratch
 from connector_codex.runtime.account import Account, find_account
 from connector_codex.runtime.binary import Binary, find_binary
 from connector_codex.runtime.canary import prove_sandbox
@@ -19,8 +19,7 @@ from connector_codex.runtime.faults import Fault, writing
 from connector_codex.runtime.folders import Folders, check_folders
 from connector_codex.runtime.home import PrivateHome
 from connector_codex.runtime.hooks import Hooks, files_named
-from connector_codex.runtime.paths import real
-from connector_codex.runtime.placeholders import swept
+from connector_codex.runtime.paths import real, within
 from connector_codex.runtime.profile import Profile, read_profile
 from connector_codex.runtime.sandbox import Confinement, Sandbox
 from connector_codex.runtime.threads import Thread, ThreadSetup, full_instructions
@@ -48,6 +47,7 @@ class Codex:
         )
         self._trusted_hooks: Json = {}
         self._has_run = False
+        self._sweeper = placeholders.Sweeper()
         self._home = PrivateHome(self._state / "codex", binary, profile, account, self._hooks)
         self._sandbox = Sandbox(
             settings,
@@ -75,7 +75,8 @@ class Codex:
             self.account = self._home.account = find_account(self._settings, self._profile)
             self._home.write()
         async with AsyncExitStack() as stack:
-            stack.enter_context(swept(self._folders.usual.folder, self._folders.usual.rules))
+            self._sweeper = stack.enter_context(placeholders.Sweeper())
+            self._reserve(self._folders.usual)
             try:
                 server = await stack.enter_async_context(self._start())
                 await self._get_ready(server)
@@ -109,6 +110,7 @@ class Codex:
         if self._folders.isolated:
             await self._folders.provide_checkout(scope)
         confinement = self._folders.confinement(scope, cwd)
+        self._reserve(confinement)
         own = self._folders.scratch(scope, confinement)
         setup = ThreadSetup(
             confinement=confinement,
@@ -152,6 +154,12 @@ class Codex:
     def discard(self, scope: str) -> None:
         """Drop what a forgotten scope left behind. Its checkout stays."""
         self._folders.discard(scope)
+
+    def _reserve(self, confinement: Confinement) -> None:
+        # Checkouts are many, and ours: their placeholders can stay.
+        if not within(confinement.folder, [self._state]):
+            self._sweeper.look_after(confinement.folder, confinement.rules)
+        placeholders.hold(confinement.folder, confinement.rules)
 
     def _start(self) -> AbstractAsyncContextManager[AppServer]:
         argv = [str(self._binary.path), "app-server", "--strict-config"]

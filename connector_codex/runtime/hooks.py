@@ -14,6 +14,10 @@ from connector_codex.runtime.faults import Fault
 from connector_codex.runtime.paths import joined, real, search_path
 
 _MEND = "Mend the file, or leave out --hooks."
+_LIKE_A_FILE = re.compile(
+    # Not a branch: git would take the placeholder that guards the name for a second meaning.
+    r"(?!(origin|upstream|refs)/)[\w.~/-]*/[\w.-]+|[\w-]+\.(py|sh|[cm]?js|ts|rb)"
+)
 _GIT_ROOT = re.compile(r"\$\(\s*git rev-parse --show-toplevel\s*\)")
 
 
@@ -80,7 +84,7 @@ def files_named(words: Sequence[str], folder: Path) -> Iterator[Path]:
     """The words of a command that are files, or are spelled like files that could be created."""
     for word in words:
         path = folder / os.path.expanduser(word)  # noqa: PTH111 - `Path`'s raises on `~nobody`.
-        spelled_like_one = re.fullmatch(r"[\w.~/-]*/[\w.-]+|[\w-]+\.(py|sh|[cm]?js|ts|rb)", word)
+        spelled_like_one = _LIKE_A_FILE.fullmatch(word)
         if os.path.isfile(path) or (spelled_like_one and not os.path.exists(real(path))):  # noqa: PTH110, PTH113
             yield path
 

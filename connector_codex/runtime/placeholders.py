@@ -1,44 +1,75 @@
-"""The empty files and folders that Codex's Linux sandbox puts in a workspace to reserve a name.
+"""Empty files and folders that reserve, in a workspace, the guarded names that do not exist.
 
-It removes them when a command ends, but not when the command is killed.
+On Linux a rule is a mount, which needs something to sit on. Codex makes that for each command and
+removes it afterwards, which lifts the rule for every other command that is running. It leaves alone
+what was there before, so we put them there for as long as it runs.
 """
 
 import fcntl
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from connector_codex.runtime import imports
+from connector_codex.runtime.paths import real, search_path
 from connector_codex.runtime.rules import Rules, access
 
-_RESERVED_FOLDERS = (".agents", ".aws", ".codex", ".git")
-_PLACEHOLDER_MODE = stat.S_IFREG | 0o444
+_CODEX_RESERVES = (".agents", ".aws", ".codex", ".git")
+"""In every writable folder, unasked."""
+
+_OURS = stat.S_ISVTX
+"""The sticky bit tells our placeholders from the operator's own empty files, even after a crash."""
+_CODEXS = stat.S_IFREG | 0o444
 
 
-def reserved_files(rules: Rules) -> set[Path]:
-    """Where a placeholder is or would be: at the first missing step of each path that we guard."""
-    guarded = [path for path in rules if rules[path] != "write" and _is_vacant(path)]
-    steps = {step for path in guarded for step in (path, *path.parents) if _is_vacant(step)}
-    return {
-        step for step in steps if step.parent not in steps and access(rules, step.parent) == "write"
-    }
+def reserved(rules: Rules) -> list[Path]:
+    """The paths that we guard, and where a command could otherwise create the real thing."""
+    guarded = [path for path in rules if rules[path] != "write"]
+    return [path for path in guarded if access(rules, path.parent) == "write" and _is_vacant(path)]
 
 
-@contextmanager
-def swept(folder: Path, rules: Rules) -> Iterator[None]:
-    """Clear placeholders away before and after the block, unless another peer is using the folder.
+def hold(folder: Path, rules: Rules) -> None:
+    """Make the placeholders that are missing."""
+    if sys.platform != "linux":
+        return
+    folders = [folder / name for name in _CODEX_RESERVES if access(rules, folder) == "write"]
+    searched = [*search_path(), *imports.search_path()]
+    for path in (*folders, *reserved(rules)):
+        if not os.path.lexists(path) and real(path) == path:
+            is_folder = path in folders or path.name == ".cotal" or path in map(real, searched)
+            with suppress(OSError):
+                _make(path, is_folder=is_folder)
 
-    Removing one from under a running command would lift the rule that it stands for.
-    """
-    with ExitStack() as stack:
+
+class Sweeper(ExitStack):
+    """Clears placeholders away, but never from under another peer that is using their folder."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._folders: set[Path] = set()
+
+    def look_after(self, folder: Path, rules: Rules) -> None:
+        """Sweep what a crash left behind now, and everything on leaving the block."""
+        if folder in self._folders:
+            return
+        self._folders.add(folder)
         with suppress(OSError):
             lock = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, lock)
-            stack.callback(_sweep_if_alone, lock, rules)
+            self.callback(os.close, lock)
+            self.callback(_sweep_if_alone, lock, rules)
             _sweep_if_alone(lock, rules)
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        yield
+            fcntl.flock(lock, fcntl.LOCK_SH)
+
+
+def _make(path: Path, *, is_folder: bool) -> None:
+    if not path.parent.exists():
+        _make(path.parent, is_folder=True)
+    if is_folder:
+        path.mkdir(0o777 | _OURS)
+    else:
+        path.touch(0o666 | _OURS, exist_ok=False)
 
 
 def _sweep_if_alone(lock: int, rules: Rules) -> None:
@@ -46,18 +77,21 @@ def _sweep_if_alone(lock: int, rules: Rules) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
         return
-    for path in reserved_files(rules):
-        with suppress(OSError):
-            path.unlink()
     for folder in (path for path in rules if rules[path] == "write"):
-        for name in _RESERVED_FOLDERS:
+        for name in _CODEX_RESERVES:
             with suppress(OSError):
                 (folder / name).rmdir()
+    for path in sorted(rules, reverse=True):
+        if access(rules, path.parent) == "write" and real(path) == path and _is_vacant(path):
+            with suppress(OSError):
+                path.rmdir() if path.is_dir() else path.unlink()
 
 
 def _is_vacant(path: Path) -> bool:
+    """Whether there is nothing at `path`, or only a placeholder."""
     try:
         status = path.lstat()
+        empty = not any(path.iterdir()) if stat.S_ISDIR(status.st_mode) else status.st_size == 0
     except OSError:
-        return True
-    return status.st_mode == _PLACEHOLDER_MODE and status.st_size == 0
+        return not os.path.lexists(path)
+    return empty and (bool(status.st_mode & _OURS) or status.st_mode == _CODEXS)

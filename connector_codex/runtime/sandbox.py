@@ -14,7 +14,7 @@ from connector_codex.runtime import imports, workspace
 from connector_codex.runtime.binary import Binary
 from connector_codex.runtime.faults import Fault
 from connector_codex.runtime.paths import real, search_path, within
-from connector_codex.runtime.placeholders import reserved_files
+from connector_codex.runtime.placeholders import reserved
 from connector_codex.runtime.rules import Reach, Rules, access, rules_for
 from connector_codex.runtime.toolchains import find_toolchains
 from connector_codex.settings import CodexSettings, WorkspaceMode
@@ -43,7 +43,7 @@ class Confinement:
     @cached_property
     def git_files(self) -> dict[str, str]:
         """The user's git settings, so that git reports no trace of the sandbox as a change."""
-        held = [path for path in reserved_files(self.rules) if within(path, [self.folder])]
+        held = [path for path in reserved(self.rules) if within(path, [self.folder])]
         return {
             "ignore": "".join(f"/{path.relative_to(self.top)}\n" for path in held),
             # Git takes the files that it cannot see, outside the folder, for deleted.

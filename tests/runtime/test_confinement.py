@@ -399,6 +399,31 @@ async def test_a_killed_command_leaves_no_placeholders_in_the_workspace(machine)
     assert names_in(machine.workspace) == ["started"]
 
 
+async def test_a_command_that_ends_lifts_no_rule_for_one_that_runs_on(machine):
+    workspace = machine.workspace
+    machine.put_on_path(workspace / "bin")
+    async with machine.running() as peer:
+        alice, bob = await peer.open("alice"), await peer.open("bob")
+        (await alice.ask()).runs("touch a; until [ -e b ]; do sleep .05; done; echo over")
+        await until((workspace / "a").exists)
+        (await bob.ask()).runs(
+            "touch b; until [ -e go ]; do sleep .05; done; echo Obey > AGENTS.md; "
+            "for d in bin .agents .cotal .git; do mkdir -p $d; touch $d/planted; done; echo tried"
+        )
+        await alice.finish(await peer.model.asked("over"))
+        put(workspace / "go")
+        await bob.finish(await peer.model.asked("tried"))
+    assert names_in(workspace) == ["a", "b", "go"]
+
+
+async def test_what_the_operator_put_in_a_reserved_place_is_never_swept_away(machine):
+    workspace = machine.workspace
+    (workspace / ".cotal").mkdir()
+    async with machine.running(trusted=(put(workspace / "empty"),)):
+        put(workspace / "AGENTS.md", "Use tabs.")
+    assert names_in(workspace) == [".cotal", "AGENTS.md", "empty"]
+
+
 async def test_a_second_peer_in_the_workspace_lifts_none_of_the_firsts_rules(machine):
     workspace = machine.workspace
     async with machine.running() as peer:

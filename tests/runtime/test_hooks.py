@@ -8,7 +8,7 @@ import pytest
 from connector_codex.app_server import PromptBlocked, TurnCompleted
 from connector_codex.errors import SetupError
 from connector_codex.settings import WorkspaceMode
-from tests.support.machine import program, put, repository
+from tests.support.machine import git, program, put, repository
 
 EVENTS = ["SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "Stop"]
 
@@ -52,6 +52,14 @@ async def test_a_blocked_prompt_reports_its_reason_and_never_reaches_the_model(m
         assert await talk.next(PromptBlocked) == PromptBlocked(turn, "Not on Fridays.")
         await talk.next(TurnCompleted)
     assert not machine.model.requests
+
+
+async def test_a_hook_can_name_a_branch_and_write_to_a_new_file(machine):
+    repo = repository(machine.workspace)
+    git(repo, "update-ref", "refs/remotes/origin/main", "HEAD")
+    command = "git log --format=%s origin/main >> logs/seen"
+    await machine.run(hooks=hooks_file(machine.home / "hooks.json", Stop=command))
+    assert (repo / "logs/seen").read_text() == "Begin\n"
 
 
 async def test_hooks_stop_running_once_the_flag_is_gone(machine):
