@@ -7,6 +7,7 @@ import argparse
 import json
 import random
 import re
+import sys
 import time
 from collections import Counter
 from contextlib import suppress
@@ -49,6 +50,8 @@ class Soak:
             if number in moments:
                 await self.break_something()
             await self.wait_until(self.is_keeping_up)
+            if number % 1000 == 999:
+                print(f"{number + 1} sent", file=sys.stderr)
         await self.wait_until(self.is_finished, pause=0.5)
         assert await self.peer.stop() == 0
         return await self.audit()
@@ -111,7 +114,7 @@ class Soak:
     async def is_finished(self):
         return not await self.peer.unacked() and not (await self.audit()).unanswered
 
-    async def wait_until(self, look, pause=0.02):
+    async def wait_until(self, look, pause=0.05):
         """Meanwhile be the service manager: a peer that starts with no broker exits."""
         deadline = time.monotonic() + DRAIN
         while not (result := await look()):

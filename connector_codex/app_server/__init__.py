@@ -27,11 +27,10 @@ from connector_codex.app_server.events import (
     TurnStatus,
     UserMessage,
 )
-from connector_codex.app_server.server import MAX_INPUT_CHARS, AppServer, launch
+from connector_codex.app_server.server import AppServer, launch
 from connector_codex.app_server.wire import Finished, OpenedThread, RateLimits
 
 __all__ = [
-    "MAX_INPUT_CHARS",
     "AgentMessage",
     "AppServer",
     "AppServerError",

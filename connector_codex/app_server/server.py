@@ -16,9 +16,6 @@ from connector_codex.app_server.wire import Finished, HookList, OpenedThread, Ra
 
 log = structlog.get_logger()
 
-MAX_INPUT_CHARS = 1_048_576
-"""The most text that Codex takes in one `start_turn` or `steer`."""
-
 COMMAND_TIMEOUT_MS = 45_000
 """Less than a call's deadline, so that a slow command is not taken for a hung server."""
 

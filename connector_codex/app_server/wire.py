@@ -106,7 +106,6 @@ class HookList(Wire):
 
 class RateWindow(Wire):
     used_percent: float
-    resets_at: int | None = None
     """Unix time."""
 
 

@@ -29,8 +29,8 @@ DEFAULT_CHANNEL = "general"
 OFFICIAL_CLIENTS_NEED = (2, 12)
 STAND_IN_HINT = """
 Codex is not logged in, so a stand-in answers. It runs a line that starts
-with ! and echoes the rest. For the real model, run `cotal-codex login` or
-set OPENAI_API_KEY.
+with ! and echoes the rest. For the real model, set OPENAI_API_KEY, or
+run `cotal-codex login` (in a clone, `scripts/run login`).
 """
 
 

@@ -8,7 +8,7 @@ from anyio.abc import TaskGroup
 
 from connector_codex import app_server as codex
 from connector_codex.host import framing
-from connector_codex.host.jobs import Jobs
+from connector_codex.host.conversation.jobs import Jobs, askers_of
 from connector_codex.host.requests import Asker
 from connector_codex.host.services import Services
 from connector_codex.host.tools import Toolbox
@@ -23,7 +23,7 @@ class Attendant:
         self._services = services
         self._tasks = tasks
         self._running: set[anyio.CancelScope] = set()
-        self._toolbox = Toolbox(scope, services, [job.request.asker for job in jobs])
+        self._toolbox = Toolbox(scope, services, askers_of(jobs))
         self._follow_ups: list[str] = []
         self._changes = Signal()
         self._diffs: dict[str, str] = {}
@@ -47,11 +47,15 @@ class Attendant:
         )
 
     def steered(self, jobs: Jobs) -> None:
-        self._toolbox.askers += [job.request.asker for job in jobs]
-        self._follow_ups += [job.request.text for job in jobs if not job.request.asker.is_agent]
+        self._toolbox.askers += askers_of(jobs)
+
+    def heard(self, jobs: Jobs) -> None:
+        """A message can end a wait even while a command ahead of it keeps it from steering."""
+        for request in (job.request for job in jobs if not job.request.command):
+            self._services.correspondence.heard_from(self._scope, request.asker.principal)
+            if not request.asker.is_agent:
+                self._follow_ups.append(request.text)
         self._changes.fire()
-        for job in jobs:
-            self._services.correspondence.heard_from(self._scope, job.request.asker.principal)
 
     def dismiss(self) -> None:
         for scope in self._running:

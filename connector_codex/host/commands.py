@@ -3,11 +3,11 @@
 import re
 import time
 
+from connector_codex.host.conversation.vocabulary import Performed
 from connector_codex.host.naming import slug_of
 from connector_codex.host.requests import Command, Request
 from connector_codex.host.services import Services
 from connector_codex.host.thread import ScopeThread
-from connector_codex.host.vocabulary import Performed
 
 HELP = """\
 Write to me, or mention me on a channel. A follow-up steers the work in hand.
@@ -50,7 +50,7 @@ async def _model(request: Request, thread: ScopeThread, services: Services) -> P
         return Performed(f"That is not a model's name. {listing}", "refused")
     if request.text.lower() == "default":
         # A thread remembers its last model, so only a resume that names one takes it back.
-        chosen = None if services.codex.model else known[0]
+        chosen = None if services.codex.model else next(iter(known), None)
         await thread.unload()
     else:
         chosen = request.text
@@ -70,7 +70,7 @@ def status(doing: str, queued: int, thread: ScopeThread, services: Services) -> 
             f"Now: {doing}",
             f"Queued: {queued}",
             f"Model: {_model_of(thread, services)}",
-            f"Used here: {record.turns} turns, {record.tokens:,} tokens",
+            f"Used here: {record.turns} turn{'s' * (record.turns != 1)}, {record.tokens:,} tokens",
             f"Rate limit: {f'{window.used_percent:.0f}% used' if window else 'none reported'}",
         ]
     )

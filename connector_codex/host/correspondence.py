@@ -8,7 +8,7 @@ import anyio
 
 from connector_codex.host import framing
 from connector_codex.host.context import Context
-from connector_codex.host.jobs import MAX_TEXT
+from connector_codex.host.conversation.jobs import MAX_TEXT
 from connector_codex.host.journal import Journal
 from connector_codex.host.naming import Signer, digest, key_of
 from connector_codex.host.requests import Asker
@@ -80,7 +80,7 @@ class Correspondence:
             del self._enquiries[digest(message.id)]
 
     def heard_from(self, scope: str, principal: str) -> None:
-        """The one asked has steered the turn. Codex reads that only once the tool call returns."""
+        """The one asked has written in the scope. Codex reads that only once the call returns."""
         for enquiry in self._enquiries.values():
             if (enquiry.scope, enquiry.to) == (scope, principal) and not enquiry.closed.is_set():
                 enquiry.text += "(They wrote in this conversation. Their message follows.)"
@@ -100,8 +100,6 @@ class Correspondence:
         return None
 
     def receive(self, sent: Sent, delivery: Delivery, mark: Mark | None) -> None:
-        if mark and mark.type == "progress":
-            return
         # Kept as context first, so that it outlives a crash or a turn that stops waiting.
         is_new = self._context.keep(sent.scope, delivery)
         enquiry = sent.enquiry

@@ -52,6 +52,11 @@ class Deliveries:
         for delivery in self._take(keys):
             await delivery.nak()
 
+    def let_go(self, keys: Iterable[str]) -> None:
+        """For deliveries that the broker no longer counts as ours."""
+        for delivery in self._take(keys):
+            delivery.release()
+
     def _take(self, keys: Iterable[str]) -> list[Delivery]:
         held = [self._held.pop(key) for key in keys if key in self._held]
         taken = [copy for each in held for copy in each.copies.values()]

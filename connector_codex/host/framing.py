@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from connector_codex.host.jobs import Job, Past
+from connector_codex.host.conversation.jobs import Job, Past
 from mesh import Channel, Delivery, Member, Message, Role
 
 _BREAK = re.compile("\r\n|[\r\n\v\f\x1c-\x1e\x85\u2028\u2029]")

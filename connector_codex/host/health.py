@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import anyio
 import structlog
 
-from connector_codex.host.faults import Fault, Severity
+from connector_codex.host.conversation.faults import Fault, Severity
 from connector_codex.host.slots import Slots
 from connector_codex.settings import Timing
 from mesh import Client, Condition
@@ -27,7 +27,6 @@ class Outage:
 
     def __init__(self, fault: Fault, first_delay: float) -> None:
         self.fault = fault
-        self.told: set[str] = set()
         self._delays = doubling(first_delay, LONGEST_ACCOUNT_RETRY)
         self._retry_at = 0.0
 

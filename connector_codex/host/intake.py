@@ -37,20 +37,15 @@ class Inbox:
         async for delivery in client.inbox():
             if await client.is_daemon_notice(delivery):
                 await delivery.ack()
-            elif await self._wait_for_room(delivery):
-                await self._router.route(delivery)
             else:
-                why = (
-                    f"This peer has {INBOX_WINDOW - 1} requests open and is stuck. Ask again later."
-                )
-                self._router.refuse(delivery, why)
+                await self._router.route(delivery, stuck=not await self._wait_for_room(delivery))
 
     def _has_room(self) -> bool:
         return self._services.deliveries.counts["inbox"] < INBOX_WINDOW - 1
 
     async def _wait_for_room(self, delivery: Delivery) -> bool:
         while not self._has_room():
-            if not self._router.is_new_work(delivery):
+            if not self._router.read(delivery).is_new_work:
                 return True
             if self._stalled and await self._services.client.inbox_blocked():
                 return False
@@ -111,9 +106,7 @@ class Channels:
         saved = {name: mark * (mark <= client.joined_at) for name, mark in saved.items()}
         patterns = client.member.channels
         self._cursors = {name: saved.get(name, client.joined_at) for name in patterns}
-        self._since = (
-            min(self._cursors.values(), default=0) if saved.keys() >= {*patterns} else None
-        )
+        self._since = min((saved[name] for name in patterns if name in saved), default=None)
         services.journal.save_cursors(self._cursors)
 
     async def run(self) -> None:

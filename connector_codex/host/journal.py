@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from connector_codex.host.jobs import Job, Past
+from connector_codex.host.conversation.jobs import Job, Past
 from connector_codex.host.replies import Reply
 from connector_codex.host.requests import Asker, Command, Request
 from connector_codex.marks import Outcome
@@ -72,6 +72,7 @@ class Note:
     text: str
 
 
+_JOB = "body, batch, past, told"
 _OPEN = "outcome IS NULL AND NOT parked"
 _SCOPE_COLUMNS = ", ".join(field.name for field in fields(ScopeRecord))
 
@@ -106,15 +107,15 @@ class Journal:
     # Requests
 
     def find(self, key: str) -> Known | None:
-        query = "SELECT body, batch, parked, outcome, done_at FROM requests WHERE key = ?"
+        query = f"SELECT parked, outcome, done_at, {_JOB} FROM requests WHERE key = ?"
         if (row := self._one(query, key)) is None:
             return None
-        body, batch, parked, outcome, done_at = row
-        return Known(None if outcome else _job(body, batch), parked, outcome, done_at is not None)
+        parked, outcome, done_at, *job = row
+        return Known(None if outcome else _job(*job), parked, outcome, done_at is not None)
 
     def open_jobs(self) -> list[Job]:
         """In order of arrival."""
-        query = f"SELECT body, batch FROM requests WHERE {_OPEN} ORDER BY +arrival"
+        query = f"SELECT {_JOB} FROM requests WHERE {_OPEN} ORDER BY +arrival"
         return [_job(*row) for row in self._db.execute(query)]
 
     def open_count(self, scope: str) -> int:
@@ -131,7 +132,11 @@ class Journal:
     def submit(self, jobs: Iterable[Job]) -> None:
         """Note which input carries the jobs, before Codex can act on it."""
         rows = [(job.batch, job.request.key) for job in jobs]
-        self._write("UPDATE requests SET batch = ? WHERE key = ?", *rows)
+        self._write("UPDATE requests SET batch = ?, past = NULL WHERE key = ?", *rows)
+
+    def remember(self, jobs: Iterable[Job]) -> None:
+        rows = [(job.past.name, job.told, job.request.key) for job in jobs]
+        self._write("UPDATE requests SET past = ?, told = ? WHERE key = ?", *rows)
 
     def close(self, keys: Iterable[str], outcome: Outcome, replies: Iterable[Reply]) -> None:
         """Decide the requests' outcome for good. With no reply to wait for, they are done."""
@@ -254,11 +259,12 @@ def _json(value: Request | Reply) -> str:
     return json.dumps(value, default=vars)
 
 
-def _job(body: str, batch: str | None) -> Job:
+def _job(body: str, batch: str | None, past: str | None, told: bool) -> Job:
     saved = json.loads(body)
     saved["asker"] = Asker(**saved["asker"])
     saved["command"] = saved["command"] and Command(saved["command"])
-    return Job(Request(**saved), batch, Past.UNKNOWN if batch else Past.NONE)
+    unrecorded = Past.UNKNOWN if batch else Past.NONE
+    return Job(Request(**saved), batch, Past[past] if past else unrecorded, told=bool(told))
 
 
 def _reply(body: str) -> Reply:

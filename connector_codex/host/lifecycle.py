@@ -12,6 +12,7 @@ from anyio.abc import TaskStatus
 
 import mesh
 from connector_codex.errors import SetupError, first_of
+from connector_codex.host.admission import Admission
 from connector_codex.host.approvals import Approvals
 from connector_codex.host.context import Context
 from connector_codex.host.correspondence import Correspondence
@@ -93,8 +94,9 @@ async def _work(services: Services, changes: Signal, task_status: TaskStatus[Onl
     client, codex = services.client, services.codex
     services.journal.save_peer(client.member.name, client.principal)
     async with anyio.create_task_group() as tasks:
-        router = Router(services, Scopes(services, tasks))
-        router.resume()
+        admission = Admission(services, Scopes(services, tasks))
+        admission.resume()
+        router = Router(services, admission)
         tasks.start_soon(services.outbox.run)
         tasks.start_soon(Inbox(services, router, changes).run)
         tasks.start_soon(Channels(services, router).run)

@@ -1,5 +1,6 @@
 """The one way out for a request: journal its reply, publish that, and only then settle it."""
 
+import math
 import time
 from collections.abc import Iterable, Sequence
 
@@ -12,13 +13,13 @@ from connector_codex.host.journal import RETENTION, Journal, Queued
 from connector_codex.host.replies import Composer, Reply
 from connector_codex.host.requests import Asker
 from connector_codex.marks import Outcome, ReplyType
-from mesh import Denied, MeshError
+from mesh import Address, Denied, MeshError, TooLarge
 from mesh.tasks import Signal
 
 log = structlog.get_logger()
 
 NO_REPLY = "NO_REPLY"
-RETRY = 0.5
+RETRY = 2
 """Seconds between attempts to publish."""
 
 
@@ -28,7 +29,7 @@ class Outbox:
         self._deliveries = deliveries
         self._composer = composer
         self._changes = Signal()
-        self._look_again = False
+        self._look_again_at = math.inf
 
     async def answer(self, askers: Sequence[Asker], text: str | None) -> None:
         """Close the requests with the model's last word on them."""
@@ -62,24 +63,26 @@ class Outbox:
 
     def look_again(self) -> None:
         """A reply that was withheld may go now."""
-        self._look_again = True
+        self._look_again_at = 0
         self._changes.fire()
 
     async def run(self) -> None:
-        done_to = 0
+        """Each audience gets its replies in order, and one that is stuck holds up no other."""
+        done_to, stuck = 0, set[Address]()
         while True:
-            if self._look_again:
-                done_to, self._look_again = 0, False
-            if (queued := self._journal.next_reply(after=done_to)) is None:
-                await self._changes.wait()
-                continue
-            try:
-                await self._attend(queued)
-            except MeshError as error:
-                log.warning("reply.delayed", cause=str(error))
-                await anyio.sleep(RETRY)
+            if queued := self._journal.next_reply(after=done_to):
+                done_to, audience = queued.place, queued.reply.audience
+                try:
+                    if audience not in stuck:
+                        await self._attend(queued)
+                except MeshError as error:
+                    log.warning("reply.delayed", cause=str(error))
+                    stuck.add(audience)
+                    self._look_again_at = min(self._look_again_at, anyio.current_time() + RETRY)
+            elif (patience := self._look_again_at - anyio.current_time()) > 0:
+                await self._changes.wait(patience)
             else:
-                done_to = queued.place
+                done_to, stuck, self._look_again_at = 0, set(), math.inf
 
     def _close(self, reply: Reply) -> None:
         assert reply.outcome
@@ -92,15 +95,21 @@ class Outbox:
             log.info("requests.closed", keys=keys, outcome=outcome)
 
     async def _attend(self, queued: Queued) -> None:
-        reply = queued.reply
+        reply, outcome = queued.reply, queued.reply.outcome
         if self._is_ours(reply):
-            if instead := await self._publish(queued):
+            try:
+                instead = await self._publish(queued)
+            except TooLarge as error:
+                log.error("reply.undeliverable", keys=reply.closes, cause=str(error))
+                instead, outcome = replies.apology(reply), "failed"
+            if instead:
                 self._journal.enqueue(instead, instead_of=queued.place)
                 return
         elif queued.since > time.time() - RETENTION:
+            self._deliveries.let_go(reply.closes)
             return
         self._journal.finish(queued.place, reply.closes)
-        await self._deliveries.settle(reply.closes, reply.outcome)
+        await self._deliveries.settle(reply.closes, outcome)
 
     def _is_ours(self, reply: Reply) -> bool:
         """An anycast that we no longer hold may have been answered by another peer of the role."""

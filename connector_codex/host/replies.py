@@ -9,7 +9,7 @@ from uuid import UUID, uuid4
 from connector_codex.host.naming import Signer
 from connector_codex.host.requests import Asker
 from connector_codex.marks import Mark, Outcome, ReplyType
-from mesh import Channel, Client, Direct, Message
+from mesh import Address, Channel, Client, Direct, Message, TooLarge
 
 MIN_ROOM = 64
 """Bytes of text that a message must have room for, beside all that it repeats of its requests."""
@@ -32,6 +32,10 @@ class Reply:
     @property
     def channel(self) -> str | None:
         return self.askers[-1].channel
+
+    @property
+    def audience(self) -> Address:
+        return Channel(self.channel) if self.channel else Direct(self.askers[-1].principal)
 
 
 def remark(askers: Iterable[Asker], type: ReplyType, text: str) -> Reply:
@@ -62,7 +66,17 @@ def slimmed(reply: Reply) -> list[Reply]:
     (asker,) = reply.askers
     if asker.context_id is not None:
         return [replace(reply, askers=(replace(asker, context_id=None),))]
-    return [replace(reply, askers=(replace(asker, id=""),))] if asker.id else []
+    if asker.id:
+        return [replace(reply, askers=(replace(asker, id=""),))]
+    raise TooLarge("The broker's size limit leaves no room for any text.")
+
+
+def apology(reply: Reply) -> list[Reply]:
+    """What closes the requests when the broker will never take the reply, if anything can."""
+    text = "The broker refused my reply for its size. Ask for a shorter one."
+    if reply.outcome is None or reply.text == text:
+        return []
+    return [replace(reply, type="notice", text=text, outcome="failed", nonce="apology")]
 
 
 def _for_each(reply: Reply, kind: Callable[[Asker], Hashable]) -> list[Reply]:
@@ -97,7 +111,7 @@ class Composer:
         covers = tuple(asker.id for asker in reply.askers if asker.id)
         outcome = reply.outcome if end == len(reply.text) else None
         return self.client.compose(
-            Channel(last.channel) if last.channel else Direct(last.principal),
+            reply.audience,
             reply.text[start:end],
             id=str(UUID(self.signer.sign(reply.askers[0].key, reply.nonce, start), version=4)),
             reply_to=last.id or None,

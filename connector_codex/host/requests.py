@@ -17,11 +17,8 @@ class Command(StrEnum):
     DIFF = "diff"
     COMMIT = "commit"
 
-    @property
-    def immediate(self) -> bool:
-        """Whether it is about the work in hand, and so cannot wait its turn behind that work."""
-        return self in {Command.CANCEL, Command.HELP, Command.STATUS, Command.APPROVE, Command.DENY}
 
+_IMMEDIATE = {Command.CANCEL, Command.HELP, Command.STATUS, Command.APPROVE, Command.DENY}
 
 _COMMAND = re.compile(
     r"/(cancel|stop|help|status|new|compact|diff)()"
@@ -62,12 +59,18 @@ class Request:
     text: str
     """The message as framed for the model; for a command, its argument."""
     command: Command | None = None
-    stored_at: float | None = None
-    """By the broker's clock. Channel posts have none: they come in the order that they count in."""
+    sent_at: float
+    live: bool = False
+    """A channel post as it happens: newer than all that we have, but dated by our own clock."""
 
     @property
     def key(self) -> str:
         return self.asker.key
 
-    def came_before(self, time: float | None) -> bool:
-        return self.stored_at is None or time is None or self.stored_at <= time
+    @property
+    def immediate(self) -> bool:
+        """Whether it is about the work in hand, and so cannot wait its turn behind that work."""
+        return self.command in _IMMEDIATE
+
+    def came_before(self, cancel: "Request") -> bool:
+        return cancel.live or self.sent_at <= cancel.sent_at

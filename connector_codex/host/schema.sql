@@ -28,6 +28,8 @@ CREATE TABLE requests (
     at      REAL NOT NULL,
     body    TEXT,
     batch   TEXT,
+    past    TEXT, -- What became of that batch, where it is known.
+    told    INTEGER NOT NULL DEFAULT 0,
     parked  INTEGER NOT NULL DEFAULT 0, -- An anycast that has gone back to the broker.
     outcome TEXT,
     done_at REAL

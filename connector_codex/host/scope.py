@@ -1,6 +1,7 @@
 """The task behind an active scope: it feeds events to the conversation and performs its effects."""
 
 import math
+import sqlite3
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,14 +14,15 @@ from anyio.abc import TaskGroup
 from connector_codex import app_server as codex
 from connector_codex.errors import SetupError
 from connector_codex.host import commands
-from connector_codex.host import vocabulary as v
 from connector_codex.host.attendant import Attendant
-from connector_codex.host.conversation import step
-from connector_codex.host.faults import Fault, Severity
-from connector_codex.host.jobs import Jobs
+from connector_codex.host.bookkeeping import keep_books
+from connector_codex.host.conversation import vocabulary as v
+from connector_codex.host.conversation.faults import Fault, Severity
+from connector_codex.host.conversation.jobs import askers_of
+from connector_codex.host.conversation.phases import Conversation, Idle, Resting, Stopping, Waiting
+from connector_codex.host.conversation.transitions import step
 from connector_codex.host.naming import parent_of
-from connector_codex.host.phases import Conversation, Idle, Resting, Stopping, Waiting
-from connector_codex.host.requests import Asker, Request
+from connector_codex.host.requests import Request
 from connector_codex.host.services import Services
 from connector_codex.host.thread import ScopeThread
 from mesh.tasks import Signal
@@ -71,12 +73,14 @@ class Scope:
         """Return once the scope is unloaded and has no mail."""
         while self._mailbox or not self._unloaded:
             self._unloaded = False
-            event = self._interpret(await self._next_mail())
+            event = self._interpret(mail := await self._next_mail())
             while event:
                 self._state, effects = step(self._state, event)
                 event = None
                 for effect in effects:
-                    event = await self._attempt(effect) or event
+                    event = await self._perform(effect) or event
+            if self._attendant and isinstance(mail, v.Arrived):
+                self._attendant.heard(mail.jobs)
             if isinstance(self._state.phase, Idle) and not (self._mailbox or self._unloaded):
                 self._on_idle(self._name)
 
@@ -135,21 +139,8 @@ class Scope:
                 self._services.supervisor.restart(self._thread.server)
         return None
 
-    async def _attempt(self, effect: v.Effect) -> v.Event | None:
-        try:
-            return await self._perform(effect)
-        except codex.Gone:
-            return None  # `Died` is on its way.
-        except (codex.Refused, OSError) as error:
-            return v.Failed(Fault(Severity.PASSING, str(error)))
-        except SetupError as error:
-            if isinstance(effect, v.Perform):
-                return v.Performed(str(error), "refused")
-            log.error("scope.refused", scope=self._name, cause=str(error))
-            return v.Failed(Fault(Severity.PERMANENT, str(error)))
-
     async def _perform(self, effect: v.Effect) -> v.Event | None:
-        services, thread = self._services, self._thread
+        services = self._services
         match effect:
             case v.Acquire(needs_slot, new_work):
                 limit = services.settings.limits.turns_per_hour
@@ -159,17 +150,50 @@ class Scope:
             case v.Release():
                 self._dismiss_attendant()
                 services.slots.release(self._name)
+            case v.SetAlarm(seconds):
+                self._alarm = anyio.current_time() + seconds
+            case v.AwaitAccount():
+                outage = services.health.outage
+                self._alarm = anyio.current_time() + (outage.remaining if outage else 0)
+            case _ if isinstance(effect, v.Bookkeeping):
+                await keep_books(effect, self._name, services)
+            case _:
+                return await self._try_with_codex(effect)
+        return None
+
+    async def _try_with_codex(self, effect: v.CodexEffect) -> v.Event | None:
+        try:
+            return await self._with_codex(effect)
+        except codex.Gone:
+            return None  # `Died` is on its way.
+        except (codex.Refused, OSError) as error:
+            return v.Failed(Fault(Severity.PASSING, str(error)))
+        except SetupError as error:
+            if isinstance(effect, v.Perform):
+                return v.Performed(str(error), "refused")
+            log.error("scope.refused", scope=self._name, cause=str(error))
+            return v.Failed(Fault(Severity.PERMANENT, str(error)))
+        except sqlite3.Error:
+            raise
+        except Exception:
+            # The request is in the journal, so a fault that ended the peer would at every start.
+            log.exception("scope.fault", scope=self._name)
+            return v.Failed(Fault(Severity.PERMANENT, "a fault in this peer, which its log shows"))
+
+    async def _with_codex(self, effect: v.CodexEffect) -> v.Event | None:
+        thread = self._thread
+        match effect:
             case v.Recall(jobs):
-                return v.Recalled(await thread.recall(_askers(jobs)))
+                return v.Recalled(await thread.recall(askers_of(jobs)))
             case v.StartTurn(jobs):
-                self._attendant = Attendant(self._name, services, self._tasks, jobs)
+                self._attendant = Attendant(self._name, self._services, self._tasks, jobs)
                 await thread.start_turn(jobs)
             case v.Steer(turn, jobs):
                 await thread.steer(turn, jobs)
                 if self._attendant:
                     self._attendant.steered(jobs)
             case v.Perform(request):
-                return await commands.perform(request, thread, services)
+                return await commands.perform(request, thread, self._services)
             case v.Interrupt(turn):
                 self._dismiss_attendant()
                 await thread.interrupt(turn)
@@ -177,31 +201,7 @@ class Scope:
                 await thread.end_commands()
                 return v.CommandsEnded()
             case v.RestartCodex():
-                services.supervisor.restart(thread.server)
-            case v.Answer(jobs, text):
-                await services.outbox.answer(_askers(jobs), text)
-            case v.Close(jobs, outcome, text):
-                services.outbox.close(_askers(jobs), outcome, text)
-            case v.CloseCancelled(jobs, by):
-                self._close_cancelled(jobs, by)
-            case v.TellWaiting(jobs):
-                people = [asker for asker in _askers(jobs) if not asker.is_agent]
-                services.outbox.remark(people, "progress", f"Your request is {self._doing()}.")
-            case v.AwaitAccount(jobs, fault):
-                self._await_account(jobs, fault)
-            case v.HandBack(jobs):
-                keys = [job.request.key for job in jobs]
-                services.journal.park(keys)
-                await services.deliveries.hand_back(keys)
-            case v.Tally(jobs, worked):
-                if worked or not all(asker.is_agent for asker in _askers(jobs)):
-                    services.loop_guard.reset(self._name)
-                elif jobs:
-                    services.loop_guard.count(self._name)
-            case v.Report(fault):
-                services.health.report(fault)
-            case v.SetAlarm(seconds):
-                self._alarm = anyio.current_time() + seconds
+                self._services.supervisor.restart(thread.server)
             case v.Unload():
                 self._unloaded = True
                 await thread.unload()
@@ -212,40 +212,14 @@ class Scope:
             self._attendant.dismiss()
             self._attendant = None
 
-    def _close_cancelled(self, jobs: Jobs, by: Request) -> None:
-        if any(job.batch for job in jobs):
-            remark = "The unfinished requests above were cancelled. Do not take them up again."
-            self._services.context.keep_remark(self._name, by.key, remark)
-        text = f"Cancelled {len(jobs)} request{'s' * (len(jobs) > 1)}."
-        self._services.outbox.close_as_one(
-            [*_askers(jobs), by.asker], "cancelled", text if jobs else "Nothing was in hand."
-        )
-
-    def _await_account(self, jobs: Jobs, fault: Fault) -> None:
-        outage = self._services.health.outage
-        assert outage
-        self._alarm = anyio.current_time() + outage.remaining
-        if self._name not in outage.told:
-            outage.told.add(self._name)
-            text = (
-                f"I cannot work just now: {fault.cause}. Your request is kept and will be retried."
-            )
-            self._services.outbox.remark(_askers(jobs), "notice", text)
-
     def _doing(self) -> str:
         match self._state.phase:
             case Idle():
                 return "idle"
-            case Waiting() if self._services.slots.server:
-                return "waiting for a free slot"
             case Waiting():
-                return "waiting for Codex to start again"
+                return f"waiting for {self._services.slots.shortage}"
             case Resting():
                 return "waiting to try again after a fault"
             case Stopping():
                 return "stopping"
         return f"working ({self._attendant.doing})" if self._attendant else "working"
-
-
-def _askers(jobs: Jobs) -> list[Asker]:
-    return [job.request.asker for job in jobs]

@@ -2,7 +2,7 @@
 
 from anyio.abc import TaskGroup
 
-from connector_codex.host import vocabulary as v
+from connector_codex.host.conversation import vocabulary as v
 from connector_codex.host.scope import Crowded, Mail, Scope
 from connector_codex.host.services import Services
 

@@ -33,6 +33,11 @@ class Slots:
         """Turns that wait for a teammate."""
         return len(self._lent)
 
+    @property
+    def shortage(self) -> str:
+        """What those in the line are waiting for."""
+        return "a free slot" if self.server else "Codex to start again"
+
     def use(self, server: AppServer | None) -> None:
         self.server = server
         self._hand_out()

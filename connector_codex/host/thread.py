@@ -11,7 +11,7 @@ import structlog
 from connector_codex.app_server import AppServer, Event, PastTurn, Refused, RolloutGone
 from connector_codex.host import framing, tools
 from connector_codex.host.context import newest_that_fit
-from connector_codex.host.jobs import Jobs, Past
+from connector_codex.host.conversation.jobs import Jobs, Past, askers_of
 from connector_codex.host.journal import ScopeRecord
 from connector_codex.host.naming import digest, slug_of
 from connector_codex.host.requests import Asker
@@ -63,7 +63,7 @@ class ScopeThread:
         return self._loaded
 
     async def start_turn(self, jobs: Jobs) -> None:
-        thread = await self.open([job.request.asker for job in jobs])
+        thread = await self.open(askers_of(jobs))
         record = self.record
         if not record.has_history:  # So no text of theirs is "above".
             jobs = tuple(replace(j, past=Past.FAILED) if j.past is Past.HELD else j for j in jobs)

@@ -4,7 +4,6 @@ import pytest
 
 from connector_codex import responses
 from connector_codex.app_server import (
-    MAX_INPUT_CHARS,
     AgentMessage,
     ApprovalRequest,
     Command,
@@ -101,8 +100,8 @@ async def test_odd_and_huge_text_gets_through_both_ways(machine):
         request.says("é\u2028" * 1_000_000)
         await talk.next(TurnCompleted)
         assert completed_items(talk)[-1].text == "é\u2028" * 1_000_000
-        with pytest.raises(Refused, match=str(MAX_INPUT_CHARS)):
-            await talk.send("x" * (MAX_INPUT_CHARS + 1))
+        with pytest.raises(Refused, match="1048576"):
+            await talk.send("x" * 1_048_577)
 
 
 async def test_a_retry_is_told_from_a_failure_and_both_carry_their_cause(machine):
@@ -227,4 +226,4 @@ async def test_the_rate_limits_that_come_with_an_answer_are_kept(machine):
         await talk.next(TurnCompleted)
         await talk.chat()
     window = peer.server.rate_limits.primary
-    assert (window.used_percent, window.resets_at) == (42, 4_000_000_000)
+    assert window.used_percent == 42

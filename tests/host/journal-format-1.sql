@@ -26,12 +26,14 @@ CREATE TABLE requests (
     at      REAL NOT NULL,
     body    TEXT,
     batch   TEXT,
+    past    TEXT, -- What became of that batch, where it is known.
+    told    INTEGER NOT NULL DEFAULT 0,
     parked  INTEGER NOT NULL DEFAULT 0, -- An anycast that has gone back to the broker.
     outcome TEXT,
     done_at REAL
 );
-INSERT INTO "requests" VALUES(1,'answered','dm:local.ada',1700000000.0,NULL,NULL,0,'completed',NULL);
-INSERT INTO "requests" VALUES(2,'open','dm:local.ada',1700000000.0,'{"scope": "dm:local.ada", "asker": {"key": "open", "id": "open", "principal": "local.ada", "name": "ada", "channel": null, "context_id": null, "is_agent": false, "anycast": false}, "text": "[DM from ada] Work.", "command": null, "stored_at": 1700000000.0}','batch',0,NULL,NULL);
+INSERT INTO "requests" VALUES(1,'answered','dm:local.ada',1700000000.0,NULL,NULL,NULL,0,0,'completed',NULL);
+INSERT INTO "requests" VALUES(2,'open','dm:local.ada',1700000000.0,'{"scope": "dm:local.ada", "asker": {"key": "open", "id": "open", "principal": "local.ada", "name": "ada", "channel": null, "context_id": null, "is_agent": false, "anycast": false}, "text": "[DM from ada] Work.", "command": null, "sent_at": 1700000000.0, "live": false}','batch',NULL,0,0,NULL,NULL);
 CREATE TABLE scopes (
     name            TEXT PRIMARY KEY,
     thread          TEXT,

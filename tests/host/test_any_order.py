@@ -15,14 +15,14 @@ import pytest
 
 from connector_codex import app_server as codex
 from connector_codex.host import outbox
-from connector_codex.host import vocabulary as v
-from connector_codex.host.conversation import step
+from connector_codex.host.conversation import vocabulary as v
+from connector_codex.host.conversation.jobs import Job
+from connector_codex.host.conversation.phases import Conversation, Idle, Waiting
+from connector_codex.host.conversation.transitions import step
 from connector_codex.host.database import open_database
 from connector_codex.host.deliveries import Deliveries
-from connector_codex.host.jobs import Job
 from connector_codex.host.journal import Journal
 from connector_codex.host.naming import Signer
-from connector_codex.host.phases import Conversation, Idle, Waiting
 from connector_codex.host.replies import Composer
 from connector_codex.host.requests import Asker, Command, Request
 from connector_codex.settings import Limits, Timing
@@ -51,6 +51,7 @@ class Broker:
         return 1000
 
     async def publish(self, message):
+        await anyio.lowlevel.checkpoint()
         if not self.up:
             raise Unavailable("away")
         assert self.stored.setdefault(message.id, message) == message, "one id, two answers"
@@ -142,6 +143,8 @@ class World:
                 event = await self.perform(effect) or event
 
     async def perform(self, effect):
+        if isinstance(effect, v.CodexEffect) and self.is_gone():
+            return None
         match effect:
             case v.StartTurn(jobs):
                 assert not self.turn, "a turn was started on top of another"
@@ -172,6 +175,13 @@ class World:
                 self.outbox.close_as_one(self.closing([*jobs, Job(by)]), "cancelled", "cancelled")
         return None
 
+    def is_gone(self):
+        """Codex can die under any call. Other mail may be read before the news of that."""
+        if self.random.random() < 0.03:
+            self.cut_turn()
+            self.mailbox.append(v.Died())
+        return v.Died() in self.mailbox
+
     def submit(self, jobs):
         keys = [job.request.key for job in jobs]
         assert not self.cancelled & {*keys}, "cancelled work came back"
@@ -184,8 +194,8 @@ class World:
         return [job.request.asker for job in jobs]
 
     async def grant(self):
-        if isinstance(self.state.phase, Waiting) and not self.mailbox:
-            await self.happen(v.Granted())
+        if isinstance(self.state.phase, Waiting):
+            self.mailbox.append(v.Granted())
 
     async def alarm(self):
         await self.happen(v.Alarm())
@@ -197,7 +207,7 @@ class World:
         context = self.random.choice([None, "a", "b"])
         asker = Asker(key=id, id=id, principal="local.ada", name="ada", context_id=context)
         request = Request(
-            scope="scope", asker=asker, text=id, command=command, stored_at=len(self.requests)
+            scope="scope", asker=asker, text=id, command=command, sent_at=len(self.requests)
         )
         self.requests.append(request)
         self.journal.record(request)

@@ -148,3 +148,16 @@ async def test_a_question_that_no_person_answers_does_not_hold_the_turn(team, mo
     (await model.asked()).sends(question())
 
     await model.asked('"answers":{}')
+
+
+async def test_a_queued_command_does_not_hold_back_the_answer_to_a_question(team, model):
+    await team.peer()
+    alice = await team.person()
+    await alice.says("Paint it.")
+    (await model.asked()).sends(question())
+    await alice.hears("Which colour?")
+
+    await alice.says("/diff")
+    await alice.says("Green.")
+
+    assert "Green." in (await model.asked()).tool_output

@@ -21,7 +21,7 @@ from tests.support.peer import answering, eventually
 
 def request(key, **asker):
     asker = Asker(key=key, id=key, principal="local.ada", name="ada", **asker)
-    return Request(scope="dm:local.ada", asker=asker, text=key)
+    return Request(scope="dm:local.ada", asker=asker, text=key, sent_at=1)
 
 
 async def test_a_second_peer_on_one_folder_is_refused(team):

@@ -242,3 +242,62 @@ async def test_logs_hold_no_message_text(team, model):
 
     await peer.logs("requests.closed")
     assert "walrus" not in "".join(peer.log)
+
+
+async def test_a_reply_that_can_never_be_sent_holds_up_no_other(team):
+    peer, alice = await team.peer(), await team.person()
+
+    await team.raw("local." + "a" * 3890, {"id": "1"} | text("/help"))
+
+    await alice.catches_up()
+    await peer.has_settled_all()
+
+
+async def test_an_audience_that_is_unavailable_holds_up_no_other(team, model):
+    await team.peer()
+    alice = await team.person()
+    ask = await alice.mentions("Work.")
+    request = await model.asked()
+    config = (await team.space.api("STREAM.INFO.CHAT_main"))["config"]
+    await team.space.api("STREAM.UPDATE.CHAT_main", config | {"max_msgs": 1, "discard": "new"})
+
+    with capture_logs() as logs:
+        request.says("Done.")
+        await eventually(lambda: any(line["event"] == "reply.delayed" for line in logs))
+    await alice.catches_up()
+
+    await team.space.api("STREAM.UPDATE.CHAT_main", config)
+    assert (await alice.outcome_of(ask)).text == "Done."
+
+
+async def test_an_answer_that_the_stream_refuses_for_its_size_ends_in_a_notice(team, model):
+    await team.peer()
+    alice = await team.person()
+    config = (await team.space.api("STREAM.INFO.DM_main"))["config"]
+    await team.space.api("STREAM.UPDATE.DM_main", config | {"max_msg_size": 2000})
+    model.script = answering("x" * 5000)
+
+    notice = await alice.outcome_of(await alice.says("Work."))
+
+    assert (notice.outcome, "size" in notice.text) == ("failed", True)
+
+
+async def test_compacting_counts_as_a_turn(team, model):
+    await team.peer(turns_per_hour=1)
+    alice = await team.person()
+    model.script = answering("Done.")
+    await alice.outcome_of(await alice.says("Work."))
+
+    assert (await alice.outcome_of(await alice.says("/compact"))).outcome == "refused"
+
+
+async def test_a_bot_that_answers_notices_is_stopped_and_one_that_polls_is_not(team):
+    bot = await team.agent()
+    await team.peer()
+    for _ in range(MAX_IDLE_TURNS + 1):
+        assert (await bot.outcome_of(await bot.says("/status"))).outcome == "completed"
+
+    bot.on_heard = lambda heard: bot.answers(heard, "/status")
+    await bot.says("/status")
+
+    await bot.hears("Paused after")

@@ -131,10 +131,35 @@ async def test_a_lone_peer_takes_its_anycast_again_when_the_account_is_back(team
     await team.peer(role="coder")
     alice = await team.person()
 
-    ask = await alice.anycasts("Work.")
+    ask = await alice.anycasts("Work. " + "x" * 5000)
     for _ in range(2):
         (await model.asked("Work.")).fails(401)
     (await model.asked("Work.")).says("Done.")
 
     await alice.outcome_of(ask)
     assert [heard.type for heard in alice.heard] == ["notice", "answer"]
+    assert model.requests[-1].everything.count("x" * 5000) == 1
+
+
+async def test_waiting_work_is_told_once_and_new_work_is_told_too(team, model):
+    async def limit_alice(request):
+        if "alice" in request.prompt:
+            request.fails(429, "usage_limit_reached")
+        else:
+            request.says("Yes.")
+
+    peer = await team.peer(account_retry=600)
+    alice, bob = await team.person(), await team.person("bob")
+    model.script = limit_alice
+    ask = await alice.says("Work.")
+    await alice.hears("usage limit")
+
+    await bob.outcome_of(await bob.says("Hello."))
+    await eventually(lambda: len(model.requests) == 3)
+    await peer.restart()
+    await eventually(lambda: len(model.requests) == 4)
+    await alice.outcome_of(await alice.says("/cancel"))
+    later = await alice.says("More work.")
+
+    await eventually(lambda: alice.about(later))
+    assert [heard.outcome for heard in alice.about(ask)] == [None, "cancelled"]

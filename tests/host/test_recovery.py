@@ -9,11 +9,14 @@ import anyio
 import psutil
 import pytest
 
+from connector_codex.app_server import AppServer, PermissionsChanged
+from connector_codex.host.database import open_database
 from connector_codex.host.deliveries import Deliveries
 from connector_codex.host.journal import Journal
 from connector_codex.host.scope import Scope
 from connector_codex.host.thread import ScopeThread
 from connector_codex.marks import Mark
+from connector_codex.state import StateFolder
 from tests.support.peer import answering, eventually, forget_duplicates, hang, is_dead
 
 
@@ -344,3 +347,58 @@ async def test_a_saved_thread_hears_of_new_instructions_and_its_people_of_new_to
     assert model.requests[-1].instructions.count("Be florid.") == 1
     assert "cotal_ask" in model.requests[-1].everything
     assert sum("until /new" in heard.text for heard in alice.heard) == 1
+
+
+async def test_a_missed_mention_is_found_by_its_cursor_when_a_channel_is_added(
+    team, model, monkeypatch
+):
+    monkeypatch.setattr("connector_codex.host.intake.CURSOR_DELAY", 0)
+    await team.space.register("general", replay=True, replayWindow="1s")
+    peer, alice = await team.peer(), await team.person()
+    await alice.posts("Talk.")
+    with open_database(StateFolder(peer.state_dir).journal, read_only=True) as db:
+        await eventually(lambda: Journal(db).cursors() == {"general": 1})
+    await peer.stop()
+    await alice.mentions("Missed.")
+    await anyio.sleep(1)  # Out of the replay window.
+
+    await peer.start(member=replace(peer.settings.member, channels=("general", "new")))
+
+    assert "Missed." in (await model.asked()).prompt.partition("📨")[2]
+
+
+async def test_history_below_the_launchers_floor_is_not_even_context(team, model):
+    alice = await team.person()
+    await alice.posts("Below.")
+    await alice.posts("Above.")
+    await team.peer(backfill_floor=1)
+
+    await alice.mentions("Now.")
+
+    prompt = (await model.asked()).prompt
+    assert ("Below." in prompt, "Above." in prompt) == (False, True)
+
+
+async def test_a_thread_whose_permissions_change_is_opened_again(team, model, monkeypatch):
+    listen, listeners = AppServer.listen, []
+    monkeypatch.setattr(
+        AppServer, "listen", lambda *args: listeners.append(args[2]) or listen(*args)
+    )
+    peer, alice = await team.peer(), await team.person()
+    await alice.says("Work.")
+    await model.asked()
+    before = peer.app_server()
+
+    listeners[0](PermissionsChanged(None))
+
+    await model.asked("may be partly done")
+    assert is_dead(before)
+
+
+async def test_a_fault_of_our_own_fails_one_request_and_not_the_peer(team, monkeypatch):
+    monkeypatch.setattr(ScopeThread, "start_turn", lambda *_: 1 / 0)
+    await team.peer()
+    alice = await team.person()
+
+    assert (await alice.outcome_of(await alice.says("Work."))).outcome == "failed"
+    await alice.catches_up()

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import anyio
+
 from connector_codex.host.outbox import Outbox
 from tests.support.peer import answering, eventually, hang
 
@@ -98,3 +100,18 @@ async def test_a_cut_anycast_resumes_when_the_broker_gives_it_back(team, model):
     await eventually(lambda: len(model.requests) == 2)
     (await model.asked("may be partly done")).says("Done.")
     assert (await alice.outcome_of(ask)).text == "Done."
+
+
+async def test_an_anycast_that_lapsed_in_an_outage_gives_up_its_place(team, model):
+    peer, alice = await team.peer(role="coder", max_turns=1, ack_wait=1), await team.person()
+    ask = await alice.anycasts("Work.")
+    request = await model.asked()
+
+    team.space.broker.stop()
+    await anyio.sleep(1.5)  # Past the delivery's deadline.
+    request.says("Done.")
+    await eventually(lambda: not peer.scopes()[f"dm:{alice.principal}"].open_requests)
+    team.space.broker.start()
+
+    assert (await alice.outcome_of(ask)).text == "Done."
+    assert len(model.requests) == 1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import mesh
 from connector_codex.app_server import TurnError
 from connector_codex.host import framing
-from connector_codex.host.faults import classify
+from connector_codex.host.conversation.faults import classify
 from connector_codex.host.naming import Signer, slug_of
 from connector_codex.host.requests import Command, parse_command
 

@@ -8,8 +8,8 @@ that waits for the turn to stop. It leaves only through an effect that closes it
                          └──after a crash──▶ Recalling ──▶ Idle or Waiting
 
 Messages at the front of the queue go into the running turn. A queued command holds back what is
-behind it, which is how commands keep their order. The answer to an effect must be stepped before
-any other event, so it is never stale; Codex's events carry their turn, so a late one is known.
+behind it, which is how commands keep their order. An effect's answer is stepped before any other
+event, or never comes because Codex has died. Codex's events name their turn, so a late one shows.
 """
 
 from collections.abc import Callable, Iterable
@@ -18,10 +18,10 @@ from functools import reduce
 from itertools import accumulate, filterfalse, takewhile
 
 from connector_codex.app_server import PastTurn, PromptBlocked, TurnCompleted, TurnStarted
-from connector_codex.host import vocabulary as v
-from connector_codex.host.faults import Fault, Severity, classify
-from connector_codex.host.jobs import MAX_TEXT, Job, Jobs, Past
-from connector_codex.host.phases import (
+from connector_codex.host.conversation import vocabulary as v
+from connector_codex.host.conversation.faults import Fault, Severity, classify
+from connector_codex.host.conversation.jobs import MAX_TEXT, Job, Jobs, Past
+from connector_codex.host.conversation.phases import (
     Conversation,
     Idle,
     Recalling,
@@ -30,8 +30,8 @@ from connector_codex.host.phases import (
     Stopping,
     Waiting,
 )
-from connector_codex.host.requests import Request
-from connector_codex.host.transcript import Exchange, Transcript
+from connector_codex.host.conversation.transcript import Exchange, Transcript
+from connector_codex.host.requests import Command, Request
 from connector_codex.marks import Outcome
 
 MAX_DEATHS = 5
@@ -49,8 +49,8 @@ def step(state: Conversation, event: v.Event) -> Step:
             return state, [v.Unload()]
         case Waiting(), _:
             return _while_waiting(state, event)
-        case Recalling(jobs), _:
-            return _while_recalling(state, jobs, event)
+        case Recalling(), _:
+            return _while_recalling(state, event)
         case Running() as running, _:
             return _while_running(state, running, event)
         case Stopping() as stopping, _:
@@ -65,7 +65,7 @@ def _while_waiting(state: Conversation, event: v.Event) -> Step:
         case v.Granted():
             return _start(state)
         case v.OverLimit():
-            fresh = tuple(job for job in _next_input(state.queue) if job.batch is None)
+            fresh = _new_work(state.queue)
             turns = state.limits.turns_per_hour
             text = f"This conversation has used its {turns} turns for the hour. Ask again later."
             tally = v.Tally(fresh, worked=False)
@@ -75,15 +75,17 @@ def _while_waiting(state: Conversation, event: v.Event) -> Step:
     return state, []
 
 
-def _while_recalling(state: Conversation, jobs: Jobs, event: v.Event) -> Step:
+def _while_recalling(state: Conversation, event: v.Event) -> Step:
+    jobs = _uncertain(state.queue)
+    others = _without(state, jobs)
     match event:
         case v.Recalled(turns):
             answers, rest = _answer(jobs, [e for turn in turns for e in _exchanges(turn)])
-            return _next(_requeue(state, _with_past(rest, Past.CUT)), *answers)
+            return _next(_requeue(others, _with_past(rest, Past.CUT)), *answers)
         case v.Failed(fault):
-            return _fail(state, jobs, fault)
+            return _fail(others, jobs, fault)
         case v.Died():
-            return _die(state, jobs)
+            return _die(others, jobs)
     return state, []
 
 
@@ -145,8 +147,6 @@ def _arrive(state: Conversation) -> Step:
             return _next(state)
         case Running() as running:
             return _steer(state, running)
-        case Resting(for_account=True):
-            return _hand_back_anycasts(state)
     return state, []
 
 
@@ -155,15 +155,14 @@ def _next(state: Conversation, *effects: v.Effect) -> Step:
     if not state.queue:
         unload = v.SetAlarm(state.timing.unload)
         return replace(state, phase=Idle()), [*effects, v.Release(), unload]
-    messages = _next_input(state.queue)
-    acquire = v.Acquire(bool(messages), new_work=any(job.batch is None for job in messages))
+    acquire = v.Acquire(bool(_next_input(state.queue)), bool(_new_work(state.queue)))
     alarm = v.SetAlarm(state.timing.slot_notice)
     return replace(state, phase=Waiting()), [*effects, v.Release(), alarm, acquire]
 
 
 def _start(state: Conversation) -> Step:
-    if unknown := tuple(job for job in _next_input(state.queue) if job.past is Past.UNKNOWN):
-        return replace(_without(state, unknown), phase=Recalling(unknown)), [v.Recall(unknown)]
+    if uncertain := _uncertain(state.queue):
+        return replace(state, phase=Recalling()), [v.Recall(uncertain)]
     alarm = v.SetAlarm(state.limits.turn_timeout)
     if state.queue[0].request.command:
         running = replace(state, phase=Running(state.queue[:1]), queue=state.queue[1:])
@@ -190,6 +189,17 @@ def _next_input(queue: Jobs) -> Jobs:
     messages = tuple(takewhile(lambda job: job.request.command is None, queue))
     sizes = accumulate(len(job.request.text) + 500 for job in messages)
     return messages[: max(1, sum(size <= MAX_TEXT for size in sizes))]
+
+
+def _new_work(queue: Jobs) -> Jobs:
+    """What would put the model to work next, and has not done so before."""
+    if queue[0].request.command is Command.COMPACT:
+        return queue[:1]
+    return tuple(job for job in _next_input(queue) if job.batch is None)
+
+
+def _uncertain(queue: Jobs) -> Jobs:
+    return tuple(job for job in _next_input(queue) if job.past is Past.UNKNOWN)
 
 
 def _batch(state: Conversation, front: Jobs) -> tuple[Conversation, Jobs]:
@@ -241,25 +251,30 @@ def _exchanges(turn: PastTurn) -> tuple[Exchange, ...]:
 
 
 def _fail(state: Conversation, jobs: Jobs, fault: Fault) -> Step:
-    report = v.Report(fault)
     if fault.severity is Severity.ACCOUNT:
-        resting = replace(_requeue(state, jobs), phase=Resting(for_account=True))
-        state, handed_back = _hand_back_anycasts(resting)
-        return state, [report, v.Release(), v.AwaitAccount(resting.queue, fault), *handed_back]
+        return _await_account(_requeue(state, jobs), fault)
     delays = state.timing.retries if fault.severity is Severity.PASSING else ()
     lost, kept = _split(jobs, lambda job: job.failures >= len(delays))
     advice = "Send it again, or /new if this conversation keeps failing."
     closing = _close(lost, "failed", f"Codex could not answer: {fault.cause}\n{advice}")
     if not kept:
-        return _next(state, report, *closing)
+        return _next(state, v.Report(fault), *closing)
     alarm = v.SetAlarm(delays[max(job.failures for job in kept)])
     state = _requeue(state, tuple(replace(job, failures=job.failures + 1) for job in kept))
-    return replace(state, phase=Resting()), [report, *closing, v.Release(), alarm]
+    return replace(state, phase=Resting()), [v.Report(fault), *closing, v.Release(), alarm]
 
 
-def _hand_back_anycasts(state: Conversation) -> Step:
-    anycasts, rest = _split(state.queue, lambda job: job.request.asker.anycast)
-    return replace(state, queue=rest), [v.HandBack(anycasts)] if anycasts else []
+def _await_account(state: Conversation, fault: Fault) -> Step:
+    """Anycasts go back, since another peer of the role may have an account that works."""
+    text = f"I cannot work just now: {fault.cause}. Your request is kept and will be retried."
+    notices = [] if any(job.told for job in state.queue) else [v.Tell(state.queue, text)]
+    told = tuple(replace(job, told=True) for job in state.queue)
+    anycasts, rest = _split(told, lambda job: job.request.asker.anycast)
+    effects: list[v.Effect] = [v.Report(fault), *notices, v.Remember(told), v.HandBack(anycasts)]
+    if not rest:
+        return _next(replace(state, queue=()), *effects)
+    resting = replace(state, queue=rest, phase=Resting(for_account=True))
+    return resting, [*effects, v.Release(), v.AwaitAccount()]
 
 
 def _die(state: Conversation, jobs: Jobs) -> Step:
@@ -282,19 +297,20 @@ def _time_out(state: Conversation, running: Running) -> Step:
 
 def _cancel(state: Conversation, by: Request) -> Step:
     def doomed(job: Job) -> bool:
-        return job.request.came_before(by.stored_at)
+        return job.request.came_before(by)
 
     queued, spared = _split(state.queue, doomed)
     state = replace(state, queue=spared)
     closing = v.CloseCancelled(queued, by)
     match state.phase:
         case Running() as running:
-            sent, later = _split(running.sent, doomed)
-            if later and not sent:  # The cancel was overtaken: this whole turn came after it.
+            answers, unanswered, late = _wind_up(running, completed=False)
+            sent, later = _split(unanswered + late, doomed)
+            if later and not sent:  # The cancel was overtaken: the work in hand came after it.
                 state, steers = _steer(state, running)
                 return state, [closing, *steers]
             state = _requeue(state, _with_past(later, Past.UNKNOWN))
-            return _interrupt(state, running, v.CloseCancelled(sent + queued, by))
+            return _interrupt(state, running, *answers, v.CloseCancelled(sent + queued, by))
         case Stopping(closings):
             return replace(state, phase=Stopping((*closings, closing))), []
     return replace(state, phase=Stopping((closing,))), [v.Release(), v.EndCommands()]

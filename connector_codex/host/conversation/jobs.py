@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from connector_codex.host.requests import Request
+from connector_codex.host.requests import Asker, Request
 
 MAX_TEXT = 1_000_000
-"""Characters in one input. Codex takes 1,048,576; the rest is for framing and context."""
+"""Characters of messages in one input. Codex takes 1,048,576, framing and context included."""
 
 
 class Past(Enum):
@@ -30,6 +30,12 @@ class Job:
     past: Past = Past.NONE
     failures: int = 0
     deaths: int = 0
+    told: bool = False
+    """Whether its sender knows that it waits for the account."""
 
 
 Jobs = tuple[Job, ...]
+
+
+def askers_of(jobs: Jobs) -> list[Asker]:
+    return [job.request.asker for job in jobs]

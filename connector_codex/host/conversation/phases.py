@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from connector_codex.host.jobs import Job, Jobs
-from connector_codex.host.transcript import Transcript
-from connector_codex.host.vocabulary import Effect
+from connector_codex.host.conversation.jobs import Job, Jobs
+from connector_codex.host.conversation.transcript import Transcript
+from connector_codex.host.conversation.vocabulary import Effect
 from connector_codex.settings import Limits, Timing
 
 
@@ -20,7 +20,7 @@ class Waiting:
 
 @dataclass(frozen=True)
 class Recalling:
-    jobs: Jobs
+    """Asking Codex about queued requests whose turn a crash may have cut."""
 
 
 @dataclass(frozen=True)

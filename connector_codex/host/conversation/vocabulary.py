@@ -1,10 +1,10 @@
-"""What can happen to a conversation, and what it can ask for. `conversation` relates the two."""
+"""What can happen to a conversation, and what it can ask for. `transitions` relates the two."""
 
 from dataclasses import dataclass
 
 from connector_codex.app_server import Item, PastTurn, PromptBlocked, TurnCompleted, TurnStarted
-from connector_codex.host.faults import Fault
-from connector_codex.host.jobs import Jobs
+from connector_codex.host.conversation.faults import Fault
+from connector_codex.host.conversation.jobs import Jobs
 from connector_codex.host.requests import Request
 from connector_codex.marks import Outcome
 
@@ -180,11 +180,23 @@ class TellWaiting:
 
 
 @dataclass(frozen=True)
-class AwaitAccount:
-    """Say once why the requests wait, and set the alarm for the next attempt."""
+class Tell:
+    """A notice about requests that stay open."""
 
     jobs: Jobs
-    fault: Fault
+    text: str
+
+
+@dataclass(frozen=True)
+class Remember:
+    """Journal what became of the jobs' last attempt. An outage can outlast the process."""
+
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class AwaitAccount:
+    """Set the alarm for the next attempt, which all scopes make together."""
 
 
 @dataclass(frozen=True)
@@ -219,24 +231,11 @@ class Unload:
     pass
 
 
-Effect = (
-    Acquire
-    | Release
-    | Recall
-    | StartTurn
-    | Steer
-    | Perform
-    | Interrupt
-    | EndCommands
-    | RestartCodex
-    | Answer
-    | Close
-    | CloseCancelled
-    | TellWaiting
-    | AwaitAccount
-    | HandBack
-    | Tally
-    | Report
-    | SetAlarm
-    | Unload
+CodexEffect = Recall | StartTurn | Steer | Perform | Interrupt | EndCommands | RestartCodex | Unload
+"""These can end in `Failed`, or in nothing until `Died`."""
+
+Bookkeeping = (
+    Answer | Close | CloseCancelled | Tell | TellWaiting | Remember | HandBack | Tally | Report
 )
+
+Effect = CodexEffect | Bookkeeping | Acquire | Release | SetAlarm | AwaitAccount

@@ -1,0 +1,44 @@
+"""A conversation's effects on the outbox, the journal and the peer's counts."""
+
+from connector_codex.host.conversation import vocabulary as v
+from connector_codex.host.conversation.jobs import Jobs, askers_of
+from connector_codex.host.requests import Request
+from connector_codex.host.services import Services
+
+
+async def keep_books(effect: v.Bookkeeping, scope: str, services: Services) -> None:
+    outbox = services.outbox
+    match effect:
+        case v.Answer(jobs, text):
+            await outbox.answer(askers_of(jobs), text)
+        case v.Close(jobs, outcome, text):
+            outbox.close(askers_of(jobs), outcome, text)
+        case v.CloseCancelled(jobs, by):
+            _close_cancelled(jobs, by, services)
+        case v.Tell(jobs, text):
+            outbox.remark(askers_of(jobs), "notice", text)
+        case v.TellWaiting(jobs):
+            people = [asker for asker in askers_of(jobs) if not asker.is_agent]
+            outbox.remark(people, "progress", f"This is waiting for {services.slots.shortage}.")
+        case v.Remember(jobs):
+            services.journal.remember(jobs)
+        case v.HandBack(jobs):
+            keys = [job.request.key for job in jobs]
+            services.journal.park(keys)
+            await services.deliveries.hand_back(keys)
+        case v.Tally(jobs, worked):
+            if worked or not all(asker.is_agent for asker in askers_of(jobs)):
+                services.loop_guard.reset(scope)
+            elif jobs:
+                services.loop_guard.count(scope)
+        case v.Report(fault):
+            services.health.report(fault)
+
+
+def _close_cancelled(jobs: Jobs, by: Request, services: Services) -> None:
+    if any(job.batch for job in jobs):
+        remark = "The unfinished requests above were cancelled. Do not take them up again."
+        services.context.keep_remark(by.scope, by.key, remark)
+    text = f"Cancelled {len(jobs)} request{'s' * (len(jobs) > 1)}."
+    askers = [*askers_of(jobs), by.asker]
+    services.outbox.close_as_one(askers, "cancelled", text if jobs else "Nothing was in hand.")

@@ -1,0 +1,1 @@
+"""What happens to a scope's requests, decided without I/O. Start with `transitions`."""
