@@ -1,10 +1,11 @@
 """What the peer costs over the same Codex driven directly.
 
-python -m smoke.bench [latency parallel memory start idle control sandbox]
+python -m smoke.bench [latency parallel memory start idle control restart sandbox]
 """
 
 import argparse
 import platform
+import signal
 import sys
 import time
 from statistics import median
@@ -34,6 +35,11 @@ async def timed(work):
     began = time.perf_counter()
     await work
     return time.perf_counter() - began
+
+
+def report(title, samples):
+    middle, worst = median(samples) * 1000, max(samples) * 1000
+    print(f"{title}: {middle:.0f} ms, at worst {worst:.0f} ms (n={len(samples)})")
 
 
 async def compare(title, rounds, *sides):
@@ -142,8 +148,28 @@ async def control(rig: Rig):
         await eventually(lambda: rig.peer.runs("sleep 1006"))
         cancels.append(await timed(rig.through_peer(scope, "/cancel")))
         await eventually(lambda: not rig.peer.runs("sleep 1006"))
-    print(f"Steer to model: {median(steers) * 1000:.1f} ms (n=20)")
-    print(f"Cancel to stopped: {median(cancels) * 1000:.1f} ms (n=20)")
+    report("Steer to model", steers)
+    report("Cancel to stopped", cancels)
+
+
+async def restart(rig: Rig):
+    answers, stops = [], []
+    for round in range(10):
+        for how in (signal.SIGKILL, signal.SIGTERM):
+            answered = await rig.send(f"restart{round}", "Hold this.")
+            (await rig.model.asked()).runs("sleep 1007")
+            await eventually(lambda: rig.peer.runs("sleep 1007"))
+            stopped_in = await timed(rig.peer.stop(how))
+            began = time.perf_counter()
+            await rig.peer.start()
+            (await rig.model.asked()).says("Done.")
+            await answered.wait()
+            if how == signal.SIGKILL:
+                answers.append(time.perf_counter() - began)
+            else:
+                stops.append(stopped_in)
+    report("Start after a kill mid-turn, to the answer", answers)
+    report("SIGTERM mid-turn, to the exit", stops)
 
 
 async def sandbox(rig: Rig):
@@ -158,7 +184,9 @@ async def sandbox(rig: Rig):
     )
 
 
-MEASURES = {f.__name__: f for f in (latency, parallel, memory, start, idle, control, sandbox)}
+MEASURES = {
+    f.__name__: f for f in (latency, parallel, memory, start, idle, control, restart, sandbox)
+}
 
 
 async def run(names):

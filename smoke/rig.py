@@ -54,15 +54,16 @@ class Rig:
         self._nats = await self._space.admin()
         await self._nats.subscribe(f"cotal.main.inst.*.*.{self.peer.principal}", cb=heard)
 
-    async def send(self, scope, text, id=None):
+    async def send(self, scope, text):
+        """Returns an event that is set when the message has its outcome."""
         sender, to = f"local.{scope}", self.peer.principal
-        body = self._space.envelope(sender, text, to=to, id=id or uuid.uuid4().hex)
+        body = self._space.envelope(sender, text, to=to)
+        answered = self._answers[body["id"]] = anyio.Event()
         await self._space.publish_raw(f"cotal.main.inst.{to}.{sender}", body)
+        return answered
 
     async def through_peer(self, scope, text="Hello."):
-        answered = self._answers[id := uuid.uuid4().hex] = anyio.Event()
-        await self.send(scope, text, id)
-        await answered.wait()
+        await (await self.send(scope, text)).wait()
 
     async def directly(self, scope, text="Hello.", *, confined=True):
         if scope not in self._threads:
