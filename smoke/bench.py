@@ -15,7 +15,7 @@ import psutil
 
 from smoke.rig import Rig, rig
 from tests.support.model import CODEX_BIN
-from tests.support.peer import eventually
+from tests.support.waiting import eventually
 
 REST = 0.1
 """Seconds between samples, so that one side's after-work is not charged to the other."""

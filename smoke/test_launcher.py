@@ -8,7 +8,7 @@ import anyio
 import mesh
 from mesh import Direct
 from tests.support.launcher import Launcher
-from tests.support.user import PATIENCE
+from tests.support.waiting import PATIENCE
 
 SIGKILL_AFTER = 3
 

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 import mesh
-from tests.support.peer import answering, eventually, is_dead
+from tests.support.peer import answering, is_dead
+from tests.support.waiting import eventually
 
 
 async def test_a_dm_a_mention_and_an_anycast_each_get_work_done(installed, any_model):

@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from tests.support.broker import nats_server
-from tests.support.machine import program, until
+from tests.support.machine import program
+from tests.support.waiting import eventually
 
 LINK = r"cotal://(\w+)@\S+"
 
@@ -82,7 +83,7 @@ async def test_no_process_outlives_up(user, stop, code):
         family = psutil.Process(up.process.pid).children(recursive=True)
         assert "nats-server" in [process.name() for process in family]
         up.process.send_signal(stop)
-        await until(lambda: not any(map(alive, family)))
+        await eventually(lambda: not any(map(alive, family)))
         assert (await up.ends()).code == code
     assert "none is named" in (await user.runs("doctor")).out
 

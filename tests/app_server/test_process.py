@@ -12,8 +12,7 @@ import psutil
 import pytest
 
 from connector_codex.app_server import Gone, TurnStarted, launch
-from tests.support.machine import until
-from tests.support.model import PATIENCE
+from tests.support.waiting import PATIENCE, eventually
 
 FAKE = """
 import json, sys
@@ -66,7 +65,7 @@ async def start_a_command(peer, machine, scope):
     before = set(psutil.Process(peer.server.pid).children(recursive=True))
     (await talk.ask()).runs(f"setsid sleep 600 & touch {scope}; sleep 600", yield_time_ms=250)
     await talk.finish(await peer.model.asked())
-    await until((machine.workspace / scope).exists)
+    await eventually((machine.workspace / scope).exists)
     return talk, set(psutil.Process(peer.server.pid).children(recursive=True)) - before
 
 
@@ -85,7 +84,7 @@ async def test_a_server_that_stops_answering_is_killed(machine):
         with pytest.raises(Gone, match="did not answer"):
             await peer.server.ping(timeout=0.1)
         await peer.server.closed()
-        await until(lambda: not alive([process]))
+        await eventually(lambda: not alive([process]))
 
 
 async def test_a_death_fails_waiting_and_later_calls_and_codex_can_be_launched_again(machine):
@@ -114,9 +113,9 @@ async def test_ending_one_threads_commands_spares_anothers_and_leaving_ends_them
         alice, hers = await start_a_command(peer, machine, "alice")
         _, his = await start_a_command(peer, machine, "bob")
         await peer.server.end_commands(alice.thread.id)
-        await until(lambda: not alive(hers))
+        await eventually(lambda: not alive(hers))
         assert any(process.name() == "sleep" for process in alive(his))
-    await until(lambda: not alive(his))
+    await eventually(lambda: not alive(his))
 
 
 async def test_a_cancelled_block_leaves_no_child_even_if_that_is_stuck(machine):
@@ -134,11 +133,11 @@ async def test_a_killed_client_leaves_neither_codex_nor_its_commands(machine):
     argv = [sys.executable, "-c", CLIENT, machine.folder / "settings"]
     async with await anyio.open_process(argv, stderr=None) as client:
         (await machine.model.asked()).runs("setsid sleep 600 & touch started; sleep 600")
-        await until((machine.workspace / "started").exists)
+        await eventually((machine.workspace / "started").exists)
         descendants = psutil.Process(client.pid).children(recursive=True)
         assert len(descendants) > 2
         client.kill()
-    await until(lambda: not alive(descendants))
+    await eventually(lambda: not alive(descendants))
 
 
 async def test_resuming_a_thread_that_is_being_unloaded_waits_for_that(folder):

@@ -7,7 +7,7 @@ import anyio
 import mesh
 from connector_codex.marks import Mark
 from mesh import Channel, Direct, Link
-from tests.support.user import PATIENCE
+from tests.support.waiting import PATIENCE
 
 
 class Teammate:

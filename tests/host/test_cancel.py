@@ -1,6 +1,7 @@
 """`/cancel` stops its own scope's work, for good."""
 
-from tests.support.peer import answering, eventually, forget_duplicates
+from tests.support.peer import answering, forget_duplicates
+from tests.support.waiting import eventually
 
 
 async def test_a_cancel_ends_its_scopes_commands_and_no_others(any_team, model):

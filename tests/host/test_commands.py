@@ -1,7 +1,8 @@
 """Slash commands, and what a long turn says of itself."""
 
 from connector_codex import responses
-from tests.support.peer import answering, eventually
+from tests.support.peer import answering
+from tests.support.waiting import eventually
 
 
 async def run(person, command):

@@ -16,7 +16,8 @@ from connector_codex.host.database import FORMAT, open_database
 from connector_codex.host.journal import Journal, Note
 from connector_codex.host.requests import Asker, Request
 from connector_codex.state import StateFolder
-from tests.support.peer import answering, eventually
+from tests.support.peer import answering
+from tests.support.waiting import eventually
 
 
 def request(key, **asker):

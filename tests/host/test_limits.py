@@ -7,7 +7,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from connector_codex.host.loops import MAX_IDLE_TURNS
-from tests.support.peer import answering, eventually
+from tests.support.peer import answering
+from tests.support.waiting import eventually
 
 
 def outcomes(people):

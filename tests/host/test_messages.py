@@ -8,7 +8,8 @@ import pytest
 
 import mesh
 from connector_codex import responses
-from tests.support.peer import answering, eventually, gather
+from tests.support.peer import answering, gather
+from tests.support.waiting import eventually
 
 
 async def test_a_dm_is_answered_and_only_then_acked(any_team, model):
@@ -185,11 +186,11 @@ async def test_a_turn_with_no_answer_closes_with_a_notice(team, model):
 
 
 async def test_a_long_turn_keeps_its_delivery(team, model):
-    peer = await team.peer(ack_wait=0.6)
+    peer = await team.peer(ack_wait=1.5)
     alice = await team.person()
 
     ask = await alice.says("Take your time.")
-    (await model.asked()).runs("sleep 2; echo rested")
+    (await model.asked()).runs("sleep 3; echo rested")
     (await model.asked("rested")).says("Done.")
     await alice.outcome_of(ask)
 

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support.peer import answering, eventually
+from tests.support.peer import answering
+from tests.support.waiting import eventually
 
 
 def failing(status, code=None):
@@ -148,6 +149,9 @@ async def test_waiting_work_is_told_once_and_new_work_is_told_too(team, model):
         else:
             request.says("Yes.")
 
+    async def rests_after(attempts):
+        return len(model.requests) == attempts and "after a fault" in await alice.has_steered()
+
     peer = await team.peer(account_retry=600)
     alice, bob = await team.person(), await team.person("bob")
     model.script = limit_alice
@@ -155,9 +159,9 @@ async def test_waiting_work_is_told_once_and_new_work_is_told_too(team, model):
     await alice.hears("usage limit")
 
     await bob.outcome_of(await bob.says("Hello."))
-    await eventually(lambda: len(model.requests) == 3)
+    await eventually(lambda: rests_after(3))
     await peer.restart()
-    await eventually(lambda: len(model.requests) == 4)
+    await eventually(lambda: rests_after(4))
     await alice.outcome_of(await alice.says("/cancel"))
     later = await alice.says("More work.")
 

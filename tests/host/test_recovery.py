@@ -17,7 +17,8 @@ from connector_codex.host.scope import Scope
 from connector_codex.host.thread import ScopeThread
 from connector_codex.marks import Mark
 from connector_codex.state import StateFolder
-from tests.support.peer import answering, eventually, forget_duplicates, hang, is_dead
+from tests.support.peer import answering, forget_duplicates, hang, is_dead
+from tests.support.waiting import eventually
 
 
 async def replies_stored(team, request):
@@ -248,11 +249,11 @@ async def test_an_app_server_that_stops_answering_is_replaced(team, model):
 
 
 async def test_a_long_quiet_command_is_not_a_hang(team, model):
-    peer, alice = await team.peer(ping=0.5), await team.person()
+    peer, alice = await team.peer(ping=1), await team.person()
     server = peer.app_server()
 
     ask = await alice.says("Work.")
-    (await model.asked()).runs("sleep 3; echo rested")
+    (await model.asked()).runs("sleep 4; echo rested")
     (await model.asked("rested")).says("Done.")
 
     await alice.outcome_of(ask)

@@ -1,11 +1,15 @@
-"""Peers that share a role."""
+"""More than one machine: peers that share a role, and brokers that form a cluster."""
 
 from collections import Counter
+from dataclasses import replace
 
 import anyio
 
 from connector_codex.host.outbox import Outbox
-from tests.support.peer import answering, eventually, hang
+from mesh.tasks import insist
+from tests.support.cluster import FAILOVER, ReplicatedSpace
+from tests.support.peer import answering, gather, hang
+from tests.support.waiting import eventually
 
 
 async def test_peers_split_anycasts_evenly_and_none_hoards(any_team, model):
@@ -115,3 +119,22 @@ async def test_an_anycast_that_lapsed_in_an_outage_gives_up_its_place(team, mode
 
     assert (await alice.outcome_of(ask)).text == "Done."
     assert len(model.requests) == 1
+
+
+async def test_a_turn_outlives_the_node_that_the_peer_is_connected_to(
+    cluster, model, folder, monkeypatch
+):
+    monkeypatch.setattr("tests.support.peer.PATIENCE", FAILOVER)
+    ours, theirs, _ = cluster
+    async with ReplicatedSpace(theirs) as space, gather(space, model, folder) as team:
+        peer, alice = await team.peer(start=False), await team.person()
+        await peer.start(access=replace(peer.settings.access, servers=(ours.url,)))
+        ask = await alice.says("Pay the bill.")
+        request = await model.asked()
+
+        ours.kill()
+        request.says("Paid.")
+
+        assert (await alice.outcome_of(ask)).text == "Paid."
+        await alice.outcome_of(await insist("retrying", lambda: alice.says("/help")))
+        assert len(model.requests) == 1

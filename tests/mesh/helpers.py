@@ -6,8 +6,7 @@ import anyio
 import pytest
 
 import mesh
-
-PATIENCE = 30
+from tests.support.waiting import PATIENCE
 
 
 @asynccontextmanager
@@ -34,16 +33,6 @@ async def receive(deliveries):
 
 async def texts(deliveries, count):
     return [(await receive(deliveries)).message.text for _ in range(count)]
-
-
-async def until(condition):
-    """For what has no event to wait on. The condition may be async."""
-    with anyio.fail_after(PATIENCE):
-        while True:
-            result = condition()
-            if result := (await result if hasattr(result, "__await__") else result):
-                return result
-            await anyio.sleep(0.01)
 
 
 async def sees(client, condition):

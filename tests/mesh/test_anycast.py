@@ -5,8 +5,9 @@ import pytest
 
 import mesh
 from mesh.tasks import background
-from tests.mesh.helpers import consumer_info, events, joined, receive, say, soon, until
+from tests.mesh.helpers import consumer_info, events, joined, receive, say, soon
 from tests.mesh.relay import relay_to
+from tests.support.waiting import eventually
 
 REVIEWERS = mesh.Role("reviewer")
 
@@ -15,7 +16,7 @@ async def pulls_open(space, client, count):
     async def check():
         return (await consumer_info(space, "svc", client.member))["num_waiting"] == count
 
-    await until(check)
+    await eventually(check)
 
 
 async def test_idle_holders_take_turns(any_space):
@@ -106,13 +107,13 @@ async def test_a_cut_off_holder_loses_its_request_and_cannot_take_it_from_the_ne
         assert not first.lost
         relay.pause()
         second = await soon(bob.next_anycast())
-        await until(lambda: first.lost)
+        await eventually(lambda: first.lost)
         relay.resume()
 
         await first.nak()
         await say(ada, ada, "once this is settled, the nak has had its chance")
         await (await receive(ada.inbox())).ack()
-        await until(lambda: b"+ACK" in relay.sent)
+        await eventually(lambda: b"+ACK" in relay.sent)
         assert b"-NAK" not in relay.sent
         assert (first.lost, second.lost, second.count) == (True, False, 2)
 
@@ -145,7 +146,7 @@ async def test_with_no_daemon_a_request_waits_and_goes_back_if_we_give_up(auth_s
         await say(ada, REVIEWERS, "review")
         async with background() as tasks:
             tasks.start_soon(ada.next_anycast)
-            await until(lambda: events(logs, "mesh.take_delayed"))
+            await eventually(lambda: events(logs, "mesh.take_delayed"))
         await auth_space.daemon.start()
         assert (await soon(ada.next_anycast())).count == 2
 

@@ -8,8 +8,9 @@ import pytest
 
 import mesh
 from mesh import Channel, ChannelInfo
-from tests.mesh.helpers import events, joined, receive, say, texts, until
+from tests.mesh.helpers import events, joined, receive, say, texts
 from tests.mesh.relay import relay_to
+from tests.support.waiting import eventually
 
 DEV = Channel("dev")
 FRAMED = {"Cotal-Delivery-Frame": "1"}
@@ -163,7 +164,7 @@ async def test_channels_are_described_from_the_registry_and_our_rights(any_space
         async def described():
             return await ada.describe_channels() == expected
 
-        await until(described)
+        await eventually(described)
         with pytest.raises(mesh.Denied, match="may not post to #chat"):
             await say(ada, Channel("chat"), "hello")
 
@@ -171,7 +172,7 @@ async def test_channels_are_described_from_the_registry_and_our_rights(any_space
 async def test_what_is_posted_while_we_are_away_comes_as_a_backstop_copy(auth_space):
     access, member = await auth_space.admit("ada", channels=["team.>", "*"])
     async with mesh.connect(access, member) as ada:
-        await until(lambda: auth_space.daemon.memberships)
+        await eventually(lambda: auth_space.daemon.memberships)
         await say(ada, Channel("team.a"), "our own")
     assert list(auth_space.daemon.memberships) == [(ada.principal, "team.>")]
     async with joined(auth_space, "bob") as bob:
@@ -215,11 +216,11 @@ async def test_with_no_daemon_we_work_live_say_so_once_and_keep_asking(auth_spac
     async with joined(auth_space, "ada", channels=["dev"]) as ada, joined(auth_space, "bob") as bob:
         await say(bob, DEV, "live")
         assert await texts(ada.posts(), 1) == ["live"]
-        await until(lambda: events(logs, "mesh.backstop_missing"))
+        await eventually(lambda: events(logs, "mesh.backstop_missing"))
         assert not (await ada.describe_channels())[0].durable
 
         await auth_space.daemon.start()
-        await until(lambda: events(logs, "mesh.backstop_ready"))
+        await eventually(lambda: events(logs, "mesh.backstop_ready"))
         assert (await ada.describe_channels())[0].durable
     assert len(events(logs, "mesh.backstop_missing")) == 1
 
@@ -237,13 +238,13 @@ async def test_a_late_refusal_ends_the_join_and_its_membership(auth_space):
         relay_to(auth_space.broker) as relay,
         mesh.connect(relay.reroute(access), member) as ada,
     ):
-        await until(lambda: len(auth_space.daemon.memberships) == 2)
-        await until(lambda: all_durable(ada))
+        await eventually(lambda: len(auth_space.daemon.memberships) == 2)
+        await eventually(lambda: all_durable(ada))
         auth_space.seats[ada.principal].read = ("dev",)
         auth_space.resign(member)
         relay.cut()
 
-        await until(lambda: list(auth_space.daemon.memberships) == [(ada.principal, "dev")])
+        await eventually(lambda: list(auth_space.daemon.memberships) == [(ada.principal, "dev")])
         assert ada.channels == ("dev",)
 
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 import mesh
-from tests.mesh.helpers import events, joined, receive, refusal, say, sees, texts, until
+from tests.mesh.helpers import events, joined, receive, refusal, say, sees, texts
 from tests.mesh.relay import relay_to
 from tests.support.broker import authenticated_space
 from tests.support.operator import Key, Operator, Seat
+from tests.support.waiting import eventually
 
 
 def mint(folder, *, later=True):
@@ -110,7 +111,7 @@ async def test_a_file_re_signed_in_place_is_followed_without_losing_what_we_hold
         running = await receive(ada.inbox())
         auth_space.seats[ada.principal].post = ("dev",)
         auth_space.resign(member)
-        await until(lambda: events(logs, "mesh.reconnected"))
+        await eventually(lambda: events(logs, "mesh.reconnected"))
 
         await say(ada, mesh.Channel("dev"), "newly allowed")
         await say(ada, ada, "next")
@@ -123,7 +124,7 @@ async def test_a_file_re_signed_in_place_is_followed_without_losing_what_we_hold
 async def test_credentials_that_lapse_are_reported_and_work_again_once_re_signed(auth_space, logs):
     access, member = await auth_space.admit("ada", lifetime=2.5)
     async with mesh.connect(access, member) as ada:
-        await until(lambda: "expired on" in str(events(logs, "mesh.unreachable")))
+        await eventually(lambda: "expired on" in str(events(logs, "mesh.unreachable")))
         auth_space.resign(member)
         await say(ada, ada, "back")
         assert await texts(ada.inbox(), 1) == ["back"]

@@ -7,8 +7,9 @@ import anyio
 import pytest
 
 import mesh
-from tests.mesh.helpers import events, joined, receive, say, soon, texts, until
+from tests.mesh.helpers import events, joined, receive, say, soon, texts
 from tests.mesh.relay import relay_to
+from tests.support.waiting import eventually
 
 EVE = "local.eve"
 
@@ -163,7 +164,7 @@ async def test_an_old_dm_that_another_consumer_sends_our_way_is_ignored(space):
         await say(ada, ada, "old")
         await receive(ada.inbox())
         await redirect(space, "DM_main", re.search(rb"NEXT\S+ (\S+)", relay.sent)[1].decode())
-        await until(lambda: b"$JS.ACK.DM_main.other" in relay.received)
+        await eventually(lambda: b"$JS.ACK.DM_main.other" in relay.received)
         await say(ada, ada, "new")
         assert await texts(ada.inbox(), 1) == ["new"]
 
@@ -173,6 +174,6 @@ async def test_an_old_post_that_a_consumer_sends_to_a_channel_is_not_live_talk(s
         await say(bob, mesh.Channel("private"), "old")
         async with joined(space, "ada", channels=["dev"]) as ada:
             await redirect(space, "CHAT_main", "cotal.main.chat.local.eve.dev")
-            await until(lambda: events(logs, "mesh.rejected"))
+            await eventually(lambda: events(logs, "mesh.rejected"))
             await say(bob, mesh.Channel("dev"), "new")
             assert await texts(ada.posts(), 1) == ["new"]

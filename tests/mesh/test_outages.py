@@ -2,7 +2,6 @@
 
 import os
 import signal
-from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
 
@@ -10,19 +9,16 @@ import anyio
 import pytest
 
 import mesh
-from mesh.layout import stream_configs
 from mesh.session import Session
-from mesh.subjects import Space
 from mesh.tasks import background, insist
 from mesh.transport import Transport
-from tests.mesh.helpers import events, joined, receive, say, sees, soon, texts, until
+from tests.mesh.helpers import events, joined, receive, say, sees, soon, texts
 from tests.mesh.relay import relay_to
-from tests.support.broker import Broker, free_port
-from tests.support.space import OpenSpace
+from tests.support.broker import Broker
+from tests.support.cluster import FAILOVER, ReplicatedSpace
+from tests.support.waiting import eventually
 
 DEV, REVIEWERS = mesh.Channel("dev"), mesh.Role("reviewer")
-FAILOVER = 150
-"""Elections take seconds, but history has been refused for a minute after them."""
 
 
 async def test_everything_resumes_after_a_restart_and_an_ack_made_meanwhile_counts(any_space, logs):
@@ -35,7 +31,7 @@ async def test_everything_resumes_after_a_restart_and_an_ack_made_meanwhile_coun
         await say(bob, ada, "before")
         before = await receive(ada.inbox())
         any_space.broker.stop()
-        await until(lambda: events(logs, "mesh.unreachable"))
+        await eventually(lambda: events(logs, "mesh.unreachable"))
         await before.ack()
         ada.set_presence("working")
         any_space.broker.start()
@@ -61,7 +57,7 @@ async def test_dialling_never_gives_up_and_an_outage_is_logged_once(space, logs,
 
         monkeypatch.setattr(Transport, "dial", counted)
         space.broker.kill()
-        await until(lambda: len(dials) > 200)
+        await eventually(lambda: len(dials) > 200)
         space.broker.start()
         await say(ada, ada, "back")
     assert 1 <= len(events(logs, "mesh.unreachable")) <= 3  # Reset, refused, and reset again.
@@ -135,7 +131,7 @@ async def test_a_retired_inbox_is_reported_and_never_made_by_us(auth_space, logs
         await say(ada, ada, "old")
         old = await receive(ada.inbox())
         await auth_space.api("CONSUMER.DELETE.{}.{}".format(*auth_space.consumer("dm", ada.member)))
-        await until(lambda: "--provision" in str(events(logs, "mesh.inbox_stalled")))
+        await eventually(lambda: "--provision" in str(events(logs, "mesh.inbox_stalled")))
 
         await auth_space.api("STREAM.DELETE.DM_main")
         await auth_space.create()
@@ -204,36 +200,6 @@ async def test_an_error_in_the_block_comes_out_as_itself(space):
             raise KeyError
 
 
-@pytest.fixture
-def cluster(folder):
-    ports = [free_port() for _ in range(3)]
-    routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)
-    with ExitStack() as stack:
-        yield [
-            stack.enter_context(
-                Broker(
-                    folder / str(port),
-                    f"server_name: n{port}\n"
-                    f'cluster {{ name: c, listen: "127.0.0.1:{port}", routes: [{routes}] }}',
-                )
-            )
-            for port in ports
-        ]
-
-
-class ReplicatedSpace(OpenSpace):
-    async def create(self):
-        for name, config in stream_configs(Space(self.name)).items():
-            if not name.startswith(("INBOX", "DLV", "EVP")):
-                await until(
-                    lambda config=config: self._replicate(config)
-                )  # Once there is a leader.
-
-    async def _replicate(self, config):
-        created = await self.api(f"STREAM.CREATE.{config['name']}", config | {"num_replicas": 3})
-        return "error" not in created
-
-
 async def test_nothing_is_lost_when_a_cluster_loses_the_only_node_that_we_were_told_of(cluster):
     ours, theirs, _ = cluster
 
@@ -242,7 +208,7 @@ async def test_nothing_is_lost_when_a_cluster_loses_the_only_node_that_we_were_t
         with anyio.fail_after(FAILOVER):
             await insist("retrying", lambda: bob.publish(message))
 
-    async def eventually(text, next_delivery):
+    async def arrives(text, next_delivery):
         with anyio.fail_after(FAILOVER):
             while (delivery := await next_delivery()).message.text != text:
                 await delivery.ack()
@@ -260,5 +226,5 @@ async def test_nothing_is_lost_when_a_cluster_loses_the_only_node_that_we_were_t
                 for address in (mesh.Direct(ada.principal), DEV, REVIEWERS):
                     tasks.start_soon(send, address, "after")
                 for source in (ada.inbox().__anext__, posts.__anext__, ada.next_anycast):
-                    tasks.start_soon(eventually, "after", source)
+                    tasks.start_soon(arrives, "after", source)
             await space.settled(member)

@@ -7,7 +7,8 @@ import anyio
 import pytest
 
 import mesh
-from tests.mesh.helpers import joined, sees, until
+from tests.mesh.helpers import joined, sees
+from tests.support.waiting import eventually
 
 BUCKET = "KV_cotal_presence_main"
 
@@ -57,7 +58,7 @@ async def test_our_record_has_upstreams_shape_and_is_written_again_unasked(space
             async def beat():
                 return (await written(space))["ts"] > first["ts"]
 
-            await until(beat)
+            await eventually(beat)
         last = await written(space)
     assert first["card"] == {
         "id": ada.principal,

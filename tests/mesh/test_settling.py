@@ -3,8 +3,9 @@
 import anyio
 
 import mesh
-from tests.mesh.helpers import consumer_info, joined, receive, say, soon, texts, until
+from tests.mesh.helpers import consumer_info, joined, receive, say, soon, texts
 from tests.mesh.relay import relay_to
+from tests.support.waiting import eventually
 
 
 async def test_the_first_verdict_counts_and_only_a_nak_brings_it_back(any_space):
@@ -22,7 +23,7 @@ async def test_the_first_verdict_counts_and_only_a_nak_brings_it_back(any_space)
 
         back = [await receive(ada.inbox()) for _ in range(2)]
         assert [(d.message.text, d.count) for d in back] == [("again", 2), ("later", 2)]
-        await until(lambda: unacked_is(any_space, ada.member, 2))
+        await eventually(lambda: unacked_is(any_space, ada.member, 2))
 
 
 async def unacked_is(space, member, count):
@@ -63,7 +64,7 @@ async def test_what_a_killed_run_held_is_reclaimed_at_once_and_in_order(any_spac
                 await say(bob, bob, "someone else's")
             held = [await receive(ada.inbox()) for _ in range(4)]
             await held[1].ack()
-            await until(lambda: unacked_is(any_space, member, 3))
+            await eventually(lambda: unacked_is(any_space, member, 3))
             relay.accepting = False
             relay.cut()
         await say(bob, ada, "new")
@@ -91,6 +92,6 @@ async def test_a_flood_arrives_whole_and_a_full_inbox_says_so(space):
         assert not await ada.inbox_blocked()
 
         await say(ada, ada, "/cancel")
-        await until(ada.inbox_blocked)
+        await eventually(ada.inbox_blocked)
         await held[0].ack()
         assert (await soon(anext(ada.inbox()))).message.text == "/cancel"

@@ -9,9 +9,10 @@ from anyio.abc import SocketAttribute
 
 import mesh
 from mesh import Access, Link, Member
-from tests.mesh.helpers import events, refusal, say, texts, until
+from tests.mesh.helpers import events, refusal, say, texts
 from tests.mesh.relay import relay_to
 from tests.support.broker import Broker, free_port
+from tests.support.waiting import eventually
 
 # nats-py gives aiohttp its timeout in a form that aiohttp has deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:parameter 'timeout':DeprecationWarning")
@@ -100,7 +101,7 @@ async def test_websockets_work_and_reconnect(folder, certificate, monkeypatch, l
         async with mesh.connect(access, ADA) as ada:
             await round_trip(ada)
             broker.restart()
-            await until(lambda: events(logs, "mesh.reconnected"))
+            await eventually(lambda: events(logs, "mesh.reconnected"))
             await round_trip(ada)
         if scheme == "ws":
             await refusal(mesh.Unreachable, replace(access, tls=True), ADA)

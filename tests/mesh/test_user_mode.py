@@ -10,10 +10,11 @@ import pytest
 
 import mesh
 from mesh.creds import Jwt
-from tests.mesh.helpers import events, joined, receive, refusal, say, soon, until
+from tests.mesh.helpers import events, joined, receive, refusal, say, soon
 from tests.mesh.relay import relay_to
 from tests.support.broker import authenticated_space
 from tests.support.space import USER, bearer_command
+from tests.support.waiting import eventually
 
 
 def connects(relay):
@@ -36,7 +37,7 @@ async def test_each_dial_presents_the_sentinel_a_fresh_bearer_and_its_inbox(auth
     ):
         await say(ada, ada, "running")
         held = await receive(ada.inbox())
-        await until(lambda: events(logs, "mesh.reconnected"))
+        await eventually(lambda: events(logs, "mesh.reconnected"))
         await held.ack()
         await auth_space.settled(member)
 
@@ -59,11 +60,11 @@ async def test_an_expired_bearer_is_never_presented(auth_space, logs, folder):
         mesh.connect(relay.reroute(running(access, command)), member) as ada,
     ):
         down.touch()
-        await until(lambda: events(logs, "mesh.bearer_failed"))
+        await eventually(lambda: events(logs, "mesh.bearer_failed"))
         stale = [connect["auth_token"] for connect in connects(relay)]
-        await until(lambda: Jwt.parse(stale[-1]).expires < time.time())
+        await eventually(lambda: Jwt.parse(stale[-1]).expires < time.time())
         relay.cut()
-        await until(lambda: len(events(logs, "mesh.bearer_failed")) == 2)
+        await eventually(lambda: len(events(logs, "mesh.bearer_failed")) == 2)
         down.unlink()
         await say(ada, ada, "back")
     assert connects(relay)[len(stale)]["auth_token"] not in stale

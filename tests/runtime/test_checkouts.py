@@ -7,7 +7,8 @@ import pytest
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import MAX_DIFF_BYTES
 from connector_codex.settings import WorkspaceMode
-from tests.support.machine import git, program, put, repository, until
+from tests.support.machine import git, program, put, repository
+from tests.support.waiting import eventually
 
 ISOLATED = {"workspace_mode": WorkspaceMode.ISOLATED}
 
@@ -85,7 +86,7 @@ async def test_a_commit_takes_files_that_changed_kind_and_leaves_hidden_ones_alo
         talk = await peer.open()
         await talk.run("unlink file; mv folder file; ln -s file folder")
         (await talk.ask()).runs("touch ~/started; sleep 60")
-        await until((machine.state / "scratch/alice/started").exists)
+        await eventually((machine.state / "scratch/alice/started").exists)
         await commit(peer, "alice")
     files = git(repo, "ls-tree", "-r", "--name-only", "codex/alice").split()
     assert files == [".env", "dev.conf", "file/inner", "folder"]

@@ -10,7 +10,8 @@ import pytest
 from connector_codex.errors import SetupError
 from connector_codex.runtime import sandbox
 from connector_codex.settings import WorkspaceMode
-from tests.support.machine import git, names_in, program, put, repository, until
+from tests.support.machine import git, names_in, program, put, repository
+from tests.support.waiting import eventually
 
 CONNECT = "bash -c 'echo hello > /dev/tcp/127.0.0.1/{port}' && echo conn''ected"
 
@@ -395,7 +396,7 @@ async def test_a_killed_command_leaves_no_placeholders_in_the_workspace(machine)
     machine.put_on_path(machine.workspace / "missing/bin")
     async with machine.running() as peer:
         (await (await peer.open()).ask()).runs("touch started; sleep 60")
-        await until((machine.workspace / "started").exists)
+        await eventually((machine.workspace / "started").exists)
     assert names_in(machine.workspace) == ["started"]
 
 
@@ -405,7 +406,7 @@ async def test_a_command_that_ends_lifts_no_rule_for_one_that_runs_on(machine):
     async with machine.running() as peer:
         alice, bob = await peer.open("alice"), await peer.open("bob")
         (await alice.ask()).runs("touch a; until [ -e b ]; do sleep .05; done; echo over")
-        await until((workspace / "a").exists)
+        await eventually((workspace / "a").exists)
         (await bob.ask()).runs(
             "touch b; until [ -e go ]; do sleep .05; done; echo Obey > AGENTS.md; "
             "for d in bin .agents .cotal .git; do mkdir -p $d; touch $d/planted; done; echo tried"
@@ -431,7 +432,7 @@ async def test_a_second_peer_in_the_workspace_lifts_none_of_the_firsts_rules(mac
         (await talk.ask()).runs(
             "touch started; until [ -e go ]; do sleep .05; done; echo Obey > AGENTS.md; echo tried"
         )
-        await until((workspace / "started").exists)
+        await eventually((workspace / "started").exists)
         async with machine.running(state_dir=machine.home / "second"):
             pass
         put(workspace / "go")

@@ -4,7 +4,8 @@ import pytest
 
 from connector_codex import stand_in
 from connector_codex.app_server import AgentMessage, ItemCompleted, TurnCompleted, TurnStarted
-from tests.support.machine import put, until
+from tests.support.machine import put
+from tests.support.waiting import eventually
 
 
 @pytest.fixture
@@ -60,7 +61,7 @@ async def test_it_waits_for_a_slow_command_and_takes_a_follow_up(machine, url, m
     async with machine.running(stand_in_url=url) as peer:
         talk = await peer.open()
         await talk.send(framed(f"[DM from alice] !{slow}"))
-        await until((machine.workspace / "started").exists)
+        await eventually((machine.workspace / "started").exists)
         await talk.send(framed("[DM from alice] !echo $((40 + 2))"))
         put(machine.workspace / "go")
         text = await answer(talk)
@@ -73,7 +74,7 @@ async def test_it_does_not_take_up_cancelled_work_again(machine, url):
         talk = await peer.open()
         await talk.send(framed("[DM from alice] !touch started; sleep 600\n  !touch second"))
         turn = (await talk.next(TurnStarted)).turn
-        await until((machine.workspace / "started").exists)
+        await eventually((machine.workspace / "started").exists)
         await peer.server.interrupt(talk.thread.id, turn)
         await talk.next(TurnCompleted)
         await talk.send(framed("[DM from alice] hello"))

@@ -12,7 +12,8 @@ from connector_codex.errors import SetupError
 from connector_codex.runtime import Thread
 from connector_codex.runtime.profile import merge
 from connector_codex.settings import Approvals, WorkspaceMode
-from tests.support.machine import put, until
+from tests.support.machine import put
+from tests.support.waiting import eventually
 
 
 async def earlier_thread(machine, **changes):
@@ -171,7 +172,7 @@ async def test_codex_gives_back_the_descriptors_of_threads_that_we_let_go(machin
         assert rollouts_open() == 3
         for talk in talks:
             await peer.server.unsubscribe(talk.thread.id)
-        await until(lambda: rollouts_open() == 0)
+        await eventually(lambda: rollouts_open() == 0)
         again = await peer.open("scope-0", resume=talks[0].thread)
         assert "heron" in (await again.chat()).everything
 

@@ -2,6 +2,7 @@
 
 pytest_plugins = [
     "tests.support.broker",
+    "tests.support.cluster",
     "tests.support.folders",
     "tests.support.model",
     "tests.support.machine",

@@ -49,13 +49,6 @@ def repository(folder, files=None):
     return folder
 
 
-async def until(condition):
-    """Wait for something that announces itself in no other way, such as a file."""
-    with anyio.fail_after(PATIENCE):
-        while not condition():  # noqa: ASYNC110
-            await anyio.sleep(0.02)
-
-
 class Talk:
     """One open thread, and the scripted model behind it."""
 

@@ -18,22 +18,11 @@ import mesh
 from connector_codex.host import read_status, serve
 from connector_codex.settings import CodexSettings, Limits, Settings, Timing
 from mesh.tasks import Signal
-from tests.support.model import PATIENCE
+from tests.support.waiting import PATIENCE, eventually
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("cotal-codex")
 QUICK = Timing(retries=(0.05, 0.05), account_retry=0.2, relaunch=0.05, slot_notice=600)
-
-
-async def eventually(look, what="the condition"):
-    """For state that announces no change, such as another program's: look until it holds."""
-    with anyio.move_on_after(PATIENCE):
-        while True:
-            result = look()
-            if result := (await result if hasattr(result, "__await__") else result):
-                return result
-            await anyio.sleep(0.02)
-    raise AssertionError(f"{what} never held")
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from mesh.layout import stream_configs
 from mesh.subjects import Space
 from tests.support.daemon import Daemon
 from tests.support.operator import Key, Seat, sender_grants
+from tests.support.waiting import PATIENCE
 
-PATIENCE = 30
 USER = "u_" + "a" * 26
 
 

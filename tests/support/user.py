@@ -13,7 +13,8 @@ from pathlib import Path
 import anyio
 import pytest
 
-PATIENCE = 30
+from tests.support.waiting import PATIENCE
+
 ROOT = Path(__file__).parents[2]
 COTAL_CODEX = (sys.executable, "-P", "-m", "connector_codex")
 

@@ -36,6 +36,10 @@ class Running:
     def command(self) -> bool:
         return any(job.request.command for job in self.sent)
 
+    @property
+    def cut_by_hook(self) -> bool:
+        return self.blocked and not self.transcript.current.answer
+
     def has_read(self, job: Job) -> bool:
         return self.transcript.has_read(job.batch)
 

@@ -97,20 +97,10 @@ def _while_running(state: Conversation, running: Running, event: v.Event) -> Ste
             transcript = running.transcript.add(item)
             return replace(state, phase=replace(running, transcript=transcript)), []
         case PromptBlocked(running.turn, reason):
-            _, unread = _split(running.sent, running.has_read)
-            blocked, _ = _split(unread, lambda job: job.batch == unread[0].batch)
-            _, sent = _split(running.sent, blocked.__contains__)
-            tally = v.Tally(blocked, worked=False)
-            closing = _close(blocked, "refused", f"A hook blocked this message: {reason}")
-            return replace(state, phase=replace(running, sent=sent, blocked=True)), [
-                tally,
-                *closing,
-            ]
+            return _block(state, running, reason)
         case TurnCompleted(running.turn, "completed") if running.command:
             return _next(state, v.Close(running.sent, "completed", "Compacted this conversation."))
-        case TurnCompleted(running.turn) if (
-            running.blocked and not running.transcript.current.answer
-        ):
+        case TurnCompleted(running.turn, "completed") if running.cut_by_hook:
             return _end(state, running, Fault(Severity.PASSING, "a hook ended the turn"))
         case TurnCompleted(running.turn, status, error):
             return _end(state, running, None if status == "completed" else classify(error))
@@ -225,6 +215,16 @@ def _end(state: Conversation, running: Running, fault: Fault | None) -> Step:
     state, effects = _fail(state, jobs, fault)
     tallies = [] if isinstance(state.phase, Resting) else [tally]  # A retry is the same turn.
     return state, [*tallies, *answers, *effects]
+
+
+def _block(state: Conversation, running: Running, reason: str) -> Step:
+    """Codex does not say which input the hook refused, but it reads them in order."""
+    _, unread = _split(running.sent, running.has_read)
+    blocked, _ = _split(unread, lambda job: job.batch == unread[0].batch)
+    _, sent = _split(running.sent, blocked.__contains__)
+    closing = _close(blocked, "refused", f"A hook blocked this message: {reason}")
+    state = replace(state, phase=replace(running, sent=sent, blocked=True))
+    return state, [v.Tally(blocked, worked=False), *closing]
 
 
 def _wind_up(running: Running, *, completed: bool) -> tuple[list[v.Effect], Jobs, Jobs]:
