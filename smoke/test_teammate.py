@@ -1,6 +1,7 @@
 """The installed command, a real broker and the real Codex, with the model in each of its modes."""
 
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -104,6 +105,38 @@ async def test_isolated_scopes_edit_apart_and_commit_to_their_own_branches(team,
     branches = git("for-each-ref", "--format=%(refname)", "refs/heads/codex").split()
     assert sorted(git("show", f"{branch}:name") for branch in branches) == ["alice\n", "bob\n"]
     assert git("status", "--porcelain") == ""
+
+
+async def test_an_operator_approves_what_the_sandbox_would_refuse(team, model):
+    alice, operator = await team.person(), await team.person("olga")
+    peer, outside = await team.process(start=False), team.folder / "outside"
+    peer.flags = ["--approvals=ask", f"--operator={operator.principal}"]
+    await peer.start()
+    ask = await alice.says("Write it.")
+
+    escalation = {"sandbox_permissions": "require_escalated", "justification": "It is outside."}
+    (await model.asked()).runs(f"touch {outside}", **escalation)
+    request = await operator.hears(f"touch {outside}")
+    await operator.says(re.search(r"/approve \w+", request.text)[0])
+    (await model.asked()).says("Written.")
+
+    assert (await alice.outcome_of(ask)).text == "Written."
+    assert outside.exists()
+
+
+async def test_commands_run_in_order_with_the_messages_around_them(installed, any_model):
+    await installed.process()
+    alice = await installed.person()
+    any_model.script = answering("Noted.")
+    lines = ["Walrus.", "/compact", "/model gpt-5.5", "/new", "Seal."]
+
+    sent = [await alice.says(line) for line in lines]
+
+    await alice.outcome_of(sent[-1])
+    closed = [(heard.covers, heard.outcome) for heard in alice.heard if heard.outcome]
+    assert closed == [([message.id], "completed") for message in sent]
+    assert any_model.requests[-1].model == "gpt-5.5"
+    assert "Walrus." not in any_model.requests[-1].everything
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])

@@ -9,7 +9,7 @@ import pytest
 from connector_codex import responses
 from connector_codex.host.people import People
 from connector_codex.settings import Approvals
-from tests.support.peer import Teammate, gather
+from tests.support.peer import Teammate
 from tests.support.space import USER
 
 
@@ -22,13 +22,6 @@ class Pending:
 
     async def reply_to(self, who, text, **fields):
         return await who.outcome_of(await who.says(text, **fields))
-
-
-@pytest.fixture
-async def team(auth_space, model, folder):
-    async with gather(auth_space, model, folder) as team:
-        yield team
-    assert auth_space.violations == []
 
 
 async def pending(team, model, **options):

@@ -33,8 +33,8 @@ async def test_a_second_peer_on_one_folder_is_refused(team):
     assert stat.S_IMODE(peer.state_dir.stat().st_mode) == 0o700
 
 
-async def test_an_identity_is_drawn_once_and_its_inbox_waits(team, model):
-    peer, alice = await team.peer(start=False), await team.person()
+async def test_an_identity_is_drawn_once_and_its_inbox_waits(open_team, model):
+    peer, alice = await open_team.peer(start=False), await open_team.person()
     await peer.start(member=replace(peer.settings.member, actor=None, lifecycle_uid=None))
     peer.principal = read_status(peer.state_dir).principal
     await peer.stop()

@@ -112,7 +112,7 @@ async def test_a_chattering_bot_is_stopped_until_it_has_been_quiet(team, model):
     await chatter(bot, peer)
     await peer.restart()
     await bot.says("Still there?")
-    await bot.catches_up()
+    await bot.outcome_of(await bot.says("/cancel"))  # The one thing that a paused scope heeds.
     assert len(model.requests) == MAX_IDLE_TURNS == len(bot.heard) - 2
 
     await peer.restart(timing=replace(peer.settings.timing, pause=0))

@@ -315,48 +315,45 @@ async def test_a_prompt_that_a_hook_blocks_ends_in_a_notice_with_the_reason(team
     assert not any("walrus" in request.everything for request in model.requests)
 
 
-async def test_a_delivery_daemons_notice_starts_no_turn(auth_space, model, folder):
-    async with gather(auth_space, model, folder) as team:
-        peer, alice = await team.peer(), await team.person()
+async def test_a_delivery_daemons_notice_starts_no_turn(team, model):
+    peer, alice = await team.peer(), await team.person()
 
-        await auth_space.daemon.notify(peer.principal, "Taken.")
-        await auth_space.daemon.notify(peer.principal, "Forged.", sender=alice.principal)
+    await team.space.daemon.notify(peer.principal, "Taken.")
+    await team.space.daemon.notify(peer.principal, "Forged.", sender=alice.principal)
 
-        await model.asked()
-        await alice.catches_up()
-        assert [*peer.scopes()] == [f"dm:{alice.principal}"]
-
-
-async def test_a_mentions_durable_copy_is_acked_on_completion(auth_space, model, folder):
-    async with gather(auth_space, model, folder) as team:
-        peer, alice = await team.peer(), await team.person()
-        await eventually(lambda: (peer.principal, "general") in auth_space.daemon.memberships)
-
-        ask = await alice.mentions("Work.")
-        request = await model.asked()
-        await eventually(peer.unacked)
-        await peer.restart()
-        request = await model.asked("may be partly done")
-        assert await peer.unacked() == 1
-        request.says("Done.")
-
-        await alice.outcome_of(ask)
-        await peer.has_settled_all()
-        assert len(model.requests) == 2
+    await model.asked()
+    await alice.catches_up()
+    assert [*peer.scopes()] == [f"dm:{alice.principal}"]
 
 
-async def test_creds_that_are_signed_anew_cost_no_running_turn(auth_space, model, folder):
-    async with gather(auth_space, model, folder) as team:
-        peer, alice = await team.peer(start=False), await team.person()
-        auth_space.resign(peer.settings.member, lifetime=5)
-        expiry = time.time() + 6
-        await peer.start()
-        auth_space.resign(peer.settings.member)
-        ask = await alice.says("Work.")
-        request = await model.asked()
+async def test_a_mentions_durable_copy_is_acked_on_completion(team, model):
+    peer, alice = await team.peer(), await team.person()
+    await eventually(lambda: (peer.principal, "general") in team.space.daemon.memberships)
 
-        await eventually(lambda: time.time() > expiry)
-        request.says("Done.")
+    ask = await alice.mentions("Work.")
+    request = await model.asked()
+    await eventually(peer.unacked)
+    await peer.restart()
+    request = await model.asked("may be partly done")
+    assert await peer.unacked() == 1
+    request.says("Done.")
 
-        assert (await alice.outcome_of(ask)).text == "Done."
-        assert len(model.requests) == 1
+    await alice.outcome_of(ask)
+    await peer.has_settled_all()
+    assert len(model.requests) == 2
+
+
+async def test_creds_that_are_signed_anew_cost_no_running_turn(team, model):
+    peer, alice = await team.peer(start=False), await team.person()
+    team.space.resign(peer.settings.member, lifetime=5)
+    expiry = time.time() + 6
+    await peer.start()
+    team.space.resign(peer.settings.member)
+    ask = await alice.says("Work.")
+    request = await model.asked()
+
+    await eventually(lambda: time.time() > expiry)
+    request.says("Done.")
+
+    assert (await alice.outcome_of(ask)).text == "Done."
+    assert len(model.requests) == 1

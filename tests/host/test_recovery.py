@@ -170,11 +170,11 @@ async def test_a_stop_in_the_middle_of_a_cancel_does_not_revive_the_work(team, m
     assert len(model.requests) == 2
 
 
-async def test_a_first_join_of_a_channel_answers_none_of_its_history(team, model):
-    alice = await team.person(channels=("general", "extra"))
+async def test_a_first_join_of_a_channel_answers_none_of_its_history(open_team, model):
+    alice = await open_team.person(channels=("general", "extra"))
     model.script = answering("Hello.")
     await alice.mentions("Before your time.")
-    peer = await team.peer()
+    peer = await open_team.peer()
     await alice.outcome_of(await alice.mentions("Now."))
     await peer.stop()
     await alice.mentions("Before your time.", channel="extra")
@@ -351,11 +351,11 @@ async def test_a_saved_thread_hears_of_new_instructions_and_its_people_of_new_to
 
 
 async def test_a_missed_mention_is_found_by_its_cursor_when_a_channel_is_added(
-    team, model, monkeypatch
+    open_team, model, monkeypatch
 ):
     monkeypatch.setattr("connector_codex.host.intake.CURSOR_DELAY", 0)
-    await team.space.register("general", replay=True, replayWindow="1s")
-    peer, alice = await team.peer(), await team.person()
+    await open_team.space.register("general", replay=True, replayWindow="1s")
+    peer, alice = await open_team.peer(), await open_team.person()
     await alice.posts("Talk.")
     with open_database(StateFolder(peer.state_dir).journal, read_only=True) as db:
         await eventually(lambda: Journal(db).cursors() == {"general": 1})
@@ -403,3 +403,19 @@ async def test_a_fault_of_our_own_fails_one_request_and_not_the_peer(team, monke
 
     assert (await alice.outcome_of(await alice.says("Work."))).outcome == "failed"
     await alice.catches_up()
+
+
+async def test_a_thread_that_cannot_be_resumed_safely_runs_nothing_until_new(team, model):
+    peer, alice = await team.peer(), await team.person()
+    model.script = answering("Yes.")
+    await alice.outcome_of(await alice.says("Hello."))
+    await peer.stop()
+    moved = team.workspace.rename(team.folder / "elsewhere")
+    await peer.start(codex=replace(peer.settings.codex, workspace=moved))
+
+    notice = await alice.outcome_of(await alice.says("Work."))
+
+    assert (notice.outcome, "folder is gone" in notice.text) == ("failed", True)
+    assert len(model.requests) == 1
+    await alice.says("/new")
+    assert (await alice.outcome_of(await alice.says("Work."))).text == "Yes."

@@ -378,8 +378,15 @@ def answering(text):
 
 
 @pytest.fixture
-async def team(space, model, folder):
-    """On an open mesh."""
+async def team(auth_space, model, folder):
+    """Under an agent's grants, which it must never overstep."""
+    async with gather(auth_space, model, folder) as team:
+        yield team
+    assert auth_space.violations == []
+
+
+@pytest.fixture
+async def open_team(space, model, folder):
     async with gather(space, model, folder) as team:
         yield team
 
