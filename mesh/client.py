@@ -154,10 +154,6 @@ class Client:
             if mailbox:
                 await mailbox.reclaim()
 
-    async def inbox_blocked(self) -> bool:
-        """Whether more is waiting, which the broker withholds until something is settled."""
-        return self._inbox is not None and await self._inbox.blocked()
-
     async def next_anycast(self) -> Delivery:
         """One request to our role. None is asked for, or kept, except during this call."""
         if self._anycasts is None:

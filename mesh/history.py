@@ -17,6 +17,8 @@ from mesh.transport import Packet
 
 PAGE = 64
 IDLE_EXPIRY = 30
+WAITS = (0.02, 0.1, 1)
+"""Seconds that successive pulls wait, while they bring nothing and the server may be searching."""
 
 
 class History:
@@ -37,7 +39,7 @@ class History:
         self._stream = connection.space.chat_stream
         self._name = gate.identity.consumer("chathist")
         self._opened_on: Session | None = None
-        self._left = 0
+        self._finished = False
 
     async def __aiter__(self) -> AsyncIterator[Delivery | None]:
         """The posts in order, with a None each time that the read has to be tried again."""
@@ -60,8 +62,8 @@ class History:
         opened_on, self._opened_on = self._opened_on, None  # Any failure starts the consumer anew.
         try:
             if session is not opened_on:
-                self._left = await self._open(session)
-            page = await self._read(session) if self._left else []
+                self._finished = not await self._open(session)
+            page = [] if self._finished else await self._read(session)
             if not page:
                 await self._delete(session)
         except Denied as error:
@@ -71,20 +73,34 @@ class History:
         return page
 
     async def _read(self, session: Session) -> list[tuple[Packet, Receipt]]:
+        """Server 2.9 miscounts `num_pending` here, and answers a `no_wait` pull from that count."""
         read: list[tuple[Packet, Receipt]] = []
-        batch = min(PAGE, self._left)
-        await jetstream.pull(
-            session, self._stream, self._name, lambda *got: read.append(got), batch=batch, wait=0
-        )
+        for wait in WAITS:
+            await jetstream.pull(
+                session,
+                self._stream,
+                self._name,
+                lambda *got: read.append(got),
+                batch=PAGE,
+                wait=wait,
+            )
+            if read or await self._has_searched_all(session):
+                break
         page = [(packet, receipt) for packet, receipt in read if receipt.sequence <= self._until]
-        self._left = self._left - len(read) if len(page) == len(read) else 0
+        self._finished = len(page) < len(read)
         if page:
             self._after = page[-1][1].sequence
         return page
 
-    async def _open(self, session: Session) -> int:
+    async def _has_searched_all(self, session: Session) -> bool:
+        info = await jetstream.call(session, f"CONSUMER.INFO.{self._stream}.{self._name}")
+        if session.server_version < (2, 10):
+            return bool(info["delivered"]["stream_seq"] >= self._until)
+        return not info["num_pending"]
+
+    async def _open(self, session: Session) -> bool:
         if (start := await self._start(session)) is None:
-            return 0
+            return False
         await self._delete(session)
         config = start | {
             "name": self._name,
@@ -93,7 +109,8 @@ class History:
             "mem_storage": True,
             "inactive_threshold": nanoseconds(IDLE_EXPIRY),
         }
-        return int((await jetstream.create_consumer(session, self._stream, config))["num_pending"])
+        await jetstream.create_consumer(session, self._stream, config)
+        return True
 
     async def _start(self, session: Session) -> Json | None:
         if self._after is not None:

@@ -106,7 +106,7 @@ async def pull(
 
     last = await session.converse(
         f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}",
-        encode({"batch": batch} | ({"expires": nanoseconds(wait)} if wait else {"no_wait": True})),
+        encode({"batch": batch, "expires": nanoseconds(wait)}),
         reply=session.new_inbox(),
         take=take,
         wait=wait,

@@ -64,7 +64,7 @@ async def create_space(access: Access) -> str:
         if await jetstream.get(session, space.registry, DEFAULTS_KEY) is None:
             defaults = encode({"deliveryClass": "live"})
             await jetstream.store(session, space.registry.subject(DEFAULTS_KEY), defaults)
-        return session.server_version
+        return ".".join(map(str, session.server_version))
 
 
 async def store(

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from mesh.connection import Connection
 from mesh.delivery import Delivery, Gate
 from mesh.durable import Durable
-from mesh.errors import Unavailable
 from mesh.jetstream import Json, moment, nanoseconds
 from mesh.layout import stream_info
 from mesh.ledger import NAK, tell
@@ -44,14 +43,6 @@ class Mailbox(Durable):
             await self._reclaim(session, await self._info(session))
 
         await insist(f"mesh.{self.source}_stalled", attempt)
-
-    async def blocked(self) -> bool:
-        try:
-            info = await self._info(self._connection.latest)
-        except Unavailable:
-            return False
-        full = 0 < info["config"]["max_ack_pending"] <= info["num_ack_pending"]
-        return bool(full and info["num_pending"])
 
     async def _refill(self) -> None:
         while self._waiting:

@@ -78,9 +78,9 @@ class Session:
         return self._transport.max_payload
 
     @property
-    def server_version(self) -> str:
+    def server_version(self) -> tuple[int, int, int]:
         version = self._transport.connected_server_version
-        return f"{version.major}.{version.minor}.{version.patch}"
+        return version.major, version.minor, version.patch
 
     @property
     def other_servers(self) -> list[str]:

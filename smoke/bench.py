@@ -85,12 +85,13 @@ async def parallel(rig: Rig):
 
 
 async def memory(rig: Rig):
-    """Eight scopes at a time, each for ten turns of one message."""
+    """Eight scopes at a time, each with two bursts of five messages."""
 
     async def converse(scopes):
         for scope in scopes:
-            for _ in range(10):
-                await rig.through_peer(f"memory{scope}")
+            for _ in range(2):
+                for answered in [await rig.send(f"memory{scope}", "Hello.") for _ in range(5)]:
+                    await answered.wait()
 
     for first in range(0, 2000, 200):
         scopes, began = iter(range(first, first + 200)), time.perf_counter()

@@ -24,7 +24,8 @@ from tests.support.space import OpenSpace
 
 ACK_WAIT = 5
 """Seconds. An anycast that a kill has cut waits this long, and upstream's 60 would be slow."""
-BACKLOG = 30
+BACKLOG = 3
+"""Unsettled DMs and anycasts for each scope, beyond which the senders wait."""
 DRAIN = 300
 
 
@@ -52,7 +53,8 @@ class Soak:
             await self.wait_until(self.is_keeping_up)
             if number % 1000 == 999:
                 print(f"{number + 1} sent", file=sys.stderr)
-        await self.wait_until(self.is_finished, pause=0.5)
+        with anyio.move_on_after(DRAIN / 2):  # Else the report names what is unanswered.
+            await self.wait_until(self.is_finished, pause=0.5)
         assert await self.peer.stop() == 0
         return await self.audit()
 
@@ -109,7 +111,7 @@ class Soak:
             return self.peer.app_server()
 
     async def is_keeping_up(self):
-        return await self.peer.unacked() < BACKLOG
+        return await self.peer.unacked() < BACKLOG * (len(self.people) + len(self.channels))
 
     async def is_finished(self):
         return not await self.peer.unacked() and not (await self.audit()).unanswered
@@ -147,7 +149,7 @@ async def soak(*, seed, messages, faults, scopes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"seed": 1, "messages": 10_000, "faults": 300, "scopes": 100}.items():
+    for name, default in {"seed": 1, "messages": 10_000, "faults": 300, "scopes": 50}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     began = time.monotonic()
     report = anyio.run(lambda: soak(**vars(parser.parse_args())))

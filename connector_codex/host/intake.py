@@ -22,7 +22,7 @@ class Inbox:
 
     A `/cancel` behind a full window would then never reach us, and it may be the only thing that
     can get the work moving. So the last place in the window is kept turning: whoever needs it
-    waits for room, and is refused if none comes while others are stuck behind them.
+    waits for room, and is refused if none comes.
     """
 
     def __init__(self, services: Services, router: Router, changes: Signal) -> None:
@@ -44,16 +44,15 @@ class Inbox:
         return self._services.deliveries.counts["inbox"] < INBOX_WINDOW - 1
 
     async def _wait_for_room(self, delivery: Delivery) -> bool:
-        while not self._has_room():
-            if not self._router.read(delivery).is_new_work:
-                return True
-            if self._stalled and await self._services.client.inbox_blocked():
-                return False
+        if self._has_room():
+            self._stalled = False
+        elif not self._router.read(delivery).is_new_work:
+            return True
+        elif not self._stalled:
             with anyio.move_on_after(self._services.settings.timing.stall) as patience:
                 await self._changes.until(self._has_room)
             self._stalled = patience.cancelled_caught
-        self._stalled = False
-        return True
+        return not self._stalled
 
 
 class Anycasts:

@@ -1,6 +1,7 @@
 """Joining channels, their history, and the daemon's backstop."""
 
 import json
+import random
 from dataclasses import replace
 
 import anyio
@@ -250,3 +251,18 @@ async def test_a_late_refusal_ends_the_join_and_its_membership(auth_space):
 
 async def all_durable(client):
     return all(channel.durable for channel in await client.describe_channels())
+
+
+async def test_history_is_whole_from_any_cursor_whatever_the_server_counts(space):
+    """Server 2.9.10 miscounts what is pending when a wildcard filter starts mid-stream."""
+    rooms, plan = ["a", "b", "c"], random.Random(1)
+    access, member = await space.admit("ada", channels=rooms)
+    for number in range(1, 41):
+        sender, room = f"local.p{plan.randrange(4)}", plan.choice(rooms)
+        post = space.envelope(sender, str(number), channel=room)
+        await space.publish_raw(f"cotal.main.chat.{sender}.{room}", post)
+
+    for since in range(4, 40, 5):
+        async with mesh.connect(access, member) as ada:
+            read = await texts(ada.posts(since), 40 - since)
+        assert sorted(map(int, read)) == [*range(since + 1, 41)]

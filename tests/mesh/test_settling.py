@@ -83,15 +83,13 @@ async def test_nothing_is_delivered_until_it_is_asked_for(space):
         assert await space.stored_raw("KV_cotal_presence_main") == []
 
 
-async def test_a_flood_arrives_whole_and_a_full_inbox_says_so(space):
+async def test_a_flood_arrives_whole_and_an_ack_makes_room_in_a_full_inbox(space):
     async with joined(space, "ada") as ada:
         for number in range(1000):
             await say(ada, ada, str(number))
         held = [await receive(ada.inbox()) for _ in range(1000)]
         assert [d.message.text for d in held] == [str(number) for number in range(1000)]
-        assert not await ada.inbox_blocked()
 
         await say(ada, ada, "/cancel")
-        await eventually(ada.inbox_blocked)
         await held[0].ack()
         assert (await soon(anext(ada.inbox()))).message.text == "/cancel"
