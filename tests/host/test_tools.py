@@ -84,22 +84,22 @@ async def test_an_ask_waits_for_the_one_who_was_asked(any_team, model):
     peer = await any_team.peer()
     alice, bot, mallory = [await any_team.person(name) for name in ("alice", "bot", "mallory")]
     await alice.says("Find out.")
-    (await model.asked()).calls("cotal_ask", to=bot.principal, text="Which port?")
-    question = await bot.hears("Which port?")
+    (await model.asked()).calls("cotal_ask", to=bot.principal, text="Which animal?")
+    question = await bot.hears("Which animal?")
     await alice.sees(peer, lambda presence: presence.status == "waiting")
 
-    await mallory.answers(question, "Port 666.")
-    assert (await model.asked("Port 666.")).thread != model.requests[0].thread
-    await bot.answers(question, "Port 8080.")
+    await mallory.answers(question, "A weasel.")
+    assert (await model.asked("A weasel.")).thread != model.requests[0].thread
+    await bot.answers(question, "A walrus.")
 
-    request = await model.asked("Port 8080.")
+    request = await model.asked("A walrus.")
     assert request.thread == model.requests[0].thread
-    assert "666" not in request.everything
+    assert "weasel" not in request.everything
     assert f"dm:{bot.principal}" not in peer.scopes()
-    request.says("8080.")
-    await alice.hears("8080.")
+    request.says("It is a walrus.")
+    await alice.hears("It is a walrus.")
     await alice.says("Thanks.")
-    assert "8080" not in (await model.asked("Thanks.")).prompt
+    assert "walrus" not in (await model.asked("Thanks.")).prompt
 
 
 async def test_a_late_answer_is_context_for_the_scope_that_asked_even_after_a_restart(team, model):
