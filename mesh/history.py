@@ -3,7 +3,6 @@
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from datetime import UTC, datetime
 
 from mesh import jetstream
 from mesh.connection import Connection
@@ -114,14 +113,13 @@ class History:
 
     async def _start(self, session: Session) -> Json | None:
         if self._after is not None:
-            return {"deliver_policy": "by_start_sequence", "opt_start_seq": self._after + 1}
+            return jetstream.from_sequence(self._after + 1)
         policy = await policy_for(session, self._connection.space, self._pattern)
         if not policy.replay:
             return None
         if policy.replay_window is None:
             return {"deliver_policy": "all"}
-        start = datetime.fromtimestamp(max(time.time() - policy.replay_window, 0), UTC)
-        return {"deliver_policy": "by_start_time", "opt_start_time": start.isoformat()}
+        return jetstream.from_time(time.time() - policy.replay_window)
 
     async def _delete(self, session: Session) -> None:
         with suppress(NotFound):

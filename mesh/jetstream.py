@@ -8,7 +8,7 @@ import base64
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Self
 
 from mesh.errors import NoResponders, NotFound, TooLarge, Unavailable
@@ -32,6 +32,15 @@ def nanoseconds(seconds: float) -> int:
 
 def moment(text: str) -> datetime:
     return datetime.fromisoformat(text)
+
+
+def from_sequence(sequence: int) -> Json:
+    return {"deliver_policy": "by_start_sequence", "opt_start_seq": sequence}
+
+
+def from_time(seconds: float) -> Json:
+    start = datetime.fromtimestamp(max(seconds, 0), UTC)
+    return {"deliver_policy": "by_start_time", "opt_start_time": start.isoformat()}
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from mesh.connection import Connection
 from mesh.delivery import Delivery, Gate
 from mesh.durable import Durable
-from mesh.jetstream import Json, moment, nanoseconds
+from mesh.jetstream import Json, from_sequence, from_time, moment, nanoseconds
 from mesh.layout import stream_info
 from mesh.ledger import NAK, tell
 from mesh.session import Session
@@ -99,15 +99,17 @@ class Inbox(Mailbox):
     async def _config(self, session: Session) -> Json:
         identity = self._gate.identity
         config: Json = {"filter_subject": f"{self._gate.space.prefix}.inst.{identity.principal}.>"}
-        if (start := await self._start(session)) > 1:
-            config |= {"deliver_policy": "by_start_sequence", "opt_start_seq": start}
+        stream = await stream_info(self._connection, session, self._stream)
+        if identity.member.inbox_since and not self._last_seen:
+            config |= from_time(identity.member.inbox_since)
+        elif (start := self._start(stream)) > 1:
+            config |= from_sequence(start)
         if expiry := identity.member.inbox_expiry:
             config["inactive_threshold"] = nanoseconds(expiry)
         return config
 
-    async def _start(self, session: Session) -> int:
+    def _start(self, stream: Json) -> int:
         """A first inbox starts now. One that replaces a lost inbox starts where that left off."""
-        stream = await stream_info(self._connection, session, self._stream)
         if self._created is None:
             return int(stream["state"]["last_seq"]) + 1
         if moment(stream["created"]) > self._created:

@@ -33,6 +33,8 @@ class Member:
     channel_modes: Mapping[str, str] = field(default_factory=dict)
     inbox_expiry: float | None = 600
     """Seconds after which an open mesh drops the inbox of a member that is away. None is never."""
+    inbox_since: float | None = None
+    """Epoch seconds. Where an inbox starts if an open mesh has lost it. None is now."""
 
     def __post_init__(self) -> None:
         names.check_display_name(self.name)

@@ -30,6 +30,7 @@ class Inbox:
         self._router = router
         self._changes = changes
         self._stalled = False
+        self._save_place(services.client.member.inbox_since or time.time())
 
     async def run(self) -> None:
         client = self._services.client
@@ -39,6 +40,12 @@ class Inbox:
                 await delivery.ack()
             else:
                 await self._router.route(delivery, stuck=not await self._wait_for_room(delivery))
+            self._save_place(delivery.sent_at)
+
+    def _save_place(self, read_to: float) -> None:
+        """For the next start, should an open mesh lose the inbox before it."""
+        member = self._services.client.member
+        self._services.journal.save_inbox(member.lifecycle_uid, read_to=read_to)
 
     def _has_room(self) -> bool:
         return self._services.deliveries.counts["inbox"] < INBOX_WINDOW - 1

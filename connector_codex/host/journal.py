@@ -214,6 +214,14 @@ class Journal:
             self._db.execute("DELETE FROM cursors")
             self._db.executemany("INSERT INTO cursors VALUES (?, ?)", cursors.items())
 
+    def inbox_read_to(self, lifecycle_uid: str | None) -> float | None:
+        row = self._one("SELECT read_to FROM inbox WHERE lifecycle_uid = ?", lifecycle_uid)
+        return row[0] if row else None
+
+    def save_inbox(self, lifecycle_uid: str | None, *, read_to: float) -> None:
+        statement = "REPLACE INTO inbox (rowid, lifecycle_uid, read_to) VALUES (1, ?, ?)"
+        self._write(statement, (lifecycle_uid, read_to))
+
     def peer(self) -> tuple[str, str]:
         """Its name and principal when it last joined."""
         name, principal = self._one("SELECT name, principal FROM peer") or ("", "")

@@ -65,7 +65,8 @@ async def serve(
         supervisor = Supervisor(codex, slots, health, settings.timing)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(supervisor.run)
-            async with mesh.connect(settings.access, _member(settings, identity, codex)) as client:
+            member = _member(settings, identity, codex, journal)
+            async with mesh.connect(settings.access, member) as client:
                 await supervisor.started.wait()
                 signer, deliveries = Signer(identity.secret), Deliveries(changes)
                 people = People(client.roster, settings.allow_from, settings.operators)
@@ -111,16 +112,18 @@ async def _work(services: Services, changes: Signal, task_status: TaskStatus[Onl
             await anyio.sleep_forever()
 
 
-def _member(settings: Settings, identity: Identity, codex: Codex) -> mesh.Member:
+def _member(settings: Settings, identity: Identity, codex: Codex, journal: Journal) -> mesh.Member:
     member = settings.member
     meta = {"connector": "codex-app-server"} | ({"model": codex.model} if codex.model else {})
     member = replace(member, meta={**member.meta, **meta}, inbox_expiry=None)
     if settings.access.authenticated:
         return member
+    lifecycle_uid = member.lifecycle_uid or identity.lifecycle_uid
     return replace(
         member,
         actor=member.actor or identity.actor,
-        lifecycle_uid=member.lifecycle_uid or identity.lifecycle_uid,
+        lifecycle_uid=lifecycle_uid,
+        inbox_since=journal.inbox_read_to(lifecycle_uid),
     )
 
 

@@ -67,4 +67,7 @@ CREATE INDEX turns_by_scope ON turns (scope, at);
 -- The stream sequence up to which each channel pattern has been read.
 CREATE TABLE cursors (pattern TEXT PRIMARY KEY, sequence INTEGER NOT NULL) WITHOUT ROWID;
 
+-- One row: when the broker stored the last DM that was taken, or else when the inbox began.
+CREATE TABLE inbox (lifecycle_uid TEXT, read_to REAL NOT NULL);
+
 CREATE TABLE peer (name TEXT NOT NULL, principal TEXT NOT NULL);

@@ -17,6 +17,8 @@ CREATE TABLE outbox (
     body  TEXT NOT NULL
 );
 INSERT INTO "outbox" VALUES(1,1700000000.0,0,'{"askers": [{"key": "answered", "id": "answered", "principal": "local.ada", "name": "ada", "channel": null, "context_id": null, "is_agent": false, "anycast": false}], "type": "answer", "text": "Done.", "outcome": "completed", "nonce": ""}');
+CREATE TABLE inbox (lifecycle_uid TEXT, read_to REAL NOT NULL);
+INSERT INTO "inbox" VALUES('uid',5.0);
 CREATE TABLE peer (name TEXT NOT NULL, principal TEXT NOT NULL);
 INSERT INTO "peer" VALUES('codex','local.codex');
 CREATE TABLE requests (

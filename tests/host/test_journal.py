@@ -176,3 +176,4 @@ def test_a_format_1_journal_opens_whole(tmp_path):
         assert [note.text for note in journal.context("channel:general")] == ["Talk."]
         assert journal.scope_that_sent("sent", ["local.bot"]) == "dm:local.ada"
         assert journal.cursors() == {"general": 7}
+        assert journal.inbox_read_to("uid") == 5

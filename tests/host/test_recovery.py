@@ -109,6 +109,44 @@ async def test_a_broker_that_is_away_as_the_turn_ends_gets_one_answer(any_team, 
     assert len(model.requests) == len(await replies_stored(any_team, ask)) == 1
 
 
+@pytest.mark.parametrize("earlier", [[], ["Before."]])
+@pytest.mark.parametrize("loss", ["inbox", "stream"])
+async def test_a_dm_outlives_an_inbox_that_is_lost_while_the_peer_is_stopped(
+    open_team, model, loss, earlier
+):
+    space, model.script = open_team.space, answering("Here.")
+    peer, alice = await open_team.peer(start=False), await open_team.person()
+    stream, inbox = space.consumer("dm", peer.settings.member)
+    await space.api(f"CONSUMER.DELETE.{stream}.{inbox}")
+    await alice.says("To nobody yet.")
+    await peer.start()
+    for text in earlier:
+        await alice.outcome_of(await alice.says(text))
+    await peer.stop()
+
+    await space.api(
+        f"CONSUMER.DELETE.{stream}.{inbox}" if loss == "inbox" else f"STREAM.DELETE.{stream}"
+    )
+    ask = await alice.says("Meanwhile.")
+    await peer.start()
+
+    await alice.outcome_of(ask)
+    assert len(alice.heard) == len(earlier) + 1
+    assert "nobody yet" not in model.requests[-1].everything
+
+
+async def test_a_new_lifecycle_gets_no_dm_from_before_it_began(open_team, model):
+    model.script = answering("Here.")
+    peer, alice = await open_team.peer(), await open_team.person()
+    await peer.stop()
+    await alice.says("To the old one.")
+
+    await peer.start(member=replace(peer.settings.member, lifecycle_uid="2" * 26))
+
+    await alice.outcome_of(await alice.says("To the new one."))
+    assert "the old one" not in model.requests[-1].everything
+
+
 async def test_a_stop_between_the_answer_and_the_ack_sends_nothing_again(team, model, monkeypatch):
     peer, alice = await team.peer(), await team.person()
     model.script = answering("Paid.")
