@@ -1,6 +1,7 @@
 """A conversation's effects on the outbox, the journal and the peer's counts."""
 
 from connector_codex.host.conversation import vocabulary as v
+from connector_codex.host.conversation.faults import USAGE_LIMIT, Fault
 from connector_codex.host.conversation.jobs import Jobs, askers_of
 from connector_codex.host.requests import Request
 from connector_codex.host.services import Services
@@ -15,8 +16,8 @@ async def keep_books(effect: v.Bookkeeping, scope: str, services: Services) -> N
             outbox.close(askers_of(jobs), outcome, text)
         case v.CloseCancelled(jobs, by):
             _close_cancelled(jobs, by, services)
-        case v.Tell(jobs, text):
-            outbox.remark(askers_of(jobs), "notice", text)
+        case v.TellHeld(jobs, fault):
+            outbox.remark(askers_of(jobs), "notice", _held(fault, services.chosen_model(scope)))
         case v.TellWaiting(jobs):
             people = [asker for asker in askers_of(jobs) if not asker.is_agent]
             outbox.remark(people, "progress", f"This is waiting for {services.slots.shortage}.")
@@ -25,14 +26,23 @@ async def keep_books(effect: v.Bookkeeping, scope: str, services: Services) -> N
         case v.HandBack(jobs):
             keys = [job.request.key for job in jobs]
             services.journal.park(keys)
-            await services.deliveries.hand_back(keys)
+            # The peer goes on pulling anycasts while only this scope's model is at its limit.
+            delay = services.health.limit_lasts(services.chosen_model(scope))
+            await services.deliveries.hand_back(keys, delay=delay)
         case v.Tally(jobs, worked):
             if worked or not all(asker.is_agent for asker in askers_of(jobs)):
                 services.loop_guard.reset(scope)
             elif jobs:
                 services.loop_guard.count(scope)
         case v.Report(fault):
-            services.health.report(fault)
+            services.health.report(fault, services.chosen_model(scope))
+
+
+def _held(fault: Fault, model: str | None) -> str:
+    text = f"I cannot work just now: {fault.cause}. Your request is kept and will be retried."
+    if model and fault is USAGE_LIMIT:
+        text += f" If the limit is on {model} alone, you can /cancel, then /model default."
+    return text
 
 
 def _close_cancelled(jobs: Jobs, by: Request, services: Services) -> None:

@@ -48,9 +48,9 @@ class Deliveries:
         for delivery in self._take(keys):
             await (delivery.ack() if outcome == "completed" else delivery.term())
 
-    async def hand_back(self, keys: Iterable[str]) -> None:
+    async def hand_back(self, keys: Iterable[str], *, delay: float) -> None:
         for delivery in self._take(keys):
-            await delivery.nak()
+            await delivery.nak(delay)
 
     def let_go(self, keys: Iterable[str]) -> None:
         """For deliveries that the broker no longer counts as ours."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import anyio
 import structlog
 
-from connector_codex.host.conversation.faults import Fault, Severity
+from connector_codex.host.conversation.faults import USAGE_LIMIT, Fault, Severity
 from connector_codex.host.slots import Slots
 from connector_codex.settings import Timing
 from mesh import Client, Condition
@@ -23,7 +23,7 @@ def doubling(first: float, longest: float) -> Iterator[float]:
 
 
 class Outage:
-    """A time in which the account cannot be used. All scopes try again together."""
+    """A time in which the account cannot be used. The scopes that wait try again together."""
 
     def __init__(self, fault: Fault, first_delay: float) -> None:
         self.fault = fault
@@ -42,27 +42,42 @@ class Outage:
 
 class Health:
     def __init__(self, timing: Timing, changes: Signal) -> None:
-        self.outage: Outage | None = None
         self.deaths = 0
         """Of Codex, since it last did anything useful."""
         self.on_restored: Callable[[], None] = lambda: None
         self._last_fault: Fault | None = None
+        self._outages: dict[str | None, Outage] = {}
+        """By the chosen model whose usage limit it is. Under None is the whole peer's."""
         self._timing = timing
         self._changes = changes
 
-    def report(self, fault: Fault | None) -> None:
+    @property
+    def outage(self) -> Outage | None:
+        return self._outages.get(None)
+
+    def limit_lasts(self, chosen_model: str | None) -> float:
+        """Seconds until a model that has a limit of its own is tried again."""
+        outage = self._outages.get(chosen_model) if chosen_model else None
+        return outage.remaining if outage else 0
+
+    def next_attempt(self, chosen_model: str | None) -> float:
+        return max(self.limit_lasts(chosen_model), self.outage.remaining if self.outage else 0)
+
+    def report(self, fault: Fault | None, chosen_model: str | None) -> None:
         self._last_fault = fault
         if fault is None:
             self.deaths = 0
-            if self.outage:
-                self.outage = None
+            if over := self._outages.keys() & {chosen_model, None}:
+                for model in over:
+                    del self._outages[model]
                 log.info("account.restored")
                 self.on_restored()
         else:
             log.warning("turn.failed", condition=fault.condition, severity=fault.severity.name)
             if fault.severity is Severity.ACCOUNT:
-                self.outage = self.outage or Outage(fault, self._timing.account_retry)
-                self.outage.extend(fault)
+                model = chosen_model if fault is USAGE_LIMIT else None
+                first = Outage(fault, self._timing.account_retry)
+                self._outages.setdefault(model, first).extend(fault)
         self._changes.fire()
 
     def condition(self, *, codex_up: bool) -> Condition | None:

@@ -153,8 +153,8 @@ class Scope:
             case v.SetAlarm(seconds):
                 self._alarm = anyio.current_time() + seconds
             case v.AwaitAccount():
-                outage = services.health.outage
-                self._alarm = anyio.current_time() + (outage.remaining if outage else 0)
+                delay = services.health.next_attempt(services.chosen_model(self._name))
+                self._alarm = anyio.current_time() + delay
             case _ if isinstance(effect, v.Bookkeeping):
                 await keep_books(effect, self._name, services)
             case _:

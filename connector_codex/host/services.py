@@ -37,3 +37,8 @@ class Services:
     correspondence: Correspondence
     approvals: Approvals
     loop_guard: LoopGuard
+
+    def chosen_model(self, scope: str) -> str | None:
+        """The scope's `/model`, if that is another than the peer's."""
+        model = self.journal.scope(scope).chosen_model
+        return None if model == self.codex.model else model

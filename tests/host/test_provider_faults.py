@@ -167,3 +167,37 @@ async def test_waiting_work_is_told_once_and_new_work_is_told_too(team, model):
 
     await eventually(lambda: alice.about(later))
     assert [heard.outcome for heard in alice.about(ask)] == [None, "cancelled"]
+
+
+@pytest.mark.parametrize("way", ["says", "anycasts"])
+async def test_a_limit_on_one_scopes_model_holds_up_that_scope_alone(team, model, way):
+    async def limit_one_model(request):
+        if request.model == "scarce":
+            request.fails(429, "usage_limit_reached")
+        else:
+            request.says("Yes.")
+
+    await team.peer(role="coder", account_retry=600)
+    alice, bob = await team.person(), await team.person("bob")
+    model.script = limit_one_model
+    await alice.outcome_of(await alice.says("/model scarce"))
+    await getattr(alice, way)("Work.")
+    notice = await alice.hears("usage limit")
+
+    for _ in range(3):
+        assert (await bob.outcome_of(await bob.anycasts("Hello."))).text == "Yes."
+
+    assert "/model default" in notice.text
+    assert [request.model for request in model.requests].count("scarce") == 1
+
+
+async def test_work_on_a_scopes_own_model_resumes_when_its_limit_lifts(team, model):
+    await team.peer(role="coder")
+    alice = await team.person()
+    await alice.outcome_of(await alice.says("/model scarce"))
+
+    for ask in (alice.says, alice.anycasts):
+        request = await ask("Work.")
+        (await model.asked("Work.")).fails(429, "usage_limit_reached")
+        (await model.asked("Work.")).says("Done.")
+        assert (await alice.outcome_of(request)).text == "Done."

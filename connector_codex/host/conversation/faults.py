@@ -23,7 +23,7 @@ class Fault:
 
 
 _LOGIN = Fault(Severity.ACCOUNT, "the model provider refused this peer's login", "auth")
-_USAGE = Fault(Severity.ACCOUNT, "this peer's account has reached its usage limit", "billing")
+USAGE_LIMIT = Fault(Severity.ACCOUNT, "this peer's account has reached its usage limit", "billing")
 
 _CONDITIONS = {
     "contextWindowExceeded": "context",  # Passing: Codex compacts before the next turn.
@@ -43,7 +43,7 @@ def classify(error: TurnError | None) -> Fault:
     if error.http_status == 401 or error.code == "unauthorized":
         return _LOGIN
     if error.code == "usageLimitExceeded":
-        return _USAGE
+        return USAGE_LIMIT
     if error.code == "modelNotFound":
         return Fault(Severity.PERMANENT, cause, "model")
     if error.code in _CONDITIONS:

@@ -266,8 +266,7 @@ def _fail(state: Conversation, jobs: Jobs, fault: Fault) -> Step:
 
 def _await_account(state: Conversation, fault: Fault) -> Step:
     """Anycasts go back, since another peer of the role may have an account that works."""
-    text = f"I cannot work just now: {fault.cause}. Your request is kept and will be retried."
-    notices = [] if any(job.told for job in state.queue) else [v.Tell(state.queue, text)]
+    notices = [] if any(job.told for job in state.queue) else [v.TellHeld(state.queue, fault)]
     told = tuple(replace(job, told=True) for job in state.queue)
     anycasts, rest = _split(told, lambda job: job.request.asker.anycast)
     effects: list[v.Effect] = [v.Report(fault), *notices, v.Remember(told), v.HandBack(anycasts)]

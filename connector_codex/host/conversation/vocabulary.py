@@ -180,11 +180,11 @@ class TellWaiting:
 
 
 @dataclass(frozen=True)
-class Tell:
-    """A notice about requests that stay open."""
+class TellHeld:
+    """Say that the requests are kept until the account can be used."""
 
     jobs: Jobs
-    text: str
+    fault: Fault
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,7 @@ class Remember:
 
 @dataclass(frozen=True)
 class AwaitAccount:
-    """Set the alarm for the next attempt, which all scopes make together."""
+    """Set the alarm for the next attempt, which the scopes that it holds up make together."""
 
 
 @dataclass(frozen=True)
@@ -235,7 +235,7 @@ CodexEffect = Recall | StartTurn | Steer | Perform | Interrupt | EndCommands | R
 """These can end in `Failed`, or in nothing until `Died`."""
 
 Bookkeeping = (
-    Answer | Close | CloseCancelled | Tell | TellWaiting | Remember | HandBack | Tally | Report
+    Answer | Close | CloseCancelled | TellHeld | TellWaiting | Remember | HandBack | Tally | Report
 )
 
 Effect = CodexEffect | Bookkeeping | Acquire | Release | SetAlarm | AwaitAccount
