@@ -1,16 +1,18 @@
 """The installed command, a real broker and the real Codex, with the model in each of its modes."""
 
+import json
 import os
 import re
 import signal
 import subprocess
 from pathlib import Path
 
+import anyio
 import psutil
 import pytest
 
 import mesh
-from tests.support.peer import answering, is_dead
+from tests.support.peer import COMMAND, answering, is_dead
 from tests.support.waiting import eventually
 
 
@@ -137,6 +139,26 @@ async def test_commands_run_in_order_with_the_messages_around_them(installed, an
     assert closed == [([message.id], "completed") for message in sent]
     assert any_model.requests[-1].model == "gpt-5.5"
     assert "Walrus." not in any_model.requests[-1].everything
+
+
+async def test_a_sender_who_waits_is_told_and_the_operator_sees_both_scopes(team, model):
+    peer = await team.process(max_turns=1)
+    alice, bob = await team.person(), await team.person("bob")
+    await alice.says("Hold the slot.")
+    (await model.asked()).runs("true")
+    holding = await model.asked()
+
+    ask = await bob.says("Me too.")
+    note = await bob.hears("waiting for a free slot")
+    status = await anyio.run_process([COMMAND, "status", "--json", "--state-dir", peer.state_dir])
+
+    assert note.mark == {"type": "progress", "covers": [ask.id]}
+    assert {
+        scope["scope"]: (scope["open_requests"], scope["turns"], scope["tokens"])
+        for scope in json.loads(status.stdout)["scopes"]
+    } == {f"dm:{alice.principal}": (1, 1, 110), f"dm:{bob.principal}": (1, 0, 0)}
+    holding.says("Done.")
+    await model.asked("Me too.")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])

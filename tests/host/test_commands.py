@@ -58,6 +58,21 @@ async def test_status_tells_the_work_the_model_and_the_tokens(team, model):
     assert "2 turns, 220 tokens" in await run(alice, "/status")
 
 
+async def test_status_tells_the_rate_limit_that_the_provider_reported(team, model):
+    async def answer(request):
+        request.says("Done.")
+        request.response.headers["x-codex-primary-used-percent"] = "42"
+
+    await team.peer()
+    alice = await team.person()
+    model.script = answer
+    assert "Rate limit: none reported" in await run(alice, "/status")
+
+    await run(alice, "Work.")
+
+    assert "Rate limit: 42% used" in await run(alice, "/status")
+
+
 async def test_a_model_is_chosen_for_one_scope_and_kept(team, model):
     peer = await team.peer()
     alice, bob = await team.person(), await team.person("bob")
@@ -104,9 +119,12 @@ async def test_a_long_turn_tells_people_of_its_progress_and_agents_nothing(team,
     ask, _ = await alice.says("A secret job."), await bot.says("A job.")
     (await model.asked("A job.")).runs("sleep 1000")
 
-    (await model.asked("secret")).runs("sleep 1000 # secret")
+    plan = [{"step": "Rest well", "status": "in_progress"}]
+    (await model.asked("secret")).calls("update_plan", plan=plan)
+    (await model.asked()).runs("sleep 1000 # secret")
 
     note = await alice.hears("sleep 1000")
+    assert "Rest well" in note.text
     assert note.mark == {"type": "progress", "covers": [ask.id]}
     presence = await bot.sees(peer, lambda presence: presence.activity == "2 turns")
     assert "secret" not in presence.to_json()
