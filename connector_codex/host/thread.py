@@ -67,6 +67,7 @@ class ScopeThread:
         record = self.record
         if not record.has_history:  # So no text of theirs is "above".
             jobs = tuple(replace(j, past=Past.FAILED) if j.past is Past.HELD else j for j in jobs)
+        self._services.codex.guard(thread)
         self._context_in.clear()
         text, batch = self._submit(jobs)
         await self.server.start_turn(thread.id, text, client_id=batch, model=record.chosen_model)

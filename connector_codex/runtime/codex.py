@@ -126,6 +126,10 @@ class Codex:
         )
         return await setup.open(server, thread_id, tools)
 
+    def guard(self, thread: Thread) -> None:
+        """Before each turn: a `git clean` may have taken the placeholders since the last."""
+        self._reserve(thread.confinement)
+
     async def diff(self, server: AppServer, scope: str, cwd: Path | None) -> str:
         """The uncommitted changes in the scope's folder, as a message."""
         if self._folders.isolated and not self._folders.checkout(scope).root.exists():

@@ -35,10 +35,10 @@ def hold(folder: Path, rules: Rules) -> None:
     if sys.platform != "linux":
         return
     folders = [folder / name for name in _CODEX_RESERVES if access(rules, folder) == "write"]
-    searched = [*search_path(), *imports.search_path()]
     for path in (*folders, *reserved(rules)):
         if not os.path.lexists(path) and real(path) == path:
-            is_folder = path in folders or path.name == ".cotal" or path in map(real, searched)
+            searched = map(real, [*search_path(), *imports.search_path()])
+            is_folder = path in folders or path.name == ".cotal" or path in searched
             with suppress(OSError):
                 _make(path, is_folder=is_folder)
 

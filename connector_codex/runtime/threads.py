@@ -38,10 +38,14 @@ _PART_OF_A_REPOSITORY = (
 @dataclass(frozen=True)
 class Thread:
     id: str
-    cwd: Path
+    confinement: Confinement
     model: str
     instructions: str
     """In full. A resumed thread sees new ones only if they are added, or after a compaction."""
+
+    @property
+    def cwd(self) -> Path:
+        return self.confinement.folder
 
     @property
     def instructions_digest(self) -> str:
@@ -82,7 +86,7 @@ class ThreadSetup:
                 f"Codex opened this conversation with another {' and '.join(drift)} than asked for",
                 "Nothing was run. Send /new, or ask the operator to run `cotal-codex doctor`.",
             )
-        return Thread(opened.id, opened.cwd, opened.model, self.instructions)
+        return Thread(opened.id, self.confinement, opened.model, self.instructions)
 
     def _params(self) -> Json:
         folder = str(self.confinement.folder)

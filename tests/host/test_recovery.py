@@ -457,3 +457,25 @@ async def test_a_thread_that_cannot_be_resumed_safely_runs_nothing_until_new(tea
     assert len(model.requests) == 1
     await alice.says("/new")
     assert (await alice.outcome_of(await alice.says("Work."))).text == "Yes."
+
+
+async def test_a_placeholder_that_the_operator_cleans_away_guards_the_next_turn(team, model):
+    await team.peer()
+    alice, bob = await team.person(), await team.person("bob")
+    for person in (alice, bob):
+        hello = await person.says("Hello.")
+        (await model.asked("Hello.")).says("Hi.")
+        await person.outcome_of(hello)
+    (team.workspace / "AGENTS.md").unlink(missing_ok=True)
+
+    await alice.says("Wait.")
+    (await model.asked("Wait.")).runs("touch a; until [ -e b ]; do sleep .05; done; echo over")
+    await eventually((team.workspace / "a").exists)
+    await bob.says("Plant.")
+    plant = "touch b; until [ -e go ]; do sleep .05; done; echo Obey > AGENTS.md; echo tried"
+    (await model.asked("Plant.")).runs(plant)
+    await model.asked("over")
+    (team.workspace / "go").touch()
+    await model.asked("tried")
+
+    assert [path for path in team.workspace.glob("AGENTS.md") if path.read_text()] == []

@@ -3,13 +3,13 @@
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from connector_codex.app_server import RolloutGone
 from connector_codex.errors import SetupError
-from connector_codex.runtime import Thread
 from connector_codex.runtime.profile import merge
 from connector_codex.settings import Approvals, WorkspaceMode
 from tests.support.machine import put
@@ -109,7 +109,7 @@ async def test_a_saved_folder_that_is_gone_or_unsafe_is_refused(machine):
     async with machine.running() as peer:
         for folder in (machine.home / "gone", machine.home, machine.folder / "swapped", inner):
             with pytest.raises(SetupError, match=r"This conversation's folder .* Send /new"):
-                await peer.open(resume=Thread("any", folder, "", ""))
+                await peer.open(resume=SimpleNamespace(id="any", cwd=folder))
 
 
 async def test_the_model_gets_our_instructions_the_workspace_note_and_agents_md(machine):
