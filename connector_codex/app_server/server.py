@@ -164,6 +164,9 @@ class AppServer:
                 profile = (settings.get("activePermissionProfile") or {}).get("id")
                 if profile != self._profiles.get(thread, profile):
                     return PermissionsChanged(profile)
+            case "hook/completed", {"run": {"eventName": event, "status": "failed"}}:
+                # It blocks nothing, and nobody else hears of it. Its output may quote a message.
+                log.warning("hook.failed", hook=event, thread=params.get("threadId"))
         return wire.notification(method, params)
 
     def _asked(self, method: str, params: Json, responder: Responder) -> None:

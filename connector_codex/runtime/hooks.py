@@ -36,6 +36,8 @@ class Hooks:
             raise Fault(f"Cannot read the hooks in {path}: {error}", _MEND) from error
         if not declared:
             raise Fault(f"{path} declares no hooks", _MEND)
+        for handler in declared:
+            hooks._check_quoting(handler["command"])
         return hooks
 
     def programs(self, folder: Path) -> list[Path]:
@@ -72,9 +74,22 @@ class Hooks:
         declared = len(_handlers(json.loads(self.text)))
         if len(ours) != declared:
             why = "; ".join(listed.problems) or "check the names of the events"
-            why = why.replace(str(installed), str(self.path))
+            # Codex speaks of our copy, which is laid out differently.
+            why = re.sub(
+                r" at line \d+ column \d+", "", why.replace(str(installed), str(self.path))
+            )
             raise Fault(f"Codex takes {len(ours)} of {declared} hooks in {self.path}: {why}", _MEND)
         return {"state": {hook.key: {"trusted_hash": hook.current_hash} for hook in ours}}
+
+    def _check_quoting(self, command: str) -> None:
+        """The shell splits a bare variable at spaces, and a guard that cannot run allows all."""
+        for name, value in self._variables().items():
+            spaced = Template(command).safe_substitute({name: "a b"})
+            if " " in value and len(_split(spaced)) != len(_split(command)):
+                raise Fault(
+                    f"A hook in {self.path} would break ${name} apart, since {value} has a space",
+                    "Put the variable in double quotes.",
+                )
 
     def _variables(self) -> dict[str, str]:
         return {"HOME": str(Path.home()), "CLAUDE_PROJECT_DIR": str(self.workspace)}
@@ -110,12 +125,16 @@ def _is_command(handler: object) -> bool:
 def _words(command: str, variables: dict[str, str]) -> list[str]:
     """A command's words, with those of any script quoted in it, as in `sh -c '…'`."""
     command = _GIT_ROOT.sub("${PWD}", re.sub(r"\$\{(\w+):?-[^}]*\}", r"${\1}", command))
-    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
-    lexer.whitespace_split = True
-    try:
-        words = list(lexer)
-    except ValueError:
-        words = command.split()
+    words = _split(command)
     inner = [word for word in words if " " in word and word != command]
     nested = [each for word in inner for each in _words(word, variables)]
     return [*(Template(word).safe_substitute(variables) for word in words), *nested]
+
+
+def _split(command: str) -> list[str]:
+    lexer = shlex.shlex(command, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    try:
+        return list(lexer)
+    except ValueError:
+        return command.split()

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+from structlog.testing import capture_logs
 
 from connector_codex.app_server import PromptBlocked, TurnCompleted
 from connector_codex.errors import SetupError
@@ -111,3 +112,32 @@ async def test_a_sender_cannot_change_what_a_hook_runs_or_loads(machine, mode):
 async def test_hooks_that_would_not_run_stop_the_start(machine, text, complaint):
     with pytest.raises(SetupError, match=complaint):
         await machine.run(hooks=put(machine.home / "hooks.json", text))
+
+
+async def test_a_mistake_is_not_placed_by_the_lines_of_our_own_copy(machine):
+    text = '{"hooks": {"Stop": [{"hooks": [{"type": "command", "command": "a", "timeout": "5"}]}]}}'
+    with pytest.raises(SetupError, match='string "5"') as refusal:
+        await machine.run(hooks=put(machine.home / "hooks.json", text))
+    assert "at line" not in str(refusal.value)
+
+
+async def test_a_guard_works_in_a_folder_with_a_space_or_stops_the_start(machine):
+    workspace, path = machine.home / "my project", machine.home / "hooks.json"
+    program(workspace / "ci/guard", "echo Not today >&2; exit 2")
+
+    with pytest.raises(SetupError, match="double quotes"):
+        await machine.run(
+            workspace=workspace, hooks=hooks_file(path, PreToolUse="$CLAUDE_PROJECT_DIR/ci/guard")
+        )
+    hooks = hooks_file(path, PreToolUse='"$CLAUDE_PROJECT_DIR"/ci/guard')
+    async with machine.running(workspace=workspace, hooks=hooks) as peer:
+        (await (await peer.open()).ask()).runs("true")
+        await peer.model.asked("Not today")
+
+
+async def test_a_hook_that_fails_is_logged_without_its_output(machine):
+    hooks = hooks_file(machine.home / "hooks.json", PreToolUse="echo CANARY >&2; exit 127")
+    with capture_logs() as logs:
+        await machine.run("true", hooks=hooks)
+    assert [log["hook"] for log in logs if log["event"] == "hook.failed"] == ["preToolUse"]
+    assert "CANARY" not in str(logs)
