@@ -1,6 +1,6 @@
 # Sourced by scripts/run and scripts/test. Says everything on stderr, and never reads stdin.
 
-root=$(CDPATH='' cd -- "$(dirname -- "$0")/.." && pwd -P)
+root=$(dirname -- "$(dirname -- "$(readlink -f -- "$0")")")
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/cotal-codex/venv-$(printf %s "$root" | cksum | cut -d' ' -f1)
 
 # All that an install takes from the checkout and later runs.

@@ -45,3 +45,9 @@ async def test_it_installs_again_only_when_the_sources_have_changed(user, venv):
     assert [await installs(), await installs()] == [1, 1]
     (user.workspace / "mesh/new.py").touch()
     assert await installs() == 2
+
+
+async def test_it_runs_through_a_link_and_tells_its_version(user, venv):
+    link = user.home / "codex-chat"
+    link.symlink_to(user.workspace / "scripts/run")
+    assert (await user.runs("--version", program=[link])).out.startswith("cotal-codex ")
