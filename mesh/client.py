@@ -82,6 +82,11 @@ class Client:
         self.member = identity.member
         self.roster = Roster()
 
+    @property
+    def connected(self) -> bool:
+        """False during an outage, while the client dials again."""
+        return not self._connection.latest.lost.is_set()
+
     # Sending
 
     def may_post(self, channel: str) -> bool:

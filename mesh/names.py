@@ -91,9 +91,16 @@ def as_mentions(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for name in cleaned if name))
 
 
-def mentions_in(text: str) -> tuple[str, ...]:
-    """The names that a typed text mentions with `@`, as an envelope lists them."""
-    return as_mentions(re.findall(r"@([A-Za-z0-9_.-]*[A-Za-z0-9_])", text))
+def mentions_in(text: str, known: Iterable[str] = ()) -> tuple[str, ...]:
+    """The names that a typed text mentions with `@`, as an envelope lists them.
+
+    A name with a space or an accent is found only if it is `known`.
+    """
+    whole = (
+        rf"{re.escape(name)}(?![.-]*\w)" for name in sorted(known, key=len, reverse=True) if name
+    )
+    names = "|".join([*whole, r"[A-Za-z0-9_.-]*[A-Za-z0-9_]"])
+    return as_mentions(re.findall(f"@({names})", text, re.IGNORECASE))
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from connector_codex.cli.person import Venue, seated
 from connector_codex.cli.questions import EXIT_CODES, Question, address_of, is_result, mark_of
 from connector_codex.cli.text import open_stdin, printable
 from connector_codex.errors import SetupError
+from connector_codex.host.requests import Command, parse_command
 from connector_codex.marks import Outcome
 from mesh import Channel, Client, Delivery
 
@@ -56,9 +57,10 @@ async def ask(
     venue: Venue, name: str, target: str, text: str, *, timeout: float, as_json: bool
 ) -> ExitCode:
     reply, aftermath = Reply(), "Nothing was sent."
+    is_cancel = parse_command(text, target)[0] is Command.CANCEL
     with anyio.move_on_after(timeout):
         async with (
-            seated(venue.access, "ask", name) as member,
+            seated(venue.access, "ask", name, to_cancel=is_cancel) as member,
             mesh.connect(venue.access, member) as client,
         ):
             inbox = client.inbox()  # First: with no inbox, the work would be done for nobody.

@@ -23,6 +23,8 @@ HELP = """\
 /quit                                   leave (or Ctrl-D)
 Tab completes. Alt-Enter starts a new line. On a channel, @NAME asks that teammate."""
 
+QUIT = ("/quit", "/exit")
+
 
 class Screen(Protocol):
     async def show(self, delivery: Delivery, *, is_reply: bool) -> None: ...
@@ -64,7 +66,7 @@ class Chat:
         match line.split():
             case []:
                 pass
-            case ["/quit" | "/exit"]:
+            case [word] if word in QUIT:
                 return False
             case ["/who"]:
                 await self._screen.tell(roster_table(self.client.roster.peers()))
@@ -117,8 +119,9 @@ class Chat:
 
     def _mentions(self, text: str) -> list[str]:
         # On a channel a peer heeds a command only if it is mentioned.
-        is_bare_command = text.lstrip().startswith("/") and parse_command(text, "")[0]
-        return self._last_asked if is_bare_command else list(mesh.mentions_in(text))
+        if text.lstrip().startswith("/") and parse_command(text, "")[0]:
+            return self._last_asked
+        return list(mesh.mentions_in(text, (peer.card.name for peer in self.client.roster.peers())))
 
     def _agents_named(self, post: Message) -> list[Card]:
         return [

@@ -2,11 +2,13 @@
 
 import getpass
 import itertools
+import os
 import secrets
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal, TextIO
 
 import anyio
@@ -62,44 +64,60 @@ def visitor(access: Access, name: str, channels: tuple[str, ...] = ()) -> Member
 
 @asynccontextmanager
 async def seated(
-    access: Access, purpose: Literal["chat", "ask"], name: str, channels: tuple[str, ...] = ()
+    access: Access,
+    purpose: Literal["chat", "ask"],
+    name: str,
+    channels: tuple[str, ...] = (),
+    *,
+    to_cancel: bool = False,
 ) -> AsyncIterator[Member]:
     """A member that no other command on this machine is using, and the same one each time.
 
     A peer keeps one conversation for each principal, so a lasting one is what lets a
     conversation go on, and a shared one would mix two commands' questions and answers.
+    A command that comes `to_cancel` is the member whose wait was last given up.
     """
     member = visitor(access, name, channels)
     if access.authenticated:
         with await _only_seat(access):
             yield member
         return
-    with _free_seat(access, purpose, name) as seat:
+    seat, given_up = _free_seat(access, purpose, name, to_cancel=to_cancel)
+    with seat:
         if not (actor := seat.read().strip()):
             locks.rewrite(seat, actor := secrets.token_hex(16))
         member = replace(member, actor=actor)
         if purpose == "chat":
             # One lasting inbox too, for the answers that come while the chat is closed.
             member = replace(member, lifecycle_uid=actor, inbox_expiry=CHAT_INBOX_EXPIRY)
-        yield member
+        try:
+            yield member
+        except anyio.get_cancelled_exc_class():
+            given_up.touch()
+            raise
+        given_up.unlink(missing_ok=True)
 
 
-def _free_seat(access: Access, purpose: str, name: str) -> TextIO:
+def _free_seat(access: Access, purpose: str, name: str, *, to_cancel: bool) -> tuple[TextIO, Path]:
+    """The seat, and the file that marks it when its wait is given up."""
     # `up` keeps its token even when it has to change its port.
     broker = [access.auth.value] if isinstance(access.auth, Token) else sorted(access.servers)
     key = folders.label(name, access.space, *broker)
-    seats = (_claim(f"{purpose}-{key}-{n}") for n in itertools.count(1))
-    return next(seat for seat in seats if seat)
+    marks: Iterable[Path] = (_seats() / f"{purpose}-{key}-{n}.given-up" for n in itertools.count(1))
+    if to_cancel:
+        marked = _seats().glob(f"{purpose}-{key}-*.given-up")
+        marks = itertools.chain(sorted(marked, key=os.path.getmtime, reverse=True), marks)
+    return next((seat, mark) for mark in marks if (seat := locks.claim(mark.with_suffix(""))))
 
 
 async def _only_seat(access: Access) -> TextIO:
     """Credentials are one principal with one inbox, so their users take turns."""
-    key = folders.label(access.space, _principal(access))
-    if not (seat := _claim(key)):
+    path = _seats() / folders.label(access.space, _principal(access))
+    if not (seat := locks.claim(path)):
         print("Waiting for another chat or ask that uses these credentials.", file=sys.stderr)
     while not seat:
         await anyio.sleep(0.1)
-        seat = _claim(key)
+        seat = locks.claim(path)
     return seat
 
 
@@ -111,5 +129,5 @@ def _principal(access: Access) -> str:
     return Grants.read(auth.path).principal
 
 
-def _claim(seat: str) -> TextIO | None:
-    return locks.claim(folders.state_root() / "seats" / seat)
+def _seats() -> Path:
+    return folders.state_root() / "seats"

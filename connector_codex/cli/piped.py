@@ -5,10 +5,13 @@ import sys
 import anyio
 
 from connector_codex.cli.chat import Chat
-from connector_codex.cli.exits import ExitCode
+from connector_codex.cli.exits import ExitCode, complain
 from connector_codex.cli.questions import is_result, mark_of
 from connector_codex.cli.text import one_line, open_stdin, printable
 from mesh import Client, Delivery
+
+PATIENCE = 5
+"""Seconds before saying why a mention might never be answered."""
 
 
 class PlainScreen:
@@ -34,5 +37,13 @@ async def converse(client: Client, target: str, peer: str) -> ExitCode:
         while line := await anyio.to_thread.run_sync(stdin.readline, abandon_on_cancel=True):
             if not await chat.enter(line.removesuffix("\n")):
                 break
-            await chat.answered()
+            await _outcome(chat)
     return chat.exit_code
+
+
+async def _outcome(chat: Chat) -> None:
+    with anyio.move_on_after(PATIENCE):
+        await chat.answered()
+    if chat.open_here and chat.target.startswith("#"):  # Presence does not say who reads what.
+        complain(f"Still waiting. A mention reaches only those who read {chat.target}.")
+    await chat.answered()

@@ -2,10 +2,11 @@
 
 from markdown_it import MarkdownIt
 from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
-from rich.markdown import CodeBlock, Markdown
+from rich.markdown import CodeBlock, Markdown, TableElement
 from rich.padding import Padding
 from rich.segment import Segment
 from rich.syntax import Syntax
+from rich.table import Table
 from rich.text import Text
 
 from connector_codex.cli.questions import mark_of
@@ -23,10 +24,19 @@ class _Code(CodeBlock):
         yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
 
 
+class _Table(TableElement):
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        for table in super().__rich_console__(console, options):
+            assert isinstance(table, Table)
+            for column in table.columns:
+                column.overflow = "fold"  # Rich would cut a long path short.
+            yield table
+
+
 class ChatMarkdown(Markdown):
     """Markdown that keeps its line breaks, and shows each link's address."""
 
-    elements = Markdown.elements | {"fence": _Code, "code_block": _Code}
+    elements = Markdown.elements | {"fence": _Code, "code_block": _Code, "table_open": _Table}
 
     def __init__(self, text: str) -> None:
         super().__init__("", hyperlinks=False)

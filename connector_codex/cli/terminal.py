@@ -6,13 +6,15 @@ from collections.abc import Iterator
 import anyio
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import in_terminal
+from prompt_toolkit.buffer import ValidationState
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.validation import Validator
 from rich.console import Console, RenderableType
 
 from connector_codex.cli import rendering
-from connector_codex.cli.chat import Chat
+from connector_codex.cli.chat import QUIT, Chat
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.text import one_line
 from connector_codex.errors import SetupError
@@ -35,6 +37,12 @@ class Terminal:
             completer=WordCompleter(lambda: list(self._words()), ignore_case=True, WORD=True),
             complete_while_typing=False,
             key_bindings=self._keys(),
+            validator=Validator.from_callable(
+                lambda line: client.connected or line.strip() in QUIT,
+                "Not sent. Press Enter again when the broker is back.",
+                move_cursor_to_end=True,
+            ),
+            validate_while_typing=False,
             erase_when_done=True,
         )
 
@@ -89,7 +97,7 @@ class Terminal:
         def back_out(event: KeyPressEvent) -> None:
             if event.current_buffer.text:
                 event.current_buffer.reset()
-            elif self._chat.open_here and self._last_line != "/cancel":
+            elif self._client.connected and self._chat.open_here and self._last_line != "/cancel":
                 event.app.exit(result="/cancel")
             else:
                 event.app.exit(exception=EOFError())
@@ -108,7 +116,9 @@ class Terminal:
         return [("ansiyellow", self._status()), prompt]
 
     def _status(self) -> str:
-        """A line above the prompt, for as long as a question is open where lines go."""
+        """A line above the prompt, during an outage or while a question is open where lines go."""
+        if not self._client.connected:
+            return "The broker is away; reconnecting.\n"
         if not (question := next(iter(self._chat.open_here), None)):
             return ""
         asked = question.asked
@@ -128,6 +138,8 @@ class Terminal:
             await anyio.sleep(FRAME)
             if (status := self._status()) != shown:
                 shown = status
+                # A line that an outage turned down may be entered again.
+                self._session.default_buffer.validation_state = ValidationState.UNKNOWN
                 self._session.app.invalidate()
 
 

@@ -103,6 +103,24 @@ async def test_asks_in_turn_are_one_sender_and_overlapping_ones_are_two(user, co
     assert third.sender == first.sender != second.sender
 
 
+async def test_a_cancel_finds_the_ask_that_was_given_up(user, codex, flags):
+    async with user.starts("ask", *flags, "one") as one:
+        first = await codex.hears()
+        async with user.starts("ask", *flags, "two") as two:
+            second = await codex.hears()
+            two.process.send_signal(signal.SIGINT)
+            await two.ends()
+        await codex.replies(first, "1")
+        await one.ends()
+
+    for meant in (second, first):
+        async with user.starts("ask", *flags, "/cancel") as ask:
+            cancel = await codex.hears()
+            await codex.replies(cancel, "Cancelled.", "notice", "cancelled")
+            await ask.ends()
+        assert cancel.sender == meant.sender
+
+
 async def test_asks_that_share_credentials_take_turns_and_leave_other_mail(user, auth_space):
     flags = await admitted(auth_space)
     async with teammate(auth_space, "codex") as codex, user.starts("ask", *flags, "one") as one:
@@ -111,8 +129,10 @@ async def test_asks_that_share_credentials_take_turns_and_leave_other_mail(user,
             await two.shows("Waiting for another")
             impatient = await user.runs("ask", *flags, "--timeout", "0.1", "three")
             assert "Nothing was sent" in impatient.err
+            two.process.send_signal(signal.SIGSTOP)
             await codex.replies(first, "1")
             await codex.writes_back(first, "Sent before the second question")
+            two.process.send_signal(signal.SIGCONT)
             await codex.replies(await codex.hears(), "2")
             assert [(await ask.ends()).out for ask in (one, two)] == ["1\n", "2\n"]
         async with user.starts("chat", *flags) as chat:

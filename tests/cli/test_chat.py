@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.cli.teammate import admitted, teammate
+from tests.support.waiting import eventually
 
 CTRL_C, CTRL_D, ALT_ENTER = "\x03", "\x04", "\x1b\r"
 
@@ -74,6 +75,51 @@ async def test_a_command_on_a_channel_is_for_the_agent_last_asked_there(user, sp
         await chat.types(CTRL_C)
         posts = [await rita.reads() for _ in range(2)]
     assert (posts[1].message.text, posts[1].message.mentions) == ("/cancel", ("rita",))
+
+
+@pytest.mark.parametrize("name", ["Zoë", "Rita Ö"])
+async def test_any_teammates_name_can_be_mentioned(chat, space, name):
+    async with teammate(space, name, channels=("general",)) as named, teammate(space, "rita"):
+
+        async def is_listed():
+            await chat.types("/who\r")
+            return name in chat.out
+
+        await eventually(is_listed)
+        await chat.types(f"/to #general\r@{name.upper()}, look\r")
+        assert (await named.reads()).message.mentions == (name.lower(),)
+
+
+async def test_a_table_loses_none_of_its_text(chat, codex):
+    await chat.types("hi\r")
+    await codex.replies(
+        await codex.hears(), f"| A | B |\n|-|-|\n| {'ж' * 90} | {'щ' * 90} |\n\nend"
+    )
+    await chat.shows(r"end\s")
+    assert (chat.out.count("ж"), chat.out.count("щ")) == (90, 90)
+
+
+async def test_an_outage_is_shown_and_a_line_waits_at_the_prompt(chat, codex, space):
+    space.broker.stop()
+    await chat.shows("reconnecting")
+    await chat.types("Still there?\r")
+    await chat.shows("Not sent")
+
+    space.broker.start()
+
+    async def is_sent():
+        await chat.types("\r")
+        return await space.stored("DM")
+
+    await eventually(is_sent)
+    assert (await codex.hears()).message.text == "Still there?"
+
+
+async def test_a_piped_mention_that_nobody_answers_says_what_it_waits_for(user, space, codex):
+    flags = (*await admitted(space), "--channel", "other", "--to", "#other")
+    async with user.starts("chat", *flags) as chat:
+        await chat.types("@codex hi\n")
+        await chat.shows("only those who read #other")
 
 
 async def test_ctrl_c_never_cancels_in_one_place_for_work_in_another(chat, codex, space):

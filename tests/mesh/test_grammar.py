@@ -154,6 +154,13 @@ def test_a_space_is_spelled_as_upstream_spells_it():
 
 def test_mentions_are_found_as_the_official_cli_finds_them():
     assert mesh.mentions_in("@Bob, ask @ada.l. Thanks @bob!") == ("bob", "ada.l")
+    known = ["", "ada", "Ada B", "c++"]
+    assert mesh.mentions_in("@ada.l @ada but @ada b. @c++ @", known) == (
+        "ada.l",
+        "ada",
+        "ada b",
+        "c++",
+    )
 
 
 def test_owners_and_principals_are_told_apart():
