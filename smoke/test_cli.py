@@ -1,12 +1,16 @@
 """What an operator sees when something is wrong, and the commands that look after a peer."""
 
 import json
+import os
 import re
+import shlex
 import signal
 import socket
+import stat
 import sys
 from importlib import metadata
 
+import anyio
 import pytest
 import typer
 
@@ -73,12 +77,60 @@ async def test_join_loads_no_other_commands_library_and_exits_0_on_ctrl_c(user, 
     assert not loaded & {"aiohttp", "prompt_toolkit", "yaml", "markdown_it"}
 
 
-async def test_a_stop_during_the_imports_is_a_clean_one_too(user, link, profile):
-    program = [sys.executable, "-X", "importtime", *user.program[1:]]
-    async with user.starts("join", *link, *profile, program=program) as peer:
-        await peer.shows("typer")
-        peer.process.terminate()
-        assert (await peer.ends()).code == 0
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(("command", "code"), [("join", 0), ("chat", 0), ("ask", 130)])
+async def test_a_stop_during_the_imports_is_a_clean_one_too(user, link, command, code, stop):
+    user.program = [sys.executable, "-X", "importtime", *user.program[1:]]
+    async with user.starts(command, *link) as running:
+        await running.shows("typer")
+        running.process.send_signal(stop)
+        result = await running.ends()
+    assert (result.code, "Traceback" in result.err) == (code, False)
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("who --json >/dev/full", "No space left"),
+        ("ask <&-", "The message is empty"),
+        ("doctor --model \"$(printf 'caf\\351')\"", "UTF-8"),
+    ],
+)
+async def test_odd_streams_and_bytes_get_one_line(user, link, profile, line, complaint):
+    flags = shlex.join(map(str, [*link, *(profile if "doctor" in line else ())]))
+    result = await user.runs("-c", f"{shlex.join(user.program)} {line} {flags}", program=["sh"])
+    assert complaint in last_line(result)
+    assert result.err.count("\n") == 1
+
+
+async def test_output_that_nobody_reads_ends_the_command_quietly(user, link):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe:
+        argv = [*user.program, "who", "--json", *map(str, link)]
+        result = await anyio.run_process(argv, stdout=pipe, env=user.env, check=False)
+    assert (result.returncode, result.stderr) == (1, b"")
+
+
+@pytest.mark.parametrize("command", ["up", "join", "doctor"])
+@pytest.mark.parametrize("inside", [".", ".state"])
+async def test_a_state_folder_that_is_refused_is_left_as_it_was(user, link, command, inside):
+    user.workspace.chmod(0o775)
+    (user.workspace / "peer.log").write_text("mine")
+
+    result = await user.runs(command, "--state-dir", inside, *(link if command != "up" else ()))
+
+    assert (result.code, "overlap" in result.out + result.err) == (1, True)
+    assert {path.name: path.read_text() for path in user.workspace.iterdir()} == {
+        "peer.log": "mine"
+    }
+    assert stat.S_IMODE(user.workspace.stat().st_mode) == 0o775
+
+
+def test_status_doctor_and_login_take_every_flag_of_join():
+    commands = typer.main.get_command(app).commands
+    flags = {name: {param.name for param in commands[name].params} for name in commands}
+    assert [name for name in ("status", "doctor", "login") if flags["join"] - flags[name]] == []
 
 
 async def test_doctor_passes_a_sound_set_up_without_calling_the_model(user, link, profile, model):

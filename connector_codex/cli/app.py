@@ -5,20 +5,18 @@ import logging
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
 from connector_codex.cli import variables
-from connector_codex.cli.exits import ExitCode, fail
+from connector_codex.cli.exits import ExitCode, fail, flushing_stdout
 from connector_codex.cli.flags import (
     CardFlags,
     CodexFlags,
     MeshFlags,
     RunFlags,
     TrustFlags,
-    absolute,
     duration,
     grouped,
 )
@@ -34,9 +32,6 @@ app = typer.Typer(
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 OwnName = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Your display name.", show_default="your login")
-]
-StateDir = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The peer's state folder.", parser=absolute)
 ]
 
 
@@ -190,12 +185,20 @@ def who(where: MeshFlags, as_json: Json = False) -> None:
 @app.command(epilog=_examples("cotal-codex status", "cotal-codex status --state-dir DIR --json"))
 @grouped
 def status(
-    where: MeshFlags, card: CardFlags, state_dir: StateDir = None, as_json: Json = False
+    where: MeshFlags,
+    card: CardFlags,
+    codex: CodexFlags,
+    trust: TrustFlags,
+    run: RunFlags,
+    as_json: Json = False,
 ) -> None:
-    """Show a peer's scopes, open requests and usage, while it runs or after."""
+    """Show a peer's scopes, open requests and usage, while it runs or after.
+
+    Give it the flags that you give `join`, so that it finds the same peer.
+    """
     from connector_codex.cli import operate
 
-    settings = operate.settings_meant(where, card, CodexFlags(state_dir=state_dir), TrustFlags())
+    settings = operate.settings_meant(where, card, codex, trust)
     operate.status(settings.codex.state_dir, as_json=as_json)
 
 
@@ -225,6 +228,8 @@ def login(
     where: MeshFlags,
     card: CardFlags,
     codex: CodexFlags,
+    trust: TrustFlags,
+    run: RunFlags,
     arguments: Annotated[
         list[str] | None, typer.Argument(help="For `codex login`, after `--`.")
     ] = None,
@@ -235,7 +240,7 @@ def login(
     """
     from connector_codex.cli import operate
 
-    operate.login(operate.settings_meant(where, card, codex, TrustFlags()), arguments or [])
+    operate.login(operate.settings_meant(where, card, codex, trust), arguments or [])
 
 
 @app.command(epilog=_examples('cotal ext add "$(cotal-codex extension-path)"'))
@@ -259,7 +264,8 @@ def run(args: Sequence[str]) -> NoReturn:
     log_to(sys.stderr, level=logging.ERROR)
     command = typer.main.get_command(app)
     try:
-        sys.exit(command.main(args, prog_name="cotal-codex", standalone_mode=False))
+        with flushing_stdout():
+            sys.exit(command.main(args, prog_name="cotal-codex", standalone_mode=False))
     except Exception as caught:
         match error := first_of(caught):
             case typer.TyperException():
@@ -267,6 +273,10 @@ def run(args: Sequence[str]) -> NoReturn:
                 fail(f"{said}{'' if said.endswith(('.', '?')) else '.'} See --help.")
             case SetupError() | MeshError():
                 fail(error)
+            case BrokenPipeError():
+                sys.exit(ExitCode.CANNOT_RUN)
+            case UnicodeEncodeError():
+                fail("A path, flag or variable is not UTF-8. Rename it, or use a UTF-8 locale.")
             case OSError(strerror=str(reason)):
                 fail(f"{error.filename or 'The system says'}: {reason}.")
         raise

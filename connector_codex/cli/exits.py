@@ -1,7 +1,10 @@
 """How a command ends."""
 
+import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import NoReturn
 
@@ -27,6 +30,19 @@ def complain(reason: object) -> None:
 def fail(reason: object) -> NoReturn:
     complain(reason)
     sys.exit(ExitCode.CANNOT_RUN)
+
+
+@contextmanager
+def flushing_stdout() -> Iterator[None]:
+    """Output that cannot be written fails here, and not in Python's own words as it exits."""
+    try:
+        yield
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
 
 
 def stop_signals() -> list[signal.Signals]:

@@ -19,8 +19,8 @@ from connector_codex.cli.resolve import join_settings
 from connector_codex.cli.tables import table
 from connector_codex.errors import SetupError
 from connector_codex.host import ScopeStatus, read_status
-from connector_codex.runtime import Check, diagnose, login_command
-from connector_codex.settings import Settings
+from connector_codex.runtime import Check, check_workspace, diagnose, login_command
+from connector_codex.settings import CodexSettings, Settings
 from connector_codex.state import StateFolder
 from mesh import Access, MeshError
 
@@ -67,7 +67,7 @@ def _row(scope: ScopeStatus) -> tuple[object, ...]:
 
 async def doctor(settings: Settings, where: MeshFlags, *, as_json: bool) -> ExitCode:
     checks = [
-        _check_state(settings.codex.state_dir),
+        *_check_state(settings.codex),
         *await diagnose(settings.codex),
         await _check_broker(settings, where),
     ]
@@ -83,14 +83,18 @@ def _finding(check: Check) -> str:
     return f"{check.detail}. {check.remedy}" if check.remedy else check.detail
 
 
-def _check_state(path: Path) -> Check:
-    folder = StateFolder(path)
+def _check_state(settings: CodexSettings) -> list[Check]:
+    try:
+        check_workspace(settings.workspace, settings.state_dir)
+    except SetupError:
+        return []  # It may be no place to write to, which the workspace's check says.
+    folder = StateFolder(settings.state_dir)
     try:
         folder.create()
         in_use = folder.in_use()
     except SetupError as error:
-        return Check("state folder", False, str(error))
-    return Check("state folder", True, f"{path}{', in use' if in_use else ''}")
+        return [Check("state folder", False, str(error))]
+    return [Check("state folder", True, f"{folder.path}{', in use' if in_use else ''}")]
 
 
 async def _check_broker(settings: Settings, where: MeshFlags) -> Check:

@@ -19,7 +19,7 @@ from connector_codex.cli.resolve import peer_settings, typed_persona, workspace_
 from connector_codex.cli.tables import table
 from connector_codex.cli.teammate import converse
 from connector_codex.host import Online, serve
-from connector_codex.runtime import LoggedOut
+from connector_codex.runtime import LoggedOut, check_workspace
 from connector_codex.runtime.profile import STAND_IN
 from connector_codex.settings import Settings
 from connector_codex.state import StateFolder
@@ -40,6 +40,7 @@ async def up(card: CardFlags, codex: CodexFlags, run: RunFlags) -> ExitCode:
     persona = replace(persona, subscribe=channels)
     codex = replace(codex, protect=[*(codex.protect or ()), program])
     state_dir = (codex.state_dir or folders.up_folder(workspace)).resolve()
+    check_workspace(workspace, state_dir)
     StateFolder(state_dir).create()
     async with run_local_mesh(program, state_dir, workspace, persona.name, channels) as local:
         with (state_dir / "peer.log").open("w", encoding="utf-8") as log:

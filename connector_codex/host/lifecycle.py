@@ -31,7 +31,7 @@ from connector_codex.host.scopes import Scopes
 from connector_codex.host.services import Services
 from connector_codex.host.slots import Slots
 from connector_codex.host.supervisor import Supervisor
-from connector_codex.runtime import Codex
+from connector_codex.runtime import Codex, check_workspace
 from connector_codex.settings import Settings
 from connector_codex.state import Identity, StateFolder
 from mesh.tasks import Signal
@@ -56,6 +56,7 @@ async def serve(
     A stop needs no steps of its own: Codex's turns end with its process, the mesh client hands
     back what it holds, and the next start reads the journal as it would after a crash.
     """
+    check_workspace(settings.codex.workspace, settings.codex.state_dir)  # Before any writing.
     folder = StateFolder(settings.codex.state_dir)
     with folder.lock(), open_database(folder.journal) as db, _first_cause():
         journal, identity, changes = Journal(db), folder.identity(), Signal()
