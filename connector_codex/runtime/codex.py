@@ -149,7 +149,11 @@ class Codex:
         if not checkout.root.exists():
             return git.NOTHING_TO_COMMIT
         usual = self._folders.confinement(scope, None)
-        with writing(checkout.root), tempfile.TemporaryDirectory(dir=checkout.root) as private:
+        # If Codex dies, its command can still be writing there as we clear up.
+        with (
+            writing(checkout.root),
+            tempfile.TemporaryDirectory(dir=checkout.root, ignore_cleanup_errors=True) as private,
+        ):
             outbox = Path(private, "outbox")
             scratch.create(outbox, usual.git_files)
             run = partial(self._run, server, usual.for_committing(), outbox)

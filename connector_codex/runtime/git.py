@@ -45,6 +45,7 @@ base=$(git rev-parse -q --verify HEAD || git hash-object -t tree /dev/null)
 # Plumbing only: `git add` and `git commit` look into nested repositories, and so obey their config.
 _COMMIT = f"""{_NO_USER_CONFIG}
 set -e
+find .git -name '*.lock' -type f -delete  # Only we write there, so these are a cut commit's.
 export GIT_AUTHOR_NAME=Codex GIT_AUTHOR_EMAIL=codex@cotal.invalid
 export GIT_COMMITTER_NAME=Codex GIT_COMMITTER_EMAIL=codex@cotal.invalid
 git diff-files -z --name-only --diff-filter=D --ignore-submodules=dirty |
@@ -126,6 +127,10 @@ class Checkout:
             )
         if not done.stdout:
             return NOTHING_TO_COMMIT
+        try:
+            await _git(self.repository, "bundle", "verify", str(bundle))
+        except Fault:  # What it builds on is gone, as after a squash merge and `git gc`.
+            await run(["git", "bundle", "create", "--quiet", str(bundle), "HEAD"])
         await self._deliver(bundle)
         await run(["git", "update-ref", "refs/delivered", "HEAD"])
         commit, _, summary = done.stdout.strip().partition("\n")

@@ -190,3 +190,29 @@ async def test_diff_outside_a_repository_says_so(machine):
     async with machine.running() as peer:
         with pytest.raises(SetupError, match="not in a git repository"):
             await diff(peer)
+
+
+async def test_the_locks_of_a_commit_that_was_cut_do_not_stop_the_next(machine):
+    repo = repository(machine.workspace)
+    async with machine.running(**ISOLATED) as peer:
+        folder = (await peer.open()).thread.cwd
+        for name in ("index", "HEAD", "refs/heads/main", "refs/delivered"):
+            put(folder / f".git/{name}.lock")
+        put(folder / "uv.lock", "kept")
+        await commit(peer, "alice")
+    assert git(repo, "show", "codex/alice:uv.lock") == "kept"
+
+
+async def test_a_commit_is_delivered_after_its_branch_was_squashed_and_collected(machine):
+    repo = repository(machine.workspace)
+    async with machine.running(**ISOLATED) as peer:
+        folder = (await peer.open()).thread.cwd
+        put(folder / "first")
+        await commit(peer, "alice")
+        git(repo, "merge", "--squash", "codex/alice")
+        git(repo, "commit", "-m", "Squashed")
+        git(repo, "branch", "-D", "codex/alice")
+        git(repo, "gc", "--prune=now")
+        put(folder / "second", "more")
+        await commit(peer, "alice")
+    assert git(repo, "show", "codex/alice:second") == "more"
