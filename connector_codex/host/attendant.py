@@ -138,7 +138,8 @@ class Attendant:
             for prompt in question.questions
         ]
         self._follow_ups.clear()
-        self._services.outbox.remark(self._people(), "notice", "\n".join(["Codex asks:", *lines]))
+        heading = f"Codex asks{' (mention me to answer)' * bool(self._people()[0].channel)}:"
+        self._services.outbox.remark(self._people(), "notice", "\n".join([heading, *lines]))
         async with self._waiting("an answer to its question"):
             with anyio.move_on_after(self._services.settings.timing.decision):
                 await self._changes.until(lambda: self._follow_ups)

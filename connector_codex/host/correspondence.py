@@ -66,14 +66,13 @@ class Correspondence:
         )
 
     async def ask(self, scope: str, to: str, text: str, timeout: float) -> Enquiry | None:
-        """None if the time ran out. Whatever has come or still comes is then context."""
+        """None if the time ran out. What comes is context too, until its `keys` are marked read."""
         message = self.compose(scope, Direct(to), text)
         enquiry = self._enquiries[digest(message.id)] = Enquiry(scope, to)
         try:
             await self._client.publish(message)
             with anyio.move_on_after(timeout):
                 await enquiry.closed.wait()
-                self._context.mark_read(scope, enquiry.keys)
                 return enquiry
             return None
         finally:
@@ -105,11 +104,11 @@ class Correspondence:
         enquiry = sent.enquiry
         if not (is_new and enquiry) or enquiry.closed.is_set():
             return
+        enquiry.keys.append(key_of(delivery))
         closes = mark is None or mark.outcome is not None
         enquiry.answered = mark is None or mark.type == "answer"
         if closes or enquiry.answered:
             enquiry.text = framing.clip(enquiry.text + framing.body(delivery.message), MAX_TEXT)
-            enquiry.keys.append(key_of(delivery))
         if closes:
             enquiry.closed.set()
 

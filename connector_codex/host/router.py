@@ -42,6 +42,7 @@ class Router:
         if reading.known:
             await self._admission.admit_copy(reading.known, reading.request, delivery)
         elif reading.is_request:
+            self._share_answer(reading)
             await self._admission.admit(reading.request, delivery, stuck=stuck)
         else:
             self._overhear(reading)
@@ -74,6 +75,14 @@ class Router:
                 services.loop_guard.reset(talk.scope)
             if talk.asker.channel not in services.settings.quiet:
                 services.context.keep(talk.scope, reading.delivery)
+
+    def _share_answer(self, reading: Reading) -> None:
+        """A mention is its channel's request, but may also answer what another scope posted."""
+        request, sent = reading.request, reading.answers
+        if sent is None or sent.scope == request.scope or request.command:
+            return
+        if self._services.people.admits(request.asker.principal):
+            self._services.correspondence.receive(sent, reading.delivery, reading.mark)
 
     def _is_muted(self, request: Request) -> bool:
         return request.asker.channel in self._services.settings.muted

@@ -151,7 +151,8 @@ class Dm(Tool):
         principal = box.teammate(self.to)
         theirs = {asker.id: asker for asker in box.askers if asker.principal == principal}
         if self.reply_to and self.reply_to not in theirs:
-            raise Unfit("`replyTo` is no message of theirs in this turn. Leave it out.")
+            ids = json.dumps([framing.label(id) for id in theirs])
+            raise Unfit(f"Leave `replyTo` out, or name a message of theirs in this turn: {ids}.")
         return await box.send(
             Direct(principal), self.text, reply_to=theirs.get(self.reply_to or "")
         )
@@ -165,10 +166,8 @@ class Anycast(Tool):
     text: Text
 
     async def run(self, box: Toolbox) -> str:
-        client = box.services.client
-        holders = {peer.card.id for peer in client.roster.peers() if peer.card.role == self.role}
-        if self.role == client.member.role and holders <= {client.principal}:
-            raise Unfit("You are the only holder of that role. Do the work yourself.")
+        if self.role == box.services.client.member.role:
+            raise Unfit("That is your own role, so it could come to you. DM another holder.")
         return await box.send(Role(self.role), self.text)
 
 
@@ -189,6 +188,7 @@ class Ask(Tool):
             got = await services.correspondence.ask(box.scope, principal, self.text, self.timeout_s)
         if got is None:
             raise Unfit("No answer in time. A late one will reach you as background.")
+        services.context.mark_read(box.scope, got.keys)  # Not before the slot is back.
         if not got.answered:
             raise Unfit(f"[notice from {principal}] {framing.indent(got.text)}")
         return f"[answer from {principal}] {framing.indent(got.text)}"

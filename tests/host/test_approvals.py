@@ -154,3 +154,15 @@ async def test_a_queued_command_does_not_hold_back_the_answer_to_a_question(team
     await alice.says("Green.")
 
     assert "Green." in (await model.asked()).tool_output
+
+
+async def test_a_question_on_a_channel_says_how_to_answer_it(team, model):
+    await team.peer()
+    alice = await team.person()
+    await alice.mentions("Paint it.")
+    (await model.asked()).sends(question())
+
+    assert "mention me" in (await alice.hears("Which colour?")).text
+    await alice.mentions("Green.")
+
+    assert "Green." in (await model.asked()).tool_output

@@ -41,7 +41,7 @@ async def test_messages_go_out_under_our_identity_and_say_nothing_of_their_scope
 
 async def test_calls_that_cannot_be_made_tell_the_model_why(team, model):
     peer = await team.peer(may_post=("general",), role="coder")
-    alice = await team.person()
+    alice, _ = await team.person(), await team.agent(role="coder")
     await alice.says("Try things.")
     request = await model.asked()
 
@@ -54,7 +54,7 @@ async def test_calls_that_cannot_be_made_tell_the_model_why(team, model):
         ("cotal_dm", {"to": "Codex", "text": "Hi."}, "That is you"),
         ("cotal_ask", {"to": peer.principal, "text": "Hi."}, "That is you"),
         ("cotal_ask", {"to": "alice", "text": "Hi.", "timeout_s": -1}, "timeout_s"),
-        ("cotal_anycast", {"role": "coder", "text": "Hi."}, "only holder"),
+        ("cotal_anycast", {"role": "coder", "text": "Hi."}, "your own role"),
         ("cotal_anycast", {"role": "a.b >", "text": "Hi."}, "role"),
         ("cotal_send", {"channel": "secret", "text": "Hi."}, "may not post"),
         ("cotal_send", {"channel": "general.>", "text": "Hi."}, "channel"),
@@ -215,3 +215,66 @@ async def test_a_cancel_ends_an_ask_and_gives_its_slot_back(team, model):
 
     assert (await alice.outcome_of(ask)).outcome == "cancelled"
     await alice.sees(peer, lambda presence: presence.status == "idle")
+
+
+async def test_an_answer_outlives_a_restart_while_its_turn_waits_for_a_slot(team, model):
+    peer = await team.peer(max_turns=1)
+    alice, bob, bot = await team.person(), await team.person("bob"), await team.agent()
+    await alice.says("Find out.")
+    (await model.asked()).calls("cotal_ask", to=bot.principal, text="Which animal?")
+    question = await bot.hears("Which animal?")
+    await bob.says("Hold the slot.")
+    await model.asked("Hold the slot.")
+    await bot.answers(question, "A walrus.")
+    await bot.catches_up()
+    model.script = answering("Yes.")
+
+    await peer.restart()
+
+    await alice.hears("Yes.")
+    assert any("walrus" in request.prompt for request in model.requests)
+
+
+async def test_a_notice_that_an_answer_has_overtaken_is_not_kept_as_background(team, model):
+    await team.peer()
+    await team.peer("expert")
+    alice = await team.person()
+    ask = await alice.says("Find out.")
+    (await model.asked()).calls("cotal_ask", to=team.peers[1].principal, text="Which animal?")
+    (await model.asked("Which animal?")).fails(401)
+    (await model.asked("Which animal?")).says("A walrus.")
+    (await model.asked("A walrus.")).says("Found.")
+    await alice.outcome_of(ask)
+
+    await alice.says("Thanks.")
+
+    assert "Background" not in (await model.asked("Thanks.")).prompt
+
+
+async def test_a_channel_answer_that_mentions_us_reaches_the_scope_that_asked_too(team, model):
+    await team.peer()
+    alice, bot = await team.person(), await team.agent()
+    await alice.says("Ask the channel.")
+    (await model.asked()).calls("cotal_send", text="Which animal?")
+    (await model.asked()).says("Asked.")
+    post = (await bot.hears("Which animal?")).message
+
+    await bot.mentions("A walrus.", reply_to=post.id)
+    await model.asked("A walrus.")
+    await alice.says("Well?")
+
+    assert "A walrus." in (await model.asked("Well?")).prompt
+
+
+async def test_a_dm_can_reply_to_a_message_of_the_turn(team, model):
+    await team.peer()
+    alice = await team.person()
+    ask = await alice.says("Work.", context_id="job")
+    note = {"to": alice.principal, "text": "Halfway."}
+
+    request = await result_of(model, await model.asked(), "cotal_dm", replyTo="?", **note)
+    assert ask.id in request.tool_output
+    request.calls("cotal_dm", replyTo=ask.id, **note)
+
+    reply = (await alice.hears("Halfway.")).message
+    assert (reply.reply_to, reply.context_id) == (ask.id, "job")
