@@ -94,7 +94,7 @@ class Retrying:
 class TokenUsage:
     turn: str
     total: int
-    """Spent over the thread's whole life."""
+    """Spent since the thread began, or since its context window last overflowed."""
 
 
 @dataclass(frozen=True)

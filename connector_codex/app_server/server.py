@@ -113,8 +113,9 @@ class AppServer:
     async def end_commands(self, thread: str) -> None:
         await self._call("thread/backgroundTerminals/clean", {"threadId": thread})
 
-    async def compact(self, thread: str) -> None:
+    async def compact(self, thread: str, *, model: str | None = None) -> None:
         """Begin a compaction, which runs as a turn of its own and cannot be steered."""
+        await self._call("thread/settings/update", {"threadId": thread, "model": model})
         await self._call("thread/compact/start", {"threadId": thread})
 
     async def add_instructions(self, thread: str, text: str) -> None:

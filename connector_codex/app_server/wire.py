@@ -141,7 +141,8 @@ def notification(method: str, params: Json) -> Event | None:
         case "error", {"turnId": turn, "willRetry": True, "error": error}:
             return Retrying(turn, _error(error))
         case "thread/tokenUsage/updated", {"turnId": turn, "tokenUsage": usage}:
-            return TokenUsage(turn, usage["total"]["totalTokens"])
+            # Not `totalTokens`, which Codex sets to the window's size when that overflows.
+            return TokenUsage(turn, usage["total"]["inputTokens"] + usage["total"]["outputTokens"])
         case "turn/plan/updated", {"turnId": turn, "plan": plan}:
             steps = (step["step"] for step in plan if step["status"] == "inProgress")
             return PlanUpdated(turn, next(steps, None))

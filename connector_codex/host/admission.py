@@ -101,6 +101,8 @@ class Admission:
         request = job.request
         cancelled_at = self._services.journal.scope(request.scope).cancelled_at
         if request.sent_at <= cancelled_at and not (request.live or request.immediate):
+            if job.batch:
+                self._services.journal.update_scope(request.scope, cancel_untold=True)
             self._services.outbox.close([request.asker], "cancelled", "Cancelled 1 request.")
         else:
             self._dispatch(job)

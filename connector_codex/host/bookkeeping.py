@@ -47,8 +47,7 @@ def _held(fault: Fault, model: str | None) -> str:
 
 def _close_cancelled(jobs: Jobs, by: Request, services: Services) -> None:
     if any(job.batch for job in jobs):
-        remark = "The unfinished requests above were cancelled. Do not take them up again."
-        services.context.keep_remark(by.scope, by.key, remark)
+        services.journal.update_scope(by.scope, cancel_untold=True)
     text = f"Cancelled {len(jobs)} request{'s' * (len(jobs) > 1)}."
     askers = [*askers_of(jobs), by.asker]
     services.outbox.close_as_one(askers, "cancelled", text if jobs else "Nothing was in hand.")

@@ -25,8 +25,7 @@ async def perform(request: Request, thread: ScopeThread, services: Services) -> 
     """Run a command that waited its turn. None if it has begun a Codex turn."""
     if request.command is Command.NEW:
         await thread.forget()
-        unread = services.context.unread(request.scope)
-        services.context.mark_read(request.scope, [note.key for note in unread])
+        services.context.forget(request.scope, until=request.sent_at)
         return Performed("Started a new conversation. Files are as they were.")
     if request.command is Command.MODEL:
         return await _model(request, thread, services)
@@ -37,7 +36,7 @@ async def perform(request: Request, thread: ScopeThread, services: Services) -> 
         return Performed(await services.codex.commit(thread.server, slug, request.text))
     if not thread.record.has_history:
         return Performed("There is nothing to compact yet.")
-    await thread.server.compact(opened.id)
+    await thread.server.compact(opened.id, model=thread.model)
     return None
 
 
@@ -45,13 +44,12 @@ async def _model(request: Request, thread: ScopeThread, services: Services) -> P
     known = await thread.server.models()
     listing = f"Codex lists {', '.join(known)}."
     if not request.text:
-        return Performed(f"The model here is {_model_of(thread, services)}. {listing}")
+        return Performed(f"The model here is {_model_of(thread)}. {listing}")
     if not re.fullmatch(r"[\w.:/@+-]{1,128}", request.text, re.ASCII):
         return Performed(f"That is not a model's name. {listing}", "refused")
     if request.text.lower() == "default":
-        # A thread remembers its last model, so only a resume that names one takes it back.
+        # A thread remembers its last model, so going back takes a name.
         chosen = None if services.codex.model else next(iter(known), None)
-        await thread.unload()
     else:
         chosen = request.text
     model = chosen or services.codex.model
@@ -69,13 +67,12 @@ def status(doing: str, queued: int, thread: ScopeThread, services: Services) -> 
         [
             f"Now: {doing}",
             f"Queued: {queued}",
-            f"Model: {_model_of(thread, services)}",
+            f"Model: {_model_of(thread)}",
             f"Used here: {record.turns} turn{'s' * (record.turns != 1)}, {record.tokens:,} tokens",
             f"Rate limit: {f'{window.used_percent:.0f}% used' if window else 'none reported'}",
         ]
     )
 
 
-def _model_of(thread: ScopeThread, services: Services) -> str:
-    record = thread.record
-    return record.chosen_model or services.codex.model or record.model or "Codex's default"
+def _model_of(thread: ScopeThread) -> str:
+    return thread.model or thread.record.model or "Codex's default"

@@ -1,6 +1,5 @@
 """What a scope has heard without being asked: channel talk and late answers."""
 
-import time
 from collections.abc import Iterable
 from itertools import accumulate
 
@@ -26,16 +25,15 @@ class Context:
         note = Note(key_of(delivery), delivery.sender, text)
         return self._journal.add_context(scope, note, at=delivery.sent_at)
 
-    def keep_remark(self, scope: str, key: str, text: str) -> None:
-        self._journal.add_context(scope, Note(key, None, f"[peer] {text}"), at=time.time())
-
     def unread(self, scope: str) -> list[Note]:
         # The allow-list may have been tightened since they were kept.
-        notes = self._journal.context(scope)
-        return [note for note in notes if note.sender is None or self._people.admits(note.sender)]
+        return [note for note in self._journal.context(scope) if self._people.admits(note.sender)]
 
     def mark_read(self, scope: str, keys: Iterable[str]) -> None:
         self._journal.context_read(scope, keys)
+
+    def forget(self, scope: str, *, until: float) -> None:
+        self._journal.forget_context(scope, until=until)
 
 
 def newest_that_fit(notes: list[Note]) -> list[str]:

@@ -24,6 +24,11 @@ When an agent's message needs no answer, make your final message exactly NO_REPL
 The cotal_* tools reach other teammates. What you send with them leaves this conversation, so
 send only what its people would want shared."""
 
+CANCELLED = (
+    "[peer] Unfinished requests above that are not listed again below were cancelled. "
+    "Do not take them up again."
+)
+
 _PAST = {
     Past.CUT: "Work on the next entry was interrupted and may be partly done. Check first.\n",
     Past.FAILED: "An attempt at the next entry failed and may be partly done. Check first.\n",

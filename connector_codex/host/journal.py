@@ -40,6 +40,8 @@ class ScopeRecord:
     last_active: float = 0
     cancelled_at: float = 0
     """By the broker's clock."""
+    cancel_untold: bool = False
+    """Whether the thread holds cancelled work, and the model has yet to read that."""
     idle_turns: int = 0
     paused: bool = False
     heard_at: float = 0
@@ -68,7 +70,7 @@ class Queued:
 @dataclass(frozen=True)
 class Note:
     key: str
-    sender: str | None
+    sender: str
     text: str
 
 
@@ -96,6 +98,15 @@ class Journal:
         marks = ", ".join("?" * len(values))
         self._write(f"REPLACE INTO scopes ({_SCOPE_COLUMNS}) VALUES ({marks})", values)
 
+    def forget_thread(self, scope: str) -> None:
+        reset = "thread = NULL, has_history = 0, thread_tokens = 0, cancel_untold = 0"
+        with self._db:
+            self._db.execute(f"UPDATE scopes SET {reset} WHERE name = ?", (scope,))
+            self._db.execute(
+                "UPDATE requests SET past = ? WHERE scope = ? AND past = ?",
+                (Past.FAILED.name, scope, Past.HELD.name),
+            )
+
     def count_turn(self, scope: str, *, limit: int) -> bool:
         """Count a turn against the scope's hour, unless that is used up."""
         now = time.time()
@@ -112,6 +123,9 @@ class Journal:
             return None
         parked, outcome, done_at, *job = row
         return Known(None if outcome else _job(*job), parked, outcome, done_at is not None)
+
+    def is_held(self, key: str) -> bool:
+        return bool(self._one("SELECT 1 FROM requests WHERE key=? AND past=?", key, Past.HELD.name))
 
     def open_jobs(self) -> list[Job]:
         """In order of arrival."""
@@ -194,6 +208,9 @@ class Journal:
     def context_read(self, scope: str, keys: Iterable[str]) -> None:
         rows = [(scope, key) for key in keys]
         self._write("UPDATE context SET text = NULL WHERE scope = ? AND key = ?", *rows)
+
+    def forget_context(self, scope: str, *, until: float) -> None:
+        self._write("UPDATE context SET text = NULL WHERE scope = ? AND at <= ?", (scope, until))
 
     # What the model sent
 

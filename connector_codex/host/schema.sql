@@ -15,6 +15,7 @@ CREATE TABLE scopes (
     has_scratch     INTEGER NOT NULL DEFAULT 0,
     last_active     REAL NOT NULL DEFAULT 0,
     cancelled_at    REAL NOT NULL DEFAULT 0,
+    cancel_untold   INTEGER NOT NULL DEFAULT 0,
     idle_turns      INTEGER NOT NULL DEFAULT 0,
     paused          INTEGER NOT NULL DEFAULT 0,
     heard_at        REAL NOT NULL DEFAULT 0
@@ -48,7 +49,7 @@ CREATE TABLE context (
     scope  TEXT NOT NULL,
     key    TEXT NOT NULL,
     at     REAL NOT NULL,
-    sender TEXT,
+    sender TEXT NOT NULL,
     text   TEXT, -- Null once the model has read it. The row stays, so that a copy is known.
     PRIMARY KEY (scope, key)
 );

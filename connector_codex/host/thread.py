@@ -11,7 +11,7 @@ import structlog
 from connector_codex.app_server import AppServer, Event, PastTurn, Refused, RolloutGone
 from connector_codex.host import framing, tools
 from connector_codex.host.context import newest_that_fit
-from connector_codex.host.conversation.jobs import Jobs, Past, askers_of
+from connector_codex.host.conversation.jobs import Job, Jobs, Past, askers_of
 from connector_codex.host.journal import ScopeRecord
 from connector_codex.host.naming import digest, slug_of
 from connector_codex.host.requests import Asker
@@ -38,10 +38,17 @@ class ScopeThread:
         self._loaded: Thread | None = None
         self._is_new = False
         self._context_in: dict[str | None, list[str]] = {}
+        self._tells_of_cancel = ""
+        """The id of the last input that did."""
 
     @property
     def record(self) -> ScopeRecord:
         return self._services.journal.scope(self._scope)
+
+    @property
+    def model(self) -> str | None:
+        """What every turn asks for. None leaves it to Codex."""
+        return self.record.chosen_model or self._services.codex.model
 
     def lost(self) -> None:
         self._loaded = None
@@ -55,7 +62,7 @@ class ScopeThread:
             except RolloutGone:
                 if record.has_history:
                     self._services.outbox.remark(askers, "notice", _HISTORY_LOST)
-                self._update(thread=None, has_history=False, thread_tokens=0)
+                self._services.journal.forget_thread(self._scope)
                 return await self.open(askers)
             self.server.listen(thread.id, self._listener)
             self._loaded, self._is_new = thread, record.thread is None
@@ -65,12 +72,12 @@ class ScopeThread:
     async def start_turn(self, jobs: Jobs) -> None:
         thread = await self.open(askers_of(jobs))
         record = self.record
-        if not record.has_history:  # So no text of theirs is "above".
-            jobs = tuple(replace(j, past=Past.FAILED) if j.past is Past.HELD else j for j in jobs)
         self._services.codex.guard(thread)
         self._context_in.clear()
-        text, batch = self._submit(jobs)
-        await self.server.start_turn(thread.id, text, client_id=batch, model=record.chosen_model)
+        text, batch = self._submit(tuple(map(self._as_this_thread_has_it, jobs)))
+        if record.cancel_untold:
+            text, self._tells_of_cancel = f"{framing.CANCELLED}\n\n{text}", batch
+        await self.server.start_turn(thread.id, text, client_id=batch, model=self.model)
         self._update(turns=record.turns + 1, last_active=time.time())
 
     async def steer(self, turn: str, jobs: Jobs) -> None:
@@ -106,17 +113,25 @@ class ScopeThread:
         """The next message starts a new thread. Files stay as they are."""
         await self.end_commands()
         await self.unload()
-        self._update(thread=None, cwd=None, has_history=False, thread_tokens=0)
+        self._services.journal.forget_thread(self._scope)
+        self._update(cwd=None)
 
     def was_read(self, batch: str | None) -> None:
         self._services.context.mark_read(self._scope, self._context_in.pop(batch, ()))
         if not self.record.has_history:
             self._update(has_history=True)
+        if batch == self._tells_of_cancel:
+            self._update(cancel_untold=False)
 
     def count_tokens(self, thread_total: int) -> None:
         record = self.record
-        if (spent := thread_total - record.thread_tokens) > 0:
-            self._update(tokens=record.tokens + spent, thread_tokens=thread_total)
+        if spent := thread_total - record.thread_tokens:
+            self._update(tokens=record.tokens + max(spent, 0), thread_tokens=thread_total)
+
+    def _as_this_thread_has_it(self, job: Job) -> Job:
+        """A held request is not repeated in full, unless the thread that had it is gone."""
+        is_lost = job.past is Past.HELD and not self._services.journal.is_held(job.request.key)
+        return replace(job, past=Past.FAILED) if is_lost else job
 
     def _submit(self, jobs: Jobs) -> tuple[str, str]:
         """The text and the id of the input for these jobs."""

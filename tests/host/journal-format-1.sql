@@ -3,7 +3,7 @@ CREATE TABLE context (
     scope  TEXT NOT NULL,
     key    TEXT NOT NULL,
     at     REAL NOT NULL,
-    sender TEXT,
+    sender TEXT NOT NULL,
     text   TEXT, -- Null once the model has read it. The row stays, so that a copy is known.
     PRIMARY KEY (scope, key)
 );
@@ -51,11 +51,12 @@ CREATE TABLE scopes (
     has_scratch     INTEGER NOT NULL DEFAULT 0,
     last_active     REAL NOT NULL DEFAULT 0,
     cancelled_at    REAL NOT NULL DEFAULT 0,
+    cancel_untold   INTEGER NOT NULL DEFAULT 0,
     idle_turns      INTEGER NOT NULL DEFAULT 0,
     paused          INTEGER NOT NULL DEFAULT 0,
     heard_at        REAL NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
-INSERT INTO "scopes" VALUES('dm:local.ada','thread',NULL,0,NULL,NULL,NULL,NULL,0,0,0,0,1700000000.0,0.0,0,0,0.0);
+INSERT INTO "scopes" VALUES('dm:local.ada','thread',NULL,0,NULL,NULL,NULL,NULL,0,0,0,0,1700000000.0,0.0,0,0,0,0.0);
 CREATE TABLE sent (
     key       TEXT PRIMARY KEY,
     at        REAL NOT NULL,

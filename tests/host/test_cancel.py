@@ -113,3 +113,36 @@ async def test_a_channels_cancel_is_never_too_old_for_work_that_resumes(team, mo
     await peer.start()
 
     assert (await alice.outcome_of(ask)).outcome == "cancelled"
+
+
+async def test_no_amount_of_talk_keeps_the_model_from_hearing_of_a_cancel_once(team, model):
+    await team.peer(account_retry=600)
+    alice = await team.person()
+    await alice.mentions("Delete the walrus.")
+    (await model.asked()).fails(401)
+    await alice.hears("login")
+    await alice.outcome_of(await alice.mentions("/cancel"))
+    model.script = answering("Yes.")
+
+    for number in range(30):
+        await alice.posts(f"Talk {number}.")
+    for text in ("Are you back?", "And now?"):
+        await alice.outcome_of(await alice.mentions(text))
+
+    assert ["were cancelled" in request.prompt for request in model.requests[1:]] == [True, False]
+
+
+async def test_the_model_hears_that_an_anycast_was_cancelled_after_it_went_back(team, model):
+    await team.peer(role="coder", account_retry=600)
+    alice = await team.person()
+    ask = await alice.anycasts("Delete the walrus.")
+    (await model.asked()).fails(401)
+    await alice.hears("login")
+    await alice.outcome_of(await alice.says("/cancel"))
+    model.script = answering("Yes.")
+
+    await alice.says("Are you back?")
+    assert (await alice.outcome_of(ask)).outcome == "cancelled"
+    await alice.outcome_of(await alice.says("And now?"))
+
+    assert "were cancelled" in model.requests[-1].everything

@@ -1,6 +1,9 @@
 """Slash commands, and what a long turn says of itself."""
 
+import pytest
+
 from connector_codex import responses
+from tests.support.model import PLAIN_TOOLS
 from tests.support.peer import answering
 from tests.support.waiting import eventually
 
@@ -148,3 +151,72 @@ async def test_progress_comes_at_most_once_a_minute_however_much_the_model_says(
         ("progress", "Halfway."),
         ("answer", "Done."),
     ]
+
+
+@pytest.mark.parametrize("then", ["Hello.", "/compact"])
+@pytest.mark.parametrize("back", ["default", PLAIN_TOOLS])
+async def test_a_wrong_model_is_taken_back_at_once(team, model, back, then):
+    async def only_the_usual(request):
+        is_known = request.model == model.name
+        request.says("Yes.") if is_known else request.fails(404, "model_not_found")
+
+    await team.peer()
+    alice = await team.person()
+    model.script = only_the_usual
+    for line in ("Hello.", "/model typo", "Hello.", f"/model {back}"):
+        await run(alice, line)
+
+    assert (await alice.outcome_of(await alice.says(then))).outcome == "completed"
+
+
+async def test_a_queued_new_keeps_the_talk_that_came_after_it(team, model):
+    await team.peer()
+    alice = await team.person()
+    await alice.mentions("A long job.")
+    first = await model.asked()
+
+    await alice.posts("A seal.")
+    await alice.mentions("/new")
+    await alice.posts("A walrus.")
+    await alice.mentions("What was that?")
+    await alice.outcome_of(await alice.mentions("/status"))
+    first.says("Done.")
+
+    prompt = (await model.asked("What was that?")).prompt
+    assert ("A seal." in prompt, "A walrus." in prompt) == (False, True)
+
+
+@pytest.mark.parametrize("used", [100, 150_000])
+async def test_tokens_are_counted_truly_through_a_full_context_window(team, model, used):
+    async def answer(request):
+        request.sends(responses.message("Yes."), tokens=used)
+
+    await team.peer()
+    alice = await team.person()
+    model.script = answer
+    await run(alice, "One.")
+    await run(alice, "One more.")
+    model.script = None
+    ask = await alice.says("Two.")
+    overflowing = await model.asked()
+    model.script = answer
+
+    overflowing.breaks_off("context_length_exceeded")
+
+    await alice.outcome_of(ask)
+    assert f" {used * (len(model.requests) - 1):,} tokens" in await run(alice, "/status")
+
+
+async def test_each_person_who_waits_for_a_slot_is_told_once(team, model):
+    await team.peer(max_turns=1, slot_notice=0.1)
+    alice, bob = await team.person(), await team.person("bob")
+    await alice.says("Hold the slot.")
+    await model.asked()
+    first = await alice.mentions("First.")
+    await alice.hears("waiting for a free slot")
+
+    await alice.mentions("And more.")
+    second = await bob.mentions("Second.")
+
+    await eventually(lambda: alice.about(second))
+    assert [h.covers for h in alice.heard if h.type == "progress"] == [[first.id], [second.id]]

@@ -125,7 +125,7 @@ def test_pruning_forgets_only_what_is_old_and_over(tmp_path):
             journal.record(request(key, anycast=True))
         journal.park(["gone anycast"])
         journal.close(["done"], "completed", [])
-        journal.add_context("scope", Note("key", None, "text"), at=time.time())
+        journal.add_context("scope", Note("key", "local.ada", "text"), at=time.time())
         journal.update_scope("used", last_active=1)
         journal.update_scope("stranger", heard_at=1)
         much_later = time.time() + 2 * journals.RETENTION

@@ -201,3 +201,31 @@ async def test_work_on_a_scopes_own_model_resumes_when_its_limit_lifts(team, mod
         (await model.asked("Work.")).fails(429, "usage_limit_reached")
         (await model.asked("Work.")).says("Done.")
         assert (await alice.outcome_of(request)).text == "Done."
+
+
+async def test_a_held_anycast_is_sent_whole_to_a_thread_that_never_had_it(team, model):
+    await team.peer(role="coder", account_retry=600)
+    alice = await team.person()
+    await alice.anycasts("Work. " + "padding " * 60 + "Spare the walrus.")
+    (await model.asked()).fails(401)
+    await alice.hears("login")
+
+    await alice.says("/new")
+    await alice.says("Are you back?")
+    (await model.asked("Are you back?")).says("Yes.")
+
+    assert "walrus" in (await model.asked("Work.")).prompt
+
+
+async def test_a_compact_that_is_held_counts_once_and_ends_the_outage(team, model):
+    peer, alice = await team.peer(turns_per_hour=2), await team.person()
+    await alice.says("Hello.")
+    (await model.asked()).says("Hi.")
+
+    compact = await alice.says("/compact")
+    (await model.asked()).fails(401)
+    await alice.sees(peer, lambda presence: presence.condition)
+    (await model.asked()).says("A summary.")
+
+    assert (await alice.outcome_of(compact)).outcome == "completed"
+    await alice.sees(peer, lambda presence: presence.status == "idle" and not presence.condition)

@@ -17,6 +17,9 @@ class Idle:
 class Waiting:
     """For Codex and a slot."""
 
+    told: bool = False
+    """Whether it has been long enough for the askers to hear of it."""
+
 
 @dataclass(frozen=True)
 class Recalling:

@@ -14,6 +14,7 @@ event, or never comes because Codex has died. Codex's events name their turn, so
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from datetime import timedelta
 from functools import reduce
 from itertools import accumulate, filterfalse, takewhile
 
@@ -42,7 +43,7 @@ Step = tuple[Conversation, list[v.Effect]]
 def step(state: Conversation, event: v.Event) -> Step:
     match state.phase, event:
         case _, v.Arrived(jobs):
-            return _arrive(replace(state, queue=state.queue + jobs))
+            return _arrive(state, jobs)
         case _, v.Cancelled(by):
             return _cancel(state, by)
         case Idle(), v.Alarm():
@@ -71,7 +72,7 @@ def _while_waiting(state: Conversation, event: v.Event) -> Step:
             tally = v.Tally(fresh, worked=False)
             return _next(_without(state, fresh), tally, v.Close(fresh, "refused", text))
         case v.Alarm():
-            return state, [v.TellWaiting(state.queue)]
+            return replace(state, phase=Waiting(told=True)), [v.TellWaiting(state.queue)]
     return state, []
 
 
@@ -99,7 +100,8 @@ def _while_running(state: Conversation, running: Running, event: v.Event) -> Ste
         case PromptBlocked(running.turn, reason):
             return _block(state, running, reason)
         case TurnCompleted(running.turn, "completed") if running.command:
-            return _next(state, v.Close(running.sent, "completed", "Compacted this conversation."))
+            closing = v.Close(running.sent, "completed", "Compacted this conversation.")
+            return _next(state, v.Report(None), closing)
         case TurnCompleted(running.turn, "completed") if running.cut_by_hook:
             return _end(state, running, Fault(Severity.PASSING, "a hook ended the turn"))
         case TurnCompleted(running.turn, status, error):
@@ -131,12 +133,17 @@ def _while_stopping(state: Conversation, stopping: Stopping, event: v.Event) -> 
 # Starting work
 
 
-def _arrive(state: Conversation) -> Step:
+def _arrive(before: Conversation, jobs: Jobs) -> Step:
+    state = replace(before, queue=before.queue + jobs)
     match state.phase:
         case Idle():
             return _next(state)
         case Running() as running:
             return _steer(state, running)
+        case Waiting(told=True):
+            told = {job.request.asker.principal for job in before.queue}
+            _, untold = _split(jobs, lambda job: job.request.asker.principal in told)
+            return state, [v.TellWaiting(untold)]
     return state, []
 
 
@@ -183,8 +190,8 @@ def _next_input(queue: Jobs) -> Jobs:
 
 def _new_work(queue: Jobs) -> Jobs:
     """What would put the model to work next, and has not done so before."""
-    if queue[0].request.command is Command.COMPACT:
-        return queue[:1]
+    if (first := queue[0]).request.command is Command.COMPACT:
+        return () if first.told or first.failures or first.deaths else (first,)
     return tuple(job for job in _next_input(queue) if job.batch is None)
 
 
@@ -289,8 +296,8 @@ def _die(state: Conversation, jobs: Jobs) -> Step:
 def _time_out(state: Conversation, running: Running) -> Step:
     answers, unanswered, late = _wind_up(running, completed=False)
     state = _requeue(state, _with_past(late, Past.UNKNOWN))  # The turn may yet read them.
-    minutes = state.limits.turn_timeout / 60
-    text = f"Stopped at the time limit of {minutes:.3g} min for a turn. It may be partly done."
+    limit = timedelta(seconds=round(state.limits.turn_timeout))
+    text = f"Stopped at the time limit of {limit} for a turn. It may be partly done."
     return _interrupt(state, running, *answers, *_close(unanswered, "failed", text))
 
 
