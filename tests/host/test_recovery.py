@@ -479,3 +479,37 @@ async def test_a_placeholder_that_the_operator_cleans_away_guards_the_next_turn(
     await model.asked("tried")
 
     assert [path for path in team.workspace.glob("AGENTS.md") if path.read_text()] == []
+
+
+async def test_a_death_while_a_turn_is_being_stopped_closes_the_cancel_once(team, model):
+    peer, alice = await team.peer(), await team.person()
+    ask = await alice.says("Work.")
+    await model.asked()
+    server = peer.app_server()
+    server.suspend()
+    cancel, later = await alice.says("/cancel"), await alice.says("Later.")
+    await alice.catches_up()
+
+    server.kill()
+
+    (await model.asked("Later.")).says("Fine.")
+    await alice.outcome_of(later)
+    assert [[heard.outcome for heard in alice.about(m)] for m in (ask, cancel)] == [
+        ["cancelled"]
+    ] * 2
+
+
+@pytest.mark.parametrize("fault", ["kill_app_server", "restart"])
+async def test_a_compaction_that_is_cut_is_done_again(team, model, fault):
+    peer, alice = await team.peer(), await team.person()
+    await alice.says("Hello.")
+    (await model.asked()).says("Hi.")
+    compact = await alice.says("/compact")
+    await model.asked()
+    model.script = answering("A summary.")
+
+    await getattr(peer, fault)()
+
+    assert (await alice.outcome_of(compact)).outcome == "completed"
+    await alice.outcome_of(await alice.says("Next."))
+    assert "A summary." in model.requests[-1].everything

@@ -278,3 +278,18 @@ async def test_a_dm_can_reply_to_a_message_of_the_turn(team, model):
 
     reply = (await alice.hears("Halfway.")).message
     assert (reply.reply_to, reply.context_id) == (ask.id, "job")
+
+
+async def test_a_sender_who_is_not_allowed_cannot_answer_a_post_by_mentioning_us(team, model):
+    alice, mallory = await team.person(), await team.person("mallory")
+    peer = await team.peer(allow_from=frozenset({alice.principal}))
+    await alice.says("Ask the channel.")
+    (await model.asked()).calls("cotal_send", text="Which animal?")
+    (await model.asked()).says("Asked.")
+    post = (await mallory.hears("Which animal?")).message
+
+    await mallory.outcome_of(await mallory.mentions("A weasel.", reply_to=post.id))
+
+    await peer.restart(allow_from=frozenset())
+    await alice.says("Well?")
+    assert "weasel" not in (await model.asked("Well?")).everything
