@@ -82,7 +82,7 @@ class Timing:
     unload: float = 600
     """Before an idle scope is unloaded."""
     tidy: float = 3600
-    """Between prunings of the journal."""
+    """Between rounds of upkeep, such as pruning the journal."""
 
 
 @dataclass(frozen=True, kw_only=True)

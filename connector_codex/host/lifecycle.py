@@ -1,7 +1,6 @@
 """Puts the host together, runs it, and takes it apart."""
 
 import sqlite3
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,9 +19,9 @@ from connector_codex.host.database import open_database
 from connector_codex.host.deliveries import Deliveries
 from connector_codex.host.health import Health, show_presence
 from connector_codex.host.intake import Anycasts, Channels, Inbox
-from connector_codex.host.journal import DAY, Journal
+from connector_codex.host.journal import Journal
 from connector_codex.host.loops import LoopGuard
-from connector_codex.host.naming import Signer, slug_of
+from connector_codex.host.naming import Signer
 from connector_codex.host.outbox import Outbox
 from connector_codex.host.people import People
 from connector_codex.host.replies import Composer
@@ -31,14 +30,13 @@ from connector_codex.host.scopes import Scopes
 from connector_codex.host.services import Services
 from connector_codex.host.slots import Slots
 from connector_codex.host.supervisor import Supervisor
+from connector_codex.host.upkeep import keep_tidy
 from connector_codex.runtime import Codex, check_workspace
 from connector_codex.settings import Settings
 from connector_codex.state import Identity, StateFolder
 from mesh.tasks import Signal
 
 log = structlog.get_logger()
-
-SCRATCH_KEPT = 30 * DAY
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,7 @@ async def _work(services: Services, changes: Signal, task_status: TaskStatus[Onl
         if client.member.role:
             tasks.start_soon(Anycasts(services, router, changes).run)
         tasks.start_soon(show_presence, client, services.slots, services.health, changes)
-        tasks.start_soon(_tidy, services)
+        tasks.start_soon(keep_tidy, services)
         async with client.present():
             online = Online(client.principal, codex.account.description, codex.model)
             log.info("peer.online", **vars(online))
@@ -126,21 +124,6 @@ def _member(settings: Settings, identity: Identity, codex: Codex, journal: Journ
         lifecycle_uid=lifecycle_uid,
         inbox_since=journal.inbox_read_to(lifecycle_uid),
     )
-
-
-async def _tidy(services: Services) -> None:
-    """The first round waits too, so that the broker can redeliver before anything is forgotten."""
-    journal = services.journal
-    while True:
-        await anyio.sleep(services.settings.timing.tidy)
-        now = time.time()
-        journal.prune(now=now)
-        old = [
-            s.name for s in journal.scopes() if s.has_scratch and s.last_active < now - SCRATCH_KEPT
-        ]
-        for name in old:
-            services.codex.discard(slug_of(name))
-            journal.update_scope(name, has_scratch=False)
 
 
 @contextmanager

@@ -7,11 +7,12 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from connector_codex.errors import SetupError
 from connector_codex.host import journal as journals
-from connector_codex.host import lifecycle, read_status, serve
+from connector_codex.host import lifecycle, read_status, serve, upkeep
 from connector_codex.host.database import FORMAT, open_database
 from connector_codex.host.journal import Journal, Note
 from connector_codex.host.requests import Asker, Request
@@ -153,12 +154,23 @@ async def test_a_long_idle_scope_loses_its_scratch_and_keeps_its_thread(team, mo
     (leftover,) = peer.state_dir.rglob("leftover")
 
     with monkeypatch.context() as patch:
-        patch.setattr(lifecycle, "SCRATCH_KEPT", 0)
+        patch.setattr(upkeep, "SCRATCH_KEPT", 0)
         await peer.restart(timing=replace(peer.settings.timing, tidy=0.05))
         await eventually(lambda: not leftover.exists())
 
     await alice.says("What was it?")
     assert "walrus" in (await model.asked()).everything
+
+
+async def test_memory_that_lies_free_between_allocations_goes_back_to_the_system(team):
+    peer, process = await team.peer(start=False, tidy=0.05), psutil.Process()
+    blocks = [b"x" * size for _ in range(1000) for size in (100_000, 50_000)]
+    full = process.memory_info().rss
+    del blocks[::2]
+
+    await peer.start()
+
+    await eventually(lambda: process.memory_info().rss < full - 50e6)
 
 
 def test_a_format_1_journal_opens_whole(tmp_path):
