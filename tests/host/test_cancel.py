@@ -146,3 +146,15 @@ async def test_the_model_hears_that_an_anycast_was_cancelled_after_it_went_back(
     await alice.outcome_of(await alice.says("And now?"))
 
     assert "were cancelled" in model.requests[-1].everything
+
+
+async def test_a_new_thread_hears_nothing_of_a_cancel_in_the_old(team, model):
+    await team.peer()
+    alice = await team.person()
+    await alice.says("Work.")
+    await model.asked()
+
+    for line in ("/cancel", "/new", "Hello."):
+        await alice.says(line)
+
+    assert "were cancelled" not in (await model.asked("Hello.")).prompt

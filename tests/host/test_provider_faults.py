@@ -229,3 +229,13 @@ async def test_a_compact_that_is_held_counts_once_and_ends_the_outage(team, mode
 
     assert (await alice.outcome_of(compact)).outcome == "completed"
     await alice.sees(peer, lambda presence: presence.status == "idle" and not presence.condition)
+
+
+async def test_a_limit_on_the_peers_own_model_is_the_peers_whoever_named_it(team, model):
+    peer, alice = await team.peer(account_retry=600), await team.person()
+    await alice.says(f"/model {model.name}")
+    await alice.says("Work.")
+
+    (await model.asked()).fails(429, "usage_limit_reached")
+
+    await alice.sees(peer, lambda presence: presence.status == "waiting")

@@ -109,7 +109,7 @@ async def test_a_broker_that_is_away_as_the_turn_ends_gets_one_answer(any_team, 
     assert len(model.requests) == len(await replies_stored(any_team, ask)) == 1
 
 
-@pytest.mark.parametrize("earlier", [[], ["Before."]])
+@pytest.mark.parametrize("earlier", [[], ["One.", "Two."]])
 @pytest.mark.parametrize("loss", ["inbox", "stream"])
 async def test_a_dm_outlives_an_inbox_that_is_lost_while_the_peer_is_stopped(
     open_team, model, loss, earlier
@@ -122,6 +122,8 @@ async def test_a_dm_outlives_an_inbox_that_is_lost_while_the_peer_is_stopped(
     await peer.start()
     for text in earlier:
         await alice.outcome_of(await alice.says(text))
+    await peer.has_settled_all()
+    await peer.restart()
     await peer.stop()
 
     await space.api(
@@ -133,6 +135,9 @@ async def test_a_dm_outlives_an_inbox_that_is_lost_while_the_peer_is_stopped(
     await alice.outcome_of(ask)
     assert len(alice.heard) == len(earlier) + 1
     assert "nobody yet" not in model.requests[-1].everything
+    # It goes back to the last DM that it had, which it knows again, and no further.
+    delivered = (await space.api(f"CONSUMER.INFO.{stream}.{inbox}"))["delivered"]
+    assert delivered["consumer_seq"] == (2 if earlier and loss == "inbox" else 1)
 
 
 async def test_a_new_lifecycle_gets_no_dm_from_before_it_began(open_team, model):

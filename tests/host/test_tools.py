@@ -293,3 +293,16 @@ async def test_a_sender_who_is_not_allowed_cannot_answer_a_post_by_mentioning_us
     await peer.restart(allow_from=frozenset())
     await alice.says("Well?")
     assert "weasel" not in (await model.asked("Well?")).everything
+
+
+async def test_an_answer_that_mentions_us_where_it_was_asked_is_read_once(team, model):
+    await team.peer()
+    alice = await team.person()
+    ask = await alice.mentions("Ask here.")
+    (await model.asked()).calls("cotal_send", text="Which animal?")
+    (await model.asked()).says("Asked.")
+    await alice.outcome_of(ask)
+
+    await alice.mentions("A walrus.", reply_to=(await alice.hears("Which animal?")).message.id)
+
+    assert (await model.asked("A walrus.")).prompt.count("A walrus.") == 1

@@ -110,9 +110,12 @@ async def test_with_an_empty_store_we_start_afresh_and_old_verdicts_settle_nothi
         assert (await receive(ada.inbox())).count == 2
 
 
-async def test_a_lost_inbox_is_made_again_from_the_first_message_not_done(space, monkeypatch):
+@pytest.mark.parametrize("since", [None, 1])
+async def test_a_lost_inbox_is_made_again_from_the_first_message_not_done(
+    space, monkeypatch, since
+):
     monkeypatch.setattr("mesh.durable.PULL_WAIT", 0.2)
-    async with joined(space, "ada") as ada:
+    async with joined(space, "ada", inbox_since=since) as ada:
         await say(ada, ada, "done")
         await (await receive(ada.inbox())).ack()
         await space.settled(ada.member)
