@@ -3,6 +3,7 @@
 import gc
 import shutil
 import signal
+import time
 from dataclasses import replace
 
 import anyio
@@ -17,6 +18,7 @@ from connector_codex.host.scope import Scope
 from connector_codex.host.thread import ScopeThread
 from connector_codex.marks import Mark
 from connector_codex.state import StateFolder
+from mesh.jetstream import moment
 from tests.support.peer import answering, forget_duplicates, hang, is_dead
 from tests.support.waiting import eventually
 
@@ -119,10 +121,13 @@ async def test_a_dm_outlives_an_inbox_that_is_lost_while_the_peer_is_stopped(
     stream, inbox = space.consumer("dm", peer.settings.member)
     await space.api(f"CONSUMER.DELETE.{stream}.{inbox}")
     await alice.says("To nobody yet.")
+    after = time.time()
     await peer.start()
     for text in earlier:
+        after = time.time()
         await alice.outcome_of(await alice.says(text))
     await peer.has_settled_all()
+    before = time.time()
     await peer.restart()
     await peer.stop()
 
@@ -135,9 +140,8 @@ async def test_a_dm_outlives_an_inbox_that_is_lost_while_the_peer_is_stopped(
     await alice.outcome_of(ask)
     assert len(alice.heard) == len(earlier) + 1
     assert "nobody yet" not in model.requests[-1].everything
-    # It goes back to the last DM that it had, which it knows again, and no further.
-    delivered = (await space.api(f"CONSUMER.INFO.{stream}.{inbox}"))["delivered"]
-    assert delivered["consumer_seq"] == (2 if earlier and loss == "inbox" else 1)
+    config = (await space.api(f"CONSUMER.INFO.{stream}.{inbox}"))["config"]
+    assert after < moment(config["opt_start_time"]).timestamp() < before
 
 
 async def test_a_new_lifecycle_gets_no_dm_from_before_it_began(open_team, model):
