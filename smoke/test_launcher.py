@@ -42,7 +42,7 @@ async def test_a_spawned_peer_is_ready_by_presence_and_stops_in_time(user, any_s
         user.starts(*launch["args"], program=[launch["command"]], terminal=True) as peer,
     ):
         await seen(manager, principal, online=True)
-        [record] = await any_space.stored_raw("KV_cotal_presence_main")
+        *_, record = await any_space.stored_raw("KV_cotal_presence_main")
         assert json.loads(record["data"])["lifecycleUid"] == seat.lifecycle_uid
         assert not Path(launch["env"]["COTAL_LAUNCH_MATERIAL"]).parent.exists()
 

@@ -23,7 +23,7 @@ async def put(space, actor, value):
 
 
 async def written(space):
-    [stored] = await space.stored_raw(BUCKET)
+    *_, stored = await space.stored_raw(BUCKET)  # A heartbeat can land during the read.
     assert b"null" not in stored["data"]
     return json.loads(stored["data"])
 
