@@ -95,11 +95,9 @@ class AppServer:
         self._profiles.pop(thread, None)
         await self._call("thread/unsubscribe", {"threadId": thread})
 
-    async def start_turn(
-        self, thread: str, text: str, *, client_id: str, model: str | None = None
-    ) -> str:
+    async def start_turn(self, thread: str, text: str, *, client_id: str) -> str:
         """Return the turn's id. If a turn is running, this steers it and returns that one's."""
-        params = _input(thread, text, client_id) | {"model": model}
+        params = _input(thread, text, client_id)
         turn: str = (await self._call("turn/start", params))["turn"]["id"]
         return turn
 
@@ -113,9 +111,12 @@ class AppServer:
     async def end_commands(self, thread: str) -> None:
         await self._call("thread/backgroundTerminals/clean", {"threadId": thread})
 
-    async def compact(self, thread: str, *, model: str | None = None) -> None:
-        """Begin a compaction, which runs as a turn of its own and cannot be steered."""
+    async def use_model(self, thread: str, model: str) -> None:
+        """For the thread's later turns and compactions."""
         await self._call("thread/settings/update", {"threadId": thread, "model": model})
+
+    async def compact(self, thread: str) -> None:
+        """Begin a compaction, which runs as a turn of its own and cannot be steered."""
         await self._call("thread/compact/start", {"threadId": thread})
 
     async def add_instructions(self, thread: str, text: str) -> None:

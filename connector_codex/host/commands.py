@@ -36,7 +36,7 @@ async def perform(request: Request, thread: ScopeThread, services: Services) -> 
         return Performed(await services.codex.commit(thread.server, slug, request.text))
     if not thread.record.has_history:
         return Performed("There is nothing to compact yet.")
-    await thread.server.compact(opened.id, model=thread.model)
+    await thread.compact(opened)
     return None
 
 

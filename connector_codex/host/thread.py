@@ -37,6 +37,7 @@ class ScopeThread:
         self._listener = listener
         self._loaded: Thread | None = None
         self._is_new = False
+        self._runs_on: str | None = None
         self._context_in: dict[str | None, list[str]] = {}
         self._tells_of_cancel = ""
         """The id of the last input that did."""
@@ -47,7 +48,7 @@ class ScopeThread:
 
     @property
     def model(self) -> str | None:
-        """What every turn asks for. None leaves it to Codex."""
+        """What turns are to run on. None leaves it to Codex."""
         return self.record.chosen_model or self._services.codex.model
 
     def lost(self) -> None:
@@ -66,6 +67,7 @@ class ScopeThread:
                 return await self.open(askers)
             self.server.listen(thread.id, self._listener)
             self._loaded, self._is_new = thread, record.thread is None
+            self._runs_on = thread.model
             await self._bring_up_to_date(thread, record, askers)
         return self._loaded
 
@@ -77,8 +79,13 @@ class ScopeThread:
         text, batch = self._submit(tuple(map(self._as_this_thread_has_it, jobs)))
         if record.cancel_untold:
             text, self._tells_of_cancel = f"{framing.CANCELLED}\n\n{text}", batch
-        await self.server.start_turn(thread.id, text, client_id=batch, model=self.model)
+        await self._follow_model(thread)
+        await self.server.start_turn(thread.id, text, client_id=batch)
         self._update(turns=record.turns + 1, last_active=time.time())
+
+    async def compact(self, thread: Thread) -> None:
+        await self._follow_model(thread)
+        await self.server.compact(thread.id)
 
     async def steer(self, turn: str, jobs: Jobs) -> None:
         assert self._loaded
@@ -127,6 +134,11 @@ class ScopeThread:
         record = self.record
         if spent := thread_total - record.thread_tokens:
             self._update(tokens=record.tokens + max(spent, 0), thread_tokens=thread_total)
+
+    async def _follow_model(self, thread: Thread) -> None:
+        if (model := self.model) and model != self._runs_on:
+            await self.server.use_model(thread.id, model)
+            self._runs_on = model
 
     def _as_this_thread_has_it(self, job: Job) -> Job:
         """A held request is not repeated in full, unless the thread that had it is gone."""

@@ -64,6 +64,7 @@ async def test_every_call_fits_the_schema(machine, schemas, monkeypatch):
             codex.steer(thread, "turn", "text", client_id="m"),
             codex.interrupt(thread, "turn"),
             codex.end_commands(thread),
+            codex.use_model(thread, "other"),
             codex.compact(thread),
             codex.unsubscribe(thread),
             codex.log_in("sk-made-up"),

@@ -196,8 +196,8 @@ async def test_without_approvals_a_command_cannot_ask_its_way_out(machine):
 async def test_a_change_of_permissions_is_reported_and_a_change_of_model_is_not(machine):
     async with machine.running() as peer:
         talk = await peer.open()
-        await peer.server.start_turn(talk.thread.id, "Hi.", client_id="m", model=CODE_MODE)
-        assert (await talk.finish(await peer.model.asked("Hi."))).model == CODE_MODE
+        await peer.server.use_model(talk.thread.id, CODE_MODE)
+        assert (await talk.chat()).model == CODE_MODE
         await talk.run("true")
         assert not any(isinstance(event, PermissionsChanged) for event in talk.events)
         meddling = {"threadId": talk.thread.id, "permissions": ":read-only"}
