@@ -30,7 +30,7 @@ from mesh.tasks import background, log
 from mesh.wire import encode, now_ms
 
 PUBLISH_TIMEOUT = 10
-LEAVE_TIMEOUT = 0.5
+LEAVE_TIMEOUT = 1
 MAX_SUBJECT = 3900
 """By default the server hangs up on a protocol line of 4096 bytes, reply subject included."""
 

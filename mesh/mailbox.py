@@ -44,6 +44,11 @@ class Mailbox(Durable):
 
         await insist(f"mesh.{self.source}_stalled", attempt)
 
+    async def hand_back(self, session: Session) -> None:
+        await super().hand_back(session)
+        if self._pumping:  # A delayed nak may fall due after we have left.
+            await self._clear_abandoned_pulls(session)
+
     async def _refill(self) -> None:
         while self._waiting:
             await self.changed.wait()

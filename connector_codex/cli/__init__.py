@@ -16,10 +16,11 @@ _HANDED_OVER = "COTAL_CODEX_HANDED_OVER"
 def main(args: Sequence[str] | None = None) -> NoReturn:
     """`cotal-codex`."""
     args = sys.argv[1:] if args is None else args
-    # A stop may come while we are still importing, long before the event loop listens.
+    # A stop may come while we are still importing, long before the event loop listens. There is
+    # nothing to clear up yet, and a `SystemExit` could be lost in a callback of importlib's.
     stopped = ExitCode.DONE if args and args[0] in ("join", "up", "chat") else ExitCode.INTERRUPTED
     for number in stop_signals():
-        signal.signal(number, lambda *_: sys.exit(stopped))
+        signal.signal(number, lambda *_: os._exit(stopped))
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # Closed, so its number would go to our first socket.
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115

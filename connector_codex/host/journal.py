@@ -18,6 +18,8 @@ RETENTION = 7 * DAY
 KEYS_KEPT = 10_000
 """However old. Far more than the broker can have unacked, so any redelivery is recognised."""
 CONTEXT_KEPT = 30
+CONTEXT_KEYS_KEPT = 300
+"""A post's durable copy can come well after the post has been crowded out."""
 
 
 @dataclass(frozen=True)
@@ -189,13 +191,15 @@ class Journal:
     def add_context(self, scope: str, note: Note, *, at: float) -> bool:
         """Keep the note among the scope's latest. False if it is a copy."""
         newest = "SELECT rowid FROM context WHERE scope = ?1 ORDER BY at DESC, rowid DESC LIMIT ?2"
+        older = f"scope = ?1 AND rowid NOT IN ({newest})"
         with self._db:
             added = self._db.execute(
                 "INSERT OR IGNORE INTO context VALUES (?, ?, ?, ?, ?)",
                 (scope, note.key, at, note.sender, note.text),
             )
+            self._db.execute(f"DELETE FROM context WHERE {older}", (scope, CONTEXT_KEYS_KEPT))
             self._db.execute(
-                f"DELETE FROM context WHERE scope = ?1 AND rowid NOT IN ({newest})",
+                f"UPDATE context SET text = NULL WHERE text NOTNULL AND {older}",
                 (scope, CONTEXT_KEPT),
             )
         return added.rowcount > 0

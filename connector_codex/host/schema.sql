@@ -50,7 +50,7 @@ CREATE TABLE context (
     key    TEXT NOT NULL,
     at     REAL NOT NULL,
     sender TEXT NOT NULL,
-    text   TEXT, -- Null once the model has read it. The row stays, so that a copy is known.
+    text   TEXT, -- Null once read or crowded out. The row stays, so that a copy is known.
     PRIMARY KEY (scope, key)
 );
 

@@ -97,12 +97,11 @@ class Scope:
         """See to what the conversation has no say in, and pass on the rest."""
         match mail:
             case codex.AppServer():
-                # The request for this slot may have been withdrawn since.
-                if isinstance(self._state.phase, Waiting) and self._services.slots.holds(
-                    self._name
-                ):
+                if self._is_granted():  # The request for this slot may have been withdrawn since.
                     self._thread.server = mail
                     return v.Granted()
+            case v.Alarm() if self._is_granted():
+                return None  # The wait is over, and the news of that is in the mailbox.
             case StatusAsked(request):
                 queued = len(self._state.queue)
                 text = commands.status(self._doing(), queued, self._thread, self._services)
@@ -117,6 +116,9 @@ class Scope:
             case _:
                 return self._observe(mail)
         return None
+
+    def _is_granted(self) -> bool:
+        return isinstance(self._state.phase, Waiting) and self._services.slots.holds(self._name)
 
     def _observe(self, event: codex.Event) -> v.Event | None:
         if self._attendant:

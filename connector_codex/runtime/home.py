@@ -132,7 +132,7 @@ class PrivateHome:
     def quieten_log(self) -> None:
         """Codex traces about 50 kB a thread into a database, and has no setting to stop it."""
         for path in self.path.glob("logs_*.sqlite"):
-            with suppress(sqlite3.Error), closing(sqlite3.connect(path, timeout=0.1)) as database:
+            with suppress(sqlite3.Error), closing(sqlite3.connect(path, timeout=2)) as database:
                 database.execute(_KEEP_ONLY_WARNINGS)
 
     def _write_config(self) -> None:

@@ -220,3 +220,13 @@ async def test_each_person_who_waits_for_a_slot_is_told_once(team, model):
 
     await eventually(lambda: alice.about(second))
     assert [h.covers for h in alice.heard if h.type == "progress"] == [[first.id], [second.id]]
+
+
+async def test_nobody_is_told_of_a_wait_for_a_slot_that_was_free(team, model):
+    await team.peer(slot_notice=0)
+    alice = await team.person()
+    model.script = answering("Yes.")
+
+    await run(alice, "Hello.")
+
+    assert [heard.type for heard in alice.heard] == ["answer"]

@@ -54,6 +54,7 @@ async def test_status_is_readable_while_the_peer_runs_and_after(team, model):
     await alice.outcome_of(ask)
     await alice.says("Two.")
     await model.asked()
+    await alice.has_steered()
 
     running = read_status(peer.state_dir)
     await peer.stop()
@@ -143,6 +144,15 @@ def test_pruning_forgets_only_what_is_old_and_over(tmp_path):
         assert [key for key in keys if journal.find(key)] == ["open", "held anycast"]
         assert [scope.name for scope in journal.scopes()] == ["used"]
         assert not journal.context("scope")
+
+
+def test_a_late_copy_of_talk_that_has_been_crowded_out_stays_out(tmp_path):
+    with open_database(tmp_path / "journal") as db:
+        journal = Journal(db)
+        for at, number in enumerate([*range(40), *range(40)]):
+            journal.add_context("scope", Note(str(number), "local.ada", "text"), at=at)
+            newest = [str(each) for each in range(min(at + 1, 40))][-30:]
+            assert [note.key for note in journal.context("scope")] == newest
 
 
 async def test_a_long_idle_scope_loses_its_scratch_and_keeps_its_thread(team, model, monkeypatch):

@@ -31,7 +31,7 @@ async def unacked_is(space, member, count):
 
 
 async def test_a_held_delivery_is_renewed_and_a_released_one_is_not(space):
-    async with joined(space, "ada", ack_wait=1.5) as ada:
+    async with joined(space, "ada", ack_wait=5) as ada:
         await say(ada, ada, "held")
         await say(ada, ada, "released")
         await receive(ada.inbox())
@@ -53,6 +53,21 @@ async def test_leaving_sends_our_verdicts_and_hands_back_the_rest_in_order(any_s
             await first.ack()
     async with mesh.connect(access, member) as ada:
         assert await texts(ada.inbox(), 4) == ["1", "2", "3", "4"]
+
+
+async def test_a_delayed_nak_that_falls_due_after_we_left_is_there_on_our_return(space):
+    access, member = await space.admit("ada")
+    async with mesh.connect(access, member) as ada:
+        await say(ada, ada, "later")
+        await say(ada, ada, "now")
+        later, now = await receive(ada.inbox()), await receive(ada.inbox())
+        await later.nak(delay=1)
+        await now.ack()
+        await eventually(lambda: unacked_is(space, member, 1))
+    await anyio.sleep(1.5)  # Looking at the consumer would itself clear the pull that we left.
+
+    async with mesh.connect(access, member) as ada:
+        assert await texts(ada.inbox(), 1) == ["later"]
 
 
 async def test_what_a_killed_run_held_is_reclaimed_at_once_and_in_order(any_space):
