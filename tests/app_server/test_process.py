@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from connector_codex.app_server import Gone, TurnStarted, launch
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import PATIENCE, eventually, suspend
 
 FAKE = """
 import json, sys
@@ -80,7 +80,7 @@ async def test_a_flood_of_calls_is_answered_in_full(machine):
 async def test_a_server_that_stops_answering_is_killed(machine):
     async with machine.running() as peer:
         process = psutil.Process(peer.server.pid)
-        process.suspend()
+        await suspend(process)
         with pytest.raises(Gone, match="did not answer"):
             await peer.server.ping(timeout=0.1)
         await peer.server.closed()
@@ -95,7 +95,7 @@ async def test_a_death_fails_waiting_and_later_calls_and_codex_can_be_launched_a
             with pytest.raises(Gone):
                 await server.ping()
 
-        os.kill(server.pid, signal.SIGSTOP)
+        await suspend(psutil.Process(server.pid))
         with anyio.fail_after(PATIENCE):
             async with anyio.create_task_group() as calls:
                 for _ in range(100):
@@ -122,7 +122,7 @@ async def test_a_cancelled_block_leaves_no_child_even_if_that_is_stuck(machine):
     with anyio.CancelScope() as scope:
         async with machine.running() as peer:
             process = psutil.Process(peer.server.pid)
-            process.suspend()
+            await suspend(process)
             scope.cancel()
             await anyio.sleep_forever()
     assert not alive([process])

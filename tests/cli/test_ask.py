@@ -1,9 +1,11 @@
 import json
 import signal
 
+import psutil
 import pytest
 
 from tests.cli.teammate import admitted, teammate, thread_of
+from tests.support.waiting import suspend
 
 
 @pytest.fixture
@@ -129,7 +131,7 @@ async def test_asks_that_share_credentials_take_turns_and_leave_other_mail(user,
             await two.shows("Waiting for another")
             impatient = await user.runs("ask", *flags, "--timeout", "0.1", "three")
             assert "Nothing was sent" in impatient.err
-            two.process.send_signal(signal.SIGSTOP)
+            await suspend(psutil.Process(two.process.pid))
             await codex.replies(first, "1")
             await codex.writes_back(first, "Sent before the second question")
             two.process.send_signal(signal.SIGCONT)

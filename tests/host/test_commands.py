@@ -144,6 +144,7 @@ async def test_progress_comes_at_most_once_a_minute_however_much_the_model_says(
     for remark in ("Halfway.", "Nearly."):
         call = responses.function_call("send_message_to_user_async", {"message": remark})
         (await model.asked()).sends(call)
+        await alice.hears("Halfway.")
     (await model.asked()).says("Done.")
 
     await alice.outcome_of(ask)

@@ -186,11 +186,11 @@ async def test_a_turn_with_no_answer_closes_with_a_notice(team, model):
 
 
 async def test_a_long_turn_keeps_its_delivery(team, model):
-    peer = await team.peer(ack_wait=1.5)
+    peer = await team.peer(ack_wait=4)
     alice = await team.person()
 
     ask = await alice.says("Take your time.")
-    (await model.asked()).runs("sleep 3; echo rested")
+    (await model.asked()).runs("sleep 6; echo rested")
     (await model.asked("rested")).says("Done.")
     await alice.outcome_of(ask)
 

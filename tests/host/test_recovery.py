@@ -5,6 +5,7 @@ import shutil
 import signal
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import anyio
 import psutil
@@ -20,7 +21,7 @@ from connector_codex.marks import Mark
 from connector_codex.state import StateFolder
 from mesh.jetstream import moment
 from tests.support.peer import answering, forget_duplicates, hang, is_dead
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, suspend
 
 
 async def replies_stored(team, request):
@@ -235,10 +236,14 @@ async def test_a_first_join_of_a_channel_answers_none_of_its_history(open_team, 
 
 async def test_a_mention_missed_for_an_hour_is_only_context(team, model, monkeypatch):
     peer, alice = await team.peer(), await team.person()
+    await eventually(lambda: (peer.principal, "general") in team.space.daemon.memberships)
     await peer.stop()
     await alice.mentions("Too long ago.")
-    await anyio.sleep(1)
-    monkeypatch.setattr("connector_codex.host.intake.HOUR", 1)
+    await eventually(peer.unacked)
+    an_hour_on = time.time() + 3600
+    monkeypatch.setattr(
+        "connector_codex.host.intake.time", SimpleNamespace(time=lambda: an_hour_on)
+    )
 
     await peer.start()
     await alice.mentions("Now.")
@@ -288,7 +293,7 @@ async def test_an_app_server_that_stops_answering_is_replaced(team, model):
     await model.asked()
     hung = peer.app_server()
 
-    hung.suspend()
+    await suspend(hung)
     model.script = answering("Done.")
 
     assert (await alice.outcome_of(ask)).text == "Done."
@@ -307,7 +312,12 @@ async def test_a_long_quiet_command_is_not_a_hang(team, model):
     assert peer.app_server() == server
 
 
-async def test_a_turn_past_its_time_limit_is_stopped(team, model):
+async def test_a_turn_past_its_time_limit_is_stopped(team, model, monkeypatch):
+    async def until_asked(*args, start=ScopeThread.start_turn):
+        await start(*args)
+        await eventually(lambda: model.requests)  # The scope heeds no alarm meanwhile.
+
+    monkeypatch.setattr(ScopeThread, "start_turn", until_asked)
     peer, alice = await team.peer(turn_timeout=3), await team.person()
 
     ask = await alice.says("Think for ever.")
@@ -403,9 +413,13 @@ async def test_a_missed_mention_is_found_by_its_cursor_when_a_channel_is_added(
     monkeypatch.setattr("connector_codex.host.intake.CURSOR_DELAY", 0)
     await open_team.space.register("general", replay=True, replayWindow="1s")
     peer, alice = await open_team.peer(), await open_team.person()
-    await alice.posts("Talk.")
     with open_database(StateFolder(peer.state_dir).journal, read_only=True) as db:
-        await eventually(lambda: Journal(db).cursors() == {"general": 1})
+
+        async def has_moved():
+            await alice.posts("Talk.")
+            return Journal(db).cursors()["general"]
+
+        await eventually(has_moved)
     await peer.stop()
     await alice.mentions("Missed.")
     await anyio.sleep(1)  # Out of the replay window.
@@ -495,7 +509,7 @@ async def test_a_death_while_a_turn_is_being_stopped_closes_the_cancel_once(team
     ask = await alice.says("Work.")
     await model.asked()
     server = peer.app_server()
-    server.suspend()
+    await suspend(server)
     cancel, later = await alice.says("/cancel"), await alice.says("Later.")
     await alice.catches_up()
 

@@ -254,9 +254,10 @@ async def test_a_notice_that_an_answer_has_overtaken_is_not_kept_as_background(t
 async def test_a_channel_answer_that_mentions_us_reaches_the_scope_that_asked_too(team, model):
     await team.peer()
     alice, bot = await team.person(), await team.agent()
-    await alice.says("Ask the channel.")
+    ask = await alice.says("Ask the channel.")
     (await model.asked()).calls("cotal_send", text="Which animal?")
     (await model.asked()).says("Asked.")
+    await alice.outcome_of(ask)
     post = (await bot.hears("Which animal?")).message
 
     await bot.mentions("A walrus.", reply_to=post.id)
@@ -283,9 +284,10 @@ async def test_a_dm_can_reply_to_a_message_of_the_turn(team, model):
 async def test_a_sender_who_is_not_allowed_cannot_answer_a_post_by_mentioning_us(team, model):
     alice, mallory = await team.person(), await team.person("mallory")
     peer = await team.peer(allow_from=frozenset({alice.principal}))
-    await alice.says("Ask the channel.")
+    ask = await alice.says("Ask the channel.")
     (await model.asked()).calls("cotal_send", text="Which animal?")
     (await model.asked()).says("Asked.")
+    await alice.outcome_of(ask)
     post = (await mallory.hears("Which animal?")).message
 
     await mallory.outcome_of(await mallory.mentions("A weasel.", reply_to=post.id))

@@ -65,16 +65,17 @@ async def test_a_cancelled_wait_leaves_no_pull_open(space):
 
 
 async def test_a_cancelled_wait_does_not_swallow_a_redelivery(space):
-    async with joined(space, "ada", role="reviewer", ack_wait=1) as ada:
+    async with joined(space, "ada", role="reviewer", ack_wait=3) as ada:
         await say(ada, REVIEWERS, "its holder dies")
-        (await soon(ada.next_anycast())).release()
+        dying = await soon(ada.next_anycast())
         await say(ada, REVIEWERS, "still being worked on")
         await soon(ada.next_anycast())
         async with background() as tasks:
             tasks.start_soon(ada.next_anycast)
             await anyio.wait_all_tasks_blocked()
+        dying.release()
         # Looking at the consumer to see the time run out would itself clear the pull.
-        await anyio.sleep(1.5)
+        await anyio.sleep(3.5)
         assert (await soon(ada.next_anycast())).message.text == "its holder dies"
 
 
@@ -96,7 +97,7 @@ async def test_a_request_on_its_way_to_a_cancelled_wait_is_handed_back(space):
 
 
 async def test_a_cut_off_holder_loses_its_request_and_cannot_take_it_from_the_next(space):
-    access, member = await space.admit("ada", role="reviewer", ack_wait=1.5)
+    access, member = await space.admit("ada", role="reviewer", ack_wait=3)
     async with (
         relay_to(space.broker) as relay,
         mesh.connect(relay.reroute(access), member) as ada,

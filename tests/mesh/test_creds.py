@@ -104,8 +104,12 @@ async def test_a_denial_by_the_broker_is_a_denial_and_not_a_timeout(auth_space):
         await say(ada, mesh.Channel("dev"), "hello")
 
 
-async def test_a_file_re_signed_in_place_is_followed_without_losing_what_we_hold(auth_space, logs):
-    access, member = await auth_space.admit("ada", may_post=[], lifetime=4)
+async def test_a_file_re_signed_in_place_is_followed_without_losing_what_we_hold(
+    auth_space, logs, monkeypatch
+):
+    monkeypatch.setattr("mesh.login.LONGEST_WAIT", 0.25)
+    access, member = await auth_space.admit("ada", may_post=[])
+    auth_space.resign(member, lifetime=600, age=3600)
     async with mesh.connect(access, member) as ada:
         await say(ada, ada, "running")
         running = await receive(ada.inbox())
@@ -122,7 +126,7 @@ async def test_a_file_re_signed_in_place_is_followed_without_losing_what_we_hold
 
 
 async def test_credentials_that_lapse_are_reported_and_work_again_once_re_signed(auth_space, logs):
-    access, member = await auth_space.admit("ada", lifetime=2.5)
+    access, member = await auth_space.admit("ada", lifetime=6)
     async with mesh.connect(access, member) as ada:
         await eventually(lambda: "expired on" in str(events(logs, "mesh.unreachable")))
         auth_space.resign(member)

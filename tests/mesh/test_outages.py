@@ -172,6 +172,7 @@ async def test_a_silent_link_is_given_up_and_what_it_swallowed_is_taken_back(spa
 
 
 async def test_leaving_does_not_wait_for_a_broker_that_says_nothing(space, monkeypatch):
+    monkeypatch.undo()  # The real limits on leaving.
     monkeypatch.setattr("mesh.session.REQUEST_TIMEOUT", 3600)
     monkeypatch.setattr("mesh.transport.PING_INTERVAL", 3600)
     access, member = await space.admit("ada")

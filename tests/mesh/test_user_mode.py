@@ -6,10 +6,12 @@ import sys
 import time
 from dataclasses import replace
 
+import anyio
 import pytest
 
 import mesh
 from mesh.creds import Jwt
+from mesh.login import BearerLogin
 from tests.mesh.helpers import events, joined, receive, refusal, say, soon
 from tests.mesh.relay import relay_to
 from tests.support.broker import authenticated_space
@@ -29,7 +31,22 @@ def python(program):
     return (sys.executable, "-I", "-S", "-c", program)
 
 
-async def test_each_dial_presents_the_sentinel_a_fresh_bearer_and_its_inbox(auth_space, logs):
+@pytest.fixture
+async def may_renew(monkeypatch):
+    """These bearers are so short-lived that a renewal could come in the middle of `connect`."""
+    event, renewed = anyio.Event(), BearerLogin.renewed
+
+    async def once_set(login):
+        await event.wait()
+        await renewed(login)
+
+    monkeypatch.setattr(BearerLogin, "renewed", once_set)
+    return event
+
+
+async def test_each_dial_presents_the_sentinel_a_fresh_bearer_and_its_inbox(
+    auth_space, logs, may_renew
+):
     access, member = await auth_space.admit("ada", user_mode=True, lifetime=2)
     async with (
         relay_to(auth_space.broker) as relay,
@@ -37,6 +54,7 @@ async def test_each_dial_presents_the_sentinel_a_fresh_bearer_and_its_inbox(auth
     ):
         await say(ada, ada, "running")
         held = await receive(ada.inbox())
+        may_renew.set()
         await eventually(lambda: events(logs, "mesh.reconnected"))
         await held.ack()
         await auth_space.settled(member)
@@ -50,7 +68,7 @@ async def test_each_dial_presents_the_sentinel_a_fresh_bearer_and_its_inbox(auth
     assert not events(logs, "mesh.disconnected")
 
 
-async def test_an_expired_bearer_is_never_presented(auth_space, logs, folder):
+async def test_an_expired_bearer_is_never_presented(auth_space, logs, folder, may_renew):
     access, member = await auth_space.admit("ada", user_mode=True)
     *interpreter, program = bearer_command(USER, member.actor, 1.5)
     down = folder / "down"
@@ -60,6 +78,7 @@ async def test_an_expired_bearer_is_never_presented(auth_space, logs, folder):
         mesh.connect(relay.reroute(running(access, command)), member) as ada,
     ):
         down.touch()
+        may_renew.set()
         await eventually(lambda: events(logs, "mesh.bearer_failed"))
         stale = [connect["auth_token"] for connect in connects(relay)]
         await eventually(lambda: Jwt.parse(stale[-1]).expires < time.time())

@@ -104,6 +104,13 @@ async def authenticated_space(*, later=True):
             yield space
 
 
+@pytest.fixture(autouse=True)
+def unhurried(monkeypatch):
+    """A client that leaves gives up on the broker sooner than a busy machine can stall."""
+    monkeypatch.setattr("mesh.client.LEAVE_TIMEOUT", 5)
+    monkeypatch.setattr("mesh.presence.FAREWELL_TIMEOUT", 5)
+
+
 @pytest.fixture
 def broker():
     with scratch_folder() as folder, Broker(folder) as broker:

@@ -54,11 +54,11 @@ class Operator:
             }}
         """
 
-    def mint(self, path, key, grants=None, lifetime=24 * 3600):
+    def mint(self, path, key, grants=None, lifetime=24 * 3600, age=0):
         """Write a creds file in one step, as a manager does. With no grants it may do anything."""
         nats = {"type": "user", "version": 2, **UNLIMITED, **(grants or {})}
-        expires = int(time.time() + lifetime)
-        jwt = self.account.sign(sub=key.public, name="agent", exp=expires, nats=nats)
+        times = {"iat": int(time.time() - age), "exp": int(time.time() + lifetime)}
+        jwt = self.account.sign(sub=key.public, name="agent", nats=nats, **times)
         draft = path.with_suffix(".draft")
         draft.write_text(
             f"-----BEGIN NATS USER JWT-----\n{jwt}\n------END NATS USER JWT------\n\n"

@@ -239,11 +239,11 @@ class AuthSpace(OpenSpace):
         self.operator.mint(path, key, sender_grants(self.name, key.public), lifetime=300)
         return mesh.Access(self.access.servers, self.name, mesh.Creds(path))
 
-    def resign(self, member, lifetime=24 * 3600):
+    def resign(self, member, lifetime=24 * 3600, age=0):
         """Write the member's creds file anew, in place. Returns its path."""
         path = self.broker.folder / f"{member.actor}.creds"
         grants = self.seats[self.principal(member)].grants()
-        return self.operator.mint(path, self._keys[member.actor], grants, lifetime)
+        return self.operator.mint(path, self._keys[member.actor], grants, lifetime, age)
 
     def principal(self, member):
         return next(seat.principal for seat in self.seats.values() if seat.actor == member.actor)

@@ -3,6 +3,7 @@
 import inspect
 
 import anyio
+import psutil
 
 PATIENCE = 30
 
@@ -16,3 +17,9 @@ async def eventually(look, what="the condition", patience=PATIENCE):
                 return result
             await anyio.sleep(0.02)
     raise AssertionError(f"{what} never held")
+
+
+async def suspend(process):
+    """The signal takes a moment, in which the process's other threads run on."""
+    process.suspend()
+    await eventually(lambda: process.status() == psutil.STATUS_STOPPED, "the stop")
