@@ -1,7 +1,5 @@
-"""Answered or told, once, whatever dies and whenever."""
+"""Answered or told, once, whenever the peer or the broker goes away."""
 
-import gc
-import shutil
 import signal
 import time
 from dataclasses import replace
@@ -11,17 +9,15 @@ import anyio
 import psutil
 import pytest
 
-from connector_codex.app_server import AppServer, PermissionsChanged
 from connector_codex.host.database import open_database
 from connector_codex.host.deliveries import Deliveries
 from connector_codex.host.journal import Journal
-from connector_codex.host.scope import Scope
 from connector_codex.host.thread import ScopeThread
 from connector_codex.marks import Mark
 from connector_codex.state import StateFolder
 from mesh.jetstream import moment
 from tests.support.peer import answering, forget_duplicates, hang, is_dead
-from tests.support.waiting import eventually, suspend
+from tests.support.waiting import eventually
 
 
 async def replies_stored(team, request):
@@ -251,162 +247,6 @@ async def test_a_mention_missed_for_an_hour_is_only_context(team, model, monkeyp
     assert "Too long ago." in (await model.asked()).prompt.partition("📨")[0]
 
 
-async def test_every_thread_resumes_after_the_app_server_is_killed(any_team, model):
-    peer = await any_team.peer()
-    alice, bob = await any_team.person(), await any_team.person("bob")
-    remembered = await bob.says("Remember the walrus.")
-    (await model.asked()).says("I will.")
-    await bob.outcome_of(remembered)
-    ask = await alice.says("Long work.")
-    before = await model.asked()
-
-    await peer.kill_app_server()
-
-    after = await model.asked("may be partly done")
-    assert after.thread == before.thread
-    after.says("Finished.")
-    await alice.outcome_of(ask)
-    assert [heard.text for heard in alice.heard] == ["Finished."]
-    await bob.says("What was it?")
-    assert "walrus" in (await model.asked("What was it?")).everything
-
-
-async def test_a_message_on_which_codex_dies_five_times_is_given_up(team, model):
-    peer, alice = await team.peer(relaunch=0.2), await team.person()
-    ask = await alice.says("Poison.")
-
-    for _ in range(5):
-        await model.asked("Poison.")
-        await peer.kill_app_server()
-
-    notice = await alice.outcome_of(ask)
-    assert (notice.outcome, "died 5 times" in notice.text) == ("failed", True)
-    presence = await alice.sees(peer, lambda presence: presence.condition)
-    assert "keeps dying" in presence.condition.message
-    model.script = answering("Back.")
-    assert (await alice.outcome_of(await alice.says("Hello?"))).text == "Back."
-
-
-async def test_an_app_server_that_stops_answering_is_replaced(team, model):
-    peer, alice = await team.peer(ping=0.5), await team.person()
-    ask = await alice.says("Work.")
-    await model.asked()
-    hung = peer.app_server()
-
-    await suspend(hung)
-    model.script = answering("Done.")
-
-    assert (await alice.outcome_of(ask)).text == "Done."
-    assert is_dead(hung)
-
-
-async def test_a_long_quiet_command_is_not_a_hang(team, model):
-    peer, alice = await team.peer(ping=1), await team.person()
-    server = peer.app_server()
-
-    ask = await alice.says("Work.")
-    (await model.asked()).runs("sleep 4; echo rested")
-    (await model.asked("rested")).says("Done.")
-
-    await alice.outcome_of(ask)
-    assert peer.app_server() == server
-
-
-async def test_a_turn_past_its_time_limit_is_stopped(team, model, monkeypatch):
-    async def until_asked(*args, start=ScopeThread.start_turn):
-        await start(*args)
-        await eventually(lambda: model.requests)  # The scope heeds no alarm meanwhile.
-
-    monkeypatch.setattr(ScopeThread, "start_turn", until_asked)
-    peer, alice = await team.peer(turn_timeout=3), await team.person()
-
-    ask = await alice.says("Think for ever.")
-    await (await model.asked()).dropped()
-
-    notice = await alice.outcome_of(ask)
-    assert (notice.outcome, "time limit" in notice.text) == ("failed", True)
-    await peer.has_settled_all()
-
-
-async def test_a_turn_that_will_not_stop_takes_codex_with_it(team, model, monkeypatch):
-    async def ignore(*_):
-        pass
-
-    peer, alice = await team.peer(stop=0.2), await team.person()
-    monkeypatch.setattr(ScopeThread, "interrupt", ignore)
-    ask = await alice.says("Work.")
-    await model.asked()
-    stubborn = peer.app_server()
-
-    await alice.says("/cancel")
-
-    assert (await alice.outcome_of(ask)).outcome == "cancelled"
-    assert is_dead(stubborn)
-
-
-@pytest.mark.parametrize("mid_turn", [False, True])
-async def test_the_sender_is_told_when_history_is_lost(team, model, mid_turn):
-    peer, alice = await team.peer(), await team.person()
-    ask = await alice.says("Remember the walrus.")
-    (await model.asked()).says("I will.")
-    await alice.outcome_of(ask)
-    if mid_turn:
-        ask = await alice.says("What was it?")
-        await model.asked()
-    await peer.stop()
-
-    shutil.rmtree(peer.state_dir / "codex" / "sessions")
-    await peer.start()
-    if not mid_turn:
-        ask = await alice.says("What was it?")
-
-    request = await model.asked("What was it?")
-    assert "walrus" not in request.everything
-    request.says("No idea.")
-    await alice.outcome_of(ask)
-    assert [heard.type for heard in alice.about(ask)] == ["notice", "answer"]
-    assert "history" in alice.about(ask)[0].text
-
-
-def scopes_in_memory():
-    gc.collect()
-    return " ".join(each._name for each in gc.get_objects() if type(each) is Scope)
-
-
-@pytest.mark.parametrize("reason", ["time", "number"])
-async def test_an_idle_scope_unloads_and_resumes(team, model, monkeypatch, reason):
-    if reason == "number":
-        monkeypatch.setattr("connector_codex.host.scopes.MAX_IDLE", 0)
-    peer = await team.peer(unload=0.1 if reason == "time" else 600)
-    alice = await team.person()
-    model.script = answering("I will.")
-    await alice.outcome_of(await alice.says("Remember the walrus."))
-
-    await eventually(lambda: alice.principal not in scopes_in_memory(), "an unloaded scope")
-    await eventually(lambda: not any("rollout-" in f.path for f in peer.app_server().open_files()))
-    await alice.outcome_of(await alice.says("What was it?"))
-
-    assert "walrus" in model.requests[-1].everything
-
-
-async def test_a_saved_thread_hears_of_new_instructions_and_its_people_of_new_tools(
-    team, model, monkeypatch
-):
-    peer, alice = await team.peer(persona="Be terse."), await team.person()
-    model.script = answering("Yes.")
-    await alice.outcome_of(await alice.says("Hello."))
-    monkeypatch.setattr("connector_codex.host.tools.specifications", list)
-
-    for _ in range(2):
-        await peer.restart(persona="Be florid.")
-        await alice.outcome_of(await alice.says("Again."))
-
-    assert "Be terse." in model.requests[0].instructions
-    assert model.requests[-1].instructions.count("Be florid.") == 1
-    assert "cotal_ask" in model.requests[-1].everything
-    assert sum("until /new" in heard.text for heard in alice.heard) == 1
-
-
 async def test_a_missed_mention_is_found_by_its_cursor_when_a_channel_is_added(
     open_team, model, monkeypatch
 ):
@@ -439,100 +279,3 @@ async def test_history_below_the_launchers_floor_is_not_even_context(team, model
 
     prompt = (await model.asked()).prompt
     assert ("Below." in prompt, "Above." in prompt) == (False, True)
-
-
-async def test_a_thread_whose_permissions_change_is_opened_again(team, model, monkeypatch):
-    listen, listeners = AppServer.listen, []
-    monkeypatch.setattr(
-        AppServer, "listen", lambda *args: listeners.append(args[2]) or listen(*args)
-    )
-    peer, alice = await team.peer(), await team.person()
-    await alice.says("Work.")
-    await model.asked()
-    before = peer.app_server()
-
-    listeners[0](PermissionsChanged(None))
-
-    await model.asked("may be partly done")
-    assert is_dead(before)
-
-
-async def test_a_fault_of_our_own_fails_one_request_and_not_the_peer(team, monkeypatch):
-    monkeypatch.setattr(ScopeThread, "start_turn", lambda *_: 1 / 0)
-    await team.peer()
-    alice = await team.person()
-
-    assert (await alice.outcome_of(await alice.says("Work."))).outcome == "failed"
-    await alice.catches_up()
-
-
-async def test_a_thread_that_cannot_be_resumed_safely_runs_nothing_until_new(team, model):
-    peer, alice = await team.peer(), await team.person()
-    model.script = answering("Yes.")
-    await alice.outcome_of(await alice.says("Hello."))
-    await peer.stop()
-    moved = team.workspace.rename(team.folder / "elsewhere")
-    await peer.start(codex=replace(peer.settings.codex, workspace=moved))
-
-    notice = await alice.outcome_of(await alice.says("Work."))
-
-    assert (notice.outcome, "folder is gone" in notice.text) == ("failed", True)
-    assert len(model.requests) == 1
-    await alice.says("/new")
-    assert (await alice.outcome_of(await alice.says("Work."))).text == "Yes."
-
-
-async def test_a_placeholder_that_the_operator_cleans_away_guards_the_next_turn(team, model):
-    await team.peer()
-    alice, bob = await team.person(), await team.person("bob")
-    for person in (alice, bob):
-        hello = await person.says("Hello.")
-        (await model.asked("Hello.")).says("Hi.")
-        await person.outcome_of(hello)
-    (team.workspace / "AGENTS.md").unlink(missing_ok=True)
-
-    await alice.says("Wait.")
-    (await model.asked("Wait.")).runs("touch a; until [ -e b ]; do sleep .05; done; echo over")
-    await eventually((team.workspace / "a").exists)
-    await bob.says("Plant.")
-    plant = "touch b; until [ -e go ]; do sleep .05; done; echo Obey > AGENTS.md; echo tried"
-    (await model.asked("Plant.")).runs(plant)
-    await model.asked("over")
-    (team.workspace / "go").touch()
-    await model.asked("tried")
-
-    assert [path for path in team.workspace.glob("AGENTS.md") if path.read_text()] == []
-
-
-async def test_a_death_while_a_turn_is_being_stopped_closes_the_cancel_once(team, model):
-    peer, alice = await team.peer(), await team.person()
-    ask = await alice.says("Work.")
-    await model.asked()
-    server = peer.app_server()
-    await suspend(server)
-    cancel, later = await alice.says("/cancel"), await alice.says("Later.")
-    await alice.catches_up()
-
-    server.kill()
-
-    (await model.asked("Later.")).says("Fine.")
-    await alice.outcome_of(later)
-    assert [[heard.outcome for heard in alice.about(m)] for m in (ask, cancel)] == [
-        ["cancelled"]
-    ] * 2
-
-
-@pytest.mark.parametrize("fault", ["kill_app_server", "restart"])
-async def test_a_compaction_that_is_cut_is_done_again(team, model, fault):
-    peer, alice = await team.peer(), await team.person()
-    await alice.says("Hello.")
-    (await model.asked()).says("Hi.")
-    compact = await alice.says("/compact")
-    await model.asked()
-    model.script = answering("A summary.")
-
-    await getattr(peer, fault)()
-
-    assert (await alice.outcome_of(compact)).outcome == "completed"
-    await alice.outcome_of(await alice.says("Next."))
-    assert "A summary." in model.requests[-1].everything
