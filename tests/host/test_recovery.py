@@ -1,6 +1,5 @@
 """Answered or told, once, whenever the peer or the broker goes away."""
 
-import signal
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -17,7 +16,7 @@ from connector_codex.marks import Mark
 from connector_codex.state import StateFolder
 from mesh.jetstream import moment
 from tests.support.peer import answering, forget_duplicates, hang, is_dead
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, suspend
 
 
 async def replies_stored(team, request):
@@ -65,7 +64,7 @@ async def test_a_turn_that_completed_unseen_is_not_run_again(team, model):
     ask = await alice.says("Pay the bill.")
     request = await model.asked()
 
-    peer.process.send_signal(signal.SIGSTOP)
+    await suspend(psutil.Process(peer.pid))
     request.says("Paid.")
     (rollout,) = peer.state_dir.rglob("rollout-*.jsonl")
     await eventually(lambda: "task_complete" in rollout.read_text())

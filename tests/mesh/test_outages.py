@@ -1,11 +1,10 @@
 """The broker goes away, and comes back with less than it had."""
 
-import os
-import signal
 from dataclasses import replace
 from datetime import timedelta
 
 import anyio
+import psutil
 import pytest
 
 import mesh
@@ -16,7 +15,7 @@ from tests.mesh.helpers import events, joined, receive, say, sees, soon, texts
 from tests.mesh.relay import relay_to
 from tests.support.broker import Broker
 from tests.support.cluster import FAILOVER, ReplicatedSpace
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, suspend
 
 DEV, REVIEWERS = mesh.Channel("dev"), mesh.Role("reviewer")
 
@@ -188,8 +187,7 @@ async def test_leaving_does_not_wait_for_a_broker_that_says_nothing(space, monke
 async def test_closing_a_connection_that_was_just_reset_raises_nothing(broker):
     session = Session("ada")
     await session.open(broker.url, tls=False)
-    broker.process.send_signal(signal.SIGSTOP)
-    await anyio.to_thread.run_sync(os.waitpid, broker.process.pid, os.WUNTRACED)
+    await suspend(psutil.Process(broker.process.pid))
     await session.send("unread", b"so that the socket is reset rather than closed")
     await anyio.wait_all_tasks_blocked()
     broker.kill()
