@@ -20,7 +20,7 @@ from connector_codex.cli.tables import table
 from connector_codex.cli.teammate import converse
 from connector_codex.host import Online, serve
 from connector_codex.runtime import LoggedOut, check_workspace
-from connector_codex.runtime.profile import STAND_IN
+from connector_codex.runtime.config.profile import STAND_IN
 from connector_codex.settings import Settings
 from connector_codex.state import StateFolder
 from mesh import Link

@@ -12,15 +12,15 @@ from connector_codex import app_server
 from connector_codex.app_server import AppServer, Finished, Gone, Json, Refused
 from connector_codex.errors import first_of
 from connector_codex.runtime import git, placeholders, scratch
-from connector_codex.runtime.account import Account, find_account
-from connector_codex.runtime.binary import Binary, find_binary
 from connector_codex.runtime.canary import prove_sandbox
+from connector_codex.runtime.config.account import Account, find_account
+from connector_codex.runtime.config.binary import Binary, find_binary
+from connector_codex.runtime.config.home import PrivateHome
+from connector_codex.runtime.config.hooks import Hooks, files_named
+from connector_codex.runtime.config.profile import Profile, read_profile
 from connector_codex.runtime.faults import Fault, writing
 from connector_codex.runtime.folders import Folders, check_folders
-from connector_codex.runtime.home import PrivateHome
-from connector_codex.runtime.hooks import Hooks, files_named
 from connector_codex.runtime.paths import real, within
-from connector_codex.runtime.profile import Profile, read_profile
 from connector_codex.runtime.sandbox import Confinement, Sandbox
 from connector_codex.runtime.threads import Thread, ThreadSetup, full_instructions
 from connector_codex.settings import Approvals, CodexSettings

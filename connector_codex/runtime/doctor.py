@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from connector_codex.runtime.account import Account, find_account
-from connector_codex.runtime.binary import NEWEST_TESTED, Binary, dotted, find_binary
 from connector_codex.runtime.codex import Codex
+from connector_codex.runtime.config.account import Account, find_account
+from connector_codex.runtime.config.binary import NEWEST_TESTED, Binary, dotted, find_binary
+from connector_codex.runtime.config.profile import Profile, read_profile
 from connector_codex.runtime.faults import BadProfile, Fault, writing
 from connector_codex.runtime.folders import check_folders
-from connector_codex.runtime.profile import Profile, read_profile
 from connector_codex.settings import CodexSettings
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import structlog
 
 from connector_codex.runtime import scratch
+from connector_codex.runtime.config.hooks import Hooks
 from connector_codex.runtime.faults import Fault, writing
 from connector_codex.runtime.git import Checkout
-from connector_codex.runtime.hooks import Hooks
 from connector_codex.runtime.paths import real, within
 from connector_codex.runtime.rules import access
 from connector_codex.runtime.sandbox import Confinement, Sandbox

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from connector_codex.app_server import Json
 from connector_codex.runtime import imports, workspace
-from connector_codex.runtime.binary import Binary
+from connector_codex.runtime.config.binary import Binary
 from connector_codex.runtime.faults import Fault
 from connector_codex.runtime.paths import real, search_path, within
 from connector_codex.runtime.placeholders import reserved

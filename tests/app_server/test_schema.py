@@ -11,7 +11,7 @@ import pytest
 
 from connector_codex.app_server import ApprovalRequest, Question, Refused, ToolCall, server, wire
 from connector_codex.app_server.process import Child
-from connector_codex.runtime.binary import find_binary
+from connector_codex.runtime.config.binary import find_binary
 from tests.app_server.test_turns import LOOK_UP
 from tests.support.folders import scratch_folder
 from tests.support.model import CODEX_BIN

@@ -9,7 +9,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from connector_codex.errors import SetupError
-from connector_codex.runtime.binary import find_binary
+from connector_codex.runtime.config.binary import find_binary
 from tests.support.machine import program, put
 from tests.support.model import CODEX_BIN
 

@@ -3,7 +3,7 @@
 import pytest
 
 from connector_codex.errors import SetupError
-from connector_codex.runtime.profile import parse_option
+from connector_codex.runtime.config.profile import parse_option
 from tests.support.machine import put
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from connector_codex.app_server import RolloutGone
 from connector_codex.errors import SetupError
-from connector_codex.runtime.profile import merge
+from connector_codex.runtime.config.profile import merge
 from connector_codex.settings import Approvals, WorkspaceMode
 from tests.support.machine import put
 from tests.support.waiting import eventually

@@ -12,12 +12,12 @@ from pathlib import Path
 import tomli_w
 
 from connector_codex.app_server import Json
-from connector_codex.runtime.account import Account
-from connector_codex.runtime.binary import Binary
+from connector_codex.runtime.config.account import Account
+from connector_codex.runtime.config.binary import Binary
+from connector_codex.runtime.config.hooks import Hooks
+from connector_codex.runtime.config.profile import STAND_IN, Profile, merge
 from connector_codex.runtime.faults import Fault, writing
-from connector_codex.runtime.hooks import Hooks
 from connector_codex.runtime.paths import joined, search_path, within
-from connector_codex.runtime.profile import STAND_IN, Profile, merge
 
 UNLOAD_DELAY = 1
 """Seconds from `unsubscribe` until Codex frees the thread's memory and descriptors."""

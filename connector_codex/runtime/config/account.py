@@ -5,9 +5,9 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from connector_codex.runtime.binary import find_binary
+from connector_codex.runtime.config.binary import find_binary
+from connector_codex.runtime.config.profile import OPENAI, Profile
 from connector_codex.runtime.faults import Fault, LoggedOut, writing
-from connector_codex.runtime.profile import OPENAI, Profile
 from connector_codex.settings import CodexSettings
 
 KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")

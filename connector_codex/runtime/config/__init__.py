@@ -1,0 +1,1 @@
+"""Which Codex runs, on whose account, and with what settings."""
