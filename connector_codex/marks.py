@@ -18,6 +18,8 @@ class Mark(BaseModel, frozen=True, defer_build=True):
     covers: tuple[str, ...] = ()
     outcome: Outcome | None = None
     """Present only on the message that closes the requests in `covers`."""
+    changed: bool | None = None
+    """On an answer: its turn changed files in the scope's own copy of the project."""
     origin: str | None = None
     """On a `message`: an opaque token for the scope that sent it."""
 

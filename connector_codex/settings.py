@@ -6,10 +6,22 @@ from pathlib import Path
 
 from mesh import Access, Member
 
+SIZE_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+def spell_size(size: int) -> str:
+    unit = max(
+        (unit for unit in SIZE_UNITS if SIZE_UNITS[unit] <= size),
+        key=SIZE_UNITS.__getitem__,
+        default="K",
+    )
+    return f"{size / SIZE_UNITS[unit]:.4g} {unit}B"
+
 
 class WorkspaceMode(StrEnum):
-    SHARED = "shared"
+    COPY = "copy"
     ISOLATED = "isolated"
+    SHARED = "shared"
     READ_ONLY = "read-only"
 
 
@@ -26,7 +38,9 @@ class CodexSettings:
     workspace: Path
     workspace_given: bool = False
     """Whether `--workspace` named it. If not, a saved thread stays in its own folder."""
-    workspace_mode: WorkspaceMode = WorkspaceMode.SHARED
+    workspace_mode: WorkspaceMode = WorkspaceMode.COPY
+    include: tuple[Path, ...] = ()
+    """More of the project for each copy."""
     codex_bin: Path | None = None
     codex_home: Path
     model: str | None = None
@@ -36,9 +50,15 @@ class CodexSettings:
     hooks: Path | None = None
     env: tuple[str, ...] = ()
     network: bool = False
+    allow_hosts: tuple[str, ...] = ()
+    """In lower case. `*.example.com` stands for every name beneath that one."""
     allow_read: tuple[Path, ...] = ()
     allow_write: tuple[Path, ...] = ()
     approvals: Approvals = Approvals.NEVER
+    max_disk: int = 10 * 2**30
+    """Bytes that a scope may add to its copy, HOME and /tmp."""
+    max_memory: int = 4 * 2**30
+    max_sandboxes: int = 32
     secrets: tuple[Path, ...] = ()
     """Files that no command may read, such as the mesh credentials."""
     trusted: tuple[Path, ...] = ()

@@ -75,5 +75,6 @@ install_project() {
 set_up() (
     cd /
     [ -n "${NATS_SERVER_BIN:-}" ] || need nats-server
+    need git
     install_project "$1"
 ) </dev/null >&2

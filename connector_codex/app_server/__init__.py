@@ -3,7 +3,6 @@
 from connector_codex.app_server.errors import AppServerError, Gone, Refused, RolloutGone
 from connector_codex.app_server.events import (
     AgentMessage,
-    ApprovalRequest,
     Command,
     Event,
     FileChange,
@@ -13,7 +12,6 @@ from connector_codex.app_server.events import (
     Json,
     Other,
     PastTurn,
-    PermissionsChanged,
     PlanUpdated,
     Prompt,
     PromptBlocked,
@@ -28,17 +26,16 @@ from connector_codex.app_server.events import (
     UserMessage,
 )
 from connector_codex.app_server.server import AppServer, launch
-from connector_codex.app_server.wire import Finished, OpenedThread, RateLimits
+from connector_codex.app_server.wire import Environment, OpenedThread, RateLimits
 
 __all__ = [
     "AgentMessage",
     "AppServer",
     "AppServerError",
-    "ApprovalRequest",
     "Command",
+    "Environment",
     "Event",
     "FileChange",
-    "Finished",
     "Gone",
     "Item",
     "ItemCompleted",
@@ -47,7 +44,6 @@ __all__ = [
     "OpenedThread",
     "Other",
     "PastTurn",
-    "PermissionsChanged",
     "PlanUpdated",
     "Prompt",
     "PromptBlocked",

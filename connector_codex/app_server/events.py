@@ -30,8 +30,7 @@ class Command:
 
 @dataclass(frozen=True)
 class FileChange:
-    id: str
-    diff: str
+    applied: bool
 
 
 @dataclass(frozen=True)
@@ -113,13 +112,6 @@ class PromptBlocked:
 
 
 @dataclass(frozen=True)
-class PermissionsChanged:
-    """The thread no longer has the permission profile that it was opened with."""
-
-    profile: str | None
-
-
-@dataclass(frozen=True)
 class Request:
     """The turn waits until this is answered. Only the first answer counts."""
 
@@ -138,23 +130,6 @@ class ToolCall(Request):
 
     def decline(self) -> None:
         self.respond("This tool is not available now.", success=False)
-
-
-@dataclass(frozen=True)
-class ApprovalRequest(Request):
-    turn: str
-    item_id: str
-    command: str | None
-    """None for a patch, whose diff came in the `FileChange` item with this `item_id`."""
-    cwd: str | None
-    reason: str | None
-
-    def respond(self, accept: bool) -> None:
-        # The other ways of accepting save a rule, which would outlive this request.
-        self.reply({"decision": "accept" if accept else "decline"})
-
-    def decline(self) -> None:
-        self.respond(accept=False)
 
 
 @dataclass(frozen=True)
@@ -186,8 +161,6 @@ Event = (
     | TokenUsage
     | PlanUpdated
     | PromptBlocked
-    | PermissionsChanged
     | ToolCall
-    | ApprovalRequest
     | Question
 )

@@ -80,7 +80,8 @@ class Child:
 async def spawn(argv: Sequence[str], env: Mapping[str, str], cwd: Path) -> AsyncIterator[Child]:
     try:
         # A session of its own keeps the terminal's Ctrl-C from ending Codex before we are ready.
-        process = await anyio.open_process(argv, env=env, cwd=cwd, start_new_session=True)
+        with anyio.CancelScope(shield=True):  # Else a cancel could lose a process that has begun.
+            process = await anyio.open_process(argv, env=env, cwd=cwd, start_new_session=True)
     except OSError as error:
         raise Gone(f"cannot run {argv[0]}: {error.strerror}") from error
     child = Child(process)

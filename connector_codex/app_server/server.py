@@ -9,15 +9,12 @@ import structlog
 
 from connector_codex.app_server import wire
 from connector_codex.app_server.errors import Gone, Refused
-from connector_codex.app_server.events import Event, Json, PastTurn, PermissionsChanged
+from connector_codex.app_server.events import Event, Json, PastTurn
 from connector_codex.app_server.process import spawn
 from connector_codex.app_server.rpc import Connection, Responder
-from connector_codex.app_server.wire import Finished, HookList, OpenedThread, RateLimits
+from connector_codex.app_server.wire import Environment, HookList, OpenedThread, RateLimits
 
 log = structlog.get_logger()
-
-COMMAND_TIMEOUT_MS = 45_000
-"""Less than a call's deadline, so that a slow command is not taken for a hung server."""
 
 _UNLOADING_PAUSES = (0.05, 0.2, 1, 3, 10)
 """Seconds between tries at a thread that Codex is in the middle of unloading."""
@@ -34,7 +31,6 @@ class AppServer:
         self._connection = connection
         self._call = connection.call
         self._listeners: dict[str, Callable[[Event], None]] = {}
-        self._profiles: dict[str, str | None] = {}
 
     @property
     def pid(self) -> int:
@@ -63,18 +59,15 @@ class AppServer:
         result = await self._call("hooks/list", {"cwds": [str(cwd)]})
         return HookList.model_validate(result["data"][0])
 
-    async def execute(
-        self, command: Sequence[str], *, cwd: Path, profile: str, env: Mapping[str, str]
-    ) -> Finished:
-        """Run a command outside any thread, in the sandbox of a profile from `config.toml`."""
-        params = {
-            "command": command,
-            "cwd": str(cwd),
-            "permissionProfile": profile,
-            "env": dict(env),
-            "timeoutMs": COMMAND_TIMEOUT_MS,
-        }
-        return Finished.model_validate(await self._call("command/exec", params))
+    async def run_on_the_host(self, command: Sequence[str]) -> None:
+        """Refused by a Codex that has no local environment."""
+        await self._call("command/exec", {"command": command})
+
+    async def add_environment(self, id: str, url: str, token: str) -> None:
+        """If Codex cannot reach it, threads would start all the same, with no shell. So we ask."""
+        params = {"environmentId": id, "execServerUrl": url, "authBearerToken": token}
+        await self._call("environment/add", params)
+        await self._call("environment/info", {"environmentId": id})
 
     async def start_thread(self, settings: Json, tools: Sequence[Json]) -> OpenedThread:
         return await self._open("thread/start", {**settings, "dynamicTools": list(tools)})
@@ -92,12 +85,13 @@ class AppServer:
 
     async def unsubscribe(self, thread: str) -> None:
         """Let Codex unload the thread. It must be resumed before its next turn."""
-        self._profiles.pop(thread, None)
         await self._call("thread/unsubscribe", {"threadId": thread})
 
-    async def start_turn(self, thread: str, text: str, *, client_id: str) -> str:
+    async def start_turn(
+        self, thread: str, text: str, *, client_id: str, environment: Environment
+    ) -> str:
         """Return the turn's id. If a turn is running, this steers it and returns that one's."""
-        params = _input(thread, text, client_id)
+        params = _input(thread, text, client_id) | {"environments": [environment.selection]}
         turn: str = (await self._call("turn/start", params))["turn"]["id"]
         return turn
 
@@ -105,11 +99,8 @@ class AppServer:
         await self._call("turn/steer", _input(thread, text, client_id) | {"expectedTurnId": turn})
 
     async def interrupt(self, thread: str, turn: str) -> None:
-        """Refused before `TurnStarted`. The turn's commands run on: see `end_commands`."""
+        """Refused before `TurnStarted`. The turn's commands run on."""
         await self._call("turn/interrupt", {"threadId": thread, "turnId": turn})
-
-    async def end_commands(self, thread: str) -> None:
-        await self._call("thread/backgroundTerminals/clean", {"threadId": thread})
 
     async def use_model(self, thread: str, model: str) -> None:
         """For the thread's later turns and compactions."""
@@ -131,9 +122,7 @@ class AppServer:
         return [wire.past_turn(turn) for turn in result["data"]]
 
     async def _open(self, method: str, params: Json) -> OpenedThread:
-        opened = OpenedThread.model_validate(await self._call(method, params))
-        self._profiles[opened.id] = opened.profile
-        return opened
+        return OpenedThread.model_validate(await self._call(method, params))
 
     async def _initialize(self, name: str, version: str) -> None:
         capabilities = {
@@ -161,17 +150,15 @@ class AppServer:
         match method, params:
             case "account/rateLimits/updated", {"rateLimits": {"primary": dict()} as limits}:
                 self.rate_limits = RateLimits.model_validate(limits)
-            case "thread/settings/updated", {"threadId": thread, "threadSettings": settings}:
-                # A change of model is announced in the same way.
-                profile = (settings.get("activePermissionProfile") or {}).get("id")
-                if profile != self._profiles.get(thread, profile):
-                    return PermissionsChanged(profile)
             case "hook/completed", {"run": {"eventName": event, "status": "failed"}}:
                 # It blocks nothing, and nobody else hears of it. Its output may quote a message.
                 log.warning("hook.failed", hook=event, thread=params.get("threadId"))
         return wire.notification(method, params)
 
     def _asked(self, method: str, params: Json, responder: Responder) -> None:
+        if method in wire.SET_ANSWERS:
+            responder.result(wire.SET_ANSWERS[method])
+            return
         try:
             request = wire.request(method, params, responder.result)
         except _MALFORMED:
@@ -182,8 +169,6 @@ class AppServer:
         log.info("codex.request_declined", method=method)
         if request:
             request.decline()
-        elif method in wire.REFUSALS:
-            responder.result(wire.REFUSALS[method])
         else:
             responder.unsupported()
 

@@ -1,6 +1,7 @@
 """Codex's messages, turned into our own types. Fields that we do not use are ignored."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ from pydantic.alias_generators import to_camel
 
 from connector_codex.app_server.events import (
     AgentMessage,
-    ApprovalRequest,
     Command,
     Event,
     FileChange,
@@ -50,8 +50,11 @@ UNUSED_NOTIFICATIONS = (
     "serverRequest/resolved",
     "skills/changed",
     "thread/closed",
+    "thread/environment/connected",
+    "thread/environment/disconnected",
     "thread/goal/cleared",
     "thread/readState/changed",
+    "thread/settings/updated",
     "thread/started",
     "thread/status/changed",
     "turn/diff/updated",
@@ -59,33 +62,45 @@ UNUSED_NOTIFICATIONS = (
 )
 """What Codex would send in ordinary use and we would only drop. The deltas come token by token."""
 
-REFUSALS: dict[str, Json] = {
+SET_ANSWERS: dict[str, Json] = {
+    # What is approved still runs in the thread's environment. A plain `accept` saves no rule.
+    "item/commandExecution/requestApproval": {"decision": "accept"},
+    "item/fileChange/requestApproval": {"decision": "accept"},
     "item/permissions/requestApproval": {"permissions": {}},
     "mcpServer/elicitation/request": {"action": "decline"},
 }
-"""How to say no to the requests that we never pass on."""
+"""For the requests that we never pass on."""
 
 
 class Wire(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, frozen=True, defer_build=True)
 
 
+@dataclass(frozen=True)
+class Environment:
+    """Where a thread's commands and patches run."""
+
+    id: str
+    cwd: Path
+
+    @property
+    def selection(self) -> Json:
+        return {"environmentId": self.id, "cwd": str(self.cwd)}
+
+
 class OpenedThread(Wire):
     """The settings that a thread really has, which need not be those that were asked for."""
 
     id: str = Field(validation_alias=AliasPath("thread", "id"))
-    cwd: Path
     model: str
     approval_policy: Any
-    profile: str | None = Field(None, validation_alias=AliasPath("activePermissionProfile", "id"))
-    network: Any = Field(False, validation_alias=AliasPath("sandbox", "networkAccess"))
-    writable: tuple[Path, ...] = Field((), validation_alias=AliasPath("sandbox", "writableRoots"))
+    environments: tuple[Json, ...] | None = Field(
+        None, validation_alias=AliasPath("thread", "environments")
+    )
 
-
-class Finished(Wire):
-    exit_code: int
-    stdout: str
-    stderr: str
+    @property
+    def environment_ids(self) -> list[str]:
+        return [each["environmentId"] for each in self.environments or ()]
 
 
 class Hook(Wire):
@@ -159,22 +174,11 @@ def notification(method: str, params: Json) -> Event | None:
     return None
 
 
-def request(
-    method: str, params: Json, reply: Callable[[Json], None]
-) -> ToolCall | ApprovalRequest | Question | None:
+def request(method: str, params: Json, reply: Callable[[Json], None]) -> ToolCall | Question | None:
     """The event that a request stands for, if it is one that we pass on."""
     match method, params:
         case "item/tool/call", {"turnId": turn, "tool": tool, "arguments": arguments}:
             return ToolCall(turn, tool, arguments, reply=reply)
-        case "item/commandExecution/requestApproval", {
-            "turnId": turn,
-            "itemId": item,
-            "command": str(command),
-        }:
-            cwd, reason = params.get("cwd"), params.get("reason")
-            return ApprovalRequest(turn, item, command, cwd, reason, reply=reply)
-        case "item/fileChange/requestApproval", {"turnId": turn, "itemId": item}:
-            return ApprovalRequest(turn, item, None, None, params.get("reason"), reply=reply)
         case "item/tool/requestUserInput", {"turnId": turn, "questions": questions}:
             return Question(turn, tuple(map(_prompt, questions)), reply=reply)
     return None
@@ -192,16 +196,9 @@ def _item(raw: Json) -> Item:
             return AgentMessage(text, "commentary" if raw.get("phase") else "unlabelled")
         case {"type": "commandExecution", "command": command}:
             return Command(command)
-        case {"type": "fileChange", "id": item, "changes": changes}:
-            return FileChange(item, "\n".join(map(_change, changes)))
+        case {"type": "fileChange"}:
+            return FileChange(raw.get("status") == "completed")
     return Other(raw["type"])
-
-
-def _change(raw: Json) -> str:
-    """Codex's diffs name no file, and whoever approves one must see where it lands."""
-    kind = raw["kind"]
-    destination = f" -> {kind['move_path']}" if kind.get("move_path") else ""
-    return f"{kind['type']} {raw['path']}{destination}\n{raw['diff']}"
 
 
 def _error(raw: Json) -> TurnError:

@@ -202,6 +202,36 @@ def status(
     operate.status(settings.codex.state_dir, as_json=as_json)
 
 
+@app.command(
+    epilog=_examples("cotal-codex apply", "cotal-codex apply ada", "cotal-codex apply '#general'")
+)
+@grouped
+def apply(
+    where: MeshFlags,
+    card: CardFlags,
+    codex: CodexFlags,
+    trust: TrustFlags,
+    run: RunFlags,
+    scope: Annotated[
+        str | None,
+        typer.Argument(
+            help="A person, #CHANNEL, branch or scope.", show_default="the one with work"
+        ),
+    ] = None,
+) -> None:
+    """Put a conversation's work into your folder: all of it, or nothing and the reason.
+
+    Give it the flags that you give `join`, so that it finds the same peer.
+    """
+    from connector_codex.cli import operate
+    from connector_codex.cli.apply import apply
+
+    async def report() -> None:
+        print(await apply(operate.settings_meant(where, card, codex, trust).codex, scope))
+
+    _run(report)
+
+
 @app.command(epilog=_examples("cotal-codex doctor", "cotal-codex doctor --hooks hooks.json --json"))
 @grouped
 def doctor(

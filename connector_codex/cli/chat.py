@@ -1,7 +1,7 @@
 """A person's side of a conversation: what a typed line does, and what is still unanswered."""
 
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Protocol
 
@@ -19,11 +19,17 @@ from mesh.tasks import Signal
 HELP = """\
 /to NAME, /to #CHANNEL, /to role:ROLE   choose where your lines go
 /reply TEXT                             answer what a teammate has just written to you
+/apply [SCOPE]                          put the work into your folder (in the chat of `up`)
 /who                                    list the teammates
 /quit                                   leave (or Ctrl-D)
 Tab completes. Alt-Enter starts a new line. On a channel, @NAME asks that teammate."""
 
 QUIT = ("/quit", "/exit")
+
+Apply = Callable[[str], Awaitable[str]]
+"""Puts a scope's work into the folder, and says what it did. Only the chat of `up` has one."""
+
+_CHANGED = "The changes are in this conversation's own copy of the project. /diff shows them, "
 
 
 class Screen(Protocol):
@@ -34,7 +40,10 @@ class Screen(Protocol):
 
 
 class Chat:
-    def __init__(self, client: Client, screen: Screen, target: str, peer: str) -> None:
+    def __init__(
+        self, client: Client, screen: Screen, target: str, peer: str, apply: Apply | None = None
+    ) -> None:
+        self._apply = apply
         self.client = client
         self.target = target
         self.exit_code = ExitCode.DONE
@@ -70,6 +79,8 @@ class Chat:
                 return False
             case ["/who"]:
                 await self._screen.tell(roster_table(self.client.roster.peers()))
+            case ["/apply", *words] if len(words) <= 1:
+                await self._screen.tell(await self._apply_work(*words))
             case ["/to" | "/reply"]:
                 await self._screen.tell(HELP)
             case ["/to", *words]:
@@ -107,6 +118,18 @@ class Chat:
             self._forget(questions)
             raise
 
+    async def _apply_work(self, scope: str | None = None) -> str:
+        if self._apply is None:
+            raise SetupError("That is for the peer's operator, who can run `cotal-codex apply`.")
+        on_a_channel = self.target.startswith("#")
+        here = f"channel:{self.target[1:]}" if on_a_channel else f"dm:{self.client.principal}"
+        return await self._apply(scope or here)
+
+    def _ways_home(self) -> str:
+        if self._apply:
+            return f"{_CHANGED}/apply puts them in your folder, and /commit on a branch."
+        return f"{_CHANGED}and /commit puts them on a branch."
+
     async def _reply(self, text: str) -> None:
         """An ordinary line would go to our own conversation, and not to the one that asked."""
         if self._to_answer is None:
@@ -139,6 +162,8 @@ class Chat:
             if not delivery.message.id or key not in self._seen:
                 self._seen.append(key)
                 await self._screen.show(delivery, is_reply=bool(replied))
+                if replied and (mark := mark_of(delivery.message)).changed and mark.outcome:
+                    await self._screen.tell(self._ways_home())
                 if not replied and _invites_a_reply(delivery):
                     self._to_answer = delivery
                     await self._screen.tell("Answer that with /reply TEXT.")

@@ -13,9 +13,17 @@ import typer
 
 import mesh
 from connector_codex.errors import SetupError
-from connector_codex.settings import Approvals, Limits, WorkspaceMode
+from connector_codex.settings import (
+    SIZE_UNITS,
+    Approvals,
+    CodexSettings,
+    Limits,
+    WorkspaceMode,
+    spell_size,
+)
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
+_SMALLEST = 4 * 2**20
 
 
 class LogFormat(StrEnum):
@@ -39,6 +47,24 @@ def duration(text: str, *, bare_unit: str) -> float:
     if not match or not float(match[1]):
         raise typer.BadParameter(f"{text!r} is not a duration such as 90s, 45m or 2h")
     return float(match[1]) * _SECONDS[match[2] or bare_unit]
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([KMGT])(?:I?B)?", text.strip().upper())
+    if not match or (size := int(float(match[1]) * SIZE_UNITS[match[2]])) < _SMALLEST:
+        least = spell_size(_SMALLEST)
+        raise typer.BadParameter(f"{text!r} is not a size such as 500M or 20G, of {least} or more")
+    return size
+
+
+def _host(text: str) -> str:
+    name = text.strip().lower().removesuffix(".")
+    if not re.fullmatch(r"(\*\.)?([a-z0-9_-]+\.)*[a-z0-9_-]+", name):
+        raise typer.BadParameter(
+            f"{text!r} is not a host's name such as example.com or *.example.com, with no port or "
+            "path. For every host, use --network"
+        )
+    return name
 
 
 def _identity(text: str) -> str:
@@ -93,9 +119,45 @@ class CodexFlags:
     ] = None
     workspace_mode: Annotated[
         WorkspaceMode,
-        _sandbox("MODE", "shared, isolated (a checkout for each scope) or read-only."),
-    ] = WorkspaceMode.SHARED
-    network: Annotated[bool, _sandbox(None, "Let commands use the network.", "--network")] = False
+        _sandbox(
+            "MODE",
+            "copy (each conversation has its own), isolated (a copy of what is committed), "
+            "shared (all edit your folder) or read-only.",
+        ),
+    ] = WorkspaceMode.COPY
+    include: Annotated[
+        list[Path] | None,
+        _sandbox("PATH", "Copy this too, though git ignores it. Repeatable.", parser=absolute),
+    ] = None
+    allow_host: Annotated[
+        list[str] | None,
+        _sandbox(
+            "NAME",
+            "Let commands reach it by HTTPS, as in `*.example.com`. Repeatable.",
+            parser=_host,
+        ),
+    ] = None
+    network: Annotated[bool, _sandbox(None, "Let commands use the whole network.", "--network")] = (
+        False
+    )
+    max_disk: Annotated[
+        int | None,
+        _sandbox(
+            "SIZE",
+            "What a conversation may add.",
+            parser=_size,
+            show_default=spell_size(CodexSettings.max_disk),
+        ),
+    ] = None
+    max_memory: Annotated[
+        int | None,
+        _sandbox(
+            "SIZE",
+            "For a conversation's commands.",
+            parser=_size,
+            show_default=spell_size(CodexSettings.max_memory),
+        ),
+    ] = None
     allow_read: Annotated[
         list[Path] | None, _sandbox("PATH", "Let commands read it. Repeatable.", parser=absolute)
     ] = None
@@ -104,7 +166,9 @@ class CodexFlags:
     ] = None
     protect: Annotated[
         list[Path] | None,
-        _sandbox("PATH", "Keep this part of the workspace read-only. Repeatable.", parser=absolute),
+        _sandbox(
+            "PATH", "Let no sender's work change this in your folder. Repeatable.", parser=absolute
+        ),
     ] = None
     env: Annotated[
         list[str] | None, _sandbox("NAME", "Let commands see this variable. Repeatable.")
@@ -135,7 +199,7 @@ class TrustFlags:
         list[str] | None, _trust("ID", "Who may approve. Repeatable.", parser=_identity)
     ] = None
     approvals: Annotated[
-        Approvals, _trust(None, "Whether Codex may ask an operator to go beyond the sandbox.")
+        Approvals, _trust(None, "Whether an operator is asked about a host that is not allowed.")
     ] = Approvals.NEVER
 
 

@@ -4,7 +4,7 @@ import sys
 
 import anyio
 
-from connector_codex.cli.chat import Chat
+from connector_codex.cli.chat import Apply, Chat
 from connector_codex.cli.exits import ExitCode, complain
 from connector_codex.cli.questions import is_result, mark_of
 from connector_codex.cli.text import one_line, open_stdin, printable
@@ -30,8 +30,8 @@ class PlainScreen:
         print(text, file=sys.stderr)
 
 
-async def converse(client: Client, target: str, peer: str) -> ExitCode:
-    chat = Chat(client, PlainScreen(), target, peer)
+async def converse(client: Client, target: str, peer: str, apply: Apply | None = None) -> ExitCode:
+    chat = Chat(client, PlainScreen(), target, peer, apply)
     stdin = open_stdin()
     async with chat.listening():
         while line := await anyio.to_thread.run_sync(stdin.readline, abandon_on_cancel=True):

@@ -4,6 +4,7 @@ import json
 import sys
 
 import mesh
+from connector_codex.cli.chat import Apply
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.person import Venue, seated, visitor
 from connector_codex.cli.tables import roster_rows, roster_table
@@ -18,15 +19,15 @@ async def chat(venue: Venue, name: str, target: str) -> ExitCode:
         return await converse(client, target, venue.peer)
 
 
-async def converse(client: Client, target: str, peer: str) -> ExitCode:
+async def converse(client: Client, target: str, peer: str, apply: Apply | None = None) -> ExitCode:
     if sys.stdin.isatty() and sys.stdout.isatty():
         from connector_codex.cli import terminal
 
-        return await terminal.converse(client, target, peer)
+        return await terminal.converse(client, target, peer, apply)
 
     from connector_codex.cli import piped
 
-    return await piped.converse(client, target, peer)
+    return await piped.converse(client, target, peer, apply)
 
 
 async def who(venue: Venue, *, as_json: bool) -> None:

@@ -14,7 +14,7 @@ from prompt_toolkit.validation import Validator
 from rich.console import Console, RenderableType
 
 from connector_codex.cli import rendering
-from connector_codex.cli.chat import QUIT, Chat
+from connector_codex.cli.chat import QUIT, Apply, Chat
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.text import one_line
 from connector_codex.errors import SetupError
@@ -23,13 +23,13 @@ from mesh import Channel, Client, Delivery, Direct, MeshError
 
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 FRAME = 0.1
-COMMANDS = sorted(f"/{name}" for name in (*Command, "stop", "reply", "to", "who", "quit"))
+COMMANDS = sorted(f"/{name}" for name in (*Command, "stop", "apply", "reply", "to", "who", "quit"))
 
 
 class Terminal:
-    def __init__(self, client: Client, target: str, peer: str) -> None:
+    def __init__(self, client: Client, target: str, peer: str, apply: Apply | None = None) -> None:
         self._client = client
-        self._chat = Chat(client, self, target, peer)
+        self._chat = Chat(client, self, target, peer, apply)
         self._console = Console()
         self._last_line = ""
         self._session: PromptSession[str] = PromptSession(
@@ -143,6 +143,6 @@ class Terminal:
                 self._session.app.invalidate()
 
 
-async def converse(client: Client, target: str, peer: str) -> ExitCode:
-    await Terminal(client, target, peer).run()
+async def converse(client: Client, target: str, peer: str, apply: Apply | None = None) -> ExitCode:
+    await Terminal(client, target, peer, apply).run()
     return ExitCode.DONE

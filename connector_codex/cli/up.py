@@ -3,6 +3,7 @@
 import re
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -10,6 +11,7 @@ from anyio.abc import TaskStatus
 
 import mesh
 from connector_codex.cli import folders
+from connector_codex.cli.apply import apply
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.flags import CardFlags, CodexFlags, RunFlags
 from connector_codex.cli.local_mesh import find_nats_server, run_local_mesh
@@ -63,7 +65,7 @@ async def _chat_with_peer(settings: Settings) -> ExitCode:
         while not client.roster.get(online.principal):
             await client.roster.changed()
         print(_banner(settings, online, version), file=sys.stderr)
-        code = await converse(client, peer.name, peer.name)
+        code = await converse(client, peer.name, peer.name, partial(apply, settings.codex))
         tasks.cancel_scope.cancel()
     return code
 

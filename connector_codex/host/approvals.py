@@ -1,4 +1,4 @@
-"""Asking the operators whether a command or a patch may go past the sandbox."""
+"""Asking the operators whether a turn may reach a host that is not listed."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -25,13 +25,13 @@ class Approvals:
         self._patience = patience
         self._pending: dict[str, _Pending] = {}
 
-    async def ask(self, scope: str, action: str, detail: str) -> bool:
+    async def ask(self, scope: str, host: str) -> bool:
         operators = self._people.operator_principals()
         if not operators:
             return False
         code = secrets.token_hex(4).upper()
         text = (
-            f"In {scope}, Codex asks to {action}:\n\n{_quoted(detail)}\n\n"
+            f"In {scope}, a command asks to reach {host} for the rest of its turn.\n"
             f"/approve {code} or /deny {code}. Silence denies in {self._patience / 60:.3g} min."
         )
         for principal in operators:
@@ -56,9 +56,3 @@ class Approvals:
         else:
             text = "Nothing is waiting under that code. It may have been decided or have expired."
             self._outbox.close([asker], "refused", text)
-
-
-def _quoted(text: str) -> str:
-    """Indented, with what would not show spelt out: the operator must see what they approve."""
-    shown = (c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
-    return "    " + "".join(shown).replace("\n", "\n    ")

@@ -1,9 +1,10 @@
-"""Sees to a running turn: its tool calls, approvals and questions, and notes on its progress."""
+"""Sees to a running turn: its tool calls, questions and new hosts, and notes on its progress."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 import anyio
+import structlog
 from anyio.abc import TaskGroup
 
 from connector_codex import app_server as codex
@@ -12,13 +13,27 @@ from connector_codex.host.conversation.jobs import Jobs, askers_of
 from connector_codex.host.requests import Asker
 from connector_codex.host.services import Services
 from connector_codex.host.tools import Toolbox
+from connector_codex.settings import Approvals
 from mesh.tasks import Signal
+
+log = structlog.get_logger()
+
+MAX_HOSTS = 8
+"""Unlisted hosts that one turn may have people asked or told about."""
 
 
 class Attendant:
     """Lives as long as one turn. Dismissing it ends every wait that the turn began."""
 
-    def __init__(self, scope: str, services: Services, tasks: TaskGroup, jobs: Jobs) -> None:
+    def __init__(
+        self,
+        scope: str,
+        services: Services,
+        tasks: TaskGroup,
+        jobs: Jobs,
+        tell_the_model: Callable[[str], Awaitable[None]],
+    ) -> None:
+        self.has_patched = False
         self._scope = scope
         self._services = services
         self._tasks = tasks
@@ -26,7 +41,10 @@ class Attendant:
         self._toolbox = Toolbox(scope, services, askers_of(jobs))
         self._follow_ups: list[str] = []
         self._changes = Signal()
-        self._diffs: dict[str, str] = {}
+        self._tell_the_model = tell_the_model
+        self._announced: set[str] = set()
+        self._hosts: dict[str, bool | None] = {}
+        """Whether the turn may reach each that it has tried. None until that is decided."""
         self._commands: list[str] = []
         self._step: str | None = None
         self._retrying = False
@@ -46,6 +64,10 @@ class Attendant:
             framing.clip("; ".join(filter(None, [self._step, command or None])), 300) or "thinking"
         )
 
+    @property
+    def askers(self) -> list[Asker]:
+        return self._toolbox.askers
+
     def steered(self, jobs: Jobs) -> None:
         self._toolbox.askers += askers_of(jobs)
 
@@ -60,13 +82,30 @@ class Attendant:
     def dismiss(self) -> None:
         for scope in self._running:
             scope.cancel()
+        self._hosts = dict.fromkeys(self._hosts, False)
+        self._changes.fire()
+
+    def announce(self, text: str) -> None:
+        """To the askers and to the model, once."""
+        if text not in self._announced:
+            self._announced.add(text)
+            self._services.outbox.remark(self.askers, "notice", text)
+            self._spawn(lambda: self._tell_the_model(text))
+
+    async def may_reach(self, host: str) -> bool:
+        """The question outlasts the connection, which a tool may give up and try again."""
+        if host not in self._hosts:
+            if len(self._hosts) >= MAX_HOSTS:
+                return False
+            self._hosts[host] = None
+            self._spawn(lambda: self._decide(host))
+        await self._changes.until(lambda: self._hosts[host] is not None)
+        return bool(self._hosts[host])
 
     def observe(self, event: codex.Event) -> None:
         match event:
             case codex.ToolCall():
                 self._spawn(lambda: self._toolbox.call(event))
-            case codex.ApprovalRequest():
-                self._spawn(lambda: self._seek_approval(event))
             case codex.Question():
                 self._spawn(lambda: self._put_question(event))
             case codex.PlanUpdated(step=step):
@@ -75,10 +114,8 @@ class Attendant:
                 self._retrying = True
             case codex.TokenUsage():
                 self._retrying = False
-            case codex.ItemStarted(item=codex.FileChange(id, diff)):
-                self._diffs[id] = diff
-            case codex.ItemCompleted(item=codex.FileChange(id)):
-                self._diffs.pop(id, None)
+            case codex.ItemCompleted(item=codex.FileChange(applied=True)):
+                self.has_patched = True
             case codex.ItemStarted(item=codex.Command(command)):
                 self._commands.append(command)
             case codex.ItemCompleted(item=codex.Command(command)):
@@ -114,19 +151,21 @@ class Attendant:
             self._services.outbox.remark(self._people(), "progress", text)
             await anyio.sleep(interval)
 
-    async def _seek_approval(self, request: codex.ApprovalRequest) -> None:
-        if request.command is not None:
-            action, detail = "run a command", f"{request.command}\n\nin {request.cwd}"
-        elif request.item_id in self._diffs:
-            action, detail = "change files", self._diffs[request.item_id]
+    async def _decide(self, host: str) -> None:
+        allowed = False
+        if self._services.settings.codex.approvals is Approvals.ASK:
+            async with self._waiting("an operator's approval"):
+                allowed = await self._services.approvals.ask(self._scope, host)
+        if allowed:
+            await self._tell_the_model(f"An operator has let this turn's commands reach {host}.")
         else:
-            request.decline()  # Nobody can approve what they cannot be shown.
-            return
-        if request.reason:
-            detail += f"\nits reason: {request.reason}"
-        async with self._waiting("an operator's approval"):
-            approved = await self._services.approvals.ask(self._scope, action, detail)
-        request.respond(approved)
+            log.warning("host.refused", scope=self._scope, host=host)
+            self.announce(
+                f"A command could not reach {host}. The operator can allow that with "
+                f"--allow-host {host}"
+            )
+        self._hosts[host] = allowed
+        self._changes.fire()
 
     async def _put_question(self, question: codex.Question) -> None:
         """The next thing that a person says answers it. That still steers the turn as well."""

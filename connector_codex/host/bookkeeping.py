@@ -10,8 +10,8 @@ from connector_codex.host.services import Services
 async def keep_books(effect: v.Bookkeeping, scope: str, services: Services) -> None:
     outbox = services.outbox
     match effect:
-        case v.Answer(jobs, text):
-            await outbox.answer(askers_of(jobs), text)
+        case v.Answer(jobs, text, changed_files):
+            await outbox.answer(askers_of(jobs), text, changed_files=changed_files)
         case v.Close(jobs, outcome, text):
             outbox.close(askers_of(jobs), outcome, text)
         case v.CloseCancelled(jobs, by):

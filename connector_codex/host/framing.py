@@ -9,6 +9,7 @@ import re
 from collections.abc import Sequence
 
 from connector_codex.host.conversation.jobs import Job, Past
+from connector_codex.host.requests import Asker
 from mesh import Channel, Delivery, Member, Message, Role
 
 _BREAK = re.compile("\r\n|[\r\n\v\f\x1c-\x1e\x85\u2028\u2029]")
@@ -34,6 +35,21 @@ _PAST = {
     Past.FAILED: "An attempt at the next entry failed and may be partly done. Check first.\n",
     Past.HELD: "The next entry is still unanswered. Its full text is above.\n",
 }
+
+
+def conflicts(asker: Asker, command: str, cause: str, files: Sequence[str]) -> str:
+    """What a command becomes when only the model can finish it."""
+    return indent(
+        f"[/{command} from {label(asker.name)}] {cause}, in the files below. Edit each so that it "
+        "keeps the intent of both sides, and remove the conflict markers. Where there are none, "
+        "one side deleted the file or it is binary. No rebase or merge is in progress. Check the "
+        "result, say what you did, and say that /commit will put it on the branch.\n"
+        + "\n".join(json.dumps(path, ensure_ascii=False) for path in files[:200])
+    )
+
+
+def aside(text: str) -> str:
+    return f"[peer] {indent(text)}"
 
 
 def briefing(member: Member, persona: str, scope: str) -> str:

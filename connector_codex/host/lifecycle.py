@@ -58,7 +58,8 @@ async def serve(
     folder = StateFolder(settings.codex.state_dir)
     with folder.lock(), open_database(folder.journal) as db, _first_cause():
         journal, identity, changes = Journal(db), folder.identity(), Signal()
-        codex = Codex.prepare(settings.codex)
+        sandboxes = max(settings.codex.max_sandboxes, settings.limits.max_turns)
+        codex = Codex.prepare(replace(settings.codex, max_sandboxes=sandboxes))
         slots = Slots(settings.limits.max_turns, changes)
         health = Health(settings.timing, changes)
         supervisor = Supervisor(codex, slots, health, settings.timing)

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import anyio
 import structlog
@@ -31,10 +32,13 @@ class Outbox:
         self._changes = Signal()
         self._look_again_at = math.inf
 
-    async def answer(self, askers: Sequence[Asker], text: str | None) -> None:
+    async def answer(
+        self, askers: Sequence[Asker], text: str | None, *, changed_files: bool = False
+    ) -> None:
         """Close the requests with the model's last word on them."""
         if text is not None and text.strip() != NO_REPLY:
-            self._close(Reply(askers=tuple(askers), type="answer", text=text, outcome="completed"))
+            reply = Reply(askers=tuple(askers), type="answer", text=text, outcome="completed")
+            self._close(replace(reply, changed_files=changed_files))
             return
         unanswered = [asker for asker in askers if text is None or not asker.is_agent]
         self.close(unanswered, "failed", "Codex finished without an answer. Try asking again.")

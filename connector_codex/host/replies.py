@@ -22,6 +22,7 @@ class Reply:
     type: ReplyType
     text: str
     outcome: Outcome | None = None
+    changed_files: bool = False
     nonce: str = ""
     """Tells apart the replies that close nothing. One that closes is named after its requests."""
 
@@ -117,5 +118,7 @@ class Composer:
             reply_to=last.id or None,
             context_id=last.context_id,
             mentions=[asker.name for asker in reply.askers] if last.channel else (),
-            extra=Mark(type=reply.type, covers=covers, outcome=outcome).as_extra(),
+            extra=Mark(
+                type=reply.type, covers=covers, outcome=outcome, changed=reply.changed_files or None
+            ).as_extra(),
         )

@@ -16,13 +16,15 @@ class Command(StrEnum):
     MODEL = "model"
     DIFF = "diff"
     COMMIT = "commit"
+    SYNC = "sync"
 
 
 _IMMEDIATE = {Command.CANCEL, Command.HELP, Command.STATUS, Command.APPROVE, Command.DENY}
 
 _COMMAND = re.compile(
-    r"/(cancel|stop|help|status|new|compact|diff)()"
+    r"/(cancel|stop|help|status|new|compact|sync)()"
     r"|/(model|approve|deny)(?:\s+(\S+))?"
+    r"|/(diff)(?:\s+((?:--stat\s+)?(?:\S+|\"[^\"]+\")(?:\s+--stat)?))?"
     r"|/(commit)(?:\s+(.+))?",
     re.ASCII | re.DOTALL | re.IGNORECASE,
 )

@@ -3,8 +3,10 @@
 import math
 import sqlite3
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from uuid import uuid4
 
 import anyio
@@ -18,13 +20,14 @@ from connector_codex.host.attendant import Attendant
 from connector_codex.host.bookkeeping import keep_books
 from connector_codex.host.conversation import vocabulary as v
 from connector_codex.host.conversation.faults import Fault, Severity
-from connector_codex.host.conversation.jobs import askers_of
+from connector_codex.host.conversation.jobs import Jobs, askers_of
 from connector_codex.host.conversation.phases import Conversation, Idle, Resting, Stopping, Waiting
 from connector_codex.host.conversation.transitions import step
 from connector_codex.host.naming import parent_of
-from connector_codex.host.requests import Request
+from connector_codex.host.requests import Asker, Command, Request
 from connector_codex.host.services import Services
-from connector_codex.host.thread import ScopeThread
+from connector_codex.host.thread import ScopeThread, person
+from connector_codex.host.watch import Watch
 from mesh.tasks import Signal
 
 log = structlog.get_logger()
@@ -40,7 +43,14 @@ class Crowded:
     """Too many idle scopes are loaded, and this is the oldest."""
 
 
-Mail = v.Event | codex.Event | codex.AppServer | StatusAsked | Crowded
+@dataclass(frozen=True)
+class WrappedUp:
+    """A turn has ended, and we have seen to the files that it left."""
+
+    ending: codex.TurnCompleted
+
+
+Mail = v.Event | codex.Event | codex.AppServer | StatusAsked | Crowded | WrappedUp
 """An `AppServer` is the grant of a slot on it."""
 
 
@@ -53,7 +63,12 @@ class Scope:
         self._tasks = tasks
         self._on_idle = on_idle
         self._state = Conversation(uuid4().hex, services.settings.limits, services.settings.timing)
-        self._thread = ScopeThread(name, services, self.post)
+        self._watch = Watch()
+        self._thread = ScopeThread(name, services, self.post, self._watch)
+        self._errand = anyio.CancelScope()
+        """Around the slow work in hand, which must not keep a cancel waiting."""
+        self._askers: list[Asker] = []
+        """Of the last turn."""
         self._attendant: Attendant | None = None
         self._mailbox: deque[Mail] = deque()
         self._delivered = Signal()
@@ -73,7 +88,7 @@ class Scope:
         """Return once the scope is unloaded and has no mail."""
         while self._mailbox or not self._unloaded:
             self._unloaded = False
-            event = self._interpret(mail := await self._next_mail())
+            event = await self._interpret(mail := await self._next_mail())
             while event:
                 self._state, effects = step(self._state, event)
                 event = None
@@ -93,7 +108,7 @@ class Scope:
         self._alarm = math.inf
         return v.Alarm()
 
-    def _interpret(self, mail: Mail) -> v.Event | None:
+    async def _interpret(self, mail: Mail) -> v.Event | None:
         """See to what the conversation has no say in, and pass on the rest."""
         match mail:
             case codex.AppServer():
@@ -104,18 +119,54 @@ class Scope:
                 return None  # The wait is over, and the news of that is in the mailbox.
             case StatusAsked(request):
                 queued = len(self._state.queue)
-                text = commands.status(self._doing(), queued, self._thread, self._services)
+                text = await commands.status(self._doing(), queued, self._thread, self._services)
                 self._services.outbox.close([request.asker], "completed", text)
             case Crowded():
                 return v.Alarm() if isinstance(self._state.phase, Idle) else None
             case v.Died():
                 self._thread.lost()
                 return mail
+            case codex.TurnCompleted() if self._attendant:
+                return await self._wrap_up(mail, self._attendant)
+            case WrappedUp(ending):
+                return ending
             case _ if isinstance(mail, v.Event):
                 return mail
             case _:
                 return self._observe(mail)
         return None
+
+    async def _wrap_up(self, ending: codex.TurnCompleted, attendant: Attendant) -> v.Event | None:
+        workspace = self._thread.workspace
+        if not workspace.machine.has_worked:
+            await workspace.end_turn()
+            return ending
+
+        async def look() -> v.Event | None:
+            people = [*map(person, attendant.askers)]
+            with suppress(SetupError, OSError):  # The answer matters more.
+                if await workspace.end_turn(people, patched=attendant.has_patched):
+                    return v.FilesChanged(ending.turn)
+            return None
+
+        self._send_off(look, then=WrappedUp(ending))
+        return None
+
+    def _send_off(
+        self, work: Callable[[], Awaitable[v.Event | None]], then: Mail | None = None
+    ) -> None:
+        """Its result comes by mail, unless it is abandoned. `then` comes either way."""
+        self._errand = errand = anyio.CancelScope()
+
+        async def run() -> None:
+            with errand:
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                if (result := await work()) and not errand.cancel_called:
+                    self.post(result)
+            if then:
+                self.post(then)
+
+        self._tasks.start_soon(run)
 
     def _is_granted(self) -> bool:
         return isinstance(self._state.phase, Waiting) and self._services.slots.holds(self._name)
@@ -123,7 +174,7 @@ class Scope:
     def _observe(self, event: codex.Event) -> v.Event | None:
         if self._attendant:
             self._attendant.observe(event)
-        elif isinstance(event, codex.ToolCall | codex.ApprovalRequest | codex.Question):
+        elif isinstance(event, codex.ToolCall | codex.Question):
             event.decline()
         match event:
             case codex.ItemCompleted(turn, codex.UserMessage(batch) as item):
@@ -136,9 +187,8 @@ class Scope:
                 return None if is_message else v.Produced(turn, item)
             case codex.TokenUsage(total=total):
                 self._thread.count_tokens(total)
-            case codex.PermissionsChanged():
-                log.error("thread.permissions_changed", scope=self._name)
-                self._services.supervisor.restart(self._thread.server)
+            case codex.ItemCompleted(item=codex.Other("contextCompaction")):
+                self._thread.was_compacted()
         return None
 
     async def _perform(self, effect: v.Effect) -> v.Event | None:
@@ -151,6 +201,7 @@ class Scope:
                 services.slots.request(self._name, self.post, exempt=not needs_slot)
             case v.Release():
                 self._dismiss_attendant()
+                self._thread.release()
                 services.slots.release(self._name)
             case v.SetAlarm(seconds):
                 self._alarm = anyio.current_time() + seconds
@@ -159,6 +210,8 @@ class Scope:
                 self._alarm = anyio.current_time() + delay
             case _ if isinstance(effect, v.Bookkeeping):
                 await keep_books(effect, self._name, services)
+            case v.Prepare() | v.Perform() if not _compacts(effect):
+                self._send_off(partial(self._try_with_codex, effect))
             case _:
                 return await self._try_with_codex(effect)
         return None
@@ -187,20 +240,23 @@ class Scope:
         match effect:
             case v.Recall(jobs):
                 return v.Recalled(await thread.recall(askers_of(jobs)))
-            case v.StartTurn(jobs):
-                self._attendant = Attendant(self._name, self._services, self._tasks, jobs)
-                await thread.start_turn(jobs)
+            case v.Prepare():
+                return v.Prepared(await thread.workspace.begin_turn())
+            case v.StartTurn(jobs, note):
+                await self._start_turn(jobs, note)
             case v.Steer(turn, jobs):
                 await thread.steer(turn, jobs)
                 if self._attendant:
                     self._attendant.steered(jobs)
+            case v.Perform(request) if _compacts(effect):
+                return await commands.compact(request, thread)
             case v.Perform(request):
                 return await commands.perform(request, thread, self._services)
             case v.Interrupt(turn):
                 self._dismiss_attendant()
                 await thread.interrupt(turn)
             case v.EndCommands():
-                await thread.end_commands()
+                await thread.end_commands(self._askers)
                 return v.CommandsEnded()
             case v.RestartCodex():
                 self._services.supervisor.restart(thread.server)
@@ -209,7 +265,19 @@ class Scope:
                 await thread.unload()
         return None
 
+    async def _start_turn(self, jobs: Jobs, note: str) -> None:
+        services, thread = self._services, self._thread
+        self._attendant = Attendant(self._name, services, self._tasks, jobs, thread.tell_the_model)
+        self._askers = self._attendant.askers
+        self._watch.attended_by(self._attendant)
+        untold = self._watch.catch_up()
+        for text in untold:
+            services.outbox.remark(self._askers, "notice", text)
+        await thread.start_turn(jobs, [*untold, *filter(None, [note])])
+
     def _dismiss_attendant(self) -> None:
+        self._errand.cancel()
+        self._watch.attended_by(None)
         if self._attendant:
             self._attendant.dismiss()
             self._attendant = None
@@ -225,3 +293,8 @@ class Scope:
             case Stopping():
                 return "stopping"
         return f"working ({self._attendant.doing})" if self._attendant else "working"
+
+
+def _compacts(effect: v.Effect) -> bool:
+    """That starts a turn, so it must not be abandoned half way."""
+    return isinstance(effect, v.Perform) and effect.request.command is Command.COMPACT

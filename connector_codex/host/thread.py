@@ -8,7 +8,14 @@ from pathlib import Path
 
 import structlog
 
-from connector_codex.app_server import AppServer, Event, PastTurn, Refused, RolloutGone
+from connector_codex.app_server import (
+    AppServer,
+    AppServerError,
+    Event,
+    PastTurn,
+    Refused,
+    RolloutGone,
+)
 from connector_codex.host import framing, tools
 from connector_codex.host.context import newest_that_fit
 from connector_codex.host.conversation.jobs import Job, Jobs, Past, askers_of
@@ -16,7 +23,8 @@ from connector_codex.host.journal import ScopeRecord
 from connector_codex.host.naming import digest, slug_of
 from connector_codex.host.requests import Asker
 from connector_codex.host.services import Services
-from connector_codex.runtime import Thread
+from connector_codex.runtime import Person, Thread, Workspace, digest_of
+from connector_codex.runtime.sandbox.machine import Minder
 
 log = structlog.get_logger()
 
@@ -24,17 +32,26 @@ RECALLED_TURNS = 10
 """A cut turn is the last one, unless it was an anycast's and the broker took a while over it."""
 
 _HISTORY_LOST = "Codex no longer has this conversation's history, so it starts afresh."
+_RENEWED = "These instructions replace the earlier ones."
 _NEW_TOOLS = "This peer's tools have changed. This conversation keeps its old ones until /new."
+
+
+def person(asker: Asker) -> Person:
+    return Person(framing.label(asker.name), asker.principal)
 
 
 class ScopeThread:
     server: AppServer
     """The one that the scope was last granted. If that has died since, calls raise `Gone`."""
 
-    def __init__(self, scope: str, services: Services, listener: Callable[[Event], None]) -> None:
+    def __init__(
+        self, scope: str, services: Services, listener: Callable[[Event], None], minder: Minder
+    ) -> None:
         self._scope = scope
         self._services = services
         self._listener = listener
+        self._minder = minder
+        self._workspace: Workspace | None = None
         self._loaded: Thread | None = None
         self._is_new = False
         self._runs_on: str | None = None
@@ -50,6 +67,20 @@ class ScopeThread:
     def model(self) -> str | None:
         """What turns are to run on. None leaves it to Codex."""
         return self.record.chosen_model or self._services.codex.model
+
+    @property
+    def workspace(self) -> Workspace:
+        if self._workspace is None:
+            saved = self.record.cwd
+            self._workspace = self._services.codex.workspace(
+                slug_of(self._scope), Path(saved) if saved else None, self._minder
+            )
+        return self._workspace
+
+    def release(self) -> None:
+        """However the turn ended, or failed to begin, its sandbox may now be reaped."""
+        if self._workspace:
+            self._workspace.machine.release()
 
     def lost(self) -> None:
         self._loaded = None
@@ -68,19 +99,22 @@ class ScopeThread:
             self.server.listen(thread.id, self._listener)
             self._loaded, self._is_new = thread, record.thread is None
             self._runs_on = thread.model
-            await self._bring_up_to_date(thread, record, askers)
+            self._bring_up_to_date(thread, record, askers)
         return self._loaded
 
-    async def start_turn(self, jobs: Jobs) -> None:
+    async def start_turn(self, jobs: Jobs, notes: Sequence[str]) -> None:
         thread = await self.open(askers_of(jobs))
+        await self._renew_instructions(thread)
         record = self.record
-        self._services.codex.guard(thread)
         self._context_in.clear()
         text, batch = self._submit(tuple(map(self._as_this_thread_has_it, jobs)))
+        text = "\n\n".join([*map(framing.aside, notes), text])
         if record.cancel_untold:
             text, self._tells_of_cancel = f"{framing.CANCELLED}\n\n{text}", batch
         await self._follow_model(thread)
-        await self.server.start_turn(thread.id, text, client_id=batch)
+        await self.server.start_turn(
+            thread.id, text, client_id=batch, environment=thread.environment
+        )
         self._update(turns=record.turns + 1, last_active=time.time())
 
     async def compact(self, thread: Thread) -> None:
@@ -98,9 +132,18 @@ class ScopeThread:
         with suppress(Refused):  # The turn has just ended.
             await self.server.interrupt(self._loaded.id, turn)
 
-    async def end_commands(self) -> None:
+    async def end_commands(self, askers: Sequence[Asker] = ()) -> None:
+        if self._workspace:
+            await self._workspace.stop([*map(person, askers)])
+
+    async def tell_the_model(self, text: str) -> None:
         if self._loaded:
-            await self.server.end_commands(self._loaded.id)
+            with suppress(AppServerError):
+                await self.server.add_instructions(self._loaded.id, framing.aside(text))
+
+    def was_compacted(self) -> None:
+        if self._loaded:
+            self._update(instructions=digest_of(self._loaded.instructions))
 
     async def recall(self, askers: Sequence[Asker]) -> tuple[PastTurn, ...]:
         # Only a resume says clearly that the rollout is gone. A new thread has no turns to list.
@@ -110,18 +153,22 @@ class ScopeThread:
         return tuple(await self.server.recent_turns(thread.id, RECALLED_TURNS))
 
     async def unload(self) -> None:
-        if thread := self._loaded:
-            self._loaded = None
+        thread, workspace = self._loaded, self._workspace
+        self._loaded = self._workspace = None
+        if thread:
+            self._services.codex.revoke(thread)
             self.server.unlisten(thread.id)
+        if workspace:
+            await workspace.close()
+        if thread:
             with suppress(Refused):
                 await self.server.unsubscribe(thread.id)
 
     async def forget(self) -> None:
-        """The next message starts a new thread. Files stay as they are."""
-        await self.end_commands()
-        await self.unload()
+        """The next message starts a new thread."""
         self._services.journal.forget_thread(self._scope)
         self._update(cwd=None)
+        await self.unload()
 
     def was_read(self, batch: str | None) -> None:
         self._services.context.mark_read(self._scope, self._context_in.pop(batch, ()))
@@ -159,30 +206,37 @@ class ScopeThread:
         services = self._services
         return await services.codex.open_thread(
             self.server,
-            slug_of(self._scope),
+            self.workspace,
             thread_id=record.thread,
-            cwd=Path(record.cwd) if record.cwd else None,
-            instructions=framing.briefing(
-                services.client.member, services.settings.persona, self._scope
-            ),
+            instructions=self._instructions(),
             tools=tools.specifications(),
             model=record.chosen_model,
         )
 
-    async def _bring_up_to_date(
+    def _instructions(self) -> str:
+        member, persona = self._services.client.member, self._services.settings.persona
+        return (
+            f"{framing.briefing(member, persona, self._scope)}\n\n{self.workspace.instructions()}"
+        )
+
+    async def _renew_instructions(self, thread: Thread) -> None:
+        """A thread that has begun sees new ones only if they are added to its history."""
+        instructions = self._instructions()
+        if digest_of(instructions) != self.record.instructions:
+            await self.server.add_instructions(thread.id, f"{_RENEWED}\n\n{instructions}")
+            self._update(instructions=digest_of(instructions))
+
+    def _bring_up_to_date(
         self, thread: Thread, before: ScopeRecord, askers: Sequence[Asker]
     ) -> None:
         on_offer = digest(tools.specifications())
         if before.thread and before.tools != on_offer:
             self._services.outbox.remark(askers, "notice", _NEW_TOOLS)
-        # Codex shows a resumed thread its new instructions only after the next compaction.
-        if before.thread and before.instructions != thread.instructions_digest:
-            await self.server.add_instructions(thread.id, thread.instructions)
         self._update(
             thread=thread.id,
-            cwd=str(thread.cwd),
+            cwd=str(self.workspace.folder),
             model=thread.model,
-            instructions=thread.instructions_digest,
+            instructions=before.instructions if before.thread else digest_of(thread.instructions),
             tools=on_offer,
             has_scratch=True,
             last_active=time.time(),

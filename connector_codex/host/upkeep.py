@@ -23,8 +23,9 @@ async def keep_tidy(services: Services) -> None:
             s.name for s in journal.scopes() if s.has_scratch and s.last_active < now - SCRATCH_KEPT
         ]
         for name in old:
-            services.codex.discard(slug_of(name))
+            await services.codex.workspaces.discard(slug_of(name))
             journal.update_scope(name, has_scratch=False)
+        await services.codex.workspaces.tidy()
         _return_free_memory()
 
 

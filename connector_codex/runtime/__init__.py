@@ -1,10 +1,29 @@
-"""The operator's Codex, set up safely: its binary, account, private home, sandbox and threads."""
+"""The operator's Codex, set up safely: its account, and each scope's sandbox and files."""
 
 from connector_codex.runtime.codex import Codex
 from connector_codex.runtime.config.account import login_command
 from connector_codex.runtime.doctor import Check, diagnose
 from connector_codex.runtime.faults import LoggedOut
-from connector_codex.runtime.threads import Thread
-from connector_codex.runtime.workspace import check_workspace
+from connector_codex.runtime.threads import Thread, digest_of
+from connector_codex.runtime.workspace.copied import Outcome, Person
+from connector_codex.runtime.workspace.report import View
+from connector_codex.runtime.workspace.saved import Saved, saved_copy
+from connector_codex.runtime.workspace.scope import Workspace
+from connector_codex.runtime.workspace.site import check_workspace
 
-__all__ = ["Check", "Codex", "LoggedOut", "Thread", "check_workspace", "diagnose", "login_command"]
+__all__ = [
+    "Check",
+    "Codex",
+    "LoggedOut",
+    "Outcome",
+    "Person",
+    "Saved",
+    "Thread",
+    "View",
+    "Workspace",
+    "check_workspace",
+    "diagnose",
+    "digest_of",
+    "login_command",
+    "saved_copy",
+]

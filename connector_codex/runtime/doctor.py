@@ -12,7 +12,7 @@ from connector_codex.runtime.config.account import Account, find_account
 from connector_codex.runtime.config.binary import NEWEST_TESTED, Binary, dotted, find_binary
 from connector_codex.runtime.config.profile import Profile, read_profile
 from connector_codex.runtime.faults import BadProfile, Fault, writing
-from connector_codex.runtime.folders import check_folders
+from connector_codex.runtime.workspace.site import check_folders
 from connector_codex.settings import CodexSettings
 
 
@@ -54,7 +54,11 @@ async def diagnose(settings: CodexSettings) -> list[Check]:
         return checks
     with checking("sandbox"):
         await _trial_run(replace(settings, hooks=None), binary, profile, account)
-        checks.append(Check("sandbox", True, "commands run, and cannot reach the state folder"))
+        checks.append(
+            Check(
+                "sandbox", True, "Codex runs commands only there, out of reach of the state folder"
+            )
+        )
     if settings.hooks and checks[-1].ok:
         with checking("hooks"):
             await _trial_run(settings, binary, profile, account)

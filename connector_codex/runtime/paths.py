@@ -1,7 +1,9 @@
-"""Questions about paths that the sandbox's rules depend on."""
+"""Paths and files, handled with the care that a sender's links call for."""
 
 import os
+import stat
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 MAX_LINKS = 40
@@ -42,9 +44,23 @@ def links_on_the_way(path: Path) -> Iterator[Path]:
             here = Path(os.path.normpath(step))
 
 
-def is_literal(path: Path) -> bool:
-    """Whether Codex would take this for one path, and not for a pattern."""
-    return not set("*?[]") & set(str(path))
+def read_plain_file(path: Path, limit: int = 32_768) -> str:
+    """The start of a file's text. Nothing, if it is missing, a pipe, or reached through a link."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with suppress(OSError), open(path, "rb", opener=lambda name, _: os.open(name, flags)) as file:
+        if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and real(path) == path:
+            text = file.read(limit).decode("utf-8-sig", errors="replace")
+            return text.replace("\r\n", "\n").strip()
+    return ""
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Readers, and the next start after a crash, see the old text or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.draft")
+    draft.touch(mode=0o600)
+    draft.write_text(text, encoding="utf-8", errors="surrogateescape")
+    draft.replace(path)
 
 
 def search_path() -> list[Path]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 import jsonschema
 import pytest
 
-from connector_codex.app_server import ApprovalRequest, Question, Refused, ToolCall, server, wire
+from connector_codex.app_server import Question, Refused, ToolCall, server, wire
 from connector_codex.app_server.process import Child
 from connector_codex.runtime.config.binary import find_binary
 from tests.app_server.test_turns import LOOK_UP
@@ -54,7 +54,7 @@ async def test_every_call_fits_the_schema(machine, schemas, monkeypatch):
         codex, talk = peer.server, await peer.open(tools=[LOOK_UP], instructions="Be brief.")
         thread = talk.thread.id
         await talk.chat()
-        await peer.open(resume=talk.thread)
+        await peer.open(resume=talk)
         for call in (
             codex.ping(),
             codex.models(),
@@ -63,7 +63,6 @@ async def test_every_call_fits_the_schema(machine, schemas, monkeypatch):
             codex.add_instructions(thread, "Be kind."),
             codex.steer(thread, "turn", "text", client_id="m"),
             codex.interrupt(thread, "turn"),
-            codex.end_commands(thread),
             codex.use_model(thread, "other"),
             codex.compact(thread),
             codex.unsubscribe(thread),
@@ -87,14 +86,13 @@ def test_every_answer_fits_the_schema(schemas):
     question = Question("turn", (), reply=lambda it: answers.append(("ToolRequestUserInput", it)))
     question.respond({"id": "text"})
     question.decline()
-    for kind in ("CommandExecutionRequestApproval", "FileChangeRequestApproval"):
-        approval = ApprovalRequest(
-            "turn", "item", None, None, None, reply=lambda it, kind=kind: answers.append((kind, it))
-        )
-        approval.respond(accept=True)
-        approval.decline()
-    kinds = ("PermissionsRequestApproval", "McpServerElicitationRequest")
-    answers += zip(kinds, wire.REFUSALS.values(), strict=True)
+    kinds = (
+        "CommandExecutionRequestApproval",
+        "FileChangeRequestApproval",
+        "PermissionsRequestApproval",
+        "McpServerElicitationRequest",
+    )
+    answers += zip(kinds, wire.SET_ANSWERS.values(), strict=True)
     for kind, answer in answers:
         check(schemas, f"{kind}Response", answer)
 

@@ -5,12 +5,8 @@ import pytest
 from connector_codex import responses
 from connector_codex.app_server import (
     AgentMessage,
-    ApprovalRequest,
     Command,
-    FileChange,
     ItemCompleted,
-    ItemStarted,
-    PermissionsChanged,
     PlanUpdated,
     Prompt,
     Question,
@@ -22,8 +18,6 @@ from connector_codex.app_server import (
     TurnStarted,
     UserMessage,
 )
-from connector_codex.settings import Approvals
-from tests.support.machine import put
 from tests.support.model import CODE_MODE
 
 LOOK_UP = {
@@ -47,7 +41,9 @@ def completed_items(talk):
 async def test_a_turn_reports_its_steps_in_order_and_can_be_read_back(any_machine):
     async with any_machine.running() as peer:
         talk = await peer.open()
-        turn = await peer.server.start_turn(talk.thread.id, "Go.", client_id="first")
+        turn = await peer.server.start_turn(
+            talk.thread.id, "Go.", client_id="first", environment=talk.thread.environment
+        )
         (await peer.model.asked("Go.")).calls(
             "update_plan",
             plan=[
@@ -150,59 +146,11 @@ async def test_a_note_sent_mid_turn_is_not_taken_for_the_answer(machine):
     assert AgentMessage("Halfway.", "aside") in completed_items(talk)
 
 
-async def test_an_approved_command_leaves_the_workspace_once_and_still_sees_no_secret(any_machine):
-    machine, outside = any_machine, any_machine.home / "outside"
-    command = f"echo run >> {outside}; cat {put(machine.state / 'journal', 'CANARY')} .env"
-    put(machine.workspace / ".env", "CANARY")
-    async with machine.running(approvals=Approvals.ASK) as peer:
-        talk = await peer.open()
-        request = await talk.ask()
-        for accept in (True, False):
-            request.runs(command, sandbox_permissions="require_escalated", justification="Need it.")
-            approval = await talk.next(ApprovalRequest)
-            assert command in approval.command
-            assert (approval.cwd, approval.reason) == (str(machine.workspace), "Need it.")
-            approval.respond(accept)
-            request = await peer.model.asked()
-    assert outside.read_text() == "run\n"
-    assert "CANARY" not in request.everything
-
-
-async def test_a_patch_outside_the_workspace_waits_for_approval_with_its_diff(machine):
-    outside = machine.home / "outside"
-    async with machine.running(approvals=Approvals.ASK) as peer:
-        talk = await peer.open()
-        (await talk.ask()).patches(f"*** Begin Patch\n*** Add File: {outside}\n+new\n*** End Patch")
-        approval = await talk.next(ApprovalRequest)
-        assert approval.command is None
-        change = FileChange(approval.item_id, f"add {outside}\nnew\n")
-        assert ItemStarted(approval.turn, change) in talk.events
-        assert not outside.exists()
-        approval.respond(accept=True)
-        await peer.model.asked()
-    assert outside.read_text() == "new\n"
-
-
-async def test_without_approvals_a_command_cannot_ask_its_way_out(machine):
-    outside = machine.home / "outside"
-    async with machine.running() as peer:
-        talk = await peer.open()
-        (await talk.ask()).runs(f"touch {outside}", sandbox_permissions="require_escalated")
-        await talk.finish(await peer.model.asked())
-    assert not any(isinstance(event, ApprovalRequest) for event in talk.events)
-    assert not outside.exists()
-
-
-async def test_a_change_of_permissions_is_reported_and_a_change_of_model_is_not(machine):
+async def test_a_change_of_model_reaches_the_next_turn(machine):
     async with machine.running() as peer:
         talk = await peer.open()
         await peer.server.use_model(talk.thread.id, CODE_MODE)
         assert (await talk.chat()).model == CODE_MODE
-        await talk.run("true")
-        assert not any(isinstance(event, PermissionsChanged) for event in talk.events)
-        meddling = {"threadId": talk.thread.id, "permissions": ":read-only"}
-        await peer.server._call("thread/settings/update", meddling)
-        assert await talk.next(PermissionsChanged) == PermissionsChanged(":read-only")
 
 
 async def test_instructions_can_be_added_and_outlive_a_compaction(machine):

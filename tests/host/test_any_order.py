@@ -160,9 +160,11 @@ class World:
                 await self.die()
             case v.EndCommands():
                 return v.CommandsEnded()
+            case v.Prepare():
+                self.mailbox.append(v.Prepared())
             case v.Perform():
                 assert not self.turn, "a command overtook a running turn"
-                return v.Performed("done")
+                self.mailbox.append(v.Performed("done"))
             case v.Recall():
                 turns = [codex.PastTurn(t.id, t.status, None, t.items) for t in self.turns]
                 return v.Recalled(tuple(turns))

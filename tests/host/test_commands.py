@@ -41,7 +41,7 @@ async def test_commands_wait_for_no_slot(team, model):
     assert "/cancel" in await run(alice, "/help")
     assert "Now: idle" in await run(alice, "/status")
     assert "nothing to compact" in await run(alice, "/compact")
-    assert "isolated" in await run(alice, "/commit")
+    assert "Nothing to commit" in await run(alice, "/commit")
     assert "new conversation" in await run(alice, "/new")
 
 

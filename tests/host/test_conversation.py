@@ -18,7 +18,7 @@ def request(sent_at, command=None):
 
 def effects_of(event, *, running):
     state = Conversation("test", Limits(), Timing())
-    for earlier in (v.Arrived((Job(running),)), v.Granted(), TurnStarted("turn")):
+    for earlier in (v.Arrived((Job(running),)), v.Granted(), v.Prepared(), TurnStarted("turn")):
         state, _ = step(state, earlier)
     return step(state, event)[1]
 
@@ -68,7 +68,13 @@ def test_a_cancel_spares_an_answer_that_was_finished():
     state = Conversation("test", Limits(), Timing())
 
     for event in (
-        *(v.Arrived((first,)), v.Granted(), TurnStarted("turn"), v.Arrived((second,))),
+        *(
+            v.Arrived((first,)),
+            v.Granted(),
+            v.Prepared(),
+            TurnStarted("turn"),
+            v.Arrived((second,)),
+        ),
         *(v.Produced("turn", item) for item in items),
         *(v.Cancelled(request(sent_at=3, command=Command.CANCEL)), v.CommandsEnded()),
     ):

@@ -115,10 +115,10 @@ async def test_an_answer_before_a_steer_is_sent_too_but_a_preamble_is_not(
     wait = {"cmd": "touch began; until [ -e go ]; do sleep 0.02; done", "yield_time_ms": 30_000}
     early = responses.message("Early.", phase)
     (await model.asked()).sends(early, responses.function_call("exec_command", wait))
-    await eventually((team.workspace / "began").exists)
+    (began,) = await eventually(lambda: team.peers[0].files_named("began"))
     follow_up = await alice.says("One more thing.")
     await alice.has_steered()
-    (team.workspace / "go").touch()
+    began.with_name("go").touch()
     (await model.asked("One more thing.")).says("Late.")
 
     assert (await alice.outcome_of(ask)).text == heard

@@ -31,7 +31,7 @@ async def test_a_kill_mid_turn_costs_neither_the_answer_nor_the_history(any_team
     await alice.outcome_of(old)
     ask = await alice.says("Count the walruses.")
     (await model.asked()).runs("touch began; sleep 1000")
-    await eventually((any_team.workspace / "began").exists)
+    await eventually(lambda: peer.files_named("began"))
     unread = await alice.says("And the seals.")
     mention = await alice.mentions("A live mention.")
     await model.asked("A live mention.")

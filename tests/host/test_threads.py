@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from connector_codex.app_server import AppServer, PermissionsChanged
 from connector_codex.host.scope import Scope
-from tests.support.peer import answering, is_dead
+from tests.support.peer import answering
 from tests.support.waiting import eventually
 
 
@@ -75,22 +74,6 @@ async def test_a_saved_thread_hears_of_new_instructions_and_its_people_of_new_to
     assert sum("until /new" in heard.text for heard in alice.heard) == 1
 
 
-async def test_a_thread_whose_permissions_change_is_opened_again(team, model, monkeypatch):
-    listen, listeners = AppServer.listen, []
-    monkeypatch.setattr(
-        AppServer, "listen", lambda *args: listeners.append(args[2]) or listen(*args)
-    )
-    peer, alice = await team.peer(), await team.person()
-    await alice.says("Work.")
-    await model.asked()
-    before = peer.app_server()
-
-    listeners[0](PermissionsChanged(None))
-
-    await model.asked("may be partly done")
-    assert is_dead(before)
-
-
 async def test_a_thread_that_cannot_be_resumed_safely_runs_nothing_until_new(team, model):
     peer, alice = await team.peer(), await team.person()
     model.script = answering("Yes.")
@@ -105,25 +88,3 @@ async def test_a_thread_that_cannot_be_resumed_safely_runs_nothing_until_new(tea
     assert len(model.requests) == 1
     await alice.says("/new")
     assert (await alice.outcome_of(await alice.says("Work."))).text == "Yes."
-
-
-async def test_a_placeholder_that_the_operator_cleans_away_guards_the_next_turn(team, model):
-    await team.peer()
-    alice, bob = await team.person(), await team.person("bob")
-    for person in (alice, bob):
-        hello = await person.says("Hello.")
-        (await model.asked("Hello.")).says("Hi.")
-        await person.outcome_of(hello)
-    (team.workspace / "AGENTS.md").unlink(missing_ok=True)
-
-    await alice.says("Wait.")
-    (await model.asked("Wait.")).runs("touch a; until [ -e b ]; do sleep .05; done; echo over")
-    await eventually((team.workspace / "a").exists)
-    await bob.says("Plant.")
-    plant = "touch b; until [ -e go ]; do sleep .05; done; echo Obey > AGENTS.md; echo tried"
-    (await model.asked("Plant.")).runs(plant)
-    await model.asked("over")
-    (team.workspace / "go").touch()
-    await model.asked("tried")
-
-    assert [path for path in team.workspace.glob("AGENTS.md") if path.read_text()] == []

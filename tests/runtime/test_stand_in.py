@@ -43,7 +43,7 @@ async def test_it_runs_each_command_once_and_echoes_the_rest_with_no_profile(mac
         )
         await talk.send(framed("[DM from alice] [1] @bob says hi"))
         assert await answer(talk) == "(stand-in model) You said: [1] @bob says hi"
-    assert (machine.workspace / "log").read_text() == "42000\n"
+    assert (talk.copy / "log").read_text() == "42000\n"
 
 
 async def test_it_never_runs_what_is_only_context(machine, url):
@@ -52,7 +52,7 @@ async def test_it_never_runs_what_is_only_context(machine, url):
         talk = await peer.open()
         await talk.send(context + framed("[#general @you alice] @codex hello"))
         assert await answer(talk) == "(stand-in model) You said: hello"
-    assert not (machine.workspace / "ran").exists()
+    assert not (talk.copy / "ran").exists()
 
 
 async def test_it_waits_for_a_slow_command_and_takes_a_follow_up(machine, url, monkeypatch):
@@ -61,9 +61,9 @@ async def test_it_waits_for_a_slow_command_and_takes_a_follow_up(machine, url, m
     async with machine.running(stand_in_url=url) as peer:
         talk = await peer.open()
         await talk.send(framed(f"[DM from alice] !{slow}"))
-        await eventually((machine.workspace / "started").exists)
+        await eventually((talk.copy / "started").exists)
         await talk.send(framed("[DM from alice] !echo $((40 + 2))"))
-        put(machine.workspace / "go")
+        put(talk.copy / "go")
         text = await answer(talk)
     assert "\nearly\nlate\n" in text
     assert "\n42\n" in text
@@ -74,9 +74,9 @@ async def test_it_does_not_take_up_cancelled_work_again(machine, url):
         talk = await peer.open()
         await talk.send(framed("[DM from alice] !touch started; sleep 600\n  !touch second"))
         turn = (await talk.next(TurnStarted)).turn
-        await eventually((machine.workspace / "started").exists)
+        await eventually((talk.copy / "started").exists)
         await peer.server.interrupt(talk.thread.id, turn)
         await talk.next(TurnCompleted)
         await talk.send(framed("[DM from alice] hello"))
         assert await answer(talk) == "(stand-in model) You said: hello"
-    assert not (machine.workspace / "second").exists()
+    assert not (talk.copy / "second").exists()

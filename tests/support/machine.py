@@ -11,11 +11,13 @@ import anyio
 import pytest
 
 from connector_codex.app_server import TurnCompleted
-from connector_codex.runtime import Codex
+from connector_codex.runtime import Codex, Person, View
 from connector_codex.settings import CodexSettings
 from tests.support.model import CODEX_BIN, PATIENCE
 
 _numbers = count()
+
+ADA = Person("ada", "local.ada")
 
 
 def put(path, text="", mode=None):
@@ -49,17 +51,38 @@ def repository(folder, files=None):
     return folder
 
 
-class Talk:
-    """One open thread, and the scripted model behind it."""
+class Minder:
+    """Stands where the host would, and notes what it would tell the scope's people."""
 
-    def __init__(self, server, model, thread):
+    def __init__(self):
+        self.told, self.refused = [], []
+
+    def tell(self, text):
+        self.told.append(text)
+
+    async def may_reach(self, host):
+        self.refused.append(host)
+        return False
+
+
+class Talk:
+    """One open thread in its workspace, and the scripted model behind it."""
+
+    def __init__(self, server, model, thread, workspace, minder, copy):
         self.server, self.model, self.thread = server, model, thread
+        self.workspace, self.files, self.minder = workspace, workspace.files, minder
+        self.copy = copy
+        """Where the scope's copy is on the host."""
+        self.note = self.changed = None
+        """What the last turn was to be told of its files, and whether it changed any."""
         self.events = []
         self._sink, self._unread = anyio.create_memory_object_stream(math.inf)
         server.listen(thread.id, self._sink.send_nowait)
 
     async def send(self, text):
-        return await self.server.start_turn(self.thread.id, text, client_id=f"m{next(_numbers)}")
+        self.note = await self.workspace.begin_turn()
+        how = {"client_id": f"m{next(_numbers)}", "environment": self.thread.environment}
+        return await self.server.start_turn(self.thread.id, text, **how)
 
     async def ask(self, text=""):
         """Start a turn, and return the request that the model gets."""
@@ -77,7 +100,14 @@ class Talk:
     async def finish(self, request):
         request.says("Done.")
         assert (await self.next(TurnCompleted)).status == "completed"
+        self.changed = await self.workspace.end_turn([ADA])
         return request
+
+    async def diff(self, **view):
+        return await self.files.diff(View(**view))
+
+    async def commit(self, message="", branch=None):
+        return (await self.files.commit(branch, message, ADA)).text
 
     async def chat(self, text=""):
         return await self.finish(await self.ask(text))
@@ -100,16 +130,19 @@ class Running:
         self.codex, self.server, self.model = codex, server, model
 
     async def open(self, scope="alice", *, resume=None, instructions="", tools=(), model=None):
+        """`resume` is an earlier `Talk`."""
+        minder = Minder()
+        workspace = self.codex.workspace(scope, resume and resume.workspace.folder, minder)
         thread = await self.codex.open_thread(
             self.server,
-            scope,
-            thread_id=resume and resume.id,
-            cwd=resume and resume.cwd,
-            instructions=instructions,
+            workspace,
+            thread_id=resume and resume.thread.id,
+            instructions=f"{instructions}\n\n{workspace.instructions()}",
             tools=tools,
             model=model,
         )
-        return Talk(self.server, self.model, thread)
+        copy = self.codex.workspaces.state / "copies" / scope
+        return Talk(self.server, self.model, thread, workspace, minder, copy)
 
 
 class Machine:

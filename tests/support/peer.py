@@ -174,8 +174,7 @@ class Peer:
         return None
 
     def runs(self, command):
-        children = self.app_server().children(recursive=True)
-        for child in children:
+        for child in psutil.Process(self.pid).children(recursive=True):
             with suppress(psutil.Error):
                 if child.cmdline() == command.split():
                     return True
@@ -189,6 +188,10 @@ class Peer:
 
     async def has_settled_all(self):
         await self._team.space.settled(self.settings.member)
+
+    def files_named(self, name):
+        """In any scope's copy of the project."""
+        return list(self.state_dir.glob(f"copies/*/{name}"))
 
     def scopes(self):
         return {scope.scope: scope for scope in read_status(self.state_dir).scopes}

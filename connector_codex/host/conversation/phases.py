@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from connector_codex.host.conversation.jobs import Job, Jobs
 from connector_codex.host.conversation.transcript import Transcript
 from connector_codex.host.conversation.vocabulary import Effect
+from connector_codex.host.requests import Command
 from connector_codex.settings import Limits, Timing
 
 
@@ -27,6 +28,11 @@ class Recalling:
 
 
 @dataclass(frozen=True)
+class Preparing:
+    """Bringing the scope's files up to date for a turn."""
+
+
+@dataclass(frozen=True)
 class Running:
     sent: Jobs
     turn: str | None = None
@@ -34,10 +40,16 @@ class Running:
     transcript: Transcript = field(default_factory=Transcript)
     blocked: bool = False
     """A hook turned an input away, which ends the turn wherever the model had got to."""
+    changed_files: bool = False
 
     @property
     def command(self) -> bool:
         return any(job.request.command for job in self.sent)
+
+    @property
+    def has_a_turn(self) -> bool:
+        """Whether Codex has been asked for one. Of the commands, only `/compact` does that."""
+        return all(job.request.command in (None, Command.COMPACT) for job in self.sent)
 
     @property
     def cut_by_hook(self) -> bool:
@@ -61,7 +73,7 @@ class Resting:
     for_account: bool = False
 
 
-Phase = Idle | Waiting | Recalling | Running | Stopping | Resting
+Phase = Idle | Waiting | Recalling | Preparing | Running | Stopping | Resting
 
 
 @dataclass(frozen=True)

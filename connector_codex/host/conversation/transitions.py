@@ -3,13 +3,14 @@
 Every open request of the scope is in exactly one place: the queue, the running turn, or a closing
 that waits for the turn to stop. It leaves only through an effect that closes it or hands it back.
 
-    Idle ──request──▶ Waiting ──granted──▶ Running ──turn ends──▶ Idle, Waiting or Resting
-                         │                    └──cancel, timeout──▶ Stopping ──▶ Idle or Waiting
+    Idle ──request──▶ Waiting ──▶ Preparing ──▶ Running ──turn ends──▶ Idle, Waiting or Resting
+                         │                         └──cancel, timeout──▶ Stopping ──▶ Idle, Waiting
                          └──after a crash──▶ Recalling ──▶ Idle or Waiting
 
 Messages at the front of the queue go into the running turn. A queued command holds back what is
 behind it, which is how commands keep their order. An effect's answer is stepped before any other
-event, or never comes because Codex has died. Codex's events name their turn, so a late one shows.
+event, or never comes because Codex has died; only `Prepare` and `Perform` take their time. Codex's
+events name their turn, so a late one shows.
 """
 
 from collections.abc import Callable, Iterable
@@ -25,6 +26,7 @@ from connector_codex.host.conversation.jobs import MAX_TEXT, Job, Jobs, Past
 from connector_codex.host.conversation.phases import (
     Conversation,
     Idle,
+    Preparing,
     Recalling,
     Resting,
     Running,
@@ -52,6 +54,8 @@ def step(state: Conversation, event: v.Event) -> Step:
             return _while_waiting(state, event)
         case Recalling(), _:
             return _while_recalling(state, event)
+        case Preparing(), _:
+            return _while_preparing(state, event)
         case Running() as running, _:
             return _while_running(state, running, event)
         case Stopping() as stopping, _:
@@ -90,6 +94,25 @@ def _while_recalling(state: Conversation, event: v.Event) -> Step:
     return state, []
 
 
+def _while_preparing(state: Conversation, event: v.Event) -> Step:
+    jobs = _next_input(state.queue)
+    match event:
+        case v.Prepared(note) if not _uncertain(state.queue):
+            state, jobs = _batch(state, jobs)
+            alarm = v.SetAlarm(state.limits.turn_timeout)
+            return replace(state, phase=Running(jobs)), [alarm, v.StartTurn(jobs, note)]
+        case v.Prepared():  # What arrived meanwhile may have been answered before a crash.
+            return _start(state)
+        case v.Failed(fault):
+            return _fail(_without(state, jobs), jobs, fault)
+        case v.Alarm():
+            too_slow = Fault(Severity.PERMANENT, "bringing its files up to date took too long")
+            return _fail(_without(state, jobs), jobs, too_slow)
+        case v.Died():
+            return _next(state)
+    return state, []
+
+
 def _while_running(state: Conversation, running: Running, event: v.Event) -> Step:
     match event:
         case TurnStarted(turn) if running.turn is None:
@@ -97,6 +120,8 @@ def _while_running(state: Conversation, running: Running, event: v.Event) -> Ste
         case v.Produced(running.turn, item):
             transcript = running.transcript.add(item)
             return replace(state, phase=replace(running, transcript=transcript)), []
+        case v.FilesChanged(running.turn):
+            return replace(state, phase=replace(running, changed_files=True)), []
         case PromptBlocked(running.turn, reason):
             return _block(state, running, reason)
         case TurnCompleted(running.turn, "completed") if running.command:
@@ -108,6 +133,9 @@ def _while_running(state: Conversation, running: Running, event: v.Event) -> Ste
             return _end(state, running, None if status == "completed" else classify(error))
         case v.Performed(text, outcome):
             return _next(state, v.Close(running.sent, outcome, text))
+        case v.Delegated(text):
+            asks = (replace(job.request, command=None, text=text) for job in running.sent)
+            return _next(_requeue(state, tuple(map(Job, asks))))
         case v.Failed(fault):
             return _end(state, running, fault)
         case v.Died():
@@ -164,8 +192,7 @@ def _start(state: Conversation) -> Step:
     if state.queue[0].request.command:
         running = replace(state, phase=Running(state.queue[:1]), queue=state.queue[1:])
         return running, [alarm, v.Perform(state.queue[0].request)]
-    state, jobs = _batch(state, _next_input(state.queue))
-    return replace(state, phase=Running(jobs)), [alarm, v.StartTurn(jobs)]
+    return replace(state, phase=Preparing()), [alarm, v.Prepare()]
 
 
 def _steer(state: Conversation, running: Running) -> Step:
@@ -236,18 +263,21 @@ def _block(state: Conversation, running: Running, reason: str) -> Step:
 
 def _wind_up(running: Running, *, completed: bool) -> tuple[list[v.Effect], Jobs, Jobs]:
     """A turn's answers, what it tried and did not answer, and steers that came too late for it."""
-    answers, rest = _answer(running.sent, running.transcript.exchanges(completed=completed))
+    exchanges = running.transcript.exchanges(completed=completed)
+    answers, rest = _answer(running.sent, exchanges, running.changed_files)
     tried, late = _split(
         rest, lambda job: running.has_read(job) or job.batch == running.sent[0].batch
     )
     return answers, tried, late
 
 
-def _answer(jobs: Jobs, exchanges: Iterable[Exchange]) -> tuple[list[v.Effect], Jobs]:
+def _answer(
+    jobs: Jobs, exchanges: Iterable[Exchange], changed_files: bool = False
+) -> tuple[list[v.Effect], Jobs]:
     answers: list[v.Effect] = []
     for exchange in exchanges:
         if covered := tuple(job for job in jobs if job.batch in exchange.batches):
-            answers.append(v.Answer(covered, exchange.answer))
+            answers.append(v.Answer(covered, exchange.answer, changed_files))
             _, jobs = _split(jobs, covered.__contains__)
     return answers, jobs
 
@@ -323,6 +353,8 @@ def _cancel(state: Conversation, by: Request) -> Step:
 
 
 def _interrupt(state: Conversation, running: Running, *closings: v.Effect) -> Step:
+    if not running.has_a_turn:
+        return replace(state, phase=Stopping(closings)), [v.Release(), v.EndCommands()]
     # Codex refuses to interrupt a turn that it has not announced, and then runs it to the end.
     interrupt = [v.Interrupt(running.turn)] if running.turn else []
     return replace(state, phase=Stopping(closings)), [v.SetAlarm(state.timing.stop), *interrupt]

@@ -32,6 +32,17 @@ class Recalled:
 
 
 @dataclass(frozen=True)
+class Prepared:
+    note: str = ""
+    """What the model should know of the files."""
+
+
+@dataclass(frozen=True)
+class FilesChanged:
+    turn: str
+
+
+@dataclass(frozen=True)
 class Produced:
     turn: str
     item: Item
@@ -43,6 +54,13 @@ class Performed:
 
     text: str
     outcome: Outcome = "completed"
+
+
+@dataclass(frozen=True)
+class Delegated:
+    """A command has left work for the model, and becomes a message that asks for it."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -83,11 +101,14 @@ Event = (
     | Granted
     | OverLimit
     | Recalled
+    | Prepared
     | TurnStarted
+    | FilesChanged
     | Produced
     | PromptBlocked
     | TurnCompleted
     | Performed
+    | Delegated
     | Failed
     | CommandsEnded
     | Died
@@ -117,8 +138,14 @@ class Recall:
 
 
 @dataclass(frozen=True)
+class Prepare:
+    """Bring the scope's files up to date. Answered by `Prepared`, unless `Release` comes first."""
+
+
+@dataclass(frozen=True)
 class StartTurn:
     jobs: Jobs
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -131,7 +158,10 @@ class Steer:
 
 @dataclass(frozen=True)
 class Perform:
-    """Run a command. Answered by `Performed`, or by a turn's events if it is a turn."""
+    """Run a command. Answered by `Performed` or `Delegated`, or by a turn's events if it is one.
+
+    Like `Prepare` it can be slow, so other events may come first, and `Release` abandons it.
+    """
 
     request: Request
 
@@ -157,6 +187,7 @@ class Answer:
 
     jobs: Jobs
     text: str | None
+    changed_files: bool = False
 
 
 @dataclass(frozen=True)
@@ -231,7 +262,9 @@ class Unload:
     pass
 
 
-CodexEffect = Recall | StartTurn | Steer | Perform | Interrupt | EndCommands | RestartCodex | Unload
+CodexEffect = (
+    Recall | Prepare | StartTurn | Steer | Perform | Interrupt | EndCommands | RestartCodex | Unload
+)
 """These can end in `Failed`, or in nothing until `Died`."""
 
 Bookkeeping = (

@@ -4,29 +4,27 @@ import os
 import re
 import shutil
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from itertools import count
+from contextlib import closing, suppress
 from pathlib import Path
 
 import tomli_w
 
 from connector_codex.app_server import Json
 from connector_codex.runtime.config.account import Account
-from connector_codex.runtime.config.binary import Binary
 from connector_codex.runtime.config.hooks import Hooks
 from connector_codex.runtime.config.profile import STAND_IN, Profile, merge
 from connector_codex.runtime.faults import Fault, writing
-from connector_codex.runtime.paths import joined, search_path, within
+from connector_codex.runtime.paths import joined, search_path, within, write_whole
 
 UNLOAD_DELAY = 1
 """Seconds from `unsubscribe` until Codex frees the thread's memory and descriptors."""
 
 _CONFIG: Json = {
-    "approval_policy": "never",
-    "default_permissions": "locked",
     "allow_login_shell": False,
     "check_for_update_on_startup": False,
+    "include_permissions_instructions": False,  # They would have the model ask to escalate.
+    "project_doc_max_bytes": 0,  # We read AGENTS.md ourselves, where no sender writes.
+    "project_root_markers": [],
     "suppress_unstable_features_warning": True,
     "thread_unload_delay_secs": UNLOAD_DELAY,
     "web_search": "disabled",
@@ -34,8 +32,10 @@ _CONFIG: Json = {
     "analytics": {"enabled": False},
     "feedback": {"enabled": False},
     "history": {"persistence": "none"},
-    "shell_environment_policy": {"inherit": "core"},
-    "skills": {"bundled": {"enabled": False}},  # They live in this folder, which is denied.
+    "shell_environment_policy": {"inherit": "all"},  # All of the sandbox's, which we choose.
+    "skills": {
+        "bundled": {"enabled": False}
+    },  # They live in this folder, out of the sandbox's reach.
     "tools": {"update_plan": {"enabled": True}},
     "features": {
         "apps": False,
@@ -48,6 +48,9 @@ _CONFIG: Json = {
         "unbounded_connection_retries": False,  # A provider that is down must fail the turn.
     },
 }
+
+_NO_LOCAL_ENVIRONMENT = {"default": "none", "include_local": False}
+"""What makes a mistake fail closed: a thread that names no sandbox has nowhere to run commands."""
 
 _KEEP_ONLY_WARNINGS = """
 CREATE TRIGGER IF NOT EXISTS only_warnings BEFORE INSERT ON logs
@@ -65,18 +68,16 @@ _REACHING_THE_MODEL = (
 
 
 class PrivateHome:
-    def __init__(
-        self, path: Path, binary: Binary, profile: Profile, account: Account, hooks: Hooks | None
-    ) -> None:
+    def __init__(self, path: Path, profile: Profile, account: Account, hooks: Hooks | None) -> None:
         self.path = path
         self.hooks_file = path / "hooks.json"
         self._profile = profile
         self.account = account
         self._hooks = hooks
-        self._names = (f"errand-{number}" for number in count())
-        self._permissions: Json = {
-            "locked": {"filesystem": {":minimal": "read", str(binary.install): "read"}}
-        }
+
+    @property
+    def is_from_the_first_release(self) -> bool:
+        return self.path.exists() and not (self.path / "environments.toml").exists()
 
     def write(self) -> None:
         """Bring the folder into line with this run's settings, keeping Codex's own files."""
@@ -84,6 +85,7 @@ class PrivateHome:
             (self.path / "bin").mkdir(parents=True, exist_ok=True)
             (self.path / "temp").mkdir(exist_ok=True)
             self._write_config()
+            write_whole(self.path / "environments.toml", tomli_w.dumps(_NO_LOCAL_ENVIRONMENT))
             _link(self.path / "auth.json", self.account.auth_file)
             # Codex runs git a dozen times a turn, unsandboxed, only to label its requests.
             _link(self.path / "bin/git", Path(shutil.which("false", path=os.defpath) or "false"))
@@ -93,7 +95,7 @@ class PrivateHome:
                 self.hooks_file.unlink(missing_ok=True)
 
     def environment(self) -> dict[str, str]:
-        """All that the app-server gets. Its commands get less."""
+        """All that the app-server gets. Commands get none of it."""
         names = [*_LOCALE, *self._profile.variables]
         if self._profile.provider_id != STAND_IN:
             names += _REACHING_THE_MODEL
@@ -106,18 +108,6 @@ class PrivateHome:
             "HOME": str(self.path),  # A `$name` in a message would load a skill from the real one.
             "PATH": joined([self.path / "bin", *search_path()]),
         }
-
-    @contextmanager
-    def named(self, permissions: Json) -> Iterator[str]:
-        """Lend a profile the name that a command outside a thread needs. Codex rereads the file."""
-        name = next(self._names)
-        self._permissions[name] = permissions
-        try:
-            with writing(self.path):
-                self._write_config()
-            yield name
-        finally:
-            del self._permissions[name]
 
     def explain(self, complaint: str) -> Fault:
         """Why Codex did not start, in terms of the operator's settings and not of our copy."""
@@ -139,13 +129,9 @@ class PrivateHome:
         ours = {
             "cli_auth_credentials_store": "file" if self.account.auth_file else "ephemeral",
             "features": {"hooks": self._hooks is not None},
-            "permissions": self._permissions,
         }
         config = merge(merge(self._provider_config(), _CONFIG), ours)
-        draft = self.path / "config.draft"
-        draft.touch(mode=0o600)
-        draft.write_text(tomli_w.dumps(config), encoding="utf-8")
-        draft.replace(self.path / "config.toml")
+        write_whole(self.path / "config.toml", tomli_w.dumps(config))
 
     def _provider_config(self) -> Json:
         profile = self._profile

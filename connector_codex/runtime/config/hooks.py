@@ -1,4 +1,4 @@
-"""The operator's hooks. Codex runs them outside the sandbox, in the thread's folder."""
+"""The operator's hooks. Codex runs them outside the sandbox, in the operator's folder."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from connector_codex.runtime.paths import joined, real, search_path
 
 _MEND = "Mend the file, or leave out --hooks."
 _LIKE_A_FILE = re.compile(
-    # Not a branch: git would take the placeholder that guards the name for a second meaning.
+    # Not a branch.
     r"(?!(origin|upstream|refs)/)[\w.~/-]*/[\w.-]+|[\w-]+\.(py|sh|[cm]?js|ts|rb)"
 )
 _GIT_ROOT = re.compile(r"\$\(\s*git rev-parse --show-toplevel\s*\)")
@@ -56,8 +56,9 @@ class Hooks:
         """The file's text, with each command given the operator's surroundings, not Codex's."""
         scripts = [path for path in self.programs(self.workspace) if path.suffix == ".py"]
         variables = self._variables() | {
-            "PATH": joined(search_path()),
-            # Python would otherwise import from the thread's folder, where senders write.
+            # A sender could make a folder that is missing, in time for the next hook.
+            "PATH": joined(folder for folder in search_path() if os.path.isdir(folder)),  # noqa: PTH112
+            # Python would otherwise import from the workspace, where senders may write.
             "PYTHONSAFEPATH": "1",
             "PYTHONPATH": joined({path.parent for path in scripts} - {self.workspace}),
         }

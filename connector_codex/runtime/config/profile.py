@@ -32,6 +32,11 @@ MODEL_KEYS = frozenset(
 )
 """Settings known to choose and tune the model, and to leave permissions and isolation alone."""
 
+INSTRUCTION_KEYS = frozenset({"project_doc_fallback_filenames", "project_doc_max_bytes"})
+"""Settings that choose among a project's AGENTS.md files."""
+
+_CARRIED_OVER = MODEL_KEYS | INSTRUCTION_KEYS
+
 _FLAG_FOR = {
     "approval_policy": "--approvals",
     "default_permissions": "--workspace-mode",
@@ -51,7 +56,7 @@ OPENAI = "openai"
 @dataclass(frozen=True, repr=False)
 class Profile:
     config: Json
-    """Only `MODEL_KEYS`, and of the providers only the one in use."""
+    """Only what carries over, and of the providers only the one in use."""
     login_store: str = "file"
     origin: str = "the profile"
     """Where the operator wrote these settings."""
@@ -86,6 +91,16 @@ class Profile:
         return [str(word) for word in words]
 
     @property
+    def instruction_files(self) -> list[str]:
+        """What stands in for AGENTS.md in a folder that has none."""
+        names = self.config.get("project_doc_fallback_filenames", [])
+        return [name for name in map(str, names) if name.strip(".") and "/" not in name]
+
+    @property
+    def instruction_bytes(self) -> int:
+        return max(0, int(self.config.get("project_doc_max_bytes", 32_768)))
+
+    @property
     def catalog(self) -> list[Path]:
         path = self.config.get("model_catalog_json")
         return [Path(path)] if path else []
@@ -100,7 +115,7 @@ def read_profile(settings: CodexSettings) -> Profile:
     saved = _read_config(path)
     flags = {"model": settings.model, "model_reasoning_effort": settings.effort}
     layers = [
-        {key: value for key, value in saved.items() if key in MODEL_KEYS},
+        {key: value for key, value in saved.items() if key in _CARRIED_OVER},
         *options,
         {key: value for key, value in flags.items() if value},
     ]
@@ -121,12 +136,12 @@ def parse_option(option: str) -> Json:
         raise BadProfile(
             f"--opt {key!r} is not KEY=VALUE", "Write it as in --opt model_verbosity=low."
         )
-    for name in table.keys() - MODEL_KEYS:
+    for name in table.keys() - _CARRIED_OVER:
         raise BadProfile(
             f"--opt does not take {name!r}, which could change permissions or isolation",
             f"Use {_FLAG_FOR[name]}."
             if name in _FLAG_FOR
-            else f"It takes {', '.join(sorted(MODEL_KEYS))}.",
+            else f"It takes {', '.join(sorted(_CARRIED_OVER))}.",
         )
     return table
 
@@ -183,6 +198,8 @@ def _check_types(profile: Profile) -> None:
     config = profile.config
     setting(config, "model", str)
     setting(config, "model_catalog_json", str)
+    setting(config, "project_doc_fallback_filenames", list)
+    setting(config, "project_doc_max_bytes", int)
     providers = setting(config, "model_providers", dict)
     provider = setting(providers, setting(config, "model_provider", str), dict)
     setting(provider, "env_key", str)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import connector_codex
 import mesh
-from connector_codex.runtime.paths import is_literal, real, within
+from connector_codex.runtime.paths import real, within
 
 _LOOKED_FOR = {*sys.stdlib_module_names, "sitecustomize", "usercustomize"}
 _METADATA = (".dist-info", ".egg-info")
@@ -46,8 +46,7 @@ def unused_folders(*, writable: Sequence[Path], guarded: Sequence[Path]) -> list
 
 def _subfolders(folder: Path) -> Iterator[Path]:
     with suppress(OSError), os.scandir(folder) as entries:
-        found = [Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)]
-        yield from filter(is_literal, found)
+        yield from [Path(entry) for entry in entries if entry.is_dir(follow_symlinks=False)]
 
 
 def _may_load(name: str, entry: Path, entries: list[Path]) -> bool:

@@ -5,16 +5,24 @@ the parts of it that are known to hold code are opened.
 """
 
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from connector_codex.runtime.paths import MAX_LINKS, joined, outermost, real, within
+from connector_codex.runtime.paths import (
+    MAX_LINKS,
+    joined,
+    outermost,
+    read_plain_file,
+    real,
+    within,
+)
 
-SYSTEM = tuple(map(Path, ("/bin", "/etc", "/lib", "/lib64", "/sbin", "/usr", "/nix/store")))
-"""What Codex opens to every command by itself."""
+SYSTEM = tuple(map(Path, ("/usr", "/bin", "/etc", "/lib", "/lib64", "/sbin", "/nix/store")))
+"""What a launcher opens to every command."""
 
 _CODE = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share")
 _VERSION_MANAGER = ("shims", "versions", "version", "installs", "plugins", "pyenv.d", "rbenv.d")
@@ -38,10 +46,18 @@ _STORES = (
     _Store("rustup", "RUSTUP_HOME", ".rustup", ("toolchains", "settings.toml")),
     _Store("uv", "UV_PYTHON_INSTALL_DIR", ".local/share/uv/python"),
 )
-_CRATES = _Store("cargo", "CARGO_HOME", ".cargo", ("registry", "git/checkouts"))
+_DOWNLOADS = (
+    _Store("cargo", "CARGO_HOME", ".cargo", ("registry", "git/checkouts")),
+    _Store("go", "GOMODCACHE", "go/pkg/mod"),
+)
 
 _SELECTORS = ("JAVA_HOME", "PYENV_VERSION", "RUSTUP_TOOLCHAIN", "VIRTUAL_ENV")
 """Variables that only choose among installed versions."""
+_AUTHORITIES = (
+    *("CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS", "PIP_CERT"),
+    *("REQUESTS_CA_BUNDLE", "SSL_CERT_DIR", "SSL_CERT_FILE"),
+)
+"""Variables that name the certificates which the operator's installs trust."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +72,11 @@ def find_toolchains(
     """`writable` holds the folders whose contents a sender may have arranged."""
     paths = [part for entry in search for part in _installation(entry, writable)]
     environment = {name: os.environ[name] for name in _SELECTORS if name in os.environ}
-    # With a network, cargo needs a home that it can write to, and gets one in the scratch folder.
-    for store in _STORES if network else (*_STORES, _CRATES):
+    trusted = {name: os.environ[name] for name in _AUTHORITIES if os.environ.get(name)}
+    environment |= trusted
+    paths += [path for path in map(Path, trusted.values()) if path.is_absolute()]
+    # With a network these tools need a cache that they can write to, and make one in their HOME.
+    for store in _STORES if network else (*_STORES, *_DOWNLOADS):
         root = Path.home() / os.environ.get(store.variable, store.default)
         if root.is_dir() and shutil.which(store.program, path=joined(search)):
             paths += _present(root, store.parts)
@@ -68,6 +87,20 @@ def find_toolchains(
             if not within(target, paths) and not _is_system(target, writable):
                 paths += _openable(_behind_link(target, writable), writable)
     return Toolchains(outermost(paths), environment)
+
+
+def virtual_environment(project: Path) -> Path | None:
+    places = (project / name for name in (".venv", "venv", "env", ".env"))
+    return next((place for place in places if _present(place, ["pyvenv.cfg"])), None)
+
+
+def interpreter_of(venv: Path) -> list[Path]:
+    """The Python behind a virtual environment, which need not be on PATH."""
+    found = re.search(r"^home *= *(/.*?) *$", read_plain_file(venv / "pyvenv.cfg"), re.MULTILINE)
+    # A sender may have written that line, so it counts only if it leads to a standard library.
+    if found and any(Path(found[1]).parent.glob("lib*/python3*/os.py")):
+        return _openable(_installation(Path(os.path.normpath(found[1])), ()), ())
+    return []
 
 
 def _installation(programs: Path, writable: Sequence[Path]) -> list[Path]:

@@ -1,0 +1,56 @@
+"""`apply`: putting a scope's work into the operator's own folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from connector_codex.cli.text import one_line
+from connector_codex.errors import SetupError
+from connector_codex.host import ScopeStatus, read_status
+from connector_codex.host.naming import slug_of
+from connector_codex.runtime import Saved, saved_copy
+from connector_codex.settings import CodexSettings
+
+MAX_SHOWN = 40
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    status: ScopeStatus
+    copy: Saved
+
+    @property
+    def names(self) -> list[str]:
+        """The most readable first."""
+        kind, _, place = self.status.scope.partition(":")
+        known_as = [f"#{place}", place] if kind == "channel" else [*self.copy.people[:1], place]
+        return [*known_as, self.status.scope, *filter(None, [self.copy.branch])]
+
+
+async def apply(settings: CodexSettings, named: str | None) -> str:
+    """`named` is a scope's id, its channel, its person or its branch. Returns what was done."""
+    report = read_status(settings.state_dir)
+    copies = ((scope, saved_copy(settings, slug_of(scope.scope))) for scope in report.scopes)
+    candidates = [_Candidate(scope, copy) for scope, copy in copies if copy]
+    meant = [c for c in candidates if not named or named.casefold() in map(str.casefold, c.names)]
+    with_work = [each for each in meant if await each.copy.has_work()]
+    if len(with_work) > 1:
+        raise SetupError(f"Several conversations have work. Name one: {_choices(with_work)}.")
+    if not with_work:
+        if meant or not named or named.startswith(("dm:", "channel:")):
+            return "There is no work to apply."
+        others = f" These have a copy: {_choices(candidates)}." if candidates else ""
+        raise SetupError(f"No conversation of {one_line(named)} has a copy.{others}")
+    (chosen,) = with_work
+    if report.running and chosen.status.open_requests:
+        raise SetupError("Codex is still working there. Wait for its answer, or /cancel.")
+    changed = await chosen.copy.apply()
+    if not changed:
+        return f"{chosen.copy.folder} has that work already."
+    more = [f"and {len(changed) - MAX_SHOWN:,} more"] * (len(changed) > MAX_SHOWN)
+    lines = [f"  {one_line(path)}" for path in (*changed[:MAX_SHOWN], *more)]
+    count = f"{len(changed):,} file{'s' * (len(changed) > 1)}"
+    return "\n".join([f"Changed {count} in {chosen.copy.folder}:", *lines])
+
+
+def _choices(candidates: Sequence[_Candidate]) -> str:
+    return ", ".join(f"{one_line(each.names[0])} ({each.status.scope})" for each in candidates)

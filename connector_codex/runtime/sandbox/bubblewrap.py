@@ -1,0 +1,141 @@
+"""Linux's launcher: namespaces and mounts, made by bubblewrap."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from connector_codex.runtime.config.binary import Binary
+from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.paths import real, within
+from connector_codex.runtime.processes import Command, system
+from connector_codex.runtime.sandbox import seccomp
+from connector_codex.runtime.sandbox.limits import MAX_TASKS
+from connector_codex.runtime.sandbox.plan import Mount, Plan
+from connector_codex.runtime.sandbox.toolchains import SYSTEM
+
+CODEX = Path("/run/codex")
+"""Its install may lie in the workspace, where the copy would cover it."""
+SHARED_MEMORY = 2**30
+
+_ISOLATION = (
+    *("--unshare-all", "--unshare-user", "--disable-userns", "--die-with-parent"),
+    *("--cap-drop", "ALL"),
+    *("--hostname", "localhost"),  # A name that does not resolve holds Codex up for 5 s.
+)
+_KERNEL = (
+    *("--proc", "/proc", "--dev", "/dev", "--size", str(SHARED_MEMORY), "--tmpfs", "/dev/shm"),
+    *("--ro-bind", "/proc/sys", "/proc/sys"),  # Root needs no capability to write most of it.
+)
+
+_REMEDY = "Install bubblewrap 0.8 or later and allow user namespaces; see docs/security.md."
+
+
+class Bubblewrap:
+    has_own_loopback = True
+    remedy = _REMEDY
+
+    def __init__(self, binary: Binary) -> None:
+        self._install = binary.install
+        self._codex = CODEX / binary.path.relative_to(binary.install)
+        self.executor = [str(self._codex), "exec-server", "--listen", "stdio"]
+        self._program = _find_bubblewrap(binary)
+        # Tools behave differently for root: `tar`, for one, would try to give files away.
+        self._uid, self._gid = (os.getuid(), os.getgid()) if os.getuid() else (1000, 1000)
+
+    def seen_at(self, mount: Mount) -> Path:
+        return mount.target
+
+    @contextmanager
+    def wrap(self, plan: Plan, argv: Sequence[str | Path]) -> Iterator[Command]:
+        descriptors: list[int] = []
+        with ExitStack() as files:
+
+            def data(content: bytes) -> str:
+                descriptors.append(os.memfd_create("data"))
+                files.callback(os.close, descriptors[-1])
+                os.pwrite(descriptors[-1], content, 0)
+                return str(descriptors[-1])
+
+            user = f"codex:x:{self._uid}:{self._gid}:Codex:{plan.env.get('HOME', '/')}:/bin/bash\n"
+            options: list[str | Path] = [*_ISOLATION, *["--share-net"] * plan.network, *_system()]
+            options += ["--uid", str(self._uid), "--gid", str(self._gid), *_KERNEL]
+            options += ["--ro-bind-data", data(user.encode()), "/etc/passwd"]
+            options += ["--ro-bind-data", data(f"codex:x:{self._gid}:\n".encode()), "/etc/group"]
+            options += ["--ro-bind", self._install, CODEX, "--seccomp", data(seccomp.program())]
+            for link, target in plan.links.items():
+                options += ["--symlink", target, link]
+            sealed = [Path("/dev"), Path("/")]
+            for mount in _in_order(plan.mounts):
+                if mount.access != "deny":
+                    kind = "--bind" if mount.access == "write" else "--ro-bind"
+                    options += [kind, mount.source, mount.target]
+                elif mount.source.is_dir():
+                    options += ["--tmpfs", mount.target]
+                    sealed.append(mount.target)
+                else:
+                    options += ["--perms", "0444", "--ro-bind-data", data(b""), mount.target]
+            options += [word for folder in sealed for word in ("--remount-ro", folder)]
+            command = [self._program, *options, "--chdir", plan.cwd, "--", *_limited(plan), *argv]
+            yield Command(command, plan.env, descriptors=descriptors, tethered=True)
+
+
+def _find_bubblewrap(binary: Binary) -> str | Path:
+    """The system's comes first: where AppArmor limits namespaces, it alone may be let through."""
+    with suppress(Fault):
+        program = Path(system("bwrap").argv[0])
+        if b"--disable-userns" in program.read_bytes():
+            return program
+    if (bundled := binary.install / "codex-resources/bwrap").is_file():
+        return bundled
+    raise Fault("Neither the system nor this Codex has a bubblewrap that is new enough", _REMEDY)
+
+
+def _system() -> Iterator[str | Path]:
+    for folder in SYSTEM:
+        if folder.is_symlink():
+            yield from ("--symlink", folder.readlink(), folder)
+        else:
+            yield from ("--ro-bind-try", folder, folder)
+
+
+def _limited(plan: Plan) -> list[str | Path]:
+    """Set inside, where the count of processes is the scope's own and not the operator's."""
+    limits = [f"--nproc={MAX_TASKS}", "--core=0"]
+    if plan.max_file is not None:
+        limits.append(f"--fsize={plan.max_file}")
+    return [*system("prlimit", *limits).argv]
+
+
+def _in_order(mounts: Sequence[Mount]) -> list[Mount]:
+    """Outermost first, each with a mount point that is no link.
+
+    Bubblewrap follows links as it makes a mount point, out into the host's files. In a scope's own
+    folders we make the point ourselves. Nothing of the scope runs meanwhile, to put a link back.
+    """
+    ordered = sorted({m.target: m for m in mounts}.values(), key=lambda mount: mount.target)
+    above: list[Mount] = []
+    for mount in ordered:
+        while above and not within(mount.target, [above[-1].target]):
+            above.pop()
+        if above and above[-1].access != "deny":
+            outer = above[-1]
+            point = outer.source / mount.target.relative_to(outer.target)
+            if outer.source != outer.target:
+                _make_mount_point(outer.source, point, is_folder=mount.source.is_dir())
+            elif real(point) != point:
+                raise Fault(f"{point} has become a link", "Put the real thing in its place.")
+        above.append(mount)
+    return ordered
+
+
+def _make_mount_point(root: Path, point: Path, *, is_folder: bool) -> None:
+    steps = [step for step in (*reversed(point.parents), point) if step.parent.is_relative_to(root)]
+    for step in steps:
+        wants_folder = is_folder or step != point
+        if step.is_symlink() or (wants_folder and step.exists() and not step.is_dir()):
+            step.unlink()
+        if wants_folder:
+            step.mkdir(exist_ok=True)
+        elif not step.exists():
+            step.touch()

@@ -1,0 +1,79 @@
+"""One `codex exec-server` in its sandbox. A command can take it over, so we trust none of it."""
+
+import json
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+import psutil
+from anyio.abc import Process
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from connector_codex.app_server import Json
+from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.processes import keep_tail, spawn
+from connector_codex.runtime.sandbox.plan import Launcher, Plan
+from mesh.tasks import background
+
+MAX_LINE = 32 * 2**20
+"""A file that is patched or viewed travels as one line, in base64."""
+PATIENCE = 60
+
+_HELLO = {"id": 0, "method": "initialize", "params": {"clientName": "codex-environment"}}
+
+
+class Executor:
+    greeting: Json
+    """What it said of itself, before any command could have touched it."""
+
+    def __init__(self, process: Process) -> None:
+        assert process.stdin
+        assert process.stdout
+        self.pid = process.pid
+        self._input = process.stdin
+        self._output = BufferedByteReceiveStream(process.stdout)
+
+    async def send(self, line: str) -> None:
+        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError, ConnectionError):
+            await self._input.send(f"{line}\n".encode())
+
+    async def receive(self) -> tuple[str, Json] | None:
+        """The next line, and its meaning. None once it has died, or has stopped making sense."""
+        with suppress(anyio.IncompleteRead, anyio.DelimiterNotFound, ValueError, RecursionError):
+            line = (await self._output.receive_until(b"\n", MAX_LINE)).decode()
+            if isinstance(message := json.loads(line), dict):
+                return line, message
+        return None
+
+    def helpers(self) -> list[psutil.Process]:
+        """The processes of a sandbox that has run nothing yet, the innermost last."""
+        return sorted(psutil.Process(self.pid).children(recursive=True), key=_depth)
+
+
+def _depth(process: psutil.Process) -> int:
+    return len(process.parents())
+
+
+@asynccontextmanager
+async def start(
+    launcher: Launcher, plan: Plan, *, before: Sequence[str] = ()
+) -> AsyncIterator[Executor]:
+    """`before` is a command that runs first, in the sandbox, and then runs its arguments."""
+    complaint = bytearray()
+    with launcher.wrap(plan, [*before, *launcher.executor]) as command:
+        async with spawn(command) as process, background() as tasks:
+            assert process.stderr
+            executor = Executor(process)
+            await executor.send(json.dumps(_HELLO))
+            with anyio.move_on_after(PATIENCE):
+                match await executor.receive():
+                    case _, {"result": {"environmentInfo": dict(greeting)}}:
+                        executor.greeting = greeting
+                    case _:
+                        await keep_tail(process.stderr, complaint)
+            if not hasattr(executor, "greeting"):
+                cause = complaint.decode(errors="replace") or "it gave no answer"
+                raise Fault(f"The sandbox does not start: {cause}", launcher.remedy)
+            tasks.start_soon(keep_tail, process.stderr, complaint)
+            await executor.send(json.dumps({"method": "initialized", "params": {}}))
+            yield executor

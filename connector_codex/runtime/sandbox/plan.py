@@ -1,0 +1,55 @@
+"""What a sandbox holds, in terms that any launcher can carry out."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+from connector_codex.runtime.processes import Command
+
+Access = Literal["read", "write", "deny"]
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: Path
+    target: Path
+    """Where commands find it, if the launcher can move things."""
+    access: Access
+    """A folder or file that is denied looks empty, so that `grep -r` and `tar` still work."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Beside the system's folders, nothing that this does not name exists for a command."""
+
+    mounts: Sequence[Mount]
+    """The nearest at or above a path decides. Of two at one place, the later does."""
+    cwd: Path
+    env: Mapping[str, str]
+    links: Mapping[Path, Path] = field(default_factory=dict)
+    network: bool = False
+    """The host's whole network."""
+    hosts: Sequence[str] = ()
+    max_file: int | None = None
+    """Bytes."""
+
+
+class Launcher(Protocol):
+    @property
+    def executor(self) -> Sequence[str]:
+        """The command that starts `codex exec-server` inside."""
+
+    @property
+    def has_own_loopback(self) -> bool:
+        """Whether our proxy can listen inside. If not, the launcher sees to a plan's hosts."""
+
+    @property
+    def remedy(self) -> str:
+        """What to do if it does not start."""
+
+    def seen_at(self, mount: Mount) -> Path: ...
+
+    def wrap(self, plan: Plan, argv: Sequence[str | Path]) -> AbstractContextManager[Command]:
+        """The command that runs `argv` in the sandbox. It is good for as long as the block runs."""

@@ -1,0 +1,36 @@
+"""Proof, at each start, that commands can run only in a sandbox, and that the sandbox holds."""
+
+import secrets
+from pathlib import Path
+
+from connector_codex.app_server import AppServer, Json, Refused
+from connector_codex.runtime.faults import Fault, writing
+from connector_codex.runtime.sandbox import executor, proxy
+from connector_codex.runtime.sandbox.plan import Launcher, Plan
+
+_PROBE = '{ cat "$0" >"$HOME/seen"; echo changed >"$0"; } 2>/dev/null; exec "$@"'
+_TESTED = "Use a Codex that this release was tested with; docs/security.md names them."
+
+
+async def prove_sandbox(launcher: Launcher, plan: Plan, home: Path, canary: Path) -> Json:
+    """A command must neither read nor change `canary`. Returns the executor's greeting."""
+    secret = secrets.token_hex(16)
+    with writing(canary.parent):
+        canary.write_text(secret)
+    async with executor.start(launcher, plan, before=["sh", "-c", _PROBE, str(canary)]) as running:
+        seen = home / "seen"
+        if not seen.exists() or secret in seen.read_text() or canary.read_text() != secret:
+            raise Fault("The sandbox lets commands reach the state folder", launcher.remedy)
+        if launcher.has_own_loopback and plan.hosts and not plan.network:
+            await (await proxy.listen_inside(running.helpers()[-1].pid)).aclose()
+        return running.greeting
+
+
+async def prove_no_local_environment(server: AppServer) -> None:
+    """With one, a thread that forgot its sandbox, as a resumed one does, would run on the host."""
+    try:
+        await server.run_on_the_host(["true"])
+    except Refused as refusal:
+        if "local environment is not configured" in refusal.message:
+            return
+    raise Fault("This Codex can run commands outside the sandbox", _TESTED)

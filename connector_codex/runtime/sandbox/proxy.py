@@ -1,0 +1,165 @@
+"""A sandbox's only way out: HTTPS to the hosts that the operator allows."""
+
+import re
+import socket
+import sys
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from ipaddress import IPv6Address, ip_address, ip_network
+from urllib.parse import urlsplit
+
+import anyio
+import psutil
+from anyio.abc import ByteReceiveStream, SocketListener, SocketStream
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.processes import Command, run
+
+PORT = 43128
+HTTPS = 443
+MAX_CONNECTIONS = 64
+"""For each scope. They cost the peer's own descriptors, so the rest wait in the backlog."""
+PATIENCE = 30
+
+VARIABLES = {
+    spelling: value
+    for name, value in {
+        "http_proxy": f"http://127.0.0.1:{PORT}",
+        "https_proxy": f"http://127.0.0.1:{PORT}",
+        "no_proxy": "localhost,127.0.0.1,::1,0.0.0.0,.localhost",
+    }.items()
+    for spelling in (name, name.upper())
+}
+
+HOST_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9_-]+(\.[a-z0-9_-]+)*")
+
+_FOR_EXAMPLES = [ip_network(net) for net in ("192.0.2.0/24", "198.51.100.0/24", "203.0.113.0/24")]
+"""Not routed on the internet, but no LAN either: gateways use them to stand for outside hosts."""
+
+_LISTEN_INSIDE = """
+import ctypes, fcntl, os, socket, sys
+pid, port, channel = map(int, sys.argv[1:])
+network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+owner = fcntl.ioctl(network, 0xB701)  # NS_GET_USERNS
+libc = ctypes.CDLL(None, use_errno=True)
+if libc.setns(owner, 0) or libc.setns(network, 0):
+    sys.exit(os.strerror(ctypes.get_errno()))
+listener = socket.create_server(("127.0.0.1", port), backlog=1024)
+socket.send_fds(socket.socket(fileno=channel), [b"."], [listener.fileno()])
+"""
+"""A process with threads cannot enter a namespace, so a short-lived one does it for us."""
+
+
+class Refusal(Exception):
+    """Its text is the status line, which is all that some tools show."""
+
+
+def is_listed(host: str, patterns: Iterable[str]) -> bool:
+    return any(host == p or (p.startswith("*.") and host.endswith(p[1:])) for p in patterns)
+
+
+async def listen_inside(pid: int) -> SocketListener:
+    """Listen on the loopback that the process `pid` has."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        arguments = map(str, (pid, PORT, theirs.fileno()))
+        argv = [sys.executable, "-I", "-S", "-c", _LISTEN_INSIDE, *arguments]
+        done = await run(Command(argv, {}, descriptors=[theirs.fileno()]))
+        if done.code:
+            cause = f"The proxy cannot listen in the sandbox: {done.complaint}"
+            raise Fault(cause, "Run `cotal-codex doctor`.")
+        _, (descriptor,), *_ = socket.recv_fds(ours, 1, 1)
+    listener = socket.socket(fileno=descriptor)
+    listener.set_inheritable(False)
+    return await SocketListener.from_socket(listener)
+
+
+async def serve(listener: SocketListener, allows: Callable[[str], Awaitable[bool]]) -> None:
+    places = anyio.Semaphore(MAX_CONNECTIONS)
+
+    async def attend(client: SocketStream) -> None:
+        try:
+            with suppress(OSError, anyio.BrokenResourceError, anyio.IncompleteRead):
+                async with client:
+                    await _tunnel(client, allows)
+        finally:
+            places.release()
+
+    async with listener, anyio.create_task_group() as tasks:
+        while True:
+            await places.acquire()
+            tasks.start_soon(attend, await listener.accept())
+
+
+async def _tunnel(client: SocketStream, allows: Callable[[str], Awaitable[bool]]) -> None:
+    incoming = BufferedByteReceiveStream(client)
+    try:
+        host = await _destination(incoming)
+        if not await allows(host):
+            raise Refusal(f"403 {host} is not allowed. The operator can add --allow-host {host}")
+        server = await _connect(host)
+    except Refusal as refusal:
+        body = f"{str(refusal)[4:]}\n"
+        head = f"HTTP/1.1 {refusal}\r\nContent-Length: {len(body)}\r\nConnection: close"
+        await client.send(f"{head}\r\n\r\n{body}".encode())
+        return
+    async with server, anyio.create_task_group() as tasks:
+
+        async def carry(source: ByteReceiveStream, sink: SocketStream) -> None:
+            try:
+                async for chunk in source:
+                    await sink.send(chunk)
+                await sink.send_eof()
+            except (OSError, anyio.BrokenResourceError):
+                tasks.cancel_scope.cancel()
+
+        tasks.start_soon(carry, incoming, server)
+        with suppress(OSError, anyio.BrokenResourceError):
+            await client.send(b"HTTP/1.1 200 Connected\r\n\r\n")
+        await carry(server, client)
+
+
+async def _destination(request: BufferedByteReceiveStream) -> str:
+    try:
+        with anyio.fail_after(PATIENCE):
+            method, target, *_ = (await request.receive_until(b"\r\n\r\n", 16_384)).split()
+        address = urlsplit((b"//" + target if method == b"CONNECT" else target).decode("ascii"))
+        host, port = (address.hostname or "").removesuffix("."), address.port
+    except (ValueError, anyio.DelimiterNotFound):
+        raise Refusal("400 That is not a request for a proxy") from None
+    if not HOST_NAME.fullmatch(host):
+        raise Refusal("403 Only a host that --allow-host names can be reached")
+    if (method, port) != (b"CONNECT", HTTPS):
+        raise Refusal(f"403 --allow-host {host} opens only HTTPS on port {HTTPS}")
+    return host
+
+
+async def _connect(host: str) -> SocketStream:
+    """To an address that we have checked: a second lookup could give another."""
+    try:
+        found = await anyio.getaddrinfo(host, HTTPS, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise Refusal(f"502 {host} has no address") from None
+    addresses = [address for *_, (address, _) in found]
+    if not all(map(_is_far, addresses)):
+        raise Refusal(f"403 {host} is on the operator's own network, which --allow-host keeps shut")
+    for address in addresses:
+        with suppress(OSError), anyio.fail_after(PATIENCE / len(addresses)):
+            return await anyio.connect_tcp(address, HTTPS)
+    raise Refusal(f"502 {host} does not answer")
+
+
+def _is_far(text: str) -> bool:
+    address = ip_address(text)
+    if isinstance(address, IPv6Address) and address.ipv4_mapped:
+        address = address.ipv4_mapped
+    if not (address.is_global or any(address in net for net in _FOR_EXAMPLES)):
+        return False
+    # This machine and its neighbours may have public addresses, as is usual with IPv6.
+    for own in (each for interface in psutil.net_if_addrs().values() for each in interface):
+        if own.family in (socket.AF_INET, socket.AF_INET6) and own.netmask:
+            bits = int(ip_address(own.netmask)).bit_count()
+            if address in ip_network((own.address.partition("%")[0], bits), strict=False):
+                return False
+    return True

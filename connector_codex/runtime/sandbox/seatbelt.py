@@ -1,0 +1,68 @@
+"""macOS's launcher: `codex sandbox`, which builds a Seatbelt policy from a permission profile.
+
+It cannot mount, so a copy keeps its own path, and what is denied gives an error. This has run
+only on Linux, where the same command builds a bubblewrap.
+"""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import tomli_w
+
+from connector_codex.app_server import Json
+from connector_codex.runtime.config.binary import Binary
+from connector_codex.runtime.processes import Command
+from connector_codex.runtime.sandbox.plan import Mount, Plan
+
+PROFILE = "scope"
+
+_ENTER = 'unset CODEX_HOME; [ -z "$0" ] || ulimit -f "$0"; exec "$@"'
+
+
+class Seatbelt:
+    has_own_loopback = False
+    remedy = "Run the peer outside any other sandbox."
+
+    def __init__(self, binary: Binary, drafts: Path) -> None:
+        self._binary = binary
+        self._drafts = drafts
+        self.executor = [str(binary.path), "exec-server", "--listen", "stdio"]
+
+    def seen_at(self, mount: Mount) -> Path:
+        return mount.source
+
+    @contextmanager
+    def wrap(self, plan: Plan, argv: Sequence[str | Path]) -> Iterator[Command]:
+        with tempfile.TemporaryDirectory(dir=self._drafts, ignore_cleanup_errors=True) as home:
+            Path(home, "config.toml").write_text(tomli_w.dumps(self._config(plan)), "utf-8")
+            blocks = "" if plan.max_file is None else str(plan.max_file // 512)
+            launcher: list[str | Path] = [self._binary.path, "sandbox", "-P", PROFILE]
+            yield Command(
+                [*launcher, "-C", plan.cwd, "--", "/bin/sh", "-c", _ENTER, blocks, *argv],
+                {**plan.env, "CODEX_HOME": home},
+                cwd=Path(home),
+                tethered=True,
+            )
+
+    def _config(self, plan: Plan) -> Json:
+        files: Json = {":minimal": "read", str(self._binary.install): "read"}
+        for mount in plan.mounts:
+            if mount.source != mount.target and mount.target.name == ".git":
+                files[str(mount.target)] = "deny"  # The operator's, which a mount would cover.
+            files[str(mount.source)] = mount.access
+        if (history := plan.cwd / ".git").is_dir() and files.get(str(plan.cwd)) == "write":
+            files.setdefault(str(history), "write")  # Codex would keep it read-only.
+        network: Json = {"enabled": plan.network or bool(plan.hosts)}
+        filtered = bool(plan.hosts) and not plan.network
+        if filtered:
+            network["domains"] = dict.fromkeys(plan.hosts, "allow")
+        return {
+            # Without this Codex ignores `domains`, and opens the whole network.
+            "features": {"network_proxy": filtered},
+            "default_permissions": PROFILE,
+            "permissions": {PROFILE: {"filesystem": files, "network": network}},
+            "projects": {str(plan.cwd): {"trust_level": "untrusted"}},
+            "shell_environment_policy": {"inherit": "all"},
+        }

@@ -1,0 +1,165 @@
+"""Bringing a scope's work home: to a branch, or into the operator's folder."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import anyio
+
+from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.git import EMAIL, NAME, GitFailed
+from connector_codex.runtime.paths import real, within
+from connector_codex.runtime.workspace import names
+from connector_codex.runtime.workspace.branches import Branches
+from connector_codex.runtime.workspace.project import Project, Snapshot
+from connector_codex.runtime.workspace.repository import Repository, short
+from connector_codex.runtime.workspace.store import Commit, Merged, beneath
+from connector_codex.runtime.workspace.work import Work
+
+NOTHING_TO_COMMIT = "Nothing to commit."
+MAX_MESSAGE_CHARS = 10_000
+
+_OR_APPLY = "The operator can take the files with `cotal-codex apply`."
+
+
+async def commit(
+    work: Work, branches: Branches, now: Snapshot, *, name: str | None, message: str, by: str
+) -> str:
+    """Add the model's commits, and then what it has left uncommitted, to the scope's branch."""
+    copy, store, record = work.copy, work.copy.store, work.copy.record
+    footing, repository = copy.footing, copy.project.repository
+    if repository is None:
+        raise Fault("The project is not in a git repository, so it has no branches", _OR_APPLY)
+    captured = await copy.capture()
+    await work.refuse_markers(captured)
+    own = await work.own(captured)
+    if own.conflicts:
+        raise Fault(
+            f"The work in {names.listed(own.conflicts)} builds on changes that the operator has "
+            "not committed, so it cannot go on a branch without them",
+            f"Once they are committed, send /sync and /commit. {_OR_APPLY}",
+        )
+    message = message.replace("\0", "").strip()[:MAX_MESSAGE_CHARS]
+    made = await work.commits()
+    credit = "\n".join(f"Requested-by: {each}" for each in dict.fromkeys([*record.credits, by]))
+    tip, large = footing.base, list[str]()
+    for each in [*made, Commit(own.tree, message or "Work by Codex")]:
+        tree = await _as_git_keeps_it(work, repository, each.tree, large)
+        if tree != await store.tree_of(tip):
+            text = f"{each.message[:MAX_MESSAGE_CHARS]}\n\n{credit}"
+            tip = await store.commit(
+                replace(each, tree=tree, message=text, name=NAME, email=EMAIL), tip
+            )
+    if tip == footing.fork:
+        return NOTHING_TO_COMMIT
+    hints = (message, *(each.message for each in made), *record.people, "work")
+    branch = await branches.choose(now, name, next(filter(None, map(names.as_branch, hints))), tip)
+    if (was := now.branches.get(branch)) == tip:
+        return f"Nothing new to commit. The work is on the branch {short(branch)}."
+
+    before = record.branch, record.tip
+    if was is None:
+        branches.claim(branch)
+        record.branch = branch  # First, so that a crash cannot leave a branch that we disown.
+        copy.save()
+    try:
+        await repository.put(store, branch, tip, was=was)
+    except Fault:
+        record.branch, record.tip = before
+        copy.save()
+        raise
+    record.branch, record.tip, record.credits = branch, tip, []
+    quiet = tuple(sorted({*footing.quiet, *large}))
+    after = footing.model_copy(
+        update={"base": tip, "start": await work.whole(captured), "quiet": quiet}
+    )
+    await copy.move(after, head=tip, files=captured, to=captured)
+    since = footing.fork if tip == footing.base else footing.base
+    summary = (await store.git("diff-tree", "--shortstat", since, tip)).strip() or "no change"
+    return f"Committed {tip[:7]} to the branch {short(branch)}: {summary}."
+
+
+async def _as_git_keeps_it(work: Work, repository: Repository, tree: str, large: list[str]) -> str:
+    """With pointers for large files, whose paths are added to `large`, and submodules by name."""
+    store, footing = work.copy.store, work.copy.footing
+    changes = await store.changes(await work.shown(footing.base), tree)
+    filters = await repository.filters(changes)
+    for path, entry in changes.items():
+        if filters.get(path) == "lfs":
+            large.append(path)
+            if entry and entry.startswith("100"):
+                mode, blob = entry.split()
+                changes[path] = f"{mode} {await repository.put_large_file(store, blob)}"
+        elif beneath(path, footing.quiet) or "crypt" in filters.get(path, ""):
+            cause = f"{names.listed([path])} is in a submodule or behind a git filter"
+            raise Fault(f"{cause}, where the peer cannot commit", _OR_APPLY)
+    return await store.write(changes, await store.tree_of(footing.base))
+
+
+async def apply(work: Work, protected: Sequence[Path]) -> list[str]:
+    """Merge the work into the operator's files. Returns those that changed, all or none."""
+    copy, store, project = work.copy, work.copy.store, work.copy.project
+    files = await work.whole(await copy.capture())
+    await work.refuse_markers(files)
+    origin, applied = copy.footing.origin, copy.record.applied
+    paths = {*await store.changes(origin, files), *await store.changes(applied or files, files)}
+    _refuse_places(project, sorted(paths), protected)
+    with tempfile.TemporaryDirectory(dir=store.drafts) as folder:
+        index = Path(folder, "index")
+        await store.git.using(GIT_INDEX_FILE=index)("read-tree", origin)
+        theirs = await project.files_now(paths, store, index)
+    now = await store.write(dict.fromkeys(paths) | theirs, origin)
+
+    bases = [origin]
+    if applied:  # The operator may have kept that, gone on from it, or thrown it away.
+        was_kept = await store.merge(origin, now, applied) == Merged(now)
+        bases.insert(0 if was_kept else 1, applied)
+    merges = [await store.merge(base, files, now) for base in bases]
+    merged = next((each for each in merges if not each.conflicts), None)
+    if merged is None:
+        clashes = names.listed(merges[0].conflicts)
+        raise Fault(
+            f"Nothing was applied: your folder has other changes to {clashes}",
+            "Send /sync in that conversation, and then apply again.",
+        )
+    changed = sorted(await store.changes(now, merged.tree))
+    _refuse_places(project, changed, protected)
+    if changed:
+        await _patch(work, now, merged.tree)
+    await copy.remember_applied(files)
+    return changed
+
+
+def _refuse_places(project: Project, paths: Iterable[str], protected: Sequence[Path]) -> None:
+    paths = {*paths}
+    for path in sorted(paths):
+        place = project.top / path
+        folder = next(each for each in place.parents if os.path.lexists(each))
+        if {".git", ".cotal"} & {*path.lower().split("/")} or beneath(path, project.withheld):
+            why = "belongs to git or to the peer"
+        elif real(place.parent) != place.parent and not beneath(path.rpartition("/")[0], paths):
+            why = "is behind a link in your folder"
+        elif within(place, map(real, protected)):
+            why = "is kept read-only by --protect"
+        elif folder.is_dir() and not os.access(folder, os.W_OK | os.X_OK):
+            why = "is in a folder that you cannot write to"
+        else:
+            continue
+        raise Fault(f"Nothing was applied: {names.listed([path])} {why}", "Use /commit instead.")
+
+
+async def _patch(work: Work, old: str, new: str) -> None:
+    """`git apply` checks every file before it writes one, and never writes through a link."""
+    store = work.copy.store
+    git = await work.copy.project.on_its_files(store)
+    with tempfile.TemporaryFile(dir=store.drafts) as patch:
+        await store.git("diff-tree", "-p", "--binary", "--no-renames", old, new, stdout=patch)
+        patch.seek(0)
+        try:
+            with anyio.CancelScope(shield=True):
+                await git("apply", "--whitespace=nowarn", stdin=patch)
+        except GitFailed as error:
+            remedy = "Move what is in the way, or use /commit."
+            raise Fault(f"Nothing was applied: {error.cause}", remedy) from error

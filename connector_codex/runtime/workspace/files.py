@@ -1,0 +1,145 @@
+"""A scope's working files, read and written by our own git from inside a sandbox.
+
+That git has our repository and our index, so nothing in the scope's `.git` bears on it.
+"""
+
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.git import Git, GitFailed, terminated
+from connector_codex.runtime.paths import write_whole
+from connector_codex.runtime.processes import run, system
+from connector_codex.runtime.sandbox.plan import Mount
+from connector_codex.runtime.sandbox.policy import Policy
+from connector_codex.runtime.workspace import names
+from connector_codex.runtime.workspace.store import Store, quoted
+from connector_codex.settings import spell_size
+
+MAX_WORK = 512 * 2**20
+"""Bytes of changed files. They are copied to be compared, where no scope's limit counts them."""
+
+
+class TooMuch(Fault):
+    pass
+
+
+class Files:
+    def __init__(
+        self, root: Path, notes: Path, store: Store, policy: Policy, view: Sequence[Mount] = ()
+    ) -> None:
+        """`notes` is a folder for the index, which holds the tree that the files are compared to.
+
+        `view` is what git may see of `root`, if not the whole.
+        """
+        self._view = view
+        self._root = root
+        self._notes = notes
+        self._store = store
+        self._policy = policy
+
+    @property
+    def index(self) -> Path:
+        return self._notes / "index"
+
+    def ignore(self, rules: str) -> None:
+        write_whole(self._notes / "ignore", rules)
+
+    async def check_out(self, tree: str) -> None:
+        self.index.unlink(missing_ok=True)
+        await self._git()("read-tree", "--reset", "-u", tree)
+
+    async def compare_to(self, tree: str) -> None:
+        await self._git()("read-tree", "--reset", "-i", tree)
+
+    async def changed(self, *within: str) -> list[str]:
+        """The paths that differ, or are new and not ignored."""
+        git = self._git()
+        listing = ("ls-files", "--exclude-standard", "--modified", "--others", "--deduplicate")
+        paths = await git.fields(*listing, "--", *filter(None, within))
+        if not any(path.endswith("/") for path in paths):
+            return paths
+        # Git does not look into a repository that the model made, unless it tracks a file there.
+        git = git.using(GIT_INDEX_FILE=f"{git.env['GIT_INDEX_FILE']}.deeper")
+        (self._notes / "index.deeper").write_bytes(self.index.read_bytes())
+        empty, decoys = await git("hash-object", "--stdin"), set[str]()
+        while new := {f"{path}.decoy" for path in paths if path.endswith("/")} - decoys:
+            decoys |= new
+            entries = terminated(f"100644 {empty}\t{path}" for path in new)
+            await git("update-index", "-z", "--index-info", stdin=entries)
+            paths = await git.fields(*listing, "--", *filter(None, within))
+        return [path for path in paths if path not in decoys and not path.endswith("/")]
+
+    async def capture(self, start: str, paths: Sequence[str]) -> str:
+        """The tree `start`, with these paths as they are now."""
+        if not paths:
+            return start
+        sizes = {}
+        for path in paths:
+            with suppress(OSError):
+                sizes[path] = (self._root / path).lstat().st_size
+        if sum(sizes.values()) > MAX_WORK:
+            largest = names.listed(sorted(sizes, key=sizes.__getitem__, reverse=True), 3)
+            raise TooMuch(
+                f"The changed files come to more than {spell_size(MAX_WORK)}: {largest}",
+                "Have Codex delete those that are not work, or add them to .gitignore.",
+            )
+        git = self._git(index="captured", max_file=MAX_WORK)
+        await git("read-tree", start)
+        # First, so that a file can take a folder's place, or a link that of a folder.
+        await git("update-index", "-z", "--force-remove", "--stdin", stdin=terminated(paths))
+        present = [path for path in sizes if self._is_a_file(path)]
+        await git("update-index", "-z", "--add", "--replace", "--stdin", stdin=terminated(present))
+        return await git("write-tree", "--missing-ok")
+
+    async def change(self, before: str, after: str) -> None:
+        """Remove the files of `before` and write those of `after`, whatever is in their way."""
+        git = self._git(index="changing")
+        await git("read-tree", before)
+        try:
+            await git("read-tree", "--reset", "-u", after)
+        except GitFailed:
+            await run(system("chmod", "-R", "u+rwX", self._root))
+            await git("read-tree", before)
+            await git("read-tree", "--reset", "-u", after)
+
+    def _is_a_file(self, path: str) -> bool:
+        whole = self._root / path
+        return whole.parent.resolve() == whole.parent and (whole.is_symlink() or whole.is_file())
+
+    def _git(self, *, index: str = "index", max_file: int | None = None) -> Git:
+        self._notes.mkdir(parents=True, exist_ok=True)
+        for lock in self._notes.glob(
+            "*.lock"
+        ):  # A kill left it: our caller holds the scope's lock.
+            lock.unlink()
+        # A running command could swap a folder for a link as we read. It cannot guess this name.
+        hidden, store = Path("/run", secrets.token_hex(16)), self._store
+        on_a_pad = store.objects != store.path / "objects"
+        mounts = [
+            Mount(self._root, hidden / "files", "write"),
+            Mount(self._notes, hidden / "notes", "write"),
+            Mount(store.path, hidden / "store", "read"),
+            Mount(store.objects, hidden / "objects", "write" if on_a_pad else "read"),
+        ]
+        files, notes, repository, objects = map(self._policy.launcher.seen_at, mounts)
+        if self._view:
+            files, mounts = self._root, [*self._view, *mounts[1:]]
+        git = store.git.using(
+            files,
+            GIT_DIR=repository,
+            GIT_WORK_TREE=files,
+            GIT_INDEX_FILE=notes / index,
+            GIT_OBJECT_DIRECTORY=objects,
+            GIT_ALTERNATE_OBJECT_DIRECTORIES=quoted(repository / "objects"),
+            GIT_CONFIG_COUNT=2,
+            GIT_CONFIG_KEY_0="core.excludesFile",
+            GIT_CONFIG_VALUE_0=notes / "ignore",
+            GIT_CONFIG_KEY_1="checkout.workers",
+            GIT_CONFIG_VALUE_1=0,
+        )
+        return replace(git, confine=partial(self._policy.confine, mounts, max_file))

@@ -1,0 +1,116 @@
+"""One workspace of the operator's, with all that its scopes share."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import structlog
+
+from connector_codex.runtime.config.binary import Binary
+from connector_codex.runtime.config.hooks import Hooks
+from connector_codex.runtime.config.profile import Profile
+from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.git import Git
+from connector_codex.runtime.paths import real, within
+from connector_codex.runtime.sandbox.plan import Launcher
+from connector_codex.runtime.sandbox.policy import Policy
+from connector_codex.runtime.sandbox.rules import access
+from connector_codex.runtime.workspace.guard import Guard
+from connector_codex.runtime.workspace.instructions import USUAL, Instructions
+from connector_codex.runtime.workspace.project import Project
+from connector_codex.runtime.workspace.repository import top_of
+from connector_codex.runtime.workspace.store import Store
+from connector_codex.settings import CodexSettings, WorkspaceMode
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Site:
+    project: Project
+    policy: Policy
+    guard: Guard
+    instructions: Instructions
+
+    @classmethod
+    def at(
+        cls,
+        folder: Path,
+        settings: CodexSettings,
+        binary: Binary,
+        launcher: Launcher,
+        profile: Profile,
+        hooks: Hooks | None = None,
+    ) -> Self:
+        state, mode = real(settings.state_dir), settings.workspace_mode
+        git = Git.find(outside=folder)
+        top = top_of(folder, git)
+        programs = hooks.programs(folder) if hooks else []
+        policy = Policy(settings, binary, launcher, folder=folder, top=top, trusted=programs)
+        if mode is WorkspaceMode.SHARED:
+            _check_shared(folder, policy, programs)
+        name = hashlib.sha256(bytes(folder)).hexdigest()[:16]
+        project = Project(
+            folder,
+            top,
+            git,
+            Store.at(state / "stores" / name, git, state / "drafts"),
+            secrets=policy.secrets,
+            includes=[*settings.include, *(p for p in settings.allow_read if real(p) != top)],
+            uncommitted=mode in (WorkspaceMode.COPY, WorkspaceMode.READ_ONLY),
+        )
+        file_names = (*USUAL, *profile.instruction_files)
+        guard = Guard(
+            project,
+            state / "guards" / name,
+            instructions=file_names,
+            reserved=policy.reserved,
+            readable=settings.allow_read,
+            writable=settings.allow_write,
+        )
+        return cls(
+            project, policy, guard, Instructions(project, file_names, profile.instruction_bytes)
+        )
+
+
+def check_workspace(folder: Path, state_dir: Path) -> None:
+    remedy = "Name the project's folder with --workspace."
+    if not os.path.isdir(folder):  # noqa: PTH112 - `Path.is_dir` raises if it may not look.
+        raise Fault(f"The workspace {folder} is not a folder", remedy)
+    if within(real(Path.home()), [folder]):
+        raise Fault(f"The workspace {folder} would open your home folder to senders", remedy)
+    if within(real(state_dir), [folder]) or within(folder, [real(state_dir)]):
+        raise Fault(
+            f"The workspace {folder} and the state folder {state_dir} overlap",
+            "Keep them apart with --state-dir or --workspace.",
+        )
+
+
+def check_folders(settings: CodexSettings) -> None:
+    folder = real(settings.workspace)
+    check_workspace(folder, settings.state_dir)
+    top = top_of(folder, Git.find(outside=folder))
+    if settings.workspace_mode is WorkspaceMode.ISOLATED and not (top / ".git").exists():
+        raise Fault(
+            f"--workspace-mode isolated copies what is committed, but {folder} has no .git",
+            "Name a git repository with --workspace, or leave the mode out.",
+        )
+    for path in settings.include:
+        if not within(real(path.parent) / path.name, [top]):
+            raise Fault(f"--include {path} is outside the project", "Use --allow-read for that.")
+        if not os.path.lexists(path):
+            raise Fault(f"--include {path} does not exist", "Check the path.")
+
+
+def _check_shared(folder: Path, policy: Policy, hook_files: Sequence[Path]) -> None:
+    if access(policy.rules, folder) != "write":
+        log.warning("workspace.top_read_only", why="it is on PATH, or on the peer's sys.path")
+    for path in hook_files:
+        if real(path) in policy.reserved and not path.exists():
+            raise Fault(
+                f"A hook names {path}, which does not exist, so a sender could write it",
+                "Create it, if only as an empty file.",
+            )
