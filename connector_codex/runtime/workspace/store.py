@@ -70,7 +70,8 @@ class Store:
             await git("init", "--bare", "--template=", f"--object-format={object_format}")
             await tolerate_gaps(git)
             self.path.parent.mkdir(exist_ok=True)
-            (draft / "git").rename(self.path)
+            if not self.path.exists():  # Another scope may have been quicker.
+                (draft / "git").rename(self.path)
 
     @asynccontextmanager
     async def draft(self) -> AsyncIterator[Path]:
