@@ -1,9 +1,10 @@
-"""What the peer costs over the same Codex driven directly.
+"""What the peer costs over bare Codex.
 
-python -m smoke.bench [latency parallel memory start idle control restart sandbox]
+python -m smoke.bench [latency large parallel memory start idle control restart]
 """
 
 import argparse
+import os
 import platform
 import signal
 import sys
@@ -14,6 +15,7 @@ import anyio
 import psutil
 
 from smoke.rig import Rig, rig
+from tests.support.machine import git, put, repository
 from tests.support.model import CODEX_BIN
 from tests.support.waiting import eventually
 
@@ -21,7 +23,7 @@ REST = 0.1
 """Seconds between samples, so that one side's after-work is not charged to the other."""
 
 BARE_START = """
-import anyio, nats, structlog, subprocess, sys
+import aiohttp.web, anyio, nats, structlog, subprocess, sys
 from pydantic import BaseModel
 codex = subprocess.Popen([sys.argv[1], "app-server"], stdin=-1, stdout=-1, stderr=-3, bufsize=0)
 codex.stdin.write(b'{"id":1,"method":"initialize","params":{"clientInfo":{"name":"a","version":"0"}}}\\n')
@@ -54,22 +56,48 @@ async def compare(title, rounds, *sides):
 
 async def latency(rig: Rig):
     """A fresh pair of threads every 20 turns keeps histories short, and alike."""
-    for scope in range(10):
-        await rig.through_peer(f"latency{scope}")
-        await rig.directly(f"latency{scope}")
-    await compare(
-        "DM to reply",
-        200,
-        lambda round: timed(rig.through_peer(f"latency{round // 20}")),
-        lambda round: timed(rig.directly(f"latency{round // 20}")),
-    )
+
+    async def measure(title, text):
+        def scope(round):
+            return f"{text[0]}{round // 20}"
+
+        for round in range(0, 100, 20):
+            await rig.through_peer(scope(round), text)
+            await rig.directly(scope(round), text)
+        await compare(
+            title,
+            100,
+            lambda round: timed(rig.through_peer(scope(round), text)),
+            lambda round: timed(rig.directly(scope(round), text)),
+        )
+
+    await measure("DM to reply", "Hello.")
+    await measure("With one command", "Run a command.")
+    await measure("With one patch", "Make a patch.")
+
+
+async def large(rig: Rig):
+    """A repository of 50,000 files of 4 kB, in one commit."""
+    for number in range(50_000):
+        put(rig.peer.workspace / f"src/{number // 100}/{number}.txt", os.urandom(2000).hex())
+    repository(rig.peer.workspace)
+    git(rig.peer.workspace, "gc")
+
+    def command(scope):
+        return timed(rig.through_peer(f"large{scope}", "Run a command."))
+
+    report("The peer's first command", [await command(0)])
+    report("Another scope's first command", [await command(scope) for scope in (1, 2, 3)])
+    report("A later turn with a command", [await command(0) for _ in range(10)])
 
 
 async def parallel(rig: Rig):
     async def all_at_once(ask, round):
         async with anyio.create_task_group() as tasks:
             for scope in range(32):
-                tasks.start_soon(ask, f"parallel{round // 2}_{scope}", "Take a second.")
+                tasks.start_soon(
+                    ask, f"parallel{round // 2}_{scope}", "Take a second. Run a command."
+                )
 
     async def measure(ask, round):
         if round % 2 == 0:  # Not timed: it starts the threads.
@@ -173,20 +201,8 @@ async def restart(rig: Rig):
     report("SIGTERM mid-turn, to the exit", stops)
 
 
-async def sandbox(rig: Rig):
-    for scope in range(5):
-        await rig.directly(f"safe{scope}")
-        await rig.directly(f"unsafe{scope}", confined=False)
-    await compare(
-        "A turn in our sandbox, against one that may read everything",
-        100,
-        lambda round: timed(rig.directly(f"safe{round // 20}")),
-        lambda round: timed(rig.directly(f"unsafe{round // 20}", confined=False)),
-    )
-
-
 MEASURES = {
-    f.__name__: f for f in (latency, parallel, memory, start, idle, control, restart, sandbox)
+    f.__name__: f for f in (latency, large, parallel, memory, start, idle, control, restart)
 }
 
 

@@ -1,21 +1,29 @@
-"""The benchmark's two sides: a peer on a broker, and a Codex set up alike but driven directly."""
+"""The benchmark's two sides: a peer on a broker, and bare Codex in its default sandbox."""
 
 import json
+import os
 import uuid
 from contextlib import asynccontextmanager
-from dataclasses import replace
 
 import anyio
 import structlog
 
-from connector_codex.app_server import TurnCompleted
+from connector_codex import app_server
 from connector_codex.host import framing, tools
-from connector_codex.runtime import Codex
+from connector_codex.runtime.config.binary import find_binary
 from tests.support.broker import Broker
 from tests.support.folders import scratch_folder
-from tests.support.model import ScriptedModel
+from tests.support.machine import repository
+from tests.support.model import CODEX_BIN, ScriptedModel
 from tests.support.peer import gather
 from tests.support.space import OpenSpace
+
+OFFLINE = """
+check_for_update_on_startup = false
+analytics.enabled = false
+features = { apps = false, plugins = false }
+"""
+"""All that bare Codex's settings differ in from its defaults. These would call OpenAI."""
 
 
 class Model(ScriptedModel):
@@ -28,17 +36,23 @@ class Model(ScriptedModel):
         self.requests.clear()
         if "Take a second." in request.prompt:
             await anyio.sleep(1)
-        if "Hold this." not in request.prompt:
+        if "Run a command." in request.prompt:
+            request.runs("cat app.py")
+        elif "Make a patch." in request.prompt:
+            request.patches(f"*** Begin Patch\n*** Add File: {uuid.uuid4()}\n+x\n*** End Patch")
+        elif "Hold this." not in request.prompt:
+            output = request.tool_output
+            assert not output or "Success" in output or "code 0" in output, output
             request.says("Done.")
 
 
 class Rig:
-    def __init__(self, team, peer, codex, server):
+    def __init__(self, team, peer, server, bare_home, bare_project):
         self.model = team.model
         self.peer = peer
-        self.bare_home = team.folder / "bare" / "codex"
+        self.bare_home = bare_home
+        self._bare_project = bare_project
         self._space = team.space
-        self._codex = codex
         self._server = server
         self._threads = {}
         self._answers = {}
@@ -65,37 +79,26 @@ class Rig:
     async def through_peer(self, scope, text="Hello."):
         await (await self.send(scope, text)).wait()
 
-    async def directly(self, scope, text="Hello.", *, confined=True):
+    async def directly(self, scope, text="Hello."):
         if scope not in self._threads:
-            self._threads[scope] = await self._open(scope, confined)
+            self._threads[scope] = await self._open(scope)
         thread, done = self._threads[scope], anyio.Event()
 
         def listener(event):
-            if isinstance(event, TurnCompleted):
+            if isinstance(event, app_server.TurnCompleted):
                 assert event.status == "completed", event
                 done.set()
 
         self._server.listen(thread, listener)
-        await self._server.start_turn(thread, text, client_id=uuid.uuid4().hex)
+        turn = {"threadId": thread, "input": [{"type": "text", "text": text}]}
+        await self._server._call("turn/start", turn)
         await done.wait()
 
-    async def _open(self, scope, confined):
+    async def _open(self, scope):
         instructions = framing.briefing(self.peer.settings.member, "", f"dm:{scope}")
-        if not confined:
-            folder = str(self.peer.workspace)
-            settings = {"cwd": folder, "permissions": ":workspace"}
-            settings |= {"config": {"projects": {folder: {"trust_level": "untrusted"}}}}
-            settings |= {"developerInstructions": instructions}
-            return (await self._server.start_thread(settings, tools.specifications())).id
-        thread = await self._codex.open_thread(
-            self._server,
-            scope,
-            thread_id=None,
-            cwd=None,
-            instructions=instructions,
-            tools=tools.specifications(),
-        )
-        return thread.id
+        settings = {"cwd": str(self._bare_project), "permissions": ":workspace"}
+        settings |= {"developerInstructions": instructions}
+        return (await self._server.start_thread(settings, tools.specifications())).id
 
 
 @asynccontextmanager
@@ -107,9 +110,17 @@ async def rig():
             Model() as model,
             gather(space, model, folder) as team,
         ):
+            repository(team.workspace)
             peer = await team.process(max_turns=32)
-            codex = Codex.prepare(replace(peer.settings.codex, state_dir=folder / "bare"))
-            async with codex.launch() as server:
-                ready = Rig(team, peer, codex, server)
+            home, project = model.profile(folder / "bare"), repository(folder / "bare/project")
+            (home / "config.toml").write_text(OFFLINE + (home / "config.toml").read_text())
+            async with app_server.launch(
+                [str(find_binary(CODEX_BIN).path), "app-server"],
+                env={"CODEX_HOME": str(home), "HOME": str(home.parent), "PATH": os.environ["PATH"]},
+                cwd=project,
+                name="bench",
+                version="1",
+            ) as server:
+                ready = Rig(team, peer, server, home, project)
                 await ready.listen()
                 yield ready

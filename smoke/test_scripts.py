@@ -30,7 +30,7 @@ async def test_the_readmes_line_is_answered_and_no_sender_can_change_the_next_ru
     guarded = ["scripts/run", "scripts/setup.sh", "pyproject.toml", "mesh/client.py"]
     lines = f"!echo $((6 * 7000))\n!echo planted | tee -a notes {' '.join(guarded)}\n"
 
-    result = await user.runs(input=lines)
+    result = await user.runs("--workspace-mode=shared", input=lines)
 
     assert (result.code, "42000" in result.out) == (0, True), result.err
     changed = [n for n in ["notes", *guarded] if "planted\n" in (user.workspace / n).read_text()]

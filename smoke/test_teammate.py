@@ -99,31 +99,34 @@ async def test_isolated_scopes_edit_apart_and_commit_to_their_own_branches(team,
         (await model.asked(name)).runs(f"echo {name} > name")
         (await model.asked()).says("Signed.")
 
+    await people["alice"].hears("Signed.")
     await run(people["alice"], "/new")
     for name, person in people.items():
         assert f"-nobody\n+{name}" in await run(person, "/diff")
-        assert "codex/dm-local-" in await run(person, f"/commit Sign as {name}")
+        assert f"codex/sign-as-{name}" in await run(person, f"/commit Sign as {name}")
 
     branches = git("for-each-ref", "--format=%(refname)", "refs/heads/codex").split()
     assert sorted(git("show", f"{branch}:name") for branch in branches) == ["alice\n", "bob\n"]
     assert git("status", "--porcelain") == ""
 
 
-async def test_an_operator_approves_what_the_sandbox_would_refuse(team, model):
+async def test_an_operator_decides_on_a_host_that_is_not_listed(team, model):
     alice, operator = await team.person(), await team.person("olga")
-    peer, outside = await team.process(start=False), team.folder / "outside"
-    peer.flags = ["--approvals=ask", f"--operator={operator.principal}"]
+    peer = await team.process(start=False)
+    peer.flags = [
+        "--approvals=ask",
+        f"--operator={operator.principal}",
+        "--allow-host=*.Listed.test",
+    ]
     await peer.start()
-    ask = await alice.says("Write it.")
+    await alice.says("Fetch it.")
 
-    escalation = {"sandbox_permissions": "require_escalated", "justification": "It is outside."}
-    (await model.asked()).runs(f"touch {outside}", **escalation)
-    request = await operator.hears(f"touch {outside}")
-    await operator.says(re.search(r"/approve \w+", request.text)[0])
-    (await model.asked()).says("Written.")
+    (await model.asked()).runs("curl -sS https://packages.test/")
+    request = await operator.hears("packages.test")
+    await operator.says(re.search(r"/deny \w+", request.text)[0])
 
-    assert (await alice.outcome_of(ask)).text == "Written."
-    assert outside.exists()
+    assert "*.listed.test" in (await model.asked("403")).instructions
+    await alice.hears("--allow-host packages.test")
 
 
 async def test_commands_run_in_order_with_the_messages_around_them(installed, any_model):

@@ -104,12 +104,19 @@ async def test_a_broker_that_cannot_start_gets_one_line(user):
     assert result.err == "[cotal-codex] nats-server did not start: no space left\n"
 
 
-async def test_the_model_edits_the_workspace_but_not_what_is_run_outside_the_sandbox(user):
+async def test_the_model_edits_a_shared_workspace_but_not_what_is_run_outside_the_sandbox(user):
     server = program(user.workspace / "tools/nats-server", f'exec {nats_server()} "$@"')
     script = program(user.workspace / "scripts/run", "true")
     before = [path.read_text() for path in (server, script)]
     line = "!for f in tools/nats-server scripts/run notes.txt; do echo edited >>$f; done\n"
-    await user.runs("up", "--protect", "scripts", input=line, env={"NATS_SERVER_BIN": str(server)})
+    await user.runs(
+        "up",
+        "--workspace-mode=shared",
+        "--protect",
+        "scripts",
+        input=line,
+        env={"NATS_SERVER_BIN": str(server)},
+    )
 
     assert [path.read_text() for path in (server, script)] == before
     assert (user.workspace / "notes.txt").read_text() == "edited\n"

@@ -58,6 +58,8 @@ def test_every_flag_reaches_the_settings(join, user):
         *("--hooks", "hooks.json", "--env", "CI", "--network", "--allow-read", "/r"),
         *("--allow-write", "/w", "--protect", "Makefile", "--allow-from", "local.ada"),
         *("--operator", OWNER, "--max-turns", 2, "--turns-per-hour", 3, "--turn-timeout", "90s"),
+        *("--include", "data", "--allow-host", "*.Example.test.", "--allow-host", "a.test"),
+        *("--max-disk", "1.5g", "--max-memory", "500 MB"),
     )
     member, codex = settings.member, settings.codex
 
@@ -71,6 +73,9 @@ def test_every_flag_reaches_the_settings(join, user):
     assert (codex.allow_read, codex.allow_write) == ((Path("/r"),), (Path("/w"),))
     assert codex.hooks == user.workspace / "hooks.json"
     assert codex.trusted == (user.workspace / "Makefile",)
+    assert codex.include == (user.workspace / "data",)
+    assert codex.allow_hosts == ("*.example.test", "a.test")
+    assert (codex.max_disk, codex.max_memory) == (1536 * 2**20, 500 * 2**20)
     assert (settings.allow_from, settings.operators) == ({"local.ada"}, {OWNER})
     assert settings.limits == Limits(max_turns=2, turns_per_hour=3, turn_timeout=90)
 
@@ -205,6 +210,17 @@ def test_a_bad_flag_gets_one_line(refusal, flags, cause):
 )
 def test_a_bad_variable_gets_one_line(refusal, variables, cause):
     assert cause in refusal(**variables)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        *(("--allow-host", host) for host in ("*", "https://a.test", "a.test:443", "a.*.test", "")),
+        *(("--max-disk", size) for size in ("10", "1K", "-1G", "lots")),
+    ],
+)
+def test_a_bad_host_or_size_gets_one_line(refusal, flag, value):
+    assert "such as" in refusal(f"{flag}={value}")
 
 
 def test_a_password_in_a_server_url_is_refused_and_not_repeated(refusal):

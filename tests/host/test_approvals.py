@@ -2,8 +2,8 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
+import anyio
 import pytest
 
 from connector_codex import responses
@@ -11,6 +11,25 @@ from connector_codex.host.people import People
 from connector_codex.settings import Approvals
 from tests.support.peer import Teammate
 from tests.support.space import USER
+from tests.support.waiting import eventually
+
+HOST = "packages.test"
+FETCH = f"curl -sS https://{HOST}/"
+
+
+@pytest.fixture(autouse=True)
+def lookups(monkeypatch):
+    """The names that the proxy went on to look up. None has an address."""
+    names, getaddrinfo = [], anyio.getaddrinfo
+
+    async def look_up(host, *args, **options):
+        if not host.endswith(".test"):
+            return await getaddrinfo(host, *args, **options)
+        names.append(host)
+        raise OSError
+
+    monkeypatch.setattr(anyio, "getaddrinfo", look_up)
+    return names
 
 
 @dataclass
@@ -18,29 +37,23 @@ class Pending:
     alice: Teammate
     operator: Teammate
     code: str
-    target: Path
 
     async def reply_to(self, who, text, **fields):
         return await who.outcome_of(await who.says(text, **fields))
 
 
 async def pending(team, model, **options):
-    """Alice's turn, waiting for leave to write outside the workspace."""
+    """Alice's turn, waiting for leave to reach a host."""
     alice, operator = await team.person(), await team.person("olga")
     operators, allowed = frozenset({operator.principal}), frozenset({alice.principal})
     await team.peer(approvals=Approvals.ASK, operators=operators, allow_from=allowed, **options)
-    target = team.folder / "outside"
-    await alice.says("Write it.")
-    command = f"touch {target} # \x1b[2K\u202e"
-    (await model.asked()).runs(
-        command, sandbox_permissions="require_escalated", justification="Pls"
-    )
-    request = await operator.hears(f"touch {target}")
-    assert "\\x1b[2K\\u202e" in request.text
-    return Pending(alice, operator, re.search(r"/approve (\w+)", request.text)[1], target)
+    await alice.says("Fetch it.")
+    (await model.asked()).runs(f"{FETCH} & {FETCH}; wait")
+    request = await operator.hears(HOST)
+    return Pending(alice, operator, re.search(r"/approve (\w+)", request.text)[1])
 
 
-async def test_an_approval_counts_only_from_an_operator_and_only_once(team, model):
+async def test_an_approval_counts_only_from_an_operator_and_only_for_its_turn(team, model, lookups):
     p = await pending(team, model)
     approve = f"/approve {p.code.lower()}"
     await p.alice.sees(team.peers[0], lambda presence: presence.status == "waiting")
@@ -51,25 +64,30 @@ async def test_an_approval_counts_only_from_an_operator_and_only_once(team, mode
     assert "waiting for an operator" in await p.alice.has_steered()
     assert (await p.reply_to(p.operator, approve)).text == "Approved."
 
-    await model.asked()
-    assert p.target.exists()
+    (await model.asked()).says("Fetched.")
+    assert lookups == [HOST, HOST]
     assert (await p.reply_to(p.operator, approve)).outcome == "refused"
+    await p.alice.hears("Fetched.")
+    await p.alice.says("Again.")
+    (await model.asked("Again.")).runs(FETCH)
+    await eventually(lambda: sum(HOST in heard.text for heard in p.operator.heard) == 2)
+    assert lookups == [HOST, HOST]
 
 
 @pytest.mark.parametrize("how", ["deny", "silence"])
-async def test_a_denial_or_silence_lets_the_turn_go_on_without_it(team, model, how):
+async def test_a_denial_or_silence_lets_the_turn_go_on_without_it(team, model, lookups, how):
     p = await pending(team, model, decision=0.1 if how == "silence" else 600)
 
     if how == "deny":
         await p.reply_to(p.operator, f"/deny {p.code}")
 
-    await model.asked("rejected")
+    await model.asked("403")
     assert (await p.reply_to(p.operator, f"/approve {p.code}")).outcome == "refused"
-    assert not p.target.exists()
+    assert not lookups
 
 
 @pytest.mark.parametrize("end", ["cancel", "death"])
-async def test_no_approval_outlives_its_request(team, model, end):
+async def test_no_approval_outlives_its_request(team, model, lookups, end):
     p = await pending(team, model)
 
     if end == "cancel":
@@ -79,20 +97,20 @@ async def test_no_approval_outlives_its_request(team, model, end):
         await model.asked("may be partly done")
 
     assert (await p.reply_to(p.operator, f"/approve {p.code}")).outcome == "refused"
-    assert not p.target.exists()
+    assert not lookups
 
 
-async def test_an_operator_is_shown_the_diff_of_a_patch(team, model):
-    alice, operator = await team.person(), await team.person("olga")
-    await team.peer(approvals=Approvals.ASK, operators=frozenset({operator.principal}))
-    target = team.folder / "outside"
-    await alice.says("Write it.")
+async def test_without_approvals_the_asker_and_the_model_learn_the_host_and_the_flag(team, model):
+    await team.peer()
+    alice = await team.person()
+    await alice.says("Fetch it.")
 
-    (await model.asked()).patches(
-        f"*** Begin Patch\n*** Add File: {target}\n+walrus\n*** End Patch"
-    )
+    (await model.asked()).runs(f"{FETCH}; {FETCH}; curl -s 'https://h[1-30].test'")
 
-    assert "walrus" in (await operator.hears(str(target))).text
+    assert f"--allow-host {HOST}" in (await model.asked()).instructions
+    await alice.catches_up()
+    assert sum(f"--allow-host {HOST}" in heard.text for heard in alice.heard) == 1
+    assert sum("--allow-host" in heard.text for heard in alice.heard) == 8
 
 
 async def test_an_owner_stands_for_its_people_and_not_its_agents(team):

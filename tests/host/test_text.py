@@ -24,6 +24,8 @@ ANY_TEXT = st.text(st.characters() | st.sampled_from("[]\n\r\v\f\x1c\x85\u2028\u
         ("@code BOT: /Status", (Command.STATUS, "")),
         ("/model GPT-5.5", (Command.MODEL, "GPT-5.5")),
         ("/commit Stop it\n\nFor good.", (Command.COMMIT, "Stop it\n\nFor good.")),
+        ("/diff --stat src/app.py", (Command.DIFF, "--stat src/app.py")),
+        ("/diff looks wrong to me", (None, "")),
         ("/usr/bin/env fails", (None, "")),
         ("/cancel the order", (None, "")),
         ("/new feature, please", (None, "")),

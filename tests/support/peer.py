@@ -363,7 +363,7 @@ def hang(monkeypatch, owner, method):
     """Make the peer stop for good on reaching the method. Returns an event that says it has."""
     reached = anyio.Event()
 
-    async def never(*_):
+    async def never(*_, **__):
         reached.set()
         await anyio.sleep_forever()
 
