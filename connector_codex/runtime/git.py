@@ -15,7 +15,7 @@ import anyio
 
 from connector_codex.runtime.faults import Fault
 from connector_codex.runtime.paths import joined, search_path, within
-from connector_codex.runtime.processes import Command, Finished, run
+from connector_codex.runtime.processes import Command, Finished, run, system
 
 OLDEST = (2, 38)
 """The first that can merge without a working tree."""
@@ -85,6 +85,12 @@ class Git:
 
     async def fields(self, verb: str, *arguments: str | Path, stdin: str = "") -> list[str]:
         return (await self(verb, "-z", *arguments, stdin=stdin)).split("\0")[:-1]
+
+    async def shell(self, script: str, stdin: str = "") -> None:
+        """Run a script where git would run, and as confined."""
+        command = replace(system("sh", "-c", script), cwd=self.cwd, env={"PATH": os.defpath})
+        with self.confine(command) as confined:
+            await run(confined, stdin=stdin.encode())
 
     def command(self, *arguments: str | Path) -> Command:
         options = [word for setting in _SETTINGS for word in ("-c", setting)]

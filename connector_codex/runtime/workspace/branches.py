@@ -1,6 +1,8 @@
 """Which branch of the operator's repository is whose."""
 
 import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -32,6 +34,12 @@ class Branches:
         commits = await self._store.log(tip, since=[self._copy.footing.fork, now.commit])
         return tip if any(commit.email == EMAIL for commit in commits) else None
 
+    def refreshed(self, now: Snapshot, branches: Mapping[str, str]) -> Snapshot:
+        """With the others as they are. Ours stays as we read it, so that no new commit is lost."""
+        ours = self._record.branch
+        others = {name: tip for name, tip in branches.items() if name != ours}
+        return replace(now, branches={n: t for n, t in now.branches.items() if n == ours} | others)
+
     async def choose(self, now: Snapshot, name: str | None, hint: str, commit: str) -> str:
         """The branch that `commit` is to go on."""
         current = self._record.branch
@@ -51,6 +59,9 @@ class Branches:
         raise Fault(
             f"There is a branch {short(rival)} already, with other work", "Choose another name."
         )
+
+    def is_anothers(self, branch: str) -> bool:
+        return self._deed(branch).exists() and not self._is_ours(branch)
 
     def claim(self, branch: str) -> None:
         write_whole(self._deed(branch), self._copy.scope)

@@ -10,6 +10,7 @@ from pathlib import Path
 import anyio
 
 from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.git import GitFailed
 from connector_codex.runtime.processes import run, system
 from connector_codex.runtime.sandbox.machine import Provision
 from connector_codex.runtime.sandbox.plan import Mount
@@ -18,7 +19,7 @@ from connector_codex.runtime.workspace import delivery, migration, names, report
 from connector_codex.runtime.workspace.branches import Branches
 from connector_codex.runtime.workspace.copy import Copy
 from connector_codex.runtime.workspace.files import TooMuch
-from connector_codex.runtime.workspace.project import Snapshot
+from connector_codex.runtime.workspace.project import Snapshot, dated
 from connector_codex.runtime.workspace.record import Record, Shelf
 from connector_codex.runtime.workspace.repository import short
 from connector_codex.runtime.workspace.site import Site
@@ -26,6 +27,8 @@ from connector_codex.runtime.workspace.work import Work, footing_on
 from connector_codex.settings import WorkspaceMode
 
 _CLOCK_TICK = 0.02
+_MAX_PEOPLE = 20
+_BRANCH_CONFLICTS = "The branch has new commits that conflict with the work"
 
 BEHIND = (
     "The project has changed since this conversation's copy was made. The copy has work of its "
@@ -106,19 +109,7 @@ class Copied:
                 changed = await self._has_changed()
                 edited = bool(self._changed)
         if changed is not False:
-            async with self._shelf.locked():
-                record = self._record()
-                noted = record.model_copy(
-                    update={
-                        "edited": edited,
-                        "credits": [*dict.fromkeys([*record.credits, *map(str, people)])],
-                        "people": [*dict.fromkeys([*(p.name for p in people), *record.people])][
-                            :20
-                        ],
-                    }
-                )
-                if noted != record:
-                    self._shelf.write(noted)
+            await self._note(people, edited=edited)
         return bool(changed) and edited
 
     # Commands
@@ -126,10 +117,11 @@ class Copied:
     async def status(self) -> str:
         """At once, whatever else the scope is doing."""
         record = self._shelf.read()
-        if not (record and record.footing and (record.edited or record.tip)):
+        edited = bool(record and record.edited and self._shelf.copy.exists())
+        if not (record and record.footing and (edited or record.tip)):
             return "as the project has them"
         branch = record.branch and short(record.branch)
-        text = "changed, and not all committed" if record.edited else "committed"
+        text = "changed, and not all committed" if edited else "committed"
         text += f" to {branch}" if branch else ""
         repository = await self._project.open()
         head = await repository.head() if repository else None
@@ -159,12 +151,12 @@ class Copied:
             return Outcome(delivery.NOTHING_TO_COMMIT)
         async with self._opened() as (work, branches):
             now, record = await self._project.snapshot(), work.copy.record
-            if await branches.tip(now) not in (None, record.tip):
+            is_unrelated = await work.predates_history(now)
+            if is_unrelated or await branches.tip(now) not in (None, record.tip):
                 await self._make(work, branches)
-                if conflicts := await work.rebase(work.unmoved(now), await work.copy.capture()):
-                    return Outcome(
-                        "The branch has new commits that conflict with the work", conflicts
-                    )
+                onto = now if is_unrelated else work.unmoved(now)
+                if conflicts := await work.rebase(onto, await work.copy.capture()):
+                    return Outcome(_BRANCH_CONFLICTS, conflicts)
             record.people = [*dict.fromkeys([by.name, *record.people])]
             text = await delivery.commit(
                 work, branches, now, name=name, message=message, by=str(by)
@@ -225,7 +217,21 @@ class Copied:
             if copy.record.footing is None:
                 await migration.adopt(copy, branches)
             await copy.finish_moving()
+            footing = copy.record.footing
             yield Work(copy, branches), branches
+            if copy.record.footing != footing:
+                self._changed = None if copy.record.edited else []
+
+    async def _note(self, people: Sequence[Person], *, edited: bool) -> None:
+        async with self._shelf.locked():
+            record = self._record()
+            before = record.model_copy()
+            record.edited = edited
+            record.credits = [*dict.fromkeys([*record.credits, *map(str, people)])]
+            named = dict.fromkeys([*(person.name for person in people), *record.people])
+            record.people = [*named][:_MAX_PEOPLE]
+            if record != before:
+                self._shelf.write(record)
 
     def _record(self) -> Record:
         return self._shelf.read() or Record(workspace=str(self._project.folder))
@@ -252,9 +258,8 @@ class Copied:
         )
 
     async def _stands_on(self, now: Snapshot, work: Work, branches: Branches) -> bool:
-        footing = work.copy.footing
         same_branch = await branches.tip(now) in (None, work.copy.record.tip)
-        return same_branch and (now.commit, now.tree) == (footing.fork, footing.origin)
+        return same_branch and not _has_moved(now, work.copy.record)
 
     async def _make(self, work: Work, branches: Branches) -> None:
         """From the scope's branch if it has one, and else from the project."""
@@ -273,8 +278,8 @@ class Copied:
         now = work.as_seen(await self._project.snapshot())
         try:
             captured = await copy.capture()
-        except TooMuch:
-            self._is_behind = not await self._stands_on(now, work, branches)
+        except (TooMuch, GitFailed):  # The turn must go on, since only the model can mend that.
+            self._is_behind = _has_moved(now, record)
             return
         files = await work.whole(captured)
         if not await work.is_anything(now, files):
@@ -284,10 +289,7 @@ class Copied:
         footing = copy.footing
         if files == footing.start and await branches.tip(now) not in (None, record.tip):
             await work.rebase(work.unmoved(now), captured)
-        self._is_behind = now.commit != footing.fork or now.tree not in (
-            footing.origin,
-            record.applied,
-        )
+        self._is_behind = _has_moved(now, record)
 
     async def _renew(self, copy: Copy, now: Snapshot, *, is_running: bool = True) -> None:
         copy.files.ignore(copy.ignores(now))
@@ -298,13 +300,12 @@ class Copied:
 
     async def _has_changed(self) -> bool:
         """Most turns write nothing but caches, which a look at the dates shows most quickly."""
-        copy, stamp = self._shelf.copy, self._shelf.notes / "began"
-        stamp.touch()
-        os.utime(stamp, (self._began - _CLOCK_TICK,) * 2)
+        copy = self._shelf.copy
         skipped = [word for name in names.NEVER_WORK for word in ("-o", "-name", name.rstrip("/"))]
         search = ("(", "-name", ".git", *skipped, ")", "-prune", "-o", "-cnewer")
-        found = (await run(system("find", copy, *search, stamp, "-print0"))).out.split(b"\0")[:-1]
-        if not found:
+        with dated(self._began - _CLOCK_TICK, self._project.store.drafts) as stamp:
+            done = await run(system("find", copy, *search, stamp, "-print0"))
+        if not (found := done.out.split(b"\0")[:-1]):
             return False
         touched = {os.fsdecode(path).removeprefix(f"{copy}/") for path in found}
         async with self._opened() as (work, _):
@@ -312,3 +313,10 @@ class Copied:
         gone = [path for path in self._changed if not os.path.lexists(copy / path)]
         differs = self._changed != before if before is not None else bool(gone)
         return differs or not touched.isdisjoint(self._changed)
+
+
+def _has_moved(now: Snapshot, record: Record) -> bool:
+    """Putting the scope's own work into the project does not move it on."""
+    footing = record.footing
+    assert footing
+    return now.commit != footing.fork or now.tree not in (footing.origin, record.applied)

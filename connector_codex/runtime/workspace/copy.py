@@ -62,6 +62,7 @@ class Copy:
         shelf, store, record = self._shelf, self.project.store, self.record
         _check_room(shelf.state)
         record.footing, record.pending, record.edited = footing, None, False
+        record.applied = record.applied if record.tip else None
         await self._keep()
         async with store.draft() as draft:
             (root := draft / "copy").mkdir()
@@ -84,8 +85,23 @@ class Copy:
 
     async def capture(self) -> str:
         """The files as they are now. If there is no copy, as they would be."""
-        paths = await self.files.changed() if self.exists else []
-        return await self.files.capture(self.footing.start, paths)
+        if not self.exists:
+            return self.footing.start
+        paths = {*await self.files.changed(), *await self._added_by_commits()}
+        return await self.files.capture(self.footing.start, sorted(paths))
+
+    async def head(self) -> str | None:
+        """The model's last commit, if it has made any."""
+        head = await self.history.fetch("HEAD", since=self.footing.base) if self.exists else None
+        return None if head == self.footing.base else head
+
+    async def _added_by_commits(self) -> list[str]:
+        """What the model has committed is work, even if git was told to ignore it."""
+        if not (head := await self.head()):
+            return []
+        not_work = {*self.footing.quiet, *self.record.extras}
+        changes = await self.store.changes(self.footing.start, head)
+        return [path for path, entry in changes.items() if entry and not beneath(path, not_work)]
 
     async def move(self, footing: Footing, *, head: str, files: str, to: str) -> None:
         """Stand on `footing`, with the tree `to` in place of `files`. The record says so first."""
@@ -116,7 +132,12 @@ class Copy:
         self.save()
 
     def stale_extras(self, now: Snapshot) -> list[str]:
-        return [path for path, sign in now.extras.items() if self.record.extras.get(path) != sign]
+        had, root = self.record.extras, self._shelf.copy
+        return [
+            path
+            for path, sign in now.extras.items()
+            if had.get(path) != sign or not os.path.lexists(root / path)
+        ]
 
     async def renew_extras(self, now: Snapshot) -> None:
         """Nothing of the scope may be running: this is done from outside."""

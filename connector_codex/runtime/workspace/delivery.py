@@ -3,19 +3,18 @@
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import anyio
 
 from connector_codex.runtime.faults import Fault
-from connector_codex.runtime.git import EMAIL, NAME, GitFailed
+from connector_codex.runtime.git import GitFailed
 from connector_codex.runtime.paths import real, within
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.branches import Branches
 from connector_codex.runtime.workspace.project import Project, Snapshot
-from connector_codex.runtime.workspace.repository import Repository, short
-from connector_codex.runtime.workspace.store import Commit, Merged, beneath
+from connector_codex.runtime.workspace.repository import PREFIX, Repository, short
+from connector_codex.runtime.workspace.store import Commit, Entries, beneath
 from connector_codex.runtime.workspace.work import Work
 
 NOTHING_TO_COMMIT = "Nothing to commit."
@@ -41,44 +40,57 @@ async def commit(
             "not committed, so it cannot go on a branch without them",
             f"Once they are committed, send /sync and /commit. {_OR_APPLY}",
         )
-    message = message.replace("\0", "").strip()[:MAX_MESSAGE_CHARS]
-    made = await work.commits()
-    credit = "\n".join(f"Requested-by: {each}" for each in dict.fromkeys([*record.credits, by]))
-    tip, large = footing.base, list[str]()
-    for each in [*made, Commit(own.tree, message or "Work by Codex")]:
-        tree = await _as_git_keeps_it(work, repository, each.tree, large)
-        if tree != await store.tree_of(tip):
-            text = f"{each.message[:MAX_MESSAGE_CHARS]}\n\n{credit}"
-            tip = await store.commit(
-                replace(each, tree=tree, message=text, name=NAME, email=EMAIL), tip
-            )
+    message = message.replace("\0", "").strip()
+    made, large = await work.commits(), list[str]()
+    last = Commit(own.tree, message or "Work by Codex")
+    tip = await _chain(work, repository, [*made, last], [*record.credits, by], large)
     if tip == footing.fork:
         return NOTHING_TO_COMMIT
     hints = (message, *(each.message for each in made), *record.people, "work")
-    branch = await branches.choose(now, name, next(filter(None, map(names.as_branch, hints))), tip)
-    if (was := now.branches.get(branch)) == tip:
-        return f"Nothing new to commit. The work is on the branch {short(branch)}."
-
-    before = record.branch, record.tip
-    if was is None:
-        branches.claim(branch)
-        record.branch = branch  # First, so that a crash cannot leave a branch that we disown.
-        copy.save()
-    try:
-        await repository.put(store, branch, tip, was=was)
-    except Fault:
-        record.branch, record.tip = before
-        copy.save()
-        raise
+    hint = next(filter(None, map(names.as_branch, hints)))
+    async with copy.project.branching:
+        now = branches.refreshed(now, await repository.refs(PREFIX))
+        branch = await branches.choose(now, name, hint, tip)
+        if (was := now.branches.get(branch)) == tip:
+            return f"Nothing new to commit. The work is on the branch {short(branch)}."
+        await _publish(work, branches, repository, branch, tip, was)
     record.branch, record.tip, record.credits = branch, tip, []
-    quiet = tuple(sorted({*footing.quiet, *large}))
-    after = footing.model_copy(
-        update={"base": tip, "start": await work.whole(captured), "quiet": quiet}
-    )
-    await copy.move(after, head=tip, files=captured, to=captured)
+    files, quiet = await work.whole(captured), tuple(sorted({*footing.quiet, *large}))
+    after = footing.model_copy(update={"base": tip, "start": files, "quiet": quiet})
+    await copy.move(after, head=tip, files=captured, to=files)
     since = footing.fork if tip == footing.base else footing.base
     summary = (await store.git("diff-tree", "--shortstat", since, tip)).strip() or "no change"
     return f"Committed {tip[:7]} to the branch {short(branch)}: {summary}."
+
+
+async def _chain(
+    work: Work, repository: Repository, commits: list[Commit], people: list[str], large: list[str]
+) -> str:
+    """Those of the commits that change something, in our name. Returns the last."""
+    store, tip = work.copy.store, work.copy.footing.base
+    credit = "\n".join(f"Requested-by: {each}" for each in dict.fromkeys(people))
+    for each in commits:
+        tree = await _as_git_keeps_it(work, repository, each.tree, large)
+        if tree != await store.tree_of(tip):
+            text = f"{each.message[:MAX_MESSAGE_CHARS]}\n\n{credit}"
+            tip = await store.commit(Commit(tree, text, date=each.date), tip)
+    return tip
+
+
+async def _publish(
+    work: Work, branches: Branches, repository: Repository, branch: str, tip: str, was: str | None
+) -> None:
+    copy, before = work.copy, work.copy.record.branch
+    if was is None:
+        branches.claim(branch)
+        copy.record.branch = branch  # First, so that a crash cannot leave a branch that we disown.
+        copy.save()
+    try:
+        await repository.put(copy.store, branch, tip, was=was)
+    except Fault:
+        copy.record.branch = before
+        copy.save()
+        raise
 
 
 async def _as_git_keeps_it(work: Work, repository: Repository, tree: str, large: list[str]) -> str:
@@ -112,24 +124,46 @@ async def apply(work: Work, protected: Sequence[Path]) -> list[str]:
         theirs = await project.files_now(paths, store, index)
     now = await store.write(dict.fromkeys(paths) | theirs, origin)
 
-    bases = [origin]
-    if applied:  # The operator may have kept that, gone on from it, or thrown it away.
-        was_kept = await store.merge(origin, now, applied) == Merged(now)
-        bases.insert(0 if was_kept else 1, applied)
-    merges = [await store.merge(base, files, now) for base in bases]
-    merged = next((each for each in merges if not each.conflicts), None)
-    if merged is None:
-        clashes = names.listed(merges[0].conflicts)
+    merged = await store.merge(await _ancestor(work, now), files, now)
+    if merged.conflicts:
+        clashes = names.listed(merged.conflicts)
         raise Fault(
             f"Nothing was applied: your folder has other changes to {clashes}",
             "Send /sync in that conversation, and then apply again.",
         )
-    changed = sorted(await store.changes(now, merged.tree))
-    _refuse_places(project, changed, protected)
-    if changed:
+    if changes := await store.changes(now, merged.tree):
+        _refuse_places(project, changes, protected)
+        _refuse_obstacles(project, changes)
         await _patch(work, now, merged.tree)
     await copy.remember_applied(files)
-    return changed
+    return sorted(changes)
+
+
+async def _ancestor(work: Work, now: str) -> str:
+    """What the work and the operator's files, which are `now`, have both gone on from."""
+    store, origin, applied = work.copy.store, work.copy.footing.origin, work.copy.record.applied
+    if applied is None:
+        return origin
+    lacking = await store.lacking(now, origin, applied)
+    reworked = (await store.merge(origin, now, applied)).conflicts
+    # Unless they have thrown some of it away, a change to the same lines is their touch on it.
+    return await store.graft(applied, lacking, origin) if lacking - {*reworked} else applied
+
+
+def _refuse_obstacles(project: Project, changes: Entries) -> None:
+    """`git apply` would meet these only when it had written other files."""
+    gone = {project.top / path for path, entry in changes.items() if not entry}
+    for place in (project.top / path for path, entry in changes.items() if entry):
+        above = next(each for each in place.parents if os.path.lexists(each))
+        obstacles = [] if above.is_dir() else [above]
+        if place.is_dir() and real(place) == place:
+            inside = place.rglob("*")
+            obstacles += [p for p in inside if not any(within(each, [p]) for each in gone)]
+        elif os.path.lexists(place) and not (place.is_symlink() or place.is_file()):
+            obstacles.append(place)
+        if left := [project.relative(each) for each in obstacles if each not in gone]:
+            cause = f"Nothing was applied: {names.listed(left, 3)} is in the way"
+            raise Fault(cause, "Move it, or use /commit.")
 
 
 def _refuse_places(project: Project, paths: Iterable[str], protected: Sequence[Path]) -> None:

@@ -4,16 +4,15 @@ That git has our repository and our index, so nothing in the scope's `.git` bear
 """
 
 import secrets
+import stat
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from connector_codex.runtime.faults import Fault
 from connector_codex.runtime.git import Git, GitFailed, terminated
-from connector_codex.runtime.paths import write_whole
-from connector_codex.runtime.processes import run, system
+from connector_codex.runtime.paths import real, write_whole
 from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.workspace import names
@@ -78,10 +77,16 @@ class Files:
         """The tree `start`, with these paths as they are now."""
         if not paths:
             return start
-        sizes = {}
-        for path in paths:
-            with suppress(OSError):
-                sizes[path] = (self._root / path).lstat().st_size
+        try:
+            return await self._capture(start, paths)
+        except (GitFailed, PermissionError):
+            if self._view:  # These files are the operator's.
+                raise
+        await self._unlock()
+        return await self._capture(start, paths)
+
+    async def _capture(self, start: str, paths: Sequence[str]) -> str:
+        sizes = {path: size for path in paths if (size := self._size(path)) is not None}
         if sum(sizes.values()) > MAX_WORK:
             largest = names.listed(sorted(sizes, key=sizes.__getitem__, reverse=True), 3)
             raise TooMuch(
@@ -92,8 +97,7 @@ class Files:
         await git("read-tree", start)
         # First, so that a file can take a folder's place, or a link that of a folder.
         await git("update-index", "-z", "--force-remove", "--stdin", stdin=terminated(paths))
-        present = [path for path in sizes if self._is_a_file(path)]
-        await git("update-index", "-z", "--add", "--replace", "--stdin", stdin=terminated(present))
+        await git("update-index", "-z", "--add", "--replace", "--stdin", stdin=terminated(sizes))
         return await git("write-tree", "--missing-ok")
 
     async def change(self, before: str, after: str) -> None:
@@ -103,20 +107,37 @@ class Files:
         try:
             await git("read-tree", "--reset", "-u", after)
         except GitFailed:
-            await run(system("chmod", "-R", "u+rwX", self._root))
+            await self._unlock()
             await git("read-tree", before)
             await git("read-tree", "--reset", "-u", after)
 
-    def _is_a_file(self, path: str) -> bool:
+    def _size(self, path: str) -> int | None:
+        """None unless it is a file or a link, with no link on the way to it."""
         whole = self._root / path
-        return whole.parent.resolve() == whole.parent and (whole.is_symlink() or whole.is_file())
+        if real(whole.parent) != whole.parent:
+            return None
+        try:
+            status = whole.lstat()
+        except OSError as error:
+            if isinstance(error, PermissionError) and not self._view:
+                raise  # It is not gone.
+            return None
+        is_a_file = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
+        return status.st_size if is_a_file else None
+
+    async def _unlock(self) -> None:
+        """Give the owner back what a command took: to read files, and to change folders."""
+        git = self._git()
+        script = (
+            r"find . -type d ! -perm -700 -exec chmod u+rwx {} \; "
+            r"-o -type f ! -perm -400 -exec chmod u+r {} \;"
+        )
+        await git.shell(script)
 
     def _git(self, *, index: str = "index", max_file: int | None = None) -> Git:
         self._notes.mkdir(parents=True, exist_ok=True)
-        for lock in self._notes.glob(
-            "*.lock"
-        ):  # A kill left it: our caller holds the scope's lock.
-            lock.unlink()
+        for lock in self._notes.glob("*.lock"):
+            lock.unlink()  # A kill left it: our caller holds the scope's lock.
         # A running command could swap a folder for a link as we read. It cannot guess this name.
         hidden, store = Path("/run", secrets.token_hex(16)), self._store
         on_a_pad = store.objects != store.path / "objects"

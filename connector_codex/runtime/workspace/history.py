@@ -12,7 +12,6 @@ import anyio
 
 from connector_codex.runtime.git import Git, GitFailed, terminated
 from connector_codex.runtime.paths import read_plain_file, write_whole
-from connector_codex.runtime.processes import run, system
 from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.workspace.files import MAX_WORK
@@ -21,7 +20,8 @@ from connector_codex.runtime.workspace.store import Store, beneath, tolerate_gap
 PATIENCE = 300
 """Seconds. A sender can make git wait for ever there, as with a pipe in a file's place."""
 
-_UNTIDY = ("index.lock", "HEAD.lock")
+_UNLOCK = "rm -f .git/*.lock; find .git/refs -name '*.lock' -delete"
+"""A command that was killed leaves them."""
 
 
 class History:
@@ -58,8 +58,12 @@ class History:
                 await store.pack([commit, *await self._blanks()], [had] * has_it, pack)
                 await git("index-pack", "--stdin", "--promisor", stdin=pack)
                 if roots := read_plain_file(store.path / "shallow", 2**24):
-                    await self._shell("cat >.git/shallow", f"{roots}\n")
-            await self._shell(f"cd .git && rm -f {' '.join(_UNTIDY)}")
+                    await git.shell("cat >.git/shallow", f"{roots}\n")
+            await git.shell(_UNLOCK)
+            if withheld := store.withheld():
+                (blank,) = await self._blanks()
+                blanking = (f"update refs/replace/{blob} {blank}" for blob in withheld)
+                await git("update-ref", "--stdin", stdin=terminated(blanking, "\n"))
             await git("update-ref", "-m", "cotal-codex", "HEAD", commit)
             await self.index_as(commit, quiet)
 
@@ -94,12 +98,6 @@ class History:
     async def _blanks(self) -> list[str]:
         """What a withheld file reads as."""
         return [await self._store.git("hash-object", "-w", "--stdin")]
-
-    async def _shell(self, script: str, text: str = "") -> None:
-        git = self._git()
-        command = replace(system("sh", "-c", script), cwd=git.cwd)
-        with git.confine(command) as confined:
-            await run(confined, stdin=text.encode())
 
     def _git(self, max_file: int | None = None) -> Git:
         mount = Mount(self._root, Path("/run/files"), "write")

@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.git import EMAIL
 from connector_codex.runtime.workspace.branches import Branches
 from connector_codex.runtime.workspace.copy import Copy
-from connector_codex.runtime.workspace.project import Project
+from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.record import Footing, Record, Shelf
 from connector_codex.runtime.workspace.repository import PREFIX
 
@@ -50,15 +51,18 @@ async def has_branch(project: Project, scope: str) -> bool:
 async def adopt(copy: Copy, branches: Branches) -> None:
     """Work out the footing of a copy that has no record, or of a branch whose copy is gone."""
     store, record, branch = copy.store, copy.record, PREFIX + copy.scope
+    if not (copy.exists or await has_branch(copy.project, copy.scope)):
+        return
     now = await copy.project.snapshot()
+    is_ours = await _made_the_branch(copy, branches, now)
     if copy.exists:
         base = await copy.history.fetch("refs/delivered", since=None)
         base = base or await copy.history.fetch("HEAD", since=None)
         if base is None:
             cause = "This conversation's copy has lost both its record and its history"
             raise Fault(cause, "Ask the operator to move it out of the state folder's copies/.")
-    elif base := now.branches.get(branch):
-        await copy.project.lend(base)
+    elif is_ours:
+        base = now.branches[branch]
     else:
         return
     fork = await store.git("merge-base", base, now.commit, ok=(0, 1)) or base
@@ -68,7 +72,7 @@ async def adopt(copy: Copy, branches: Branches) -> None:
     start = await store.graft(committed, withheld, nothing)
     record.footing = Footing(fork=fork, origin=origin, base=base, start=start, quiet=withheld)
     record.tip = base if base != fork else None
-    if record.tip and branch in now.branches:
+    if record.tip and is_ours:
         branches.claim(branch)
         record.branch = branch
     copy.files.ignore(copy.ignores(now))
@@ -76,3 +80,12 @@ async def adopt(copy: Copy, branches: Branches) -> None:
     await copy.move(record.footing, head=head or base, files=committed, to=start)
     record.edited = copy.exists and bool(await copy.files.changed())
     copy.save()
+
+
+async def _made_the_branch(copy: Copy, branches: Branches, now: Snapshot) -> bool:
+    """The operator, or another scope, may have given a branch this scope's name."""
+    branch = PREFIX + copy.scope
+    if not (tip := now.branches.get(branch)) or branches.is_anothers(branch):
+        return False
+    await copy.project.lend(tip)
+    return any(commit.email == EMAIL for commit in await copy.store.log(tip, since=[now.commit]))

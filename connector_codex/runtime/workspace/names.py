@@ -19,6 +19,10 @@ def is_env_file(path: str) -> bool:
     return path.rpartition("/")[2].startswith(".env")
 
 
+def is_cotals(path: str) -> bool:
+    return ".cotal" in path.split("/")
+
+
 def is_template(path: str) -> bool:
     return path.endswith(("example", "sample", "template"))
 

@@ -3,15 +3,17 @@
 import hashlib
 import os
 import stat
+import tempfile
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 import anyio
 
+from connector_codex.runtime.faults import writing
 from connector_codex.runtime.git import Git, terminated
 from connector_codex.runtime.paths import real, within
 from connector_codex.runtime.processes import run, system
@@ -69,6 +71,8 @@ class Project:
         self.repository: Repository | None = None
         self.inner = self.relative(folder)
         self.withheld = sorted({self.relative(p) for p in map(real, secrets) if within(p, [top])})
+        self.branching = anyio.Lock()
+        """Held from choosing a branch's name to making it, or two scopes could choose the same."""
         self._git = git
         places = (real(path.parent) / path.name for path in includes)
         self._includes = {self.relative(path) for path in places if within(path, [top])}
@@ -76,11 +80,14 @@ class Project:
         self._takes_dependencies = uncommitted
         self._latest: Snapshot | None = None
         self._ignored: list[str] = []
-        self._stamp = store.path / "seen"
+        self._seen = 0.0
         self._lock = anyio.Lock(fast_acquire=True)
 
     def relative(self, path: Path) -> str:
         return "/".join(path.relative_to(self.top).parts)
+
+    def is_secret(self, path: str) -> bool:
+        return names.is_cotals(path) or beneath(path, self.withheld)
 
     async def open(self) -> Repository | None:
         if self.repository is None:
@@ -95,9 +102,7 @@ class Project:
                 self._latest = None
                 began = time.time() - CLOCK_SLACK
                 await self.open()
-                self._latest = await self._take()
-                self._stamp.touch()
-                os.utime(self._stamp, (began, began))
+                self._latest, self._seen = await self._take(), began
             elif self._latest.extras:
                 self._latest = replace(self._latest, extras=await self._signs(self._latest.extras))
             return self._latest
@@ -133,9 +138,10 @@ class Project:
         for path in self._ignored[:MAX_PRUNED]:
             skipped += ["-o", "-path", str(self.top) + names.as_pattern(path)]
         roots = places[:1] if within(places[-1], places[:1]) else places
-        newer = ("-cnewer", self._stamp, "-print", "-quit")
-        done = await run(system("find", *roots, *newer, "-o", "(", *skipped, ")", "-prune"))
-        return bool(done.out) or not self._stamp.exists()
+        with dated(self._seen, self.store.drafts) as stamp:
+            newer = ("-cnewer", stamp, "-print", "-quit")
+            done = await run(system("find", *roots, *newer, "-o", "(", *skipped, ")", "-prune"))
+        return bool(done.out)
 
     async def _take(self) -> Snapshot:
         store, repository = self.store, self.repository
@@ -152,21 +158,30 @@ class Project:
             await store.git.using(GIT_INDEX_FILE=index)("read-tree", head)
         files = await self.files_now([*filter(self._is_wanted, listing.files)], store, index)
         kept = await anyio.to_thread.run_sync(self._still_as_committed, committed, files, listing)
+        await self._release(kept | files)
         tree = await store.write(kept | files)
         changed = [path for path in files if path in committed and files[path] != committed[path]]
         filtered = await repository.filters(changed) if repository and changed else {}
         commit = head or await store.stand_in(await store.write({}) if repository else tree)
         await store.keep("project", [commit], [tree])
         self._ignored = _innermost(listing.ignored)
+        cotals = filter(names.is_cotals, committed)
         return Snapshot(
             commit=commit,
             tree=tree,
-            quiet=tuple(sorted({*self.withheld, *listing.submodules, *filtered})),
+            quiet=tuple(sorted({*self.withheld, *cotals, *listing.submodules, *filtered})),
             extras=await self._signs(self._extras(listing.ignored)),
             on=await repository.current_branch() if repository else None,
             branches=await repository.refs(PREFIX) if repository else {},
             ignores=await self._ignores(),
         )
+
+    async def _release(self, entries: Mapping[str, str]) -> None:
+        """An ordinary file may happen to have the content of one that is withheld."""
+        store, withheld = self.store, self.store.withheld()
+        if self.repository and (shown := withheld & {e.split()[1] for e in entries.values()}):
+            store.release(shown)
+            await self.repository.beside(store).pack(shown, [], store.path)
 
     async def _list(self, prefix: str, listing: _Listing) -> None:
         """Add one repository's files, and then those of the repositories inside it."""
@@ -196,7 +211,7 @@ class Project:
                 await self._list(path, listing)
 
     def _is_wanted(self, path: str) -> bool:
-        if beneath(path, self.withheld) or ".cotal" in path.split("/"):
+        if self.is_secret(path):
             return False
         return path in self._includes or (
             beneath(path, self._roots) and not names.is_env_file(path)
@@ -221,7 +236,7 @@ class Project:
 
         def stays(path: str) -> bool:
             if not self._is_wanted(path):
-                return not beneath(path, self.withheld) and ".cotal" not in path.split("/")
+                return not self.is_secret(path)
             if path in listing.as_committed or path in listing.submodules:
                 return True  # A submodule's files take the place of its entry.
             try:
@@ -245,7 +260,7 @@ class Project:
         found |= {p for p in innermost if beneath(p, self._includes) and not names.is_env_file(p)}
         found |= {path for path in self._includes if beneath(path, innermost)}
         outermost = (path for path in found if not beneath(path.rpartition("/")[0], found))
-        return sorted(path for path in outermost if not beneath(path, self.withheld))
+        return sorted(path for path in outermost if not self.is_secret(path))
 
     async def _signs(self, extras: Iterable[str]) -> dict[str, str]:
         def signs() -> dict[str, str]:
@@ -258,6 +273,16 @@ class Project:
     async def _ignores(self) -> str:
         own = await self.repository.private_ignores() if self.repository else ""
         return terminated([own, *names.NEVER_WORK, ".cotal"], "\n")
+
+
+@contextmanager
+def dated(moment: float, folder: Path) -> Iterator[str]:
+    """A file for `find` to compare dates with."""
+    with writing(folder):
+        stamp = tempfile.NamedTemporaryFile(dir=folder)  # noqa: SIM115
+    with stamp:
+        os.utime(stamp.name, (moment, moment))
+        yield stamp.name
 
 
 def _innermost(paths: Sequence[str]) -> list[str]:

@@ -90,24 +90,33 @@ class Repository:
         if shallow := read_plain_file(real(self.common / "shallow"), 2**24):
             roots = {*shallow.split(), *read_plain_file(store.path / "shallow", 2**24).split()}
             write_whole(store.path / "shallow", terminated(sorted(roots), "\n"))
-        objects = quoted(self.common / "objects")
-        both = replace(store, git=store.git.using(GIT_ALTERNATE_OBJECT_DIRECTORIES=objects))
+        both = self.beside(store)
         known = (await store.git("for-each-ref", "--format=%(objectname)", "refs/heads")).split()
-        options = ("--format=", "--raw", "--no-abbrev", "--no-renames", "--full-history", "-m")
-        revisions = terminated([*tips, *(f"^{each}" for each in known), "--", *withheld], "\n")
-        versions = await both.git("log", *options, "--root", "--stdin", stdin=revisions)
-        rows = (line.split() for line in versions.split("\n") if line)
-        empty = await store.git("hash-object", "-w", "--stdin")
-        for blob in {row[3] for row in rows if row[1].startswith("100")} - {empty}:
-            write_whole(store.path / "refs/replace" / blob, f"{empty}\n")  # It reads as empty.
+        # A file that has only now become a secret is in the history that we have, too.
+        note, searched = store.path / "searched", ascii(withheld)
+        is_news = read_plain_file(note) != searched
+        revisions = [*tips, *(each if is_news else f"^{each}" for each in known)]
+        await store.withhold(await _versions(both, revisions, withheld))
+        if is_news:
+            write_whole(note, searched)
         await both.pack(tips, known, store.path)
+
+    def beside(self, store: Store) -> Store:
+        """The store, able to read this repository's objects as well."""
+        objects = quoted(self.common / "objects")
+        return replace(store, git=store.git.using(GIT_ALTERNATE_OBJECT_DIRECTORIES=objects))
 
     async def put(self, store: Store, branch: str, commit: str, *, was: str | None) -> None:
         """Move the branch, unless someone else has since we looked."""
-        if f"branch {branch}" in (await self.git("worktree", "list", "--porcelain")).split("\n"):
+        if await self._is_in_use(branch):
             raise Fault(
                 f"{short(branch)} is checked out in the operator's folder, so it cannot move",
                 "Ask them to switch away from it, or send /commit --branch ANOTHER-NAME.",
+            )
+        if await self.git.holds("show-ref", "--verify", PREFIX.rstrip("/")):
+            raise Fault(
+                f"The project has a branch named codex, so git cannot make {short(branch)}",
+                "Ask the operator to rename it.",
             )
         known = await store.present(filter(None, [was, await self.head()]))
         with tempfile.TemporaryFile(dir=store.drafts) as pack:
@@ -137,6 +146,25 @@ class Repository:
 
             pointer = f"{_POINTER}oid sha256:{await anyio.to_thread.run_sync(keep)}\nsize {size}\n"
         return await store.git("hash-object", "-w", "--stdin", stdin=pointer)
+
+    async def _is_in_use(self, branch: str) -> bool:
+        if f"branch {branch}" in (await self.git("worktree", "list", "--porcelain")).split("\n"):
+            return True
+        # A rebase detaches HEAD, and cannot finish if its branch has moved.
+        folders = [self.common, *self.common.glob("worktrees/*")]
+        notes = (note for folder in folders for note in folder.glob("rebase-*/head-name"))
+        return any(read_plain_file(real(note)) == branch for note in notes)
+
+
+async def _versions(store: Store, revisions: Sequence[str], paths: Sequence[str]) -> set[str]:
+    """Every blob that these paths, or a `.cotal` anywhere, have held."""
+    options = ("--format=", "--raw", "--no-abbrev", "--no-renames", "--full-history", "-m")
+    patterns = [":(glob)**/.cotal/**", *(f":(literal){path}" for path in paths)]
+    git = store.git.using(GIT_LITERAL_PATHSPECS=0)
+    wanted = terminated([*revisions, "--", *patterns], "\n")
+    listing = await git("log", *options, "--root", "--stdin", stdin=wanted)
+    rows = (line.split() for line in listing.split("\n") if line)
+    return {row[3] for row in rows if row[1].startswith("100")}
 
 
 def short(branch: str) -> str:

@@ -11,6 +11,7 @@ from typing import IO, Self
 import anyio
 
 from connector_codex.runtime.git import EMAIL, NAME, Git, terminated
+from connector_codex.runtime.paths import write_whole
 from connector_codex.runtime.processes import remove
 
 Entries = Mapping[str, str | None]
@@ -69,6 +70,7 @@ class Store:
             git = self.git.using(GIT_DIR=draft / "git")
             await git("init", "--bare", "--template=", f"--object-format={object_format}")
             await tolerate_gaps(git)
+            await git("config", "gc.packRefs", "false")  # We read and write them as files.
             self.path.parent.mkdir(exist_ok=True)
             if not self.path.exists():  # Another scope may have been quicker.
                 (draft / "git").rename(self.path)
@@ -111,7 +113,7 @@ class Store:
     async def pack(self, wanted: Iterable[str], known: Iterable[str], to: Path | IO[bytes]) -> None:
         """The objects that `wanted` needs and `known` lacks, into a repository or a file."""
         plain = replace(self, git=self.git.using(GIT_NO_REPLACE_OBJECTS=1))
-        withheld = await plain.present(file.name for file in self.path.glob("refs/replace/*"))
+        withheld = await plain.present(self.withheld())
         revisions = terminated([*wanted, *(f"^{each}" for each in (*known, *withheld))], "\n")
         options = ("pack-objects", "-q", "--revs", "--delta-base-offset", "--missing=allow-any")
         if not isinstance(to, Path):
@@ -121,6 +123,19 @@ class Store:
         names = await self.git(*options, "--non-empty", to / "objects/pack/pack", stdin=revisions)
         for name in names.split():
             (to / f"objects/pack/pack-{name}.promisor").touch()
+
+    def withheld(self) -> set[str]:
+        """The blobs that read as empty, and go into no pack."""
+        return {file.name for file in self.path.glob("refs/replace/*") if not file.suffix}
+
+    async def withhold(self, blobs: Iterable[str]) -> None:
+        empty = await self.git("hash-object", "-w", "--stdin")
+        for blob in {*blobs} - {empty}:
+            write_whole(self.path / "refs/replace" / blob, f"{empty}\n")
+
+    def release(self, blobs: Iterable[str]) -> None:
+        for blob in blobs:
+            (self.path / "refs/replace" / blob).unlink()
 
     async def tree_of(self, commit: str) -> str:
         return await self.git("rev-parse", f"{commit}^{{tree}}")
@@ -179,6 +194,11 @@ class Store:
         options = ("--write-tree", "-z", "--name-only", "--no-messages")
         tree, *conflicts = (await self.git("merge-tree", *options, *sides, ok=(0, 1))).split("\0")
         return Merged(tree, tuple(filter(None, conflicts)))
+
+    async def lacking(self, tree: str, old: str, new: str) -> set[str]:
+        """The paths where `tree` does not hold the change from `old` to `new`."""
+        merged = await self.merge(old, tree, new)
+        return {*await self.changes(tree, merged.tree), *merged.conflicts}
 
     async def unresolved(self, old: str, new: str) -> list[str]:
         """The files that have gained markers of ours."""

@@ -46,13 +46,13 @@ class Work:
 
     async def commits(self) -> list[Commit]:
         """The model's, without the operator's work. One that overlaps that goes into the next."""
-        footing = self.copy.footing
-        head = (
-            await self.copy.history.fetch("HEAD", since=footing.base) if self.copy.exists else None
-        )
-        made = await self._store.log(head, since=[footing.base]) if head else []
-        owned = [(commit, await self.own(await self.shown(commit.tree))) for commit in made]
-        return [replace(commit, tree=own.tree) for commit, own in owned if not own.conflicts]
+        store, footing, head = self._store, self.copy.footing, await self.copy.head()
+        not_work, commits = [*footing.quiet, *self._record.extras], []
+        for commit in await store.log(head, since=[footing.base]) if head else []:
+            own = await self.own(await store.graft(commit.tree, not_work, footing.start))
+            if not own.conflicts:
+                commits.append(replace(commit, tree=own.tree))
+        return commits
 
     async def refuse_markers(self, files: str) -> None:
         if marked := await self._store.unresolved(self.copy.footing.start, files):
@@ -78,8 +78,14 @@ class Work:
             return tip is not None and not await self._has_landed(tip, now)
         if now.commit == footing.fork:
             return True
-        committed = await store.graft(await store.tree_of(now.commit), now.quiet, now.tree)
-        return await store.merge(footing.origin, committed, files) != Merged(committed)
+        return bool(await store.lacking(await self._committed(now), footing.origin, files))
+
+    async def predates_history(self, now: Snapshot) -> bool:
+        """Whether the copy stands on a commit of our making, and the project now has its own."""
+        store, fork = self._store, self.copy.footing.fork
+        if fork == now.commit or self.copy.project.repository is None:
+            return False
+        return fork == await store.stand_in(await store.tree_of(fork))
 
     async def is_unbranched(self, now: Snapshot) -> bool:
         """Whether what was committed is now only here, since its branch has been deleted."""
@@ -94,7 +100,9 @@ class Work:
         and the model's commits behind.
         """
         store, record, old = self._store, self._record, self.copy.footing
-        files = await self.whole(captured)
+        files, folder = await self.whole(captured), now.tree
+        if not afresh:
+            now = await self._without_applied(now)
         tip = None if afresh else await self._branches.tip(now) or record.tip
         if tip and await self._has_landed(tip, now):
             tip = None
@@ -104,16 +112,33 @@ class Work:
         footing = await self._footing(now, base)
         marked = await store.graft(footing.start, merged.conflicts, merged.tree)
         result = Merged(marked) if afresh else await store.merge(old.start, files, marked)
-        if result.conflicts and record.applied:  # The operator may have gone on from that.
-            result = await store.merge(record.applied, files, marked)
+        if result.conflicts and record.applied:
+            # Where the project has taken an earlier state of the work, both sides go on from that.
+            lacking = await store.lacking(marked, old.start, record.applied)
+            ancestor = await store.graft(old.start, {*result.conflicts} - lacking, record.applied)
+            result = await store.merge(ancestor, files, marked)
         head = base
         if not afresh and result.tree != footing.start:
             head, _ = await self._replay(await self.commits(), await self.shown(old.base), base)
         record.branch, record.tip = record.branch if tip else None, tip
-        if now.tree != old.origin:
-            record.applied = None
+        if afresh or folder != old.origin:
+            record.applied = None if folder == now.tree else folder
         await self.copy.move(footing, head=head, files=captured, to=result.tree)
         return sorted({*merged.conflicts, *result.conflicts})
+
+    async def _committed(self, now: Snapshot) -> str:
+        return await self._store.graft(await self._store.tree_of(now.commit), now.quiet, now.tree)
+
+    async def _without_applied(self, now: Snapshot) -> Snapshot:
+        """Applied work is still ours. As the operator's, it would go if they threw it away."""
+        store, origin, applied = self._store, self.copy.footing.origin, self._record.applied
+        if applied is None:
+            return now
+        uncommitted = await store.lacking(await self._committed(now), origin, applied)
+        ours = uncommitted - await store.lacking(now.tree, origin, applied)
+        undone = await store.merge(applied, now.tree, origin)
+        tree = await store.graft(now.tree, ours - {*undone.conflicts}, undone.tree)
+        return replace(now, tree=tree)
 
     async def _branch_on(self, now: Snapshot, branch: str) -> tuple[str, Merged]:
         """Our own commits are rebased. Once others have added theirs, the project is merged in."""
@@ -174,7 +199,7 @@ class Work:
         fork, project, branch = [
             await store.tree_of(commit) for commit in (self.copy.footing.fork, now.commit, tip)
         ]
-        return await store.merge(fork, project, branch) == Merged(project)
+        return not await store.lacking(project, fork, branch)
 
 
 def footing_on(now: Snapshot) -> Footing:

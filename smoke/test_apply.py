@@ -1,0 +1,45 @@
+"""`cotal-codex apply`, and `/apply` in the chat of `up`."""
+
+from tests.support.machine import git, put, repository
+
+
+async def test_the_chat_says_where_changes_are_and_apply_brings_them_home(user):
+    repo = repository(user.workspace)
+    async with user.starts("up") as up:
+        await up.types("!cat app.py; echo $((6 * 7))x\n")
+        await up.shows("42x")
+        await up.types("/apply\n")
+        await up.shows("There is no work to apply")
+        assert "own copy" not in up.out + up.err
+
+        await up.types("!echo two > app.py\n")
+        await up.shows("own copy of the project.*/apply puts them in your folder")
+        assert (repo / "app.py").read_text() == "one\n"
+        await up.types("/apply\n")
+        await up.shows(r"Changed 1 file in \S+project:\s+app\.py")
+        assert (repo / "app.py").read_text() == "two\n"
+
+        again = await user.runs("apply")
+        assert "has that work already" in again.out
+
+
+async def test_apply_takes_a_named_conversations_work_when_the_peer_has_stopped(user):
+    repo = repository(user.workspace)
+    await user.runs("up", input="!echo two > app.py; echo new > new\n")
+    await user.runs("up", input="/to #general\n@codex !echo other > other\n")
+
+    unnamed, unknown = await user.runs("apply"), await user.runs("apply", "nobody")
+    assert unnamed.code == unknown.code != 0
+    assert "Name one" in unnamed.err
+    assert "ada (dm:" in unknown.err
+
+    put(repo / "app.py", "mine\n")
+    refused = await user.runs("apply", "ada")
+    assert refused.code != 0
+    assert "Nothing was applied" in refused.err
+    assert not (repo / "new").exists()
+
+    git(repo, "checkout", "app.py")
+    assert (await user.runs("apply", "ada")).code == 0
+    assert git(repo, "status", "--short").split() == ["M", "app.py", "??", "new"]
+    assert "other" in (await user.runs("apply", "#general")).out
