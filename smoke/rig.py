@@ -9,7 +9,8 @@ import anyio
 import structlog
 
 from connector_codex import app_server
-from connector_codex.host import framing, tools
+from connector_codex.host.scopes import prompt as framing
+from connector_codex.host.scopes import tools
 from connector_codex.runtime.config.binary import find_binary
 from tests.support.broker import Broker
 from tests.support.folders import scratch_folder

@@ -9,9 +9,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from connector_codex.cli import variables
-from connector_codex.cli.exits import ExitCode, fail, flushing_stdout
-from connector_codex.cli.flags import (
+from connector_codex.cli.config import variables
+from connector_codex.cli.config.flags import (
     CardFlags,
     CodexFlags,
     MeshFlags,
@@ -20,6 +19,7 @@ from connector_codex.cli.flags import (
     duration,
     grouped,
 )
+from connector_codex.cli.exits import ExitCode, fail, flushing_stdout
 from connector_codex.cli.logs import log_to
 from connector_codex.cli.running import run_until_stopped
 from connector_codex.errors import SetupError, first_of
@@ -98,13 +98,13 @@ def join(
     Where a flag is left out, the `COTAL_*` variables decide, then the agent file, then the
     official CLI's current mesh.
     """
-    from connector_codex.cli.resolve import join_settings
+    from connector_codex.cli.config.resolve import join_settings
     from connector_codex.host import serve
 
     log_to(sys.stderr, run.log_format)
     settings = join_settings(where, card, codex, trust, run)
     if material := variables.path("COTAL_LAUNCH_MATERIAL"):
-        from connector_codex.cli.material import discard_material
+        from connector_codex.cli.config.material import discard_material
 
         discard_material(material)
     _run(partial(serve, settings), stopped=ExitCode.DONE)
@@ -129,7 +129,7 @@ def chat(
     name: OwnName = None,
 ) -> None:
     """Talk with a teammate or on a channel. With no flags it finds the running `up`."""
-    from connector_codex.cli import person, teammate
+    from connector_codex.cli.chat import person, teammate
 
     venue = person.find_venue(where, channel)
     parties = (person.own_name(name, venue.peer), venue.target(to))
@@ -166,7 +166,7 @@ def ask(
 
     Exits 0 if answered, 2 if refused or cancelled, 3 if the time ran out, 5 if the work failed.
     """
-    from connector_codex.cli import ask, person
+    from connector_codex.cli.chat import ask, person
 
     venue = person.find_venue(where)
     request = (venue, person.own_name(name, venue.peer), venue.target(to), ask.message_from(text))
@@ -177,7 +177,7 @@ def ask(
 @grouped
 def who(where: MeshFlags, as_json: Json = False) -> None:
     """List who is on the mesh, and what they are doing."""
-    from connector_codex.cli import person, teammate
+    from connector_codex.cli.chat import person, teammate
 
     _run(partial(teammate.who, person.find_venue(where), as_json=as_json))
 

@@ -15,8 +15,9 @@ import anyio
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from connector_codex.cli import folders, locks, variables
-from connector_codex.cli.connection import DEFAULT_SPACE
+from connector_codex.cli import locks
+from connector_codex.cli.config import folders, variables
+from connector_codex.cli.config.connection import DEFAULT_SPACE
 from connector_codex.cli.programs import on_path
 from connector_codex.errors import SetupError
 from mesh import Access, Token

@@ -6,7 +6,7 @@ from typing import TextIO
 import structlog
 from structlog.typing import Processor
 
-from connector_codex.cli.flags import LogFormat
+from connector_codex.cli.config.flags import LogFormat
 
 
 def log_to(stream: TextIO, style: LogFormat | None = None, level: int = logging.INFO) -> None:

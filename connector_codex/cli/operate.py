@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import NoReturn
 
 import mesh
-from connector_codex.cli import folders
-from connector_codex.cli.connection import names_a_mesh
+from connector_codex.cli.chat.person import visitor
+from connector_codex.cli.config import folders
+from connector_codex.cli.config.connection import names_a_mesh
+from connector_codex.cli.config.flags import CardFlags, CodexFlags, MeshFlags, RunFlags, TrustFlags
+from connector_codex.cli.config.resolve import join_settings
 from connector_codex.cli.exits import ExitCode
-from connector_codex.cli.flags import CardFlags, CodexFlags, MeshFlags, RunFlags, TrustFlags
 from connector_codex.cli.local_mesh import find_nats_server, running_in
-from connector_codex.cli.person import visitor
-from connector_codex.cli.resolve import join_settings
 from connector_codex.cli.tables import table
 from connector_codex.errors import SetupError
 from connector_codex.host import ScopeStatus, read_status

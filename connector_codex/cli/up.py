@@ -10,16 +10,16 @@ import anyio
 from anyio.abc import TaskStatus
 
 import mesh
-from connector_codex.cli import folders
 from connector_codex.cli.apply import apply
+from connector_codex.cli.chat.person import own_name, seated
+from connector_codex.cli.chat.teammate import converse
+from connector_codex.cli.config import folders
+from connector_codex.cli.config.flags import CardFlags, CodexFlags, RunFlags
+from connector_codex.cli.config.resolve import peer_settings, typed_persona, workspace_of
 from connector_codex.cli.exits import ExitCode
-from connector_codex.cli.flags import CardFlags, CodexFlags, RunFlags
 from connector_codex.cli.local_mesh import find_nats_server, run_local_mesh
 from connector_codex.cli.logs import log_to
-from connector_codex.cli.person import own_name, seated
-from connector_codex.cli.resolve import peer_settings, typed_persona, workspace_of
 from connector_codex.cli.tables import table
-from connector_codex.cli.teammate import converse
 from connector_codex.host import Online, serve
 from connector_codex.runtime import LoggedOut, check_workspace
 from connector_codex.runtime.config.profile import STAND_IN
@@ -74,7 +74,7 @@ async def _serve(settings: Settings, *, task_status: TaskStatus[Online]) -> None
     try:
         await serve(settings, task_status=task_status)
     except LoggedOut:
-        from connector_codex import stand_in
+        from connector_codex.stand_in import model as stand_in
 
         async with stand_in.serve() as url:
             codex = replace(settings.codex, stand_in_url=url)

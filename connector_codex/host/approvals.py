@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import anyio
 
+from connector_codex.host.access import People
 from connector_codex.host.outbox import Outbox
-from connector_codex.host.people import People
-from connector_codex.host.requests import Asker, Command, Request
+from connector_codex.host.request import Asker, Command, Request
 
 
 @dataclass

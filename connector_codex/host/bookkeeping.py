@@ -1,9 +1,9 @@
 """A conversation's effects on the outbox, the journal and the peer's counts."""
 
-from connector_codex.host.conversation import vocabulary as v
+from connector_codex.host.conversation import events as v
 from connector_codex.host.conversation.faults import USAGE_LIMIT, Fault
 from connector_codex.host.conversation.jobs import Jobs, askers_of
-from connector_codex.host.requests import Request
+from connector_codex.host.request import Request
 from connector_codex.host.services import Services
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from itertools import accumulate
 
-from connector_codex.host import framing
-from connector_codex.host.journal import Journal, Note
+from connector_codex.host.access import People
 from connector_codex.host.naming import key_of
-from connector_codex.host.people import People
+from connector_codex.host.scopes import prompt as framing
+from connector_codex.host.store.requests import Journal, Note
 from mesh import Delivery
 
 MAX_NOTE = 8_000

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from connector_codex.marks import Outcome
+from connector_codex.protocol import Outcome
 from mesh import Delivery
 from mesh.tasks import Signal
 

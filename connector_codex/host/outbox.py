@@ -10,10 +10,10 @@ import structlog
 
 from connector_codex.host import replies
 from connector_codex.host.deliveries import Deliveries
-from connector_codex.host.journal import RETENTION, Journal, Queued
 from connector_codex.host.replies import Composer, Reply
-from connector_codex.host.requests import Asker
-from connector_codex.marks import Outcome, ReplyType
+from connector_codex.host.request import Asker
+from connector_codex.host.store.requests import RETENTION, Journal, Queued
+from connector_codex.protocol import Outcome, ReplyType
 from mesh import Address, Denied, MeshError, TooLarge
 from mesh.tasks import Signal
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from uuid import UUID, uuid4
 
 from connector_codex.host.naming import Signer
-from connector_codex.host.requests import Asker
-from connector_codex.marks import Mark, Outcome, ReplyType
+from connector_codex.host.request import Asker
+from connector_codex.protocol import Mark, Outcome, ReplyType
 from mesh import Address, Channel, Client, Direct, Message, TooLarge
 
 MIN_ROOM = 64

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
+from connector_codex.host.access import People
 from connector_codex.host.approvals import Approvals
+from connector_codex.host.asks import Correspondence
+from connector_codex.host.capacity.outages import Health
+from connector_codex.host.capacity.slots import Slots
+from connector_codex.host.capacity.supervisor import Supervisor
 from connector_codex.host.context import Context
-from connector_codex.host.correspondence import Correspondence
 from connector_codex.host.deliveries import Deliveries
-from connector_codex.host.health import Health
-from connector_codex.host.journal import Journal
-from connector_codex.host.loops import LoopGuard
+from connector_codex.host.inbound.loops import LoopGuard
 from connector_codex.host.outbox import Outbox
-from connector_codex.host.people import People
-from connector_codex.host.slots import Slots
-from connector_codex.host.supervisor import Supervisor
+from connector_codex.host.store.requests import Journal
 from connector_codex.runtime import Codex
 from connector_codex.settings import Settings
 from mesh import Client

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import anyio
 
-from connector_codex.host.journal import DAY
 from connector_codex.host.naming import slug_of
 from connector_codex.host.services import Services
+from connector_codex.host.store.requests import DAY
 
 SCRATCH_KEPT = 30 * DAY
 

@@ -1,6 +1,6 @@
 """Tells a scope's people and its model what happens to its sandbox."""
 
-from connector_codex.host.attendant import Attendant
+from connector_codex.host.scopes.turn import Attendant
 
 MAX_UNTOLD = 5
 

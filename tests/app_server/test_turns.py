@@ -2,7 +2,6 @@
 
 import pytest
 
-from connector_codex import responses
 from connector_codex.app_server import (
     AgentMessage,
     Command,
@@ -18,6 +17,7 @@ from connector_codex.app_server import (
     TurnStarted,
     UserMessage,
 )
+from connector_codex.stand_in import responses
 from tests.support.model import CODE_MODE
 
 LOOK_UP = {

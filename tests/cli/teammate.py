@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 import anyio
 
 import mesh
-from connector_codex.marks import Mark
+from connector_codex.protocol import Mark
 from mesh import Channel, Direct, Link
 from tests.support.waiting import PATIENCE
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from connector_codex.cli.person import seated
+from connector_codex.cli.chat.person import seated
 from mesh import Access, Token
 
 HERE, THERE = "nats://127.0.0.1:1", "nats://127.0.0.1:2"

@@ -15,16 +15,16 @@ import pytest
 
 from connector_codex import app_server as codex
 from connector_codex.host import outbox
-from connector_codex.host.conversation import vocabulary as v
+from connector_codex.host.conversation import events as v
 from connector_codex.host.conversation.jobs import Job
-from connector_codex.host.conversation.phases import Conversation, Idle, Waiting
+from connector_codex.host.conversation.state import Conversation, Idle, Waiting
 from connector_codex.host.conversation.transitions import step
-from connector_codex.host.database import open_database
 from connector_codex.host.deliveries import Deliveries
-from connector_codex.host.journal import Journal
 from connector_codex.host.naming import Signer
 from connector_codex.host.replies import Composer
-from connector_codex.host.requests import Asker, Command, Request
+from connector_codex.host.request import Asker, Command, Request
+from connector_codex.host.store.database import open_database
+from connector_codex.host.store.requests import Journal
 from connector_codex.settings import Limits, Timing
 from mesh import Unavailable
 from mesh.tasks import Signal

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import anyio
 import pytest
 
-from connector_codex import responses
-from connector_codex.host.people import People
+from connector_codex.host.access import People
 from connector_codex.settings import Approvals
+from connector_codex.stand_in import responses
 from tests.support.peer import Teammate
 from tests.support.space import USER
 from tests.support.waiting import eventually

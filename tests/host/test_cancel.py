@@ -108,7 +108,7 @@ async def test_a_channels_cancel_is_never_too_old_for_work_that_resumes(team, mo
     await model.asked()
     await peer.stop()
     await alice.mentions("@codex /cancel")
-    monkeypatch.setattr("connector_codex.host.intake.HOUR", 0)
+    monkeypatch.setattr("connector_codex.host.inbound.sources.HOUR", 0)
 
     await peer.start()
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from connector_codex.host.thread import ScopeThread
+from connector_codex.host.scopes.thread import ScopeThread
 from tests.support.peer import answering, is_dead
 from tests.support.waiting import eventually, suspend
 

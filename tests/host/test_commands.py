@@ -2,7 +2,7 @@
 
 import pytest
 
-from connector_codex import responses
+from connector_codex.stand_in import responses
 from tests.support.model import PLAIN_TOOLS
 from tests.support.peer import answering
 from tests.support.waiting import eventually

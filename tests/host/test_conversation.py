@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from connector_codex.app_server import AgentMessage, TurnStarted, UserMessage
-from connector_codex.host.conversation import vocabulary as v
+from connector_codex.host.conversation import events as v
 from connector_codex.host.conversation.jobs import MAX_TEXT, Job, Past
-from connector_codex.host.conversation.phases import Conversation
+from connector_codex.host.conversation.state import Conversation
 from connector_codex.host.conversation.transitions import step
-from connector_codex.host.requests import Asker, Command, Request
+from connector_codex.host.request import Asker, Command, Request
 from connector_codex.settings import Limits, Timing
 
 

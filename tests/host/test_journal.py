@@ -11,11 +11,12 @@ import psutil
 import pytest
 
 from connector_codex.errors import SetupError
-from connector_codex.host import journal as journals
-from connector_codex.host import lifecycle, read_status, serve, upkeep
-from connector_codex.host.database import FORMAT, open_database
-from connector_codex.host.journal import Journal, Note
-from connector_codex.host.requests import Asker, Request
+from connector_codex.host import peer as lifecycle
+from connector_codex.host import read_status, serve, upkeep
+from connector_codex.host.request import Asker, Request
+from connector_codex.host.store import requests as journals
+from connector_codex.host.store.database import FORMAT, open_database
+from connector_codex.host.store.requests import Journal, Note
 from connector_codex.state import StateFolder
 from tests.support.peer import answering
 from tests.support.waiting import eventually

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from structlog.testing import capture_logs
 
-from connector_codex.host.loops import MAX_IDLE_TURNS
+from connector_codex.host.inbound.loops import MAX_IDLE_TURNS
 from tests.support.peer import answering
 from tests.support.waiting import eventually
 
@@ -131,7 +131,7 @@ async def test_a_bot_that_answers_refusals_is_stopped_too(team, model, limit):
 
 
 async def test_work_or_a_person_keeps_a_scope_open(team, model, monkeypatch):
-    monkeypatch.setattr("connector_codex.host.loops.MAX_IDLE_TURNS", 2)
+    monkeypatch.setattr("connector_codex.host.inbound.loops.MAX_IDLE_TURNS", 2)
     bot, alice = await team.agent(), await team.person()
     await team.peer()
 

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 import mesh
-from connector_codex import responses
+from connector_codex.stand_in import responses
 from tests.support.peer import answering, gather
 from tests.support.waiting import eventually
 

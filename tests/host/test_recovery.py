@@ -8,11 +8,11 @@ import anyio
 import psutil
 import pytest
 
-from connector_codex.host.database import open_database
 from connector_codex.host.deliveries import Deliveries
-from connector_codex.host.journal import Journal
-from connector_codex.host.thread import ScopeThread
-from connector_codex.marks import Mark
+from connector_codex.host.scopes.thread import ScopeThread
+from connector_codex.host.store.database import open_database
+from connector_codex.host.store.requests import Journal
+from connector_codex.protocol import Mark
 from connector_codex.state import StateFolder
 from mesh.jetstream import moment
 from tests.support.peer import answering, forget_duplicates, hang, is_dead
@@ -237,7 +237,7 @@ async def test_a_mention_missed_for_an_hour_is_only_context(team, model, monkeyp
     await eventually(peer.unacked)
     an_hour_on = time.time() + 3600
     monkeypatch.setattr(
-        "connector_codex.host.intake.time", SimpleNamespace(time=lambda: an_hour_on)
+        "connector_codex.host.inbound.sources.time", SimpleNamespace(time=lambda: an_hour_on)
     )
 
     await peer.start()
@@ -249,7 +249,7 @@ async def test_a_mention_missed_for_an_hour_is_only_context(team, model, monkeyp
 async def test_a_missed_mention_is_found_by_its_cursor_when_a_channel_is_added(
     open_team, model, monkeypatch
 ):
-    monkeypatch.setattr("connector_codex.host.intake.CURSOR_DELAY", 0)
+    monkeypatch.setattr("connector_codex.host.inbound.sources.CURSOR_DELAY", 0)
     await open_team.space.register("general", replay=True, replayWindow="1s")
     peer, alice = await open_team.peer(), await open_team.person()
     with open_database(StateFolder(peer.state_dir).journal, read_only=True) as db:

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 import mesh
 from connector_codex.app_server import TurnError
-from connector_codex.host import framing
 from connector_codex.host.conversation.faults import classify
 from connector_codex.host.naming import Signer, slug_of
-from connector_codex.host.requests import Command, parse_command
+from connector_codex.host.request import Command, parse_command
+from connector_codex.host.scopes import prompt as framing
 
 ANY_TEXT = st.text(st.characters() | st.sampled_from("[]\n\r\v\f\x1c\x85\u2028\u2029\ud800"))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from connector_codex.host.scope import Scope
+from connector_codex.host.scopes.scope import Scope
 from tests.support.peer import answering
 from tests.support.waiting import eventually
 
@@ -43,7 +43,7 @@ def scopes_in_memory():
 @pytest.mark.parametrize("reason", ["time", "number"])
 async def test_an_idle_scope_unloads_and_resumes(team, model, monkeypatch, reason):
     if reason == "number":
-        monkeypatch.setattr("connector_codex.host.scopes.MAX_IDLE", 0)
+        monkeypatch.setattr("connector_codex.host.scopes.runner.MAX_IDLE", 0)
     peer = await team.peer(unload=0.1 if reason == "time" else 600)
     alice = await team.person()
     model.script = answering("I will.")
@@ -62,7 +62,7 @@ async def test_a_saved_thread_hears_of_new_instructions_and_its_people_of_new_to
     peer, alice = await team.peer(persona="Be terse."), await team.person()
     model.script = answering("Yes.")
     await alice.outcome_of(await alice.says("Hello."))
-    monkeypatch.setattr("connector_codex.host.tools.specifications", list)
+    monkeypatch.setattr("connector_codex.host.scopes.tools.specifications", list)
 
     for _ in range(2):
         await peer.restart(persona="Be florid.")

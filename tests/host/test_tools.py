@@ -5,8 +5,8 @@ import json
 import pytest
 
 import mesh
-from connector_codex import responses
-from connector_codex.host.tools import MAX_HOPS, MAX_SENDS
+from connector_codex.host.scopes.tools import MAX_HOPS, MAX_SENDS
+from connector_codex.stand_in import responses
 from tests.support.peer import answering
 
 

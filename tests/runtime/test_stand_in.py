@@ -2,8 +2,8 @@
 
 import pytest
 
-from connector_codex import stand_in
 from connector_codex.app_server import AgentMessage, ItemCompleted, TurnCompleted, TurnStarted
+from connector_codex.stand_in import model as stand_in
 from tests.support.machine import put
 from tests.support.waiting import eventually
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from connector_codex.host.requests import Asker, Request
+from connector_codex.host.request import Asker, Request
 
 MAX_TEXT = 1_000_000
 """Characters of messages in one input. Codex takes 1,048,576, framing and context included."""

@@ -20,10 +20,10 @@ from functools import reduce
 from itertools import accumulate, filterfalse, takewhile
 
 from connector_codex.app_server import PastTurn, PromptBlocked, TurnCompleted, TurnStarted
-from connector_codex.host.conversation import vocabulary as v
+from connector_codex.host.conversation import events as v
 from connector_codex.host.conversation.faults import Fault, Severity, classify
 from connector_codex.host.conversation.jobs import MAX_TEXT, Job, Jobs, Past
-from connector_codex.host.conversation.phases import (
+from connector_codex.host.conversation.state import (
     Conversation,
     Idle,
     Preparing,
@@ -34,8 +34,8 @@ from connector_codex.host.conversation.phases import (
     Waiting,
 )
 from connector_codex.host.conversation.transcript import Exchange, Transcript
-from connector_codex.host.requests import Command, Request
-from connector_codex.marks import Outcome
+from connector_codex.host.request import Command, Request
+from connector_codex.protocol import Outcome
 
 MAX_DEATHS = 5
 

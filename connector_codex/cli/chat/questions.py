@@ -1,0 +1,68 @@
+"""A message that a person has sent, and how its replies are told from all other traffic."""
+
+from dataclasses import dataclass
+
+import mesh
+from connector_codex.cli.exits import ExitCode
+from connector_codex.errors import SetupError
+from connector_codex.protocol import Mark, Outcome
+from mesh import Address, Channel, Client, Delivery, Direct, Message, Role
+
+EXIT_CODES: dict[Outcome, ExitCode] = {
+    "completed": ExitCode.DONE,
+    "cancelled": ExitCode.REFUSED,
+    "refused": ExitCode.REFUSED,
+    "failed": ExitCode.FAILED,
+}
+
+
+@dataclass(frozen=True)
+class Question:
+    message: Message
+    asked: Direct | Role
+
+    def is_replied_to_by(self, delivery: Delivery) -> bool:
+        reply = delivery.message
+        if not self._is_from_the_asked(delivery):
+            return False
+        if mark := Mark.of(reply):
+            return self.message.id in mark.covers
+        if reply.reply_to or reply.context_id:
+            same_context = reply.context_id and reply.context_id == self.message.context_id
+            return reply.reply_to == self.message.id or bool(same_context)
+        # Some agents just write back. A role is only a claim, so that takes a known sender.
+        return (
+            isinstance(self.asked, Direct)
+            and _channel(delivery.address) == _channel(self.message.address)
+            and delivery.sent_at >= self.message.ts / 1000
+        )
+
+    def _is_from_the_asked(self, delivery: Delivery) -> bool:
+        if isinstance(self.asked, Role):
+            return delivery.message.sender.role == self.asked.name
+        return delivery.sender == self.asked.principal
+
+
+def _channel(address: Address) -> Channel | None:
+    return address if isinstance(address, Channel) else None
+
+
+def mark_of(message: Message) -> Mark:
+    """Other agents send no mark, and each of their replies is a whole answer."""
+    return Mark.of(message) or Mark(type="answer", outcome="completed")
+
+
+def is_result(mark: Mark) -> bool:
+    """Whether this is what was asked for, as opposed to a remark about it."""
+    return mark.type in ("answer", "message") or mark.outcome == "completed"
+
+
+def address_of(client: Client, target: str) -> Address:
+    """`#channel`, `role:NAME`, or a teammate's name or principal."""
+    if target.startswith("#"):
+        if not any(mesh.channel_matches(joined, target[1:]) for joined in client.channels):
+            raise SetupError(f"You do not read {target}. Start with --channel {target[1:]}.")
+        return Channel(target[1:])
+    if target.startswith("role:"):
+        return Role(target.removeprefix("role:"))
+    return Direct(client.roster.resolve(target.removeprefix("@")))

@@ -1,0 +1,36 @@
+"""`chat` and `who`: joining a mesh as a person."""
+
+import json
+import sys
+
+import mesh
+from connector_codex.cli.chat.person import Venue, seated, visitor
+from connector_codex.cli.chat.session import Apply
+from connector_codex.cli.exits import ExitCode
+from connector_codex.cli.tables import roster_rows, roster_table
+from mesh import Client
+
+
+async def chat(venue: Venue, name: str, target: str) -> ExitCode:
+    async with (
+        seated(venue.access, "chat", name, venue.channels) as member,
+        mesh.connect(venue.access, member) as client,
+    ):
+        return await converse(client, target, venue.peer)
+
+
+async def converse(client: Client, target: str, peer: str, apply: Apply | None = None) -> ExitCode:
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        from connector_codex.cli.chat import terminal
+
+        return await terminal.converse(client, target, peer, apply)
+
+    from connector_codex.cli.chat import piped
+
+    return await piped.converse(client, target, peer, apply)
+
+
+async def who(venue: Venue, *, as_json: bool) -> None:
+    async with mesh.connect(venue.access, visitor(venue.access, "who")) as client:
+        peers = client.roster.peers()
+    print(json.dumps(roster_rows(peers)) if as_json else roster_table(peers))

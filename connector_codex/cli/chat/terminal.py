@@ -1,0 +1,148 @@
+"""A chat at a terminal: messages scroll by above a prompt that stays live."""
+
+import time
+from collections.abc import Iterator
+
+import anyio
+from prompt_toolkit import PromptSession
+from prompt_toolkit.application import in_terminal
+from prompt_toolkit.buffer import ValidationState
+from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.formatted_text import StyleAndTextTuples
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.validation import Validator
+from rich.console import Console, RenderableType
+
+from connector_codex.cli.chat import rendering
+from connector_codex.cli.chat.session import QUIT, Apply, Chat
+from connector_codex.cli.exits import ExitCode
+from connector_codex.cli.text import one_line
+from connector_codex.errors import SetupError
+from connector_codex.host.request import Command
+from mesh import Channel, Client, Delivery, Direct, MeshError
+
+SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+FRAME = 0.1
+COMMANDS = sorted(f"/{name}" for name in (*Command, "stop", "apply", "reply", "to", "who", "quit"))
+
+
+class Terminal:
+    def __init__(self, client: Client, target: str, peer: str, apply: Apply | None = None) -> None:
+        self._client = client
+        self._chat = Chat(client, self, target, peer, apply)
+        self._console = Console()
+        self._last_line = ""
+        self._session: PromptSession[str] = PromptSession(
+            self._prompt,
+            completer=WordCompleter(lambda: list(self._words()), ignore_case=True, WORD=True),
+            complete_while_typing=False,
+            key_bindings=self._keys(),
+            validator=Validator.from_callable(
+                lambda line: client.connected or line.strip() in QUIT,
+                "Not sent. Press Enter again when the broker is back.",
+                move_cursor_to_end=True,
+            ),
+            validate_while_typing=False,
+            erase_when_done=True,
+        )
+
+    async def run(self) -> None:
+        await self.tell("Type a message. /help lists the commands, and Ctrl-D leaves.")
+        async with self._chat.listening(), anyio.create_task_group() as tasks:
+            tasks.start_soon(self._animate)
+            while await self._take_line():
+                pass
+            tasks.cancel_scope.cancel()
+
+    async def show(self, delivery: Delivery, *, is_reply: bool) -> None:
+        await self._print(rendering.received(delivery))
+
+    async def tell(self, text: str) -> None:
+        await self._print(rendering.remark(text, "dim"))
+
+    async def _print(self, entry: RenderableType) -> None:
+        # A long answer takes seconds to lay out, and under `up` the peer shares this event loop.
+        drawn = await anyio.to_thread.run_sync(self._draw, entry, abandon_on_cancel=True)
+        async with in_terminal():
+            print(drawn, end="", flush=True)
+
+    def _draw(self, entry: RenderableType) -> str:
+        with self._console.capture() as capture:
+            self._console.print(entry)
+        return capture.get()
+
+    async def _take_line(self) -> bool:
+        try:
+            line = await self._session.prompt_async(handle_sigint=False)
+        except EOFError:
+            return False
+        if not line.strip():
+            return True
+        self._last_line = line
+        await self._print(rendering.typed(self._client.member.name, self._chat.target, line))
+        try:
+            return await self._chat.enter(line)
+        except (MeshError, SetupError) as error:
+            await self._print(rendering.remark(str(error), "red"))
+            return True
+
+    def _keys(self) -> KeyBindings:
+        keys = KeyBindings()
+
+        @keys.add("escape", "enter")
+        def new_line(event: KeyPressEvent) -> None:
+            event.current_buffer.insert_text("\n")
+
+        @keys.add("c-c")
+        def back_out(event: KeyPressEvent) -> None:
+            if event.current_buffer.text:
+                event.current_buffer.reset()
+            elif self._client.connected and self._chat.open_here and self._last_line != "/cancel":
+                event.app.exit(result="/cancel")
+            else:
+                event.app.exit(exception=EOFError())
+
+        return keys
+
+    def _words(self) -> Iterator[str]:
+        yield from COMMANDS
+        yield from (f"#{channel}" for channel in self._client.channels)
+        for peer in self._client.roster.peers():
+            name = one_line(peer.card.name)
+            yield from (name, f"@{name}")
+
+    def _prompt(self) -> StyleAndTextTuples:
+        prompt = ("bold ansicyan", f"{one_line(self._chat.target)}> ")
+        return [("ansiyellow", self._status()), prompt]
+
+    def _status(self) -> str:
+        """A line above the prompt, during an outage or while a question is open where lines go."""
+        if not self._client.connected:
+            return "The broker is away; reconnecting.\n"
+        if not (question := next(iter(self._chat.open_here), None)):
+            return ""
+        asked = question.asked
+        peer = self._client.roster.get(asked.principal) if isinstance(asked, Direct) else None
+        name = one_line(peer.card.name) if peer else "NAME"
+        doing = "waiting for an answer"
+        if peer and peer.status in ("working", "offline"):
+            doing = f"{name} is {peer.status}"
+        how = f"write @{name}" if isinstance(question.message.address, Channel) else "type"
+        frame = SPINNER[int(time.monotonic() / FRAME) % len(SPINNER)]
+        waited = time.time() - question.message.ts / 1000
+        return f"{frame} {doing} · {waited:.0f}s · {how} to add to it, or /cancel\n"
+
+    async def _animate(self) -> None:
+        shown = ""
+        while True:
+            await anyio.sleep(FRAME)
+            if (status := self._status()) != shown:
+                shown = status
+                # A line that an outage turned down may be entered again.
+                self._session.default_buffer.validation_state = ValidationState.UNKNOWN
+                self._session.app.invalidate()
+
+
+async def converse(client: Client, target: str, peer: str, apply: Apply | None = None) -> ExitCode:
+    await Terminal(client, target, peer, apply).run()
+    return ExitCode.DONE

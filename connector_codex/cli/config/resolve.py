@@ -1,0 +1,201 @@
+"""From flags, variables and files to the `Settings` of a peer.
+
+Strongest first: a flag, a variable, the agent file, the link in `COTAL_LINK`, the default.
+"""
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+import structlog
+
+import mesh
+from connector_codex.cli.config import folders, variables
+from connector_codex.cli.config.agent_file import Persona, read_agent_file
+from connector_codex.cli.config.connection import access_for, link_channels, stated
+from connector_codex.cli.config.flags import CardFlags, CodexFlags, MeshFlags, RunFlags, TrustFlags
+from connector_codex.errors import SetupError
+from connector_codex.settings import Approvals, CodexSettings, Limits, Settings
+from mesh import Access, Creds, Kind, Member, UserAuth
+
+log = structlog.get_logger()
+
+
+def join_settings(
+    where: MeshFlags, card: CardFlags, codex: CodexFlags, trust: TrustFlags, run: RunFlags
+) -> Settings:
+    access = access_for(stated(where))
+    persona = _inherited_persona(where, card)
+    _check_launch(access, persona)
+    _check_approvals(access, trust)
+    state_dir = codex.state_dir or folders.peer_folder(access, persona.name)
+    settings = peer_settings(access, persona, codex, run, state_dir)
+    return replace(
+        settings,
+        member=replace(
+            settings.member,
+            actor=variables.text("COTAL_ID"),
+            lifecycle_uid=variables.text("COTAL_LIFECYCLE_UID"),
+            environment=variables.text("COTAL_ENVIRONMENT"),
+        ),
+        codex=replace(settings.codex, approvals=trust.approvals),
+        allow_from=frozenset(trust.allow_from or ()),
+        operators=frozenset(trust.operator or ()),
+        backfill_floor=variables.count("COTAL_BACKFILL_FLOOR"),
+    )
+
+
+def typed_persona(card: CardFlags) -> Persona:
+    """What the flags alone say, with the agent file that they name."""
+    return _with_flags(read_agent_file(card.agent_file) if card.agent_file else Persona(), card)
+
+
+def workspace_of(codex: CodexFlags) -> Path:
+    return (codex.workspace or Path.cwd()).resolve()
+
+
+def peer_settings(
+    access: Access, persona: Persona, codex: CodexFlags, run: RunFlags, state_dir: Path
+) -> Settings:
+    _check_attention(persona)
+    return Settings(
+        access=access,
+        member=_member(persona),
+        codex=_codex_settings(access, persona, codex, state_dir),
+        limits=Limits(
+            max_turns=run.max_turns,
+            turns_per_hour=run.turns_per_hour,
+            turn_timeout=run.turn_timeout or Limits.turn_timeout,
+        ),
+        persona=persona.body,
+        quiet=frozenset(persona.quiet),
+        muted=frozenset(persona.muted),
+    )
+
+
+def _inherited_persona(where: MeshFlags, card: CardFlags) -> Persona:
+    if card.agent_file:
+        persona = read_agent_file(card.agent_file)
+    elif path := variables.path("COTAL_AGENT_FILE"):
+        # The launcher has already merged these three into variables and flags.
+        persona = replace(read_agent_file(path), model=None, variant=None, options={})
+    else:
+        persona = Persona()
+    if persona.subscribe is None and not where.link:
+        persona = persona.overridden(subscribe=link_channels(variables.text("COTAL_LINK")))
+    persona = _with_variables(persona).overridden(subscribe=link_channels(where.link))
+    return _with_flags(persona, card)
+
+
+def _with_variables(persona: Persona) -> Persona:
+    return persona.overridden(
+        name=variables.text("COTAL_DISPLAY_NAME") or variables.text("COTAL_NAME"),
+        role=variables.text("COTAL_ROLE"),
+        kind=variables.text("COTAL_KIND"),
+        subscribe=variables.items("COTAL_SUBSCRIBE"),
+        allow_subscribe=variables.items("COTAL_ALLOW_SUBSCRIBE"),
+        allow_publish=variables.items("COTAL_ALLOW_PUBLISH"),
+        quiet=variables.items("COTAL_QUIET") or None,
+        muted=variables.items("COTAL_MUTED") or None,
+        capabilities=variables.items("COTAL_CAPABILITIES") or None,
+        model=variables.text("COTAL_MODEL"),
+        variant=variables.text("COTAL_VARIANT"),
+    )
+
+
+def _with_flags(persona: Persona, card: CardFlags) -> Persona:
+    channels = variables.split(",".join(card.channel)) if card.channel else None
+    return persona.overridden(name=card.name, role=card.role, subscribe=channels)
+
+
+def _member(persona: Persona) -> Member:
+    channels = persona.subscribe or ()
+    return Member(
+        name=persona.name,
+        kind=cast(Kind, persona.kind),  # `Member` checks it.
+        role=persona.role,
+        channels=channels,
+        may_read=channels if persona.allow_subscribe == () else persona.allow_subscribe,
+        may_post=persona.allow_publish,
+        description=persona.description,
+        tags=persona.tags,
+        meta=persona.meta,
+        channel_modes=dict.fromkeys(persona.quiet, "quiet") | dict.fromkeys(persona.muted, "muted"),
+    )
+
+
+def _codex_settings(
+    access: Access, persona: Persona, flags: CodexFlags, state_dir: Path
+) -> CodexSettings:
+    programs, secrets = _credential_files(access)
+    home = flags.codex_home or variables.path("CODEX_HOME") or Path.home() / ".codex"
+    return CodexSettings(
+        state_dir=state_dir.resolve(),
+        workspace=workspace_of(flags),
+        workspace_given=flags.workspace is not None,
+        workspace_mode=flags.workspace_mode,
+        codex_bin=flags.codex_bin or variables.path("COTAL_CODEX_BIN"),
+        codex_home=home,
+        model=flags.model or persona.model,
+        effort=flags.effort or persona.variant,
+        options=(*(f"{k}={v}" for k, v in persona.options.items()), *(flags.opt or ())),
+        hooks=flags.hooks,
+        env=tuple(flags.env or ()),
+        include=tuple(flags.include or ()),
+        allow_hosts=tuple(flags.allow_host or ()),
+        network=flags.network,
+        max_disk=flags.max_disk or CodexSettings.max_disk,
+        max_memory=flags.max_memory or CodexSettings.max_memory,
+        allow_read=tuple(flags.allow_read or ()),
+        allow_write=tuple(flags.allow_write or ()),
+        secrets=tuple(secrets),
+        trusted=(*programs, *(flags.protect or ()), *([persona.path] if persona.path else ())),
+    )
+
+
+def _credential_files(access: Access) -> tuple[list[Path], list[Path]]:
+    """The programs that make our credentials, and the files that hold them."""
+    match access.auth:
+        case Creds(path):
+            return [], [path]
+        case UserAuth(sentinel=sentinel, bearer_command=(program, *arguments)):
+            named = [shutil.which(program) or program, *(a.split("=", 1)[-1] for a in arguments)]
+            files = [Path(name).absolute() for name in named if os.path.isfile(name)]  # noqa: PTH113
+            programs = [file for file in files if os.access(file, os.X_OK)]
+            return programs, [sentinel, *(file for file in files if file not in programs)]
+    return [], []
+
+
+def _check_launch(access: Access, persona: Persona) -> None:
+    if variables.switch("COTAL_EVENTS") or variables.switch("COTAL_EVENTS_REQUIRED"):
+        raise SetupError("This connector publishes no event plane. Spawn it with --no-events.")
+    if variables.text("COTAL_ACCEPTED_TOKEN") and not isinstance(access.auth, Creds):
+        raise SetupError("COTAL_ACCEPTED_TOKEN belongs to a creds file. Give one, or unset it.")
+    if persona.capabilities:
+        # A capability permits tools and asks for nothing, so the peer can do without them.
+        log.warning("launch.capabilities_unused", capabilities=persona.capabilities)
+
+
+def _check_approvals(access: Access, trust: TrustFlags) -> None:
+    if trust.approvals is Approvals.NEVER:
+        return
+    if not access.authenticated:
+        raise SetupError(
+            "--approvals ask needs a mesh with per-user credentials: on this one anyone could "
+            "pose as the operator. Join with --creds, or drop the flag."
+        )
+    if not trust.operator:
+        raise SetupError("--approvals ask has nobody to ask. Name them with --operator.")
+
+
+def _check_attention(persona: Persona) -> None:
+    readable = persona.allow_subscribe or persona.subscribe or ()
+    for channel in (*persona.quiet, *persona.muted):
+        if channel in persona.quiet and channel in persona.muted:
+            raise SetupError(f"#{channel} is both quiet and muted. Choose one.")
+        if {"*", ">"} & set(channel):
+            raise SetupError(f"A wildcard such as {channel} cannot be quiet or muted. Name each.")
+        if not any(mesh.channel_matches(pattern, channel) for pattern in readable):
+            raise SetupError(f"#{channel} is quiet or muted, but not readable. Subscribe to it.")

@@ -1,0 +1,1 @@
+"""The scopes that are in memory: each has a mailbox, a thread, and a turn that it attends."""

@@ -1,0 +1,223 @@
+"""The `cotal_*` tools, through which the model reaches teammates under the host's identity."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from connector_codex.app_server import ToolCall
+from connector_codex.host.naming import hops_of
+from connector_codex.host.request import Asker
+from connector_codex.host.scopes import prompt as framing
+from connector_codex.host.services import Services
+from mesh import Address, Channel, Direct, MeshError, Role, is_principal
+
+MAX_SENDS = 10
+"""In one turn."""
+MAX_HOPS = 3
+"""Each message from a model opens a new scope at another peer of ours, where no loop guard has
+counted yet. Without this, two of them could pass a request back and forth for ever."""
+
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Unfit(Exception):
+    """The call cannot be made. The model is told why."""
+
+
+@dataclass
+class Toolbox:
+    """The tools of one turn."""
+
+    scope: str
+    services: Services
+    askers: list[Asker] = field(default_factory=list)
+    sends: int = 0
+
+    async def call(self, call: ToolCall) -> None:
+        try:
+            if call.tool not in _TOOLS:
+                raise Unfit("This tool no longer exists.")
+            call.respond(await _TOOLS[call.tool].model_validate(call.arguments).run(self))
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            call.respond(f"Bad arguments. {'; '.join(faults)}", success=False)
+        except (Unfit, MeshError) as error:
+            call.respond(str(error), success=False)
+
+    def teammate(self, target: str) -> str:
+        """The principal that a name or a principal stands for."""
+        client = self.services.client
+        principal = target if is_principal(target) else client.roster.resolve(target)
+        if principal == client.principal:
+            raise Unfit("That is you. Address a teammate, or just give your answer.")
+        return principal
+
+    def count_send(self) -> None:
+        if hops_of(self.scope) >= MAX_HOPS:
+            raise Unfit(f"This request has been passed on {MAX_HOPS} times. Answer it yourself.")
+        if self.sends >= MAX_SENDS:
+            raise Unfit(f"A turn may send {MAX_SENDS} messages. Put the rest in your answer.")
+        self.sends += 1
+
+    async def send(
+        self, to: Address, text: str, *, mentions: Sequence[str] = (), reply_to: Asker | None = None
+    ) -> str:
+        self.count_send()
+        message = self.services.correspondence.compose(
+            self.scope, to, text, mentions=mentions, reply_to=reply_to
+        )
+        await self.services.client.publish(message)
+        return "Stored by the broker. Any answer will reach you as background in a later turn."
+
+
+class Tool(BaseModel, extra="forbid", strict=True, defer_build=True):
+    """A tool's docstring and fields are what the model is shown."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    async def run(self, box: Toolbox) -> str: ...
+
+
+class ListRoster(Tool):
+    """List the teammates on the mesh, with their role, status and activity."""
+
+    name = "cotal_roster"
+
+    async def run(self, box: Toolbox) -> str:
+        return _table(
+            {
+                "name": peer.card.name,
+                "id": peer.card.id,
+                "kind": peer.card.kind,
+                "role": peer.card.role,
+                "status": peer.status,
+                "activity": peer.activity,
+            }
+            for peer in box.services.people.teammates()
+            if peer.card.id != box.services.client.principal
+        )
+
+
+class ListChannels(Tool):
+    """List the mesh's channels, and whether you read them and may post to them."""
+
+    name = "cotal_channels"
+
+    async def run(self, box: Toolbox) -> str:
+        return _table(
+            {"name": c.name, "about": c.description, "joined": c.joined, "may_post": c.may_post}
+            for c in await box.services.client.describe_channels()
+        )
+
+
+class Send(Tool):
+    """Post to a channel. Name in `mentions` the teammates whose attention you need."""
+
+    name = "cotal_send"
+    text: Text
+    channel: Text | None = None
+    mentions: list[Text] = []
+
+    async def run(self, box: Toolbox) -> str:
+        client = box.services.client
+        concrete = (name for name in client.channels if not set(name) & set("*>"))
+        channel = self.channel or next(filter(client.may_post, concrete), None)
+        if channel is None:
+            raise Unfit("Name a channel: you read none that you may post to.")
+        address = Channel(channel.removeprefix("#"))
+        if not client.may_post(address.name):
+            raise Unfit(f"You may not post in #{address.name}. See cotal_channels.")
+        names = [mention.removeprefix("@") for mention in self.mentions]
+        for name in names:
+            box.teammate(name)
+        return await box.send(address, self.text, mentions=names)
+
+
+class Dm(Tool):
+    """Send a teammate (a name or an id) a private message, without waiting for an answer."""
+
+    name = "cotal_dm"
+    to: Text
+    text: Text
+    reply_to: Text | None = Field(None, alias="replyTo")
+
+    async def run(self, box: Toolbox) -> str:
+        principal = box.teammate(self.to)
+        theirs = {asker.id: asker for asker in box.askers if asker.principal == principal}
+        if self.reply_to and self.reply_to not in theirs:
+            ids = json.dumps([framing.label(id) for id in theirs])
+            raise Unfit(f"Leave `replyTo` out, or name a message of theirs in this turn: {ids}.")
+        return await box.send(
+            Direct(principal), self.text, reply_to=theirs.get(self.reply_to or "")
+        )
+
+
+class Anycast(Tool):
+    """Queue work for any one holder of a role, even if none is online."""
+
+    name = "cotal_anycast"
+    role: Text
+    text: Text
+
+    async def run(self, box: Toolbox) -> str:
+        if self.role == box.services.client.member.role:
+            raise Unfit("That is your own role, so it could come to you. DM another holder.")
+        return await box.send(Role(self.role), self.text)
+
+
+class Ask(Tool):
+    """Ask a teammate (a name or an id) a question in private, and wait for the answer."""
+
+    name = "cotal_ask"
+    to: Text
+    text: Text
+    timeout_s: float = Field(300, gt=0, le=1800)
+
+    async def run(self, box: Toolbox) -> str:
+        services, principal = box.services, box.teammate(self.to)
+        if not services.people.admits(principal):
+            raise Unfit("This peer takes no messages from that teammate, so it cannot ask them.")
+        box.count_send()
+        async with services.slots.lend(box.scope):
+            got = await services.correspondence.ask(box.scope, principal, self.text, self.timeout_s)
+        if got is None:
+            raise Unfit("No answer in time. A late one will reach you as background.")
+        services.context.mark_read(box.scope, got.keys)  # Not before the slot is back.
+        if not got.answered:
+            raise Unfit(f"[notice from {principal}] {framing.indent(got.text)}")
+        return f"[answer from {principal}] {framing.indent(got.text)}"
+
+
+_TOOLS: dict[str, type[Tool]] = {
+    tool.name: tool for tool in (ListRoster, ListChannels, Send, Dm, Anycast, Ask)
+}
+
+
+@cache
+def specifications() -> list[dict[str, Any]]:
+    """The tools in the form that `thread/start` takes."""
+    schemas = {name: tool.model_json_schema() for name, tool in _TOOLS.items()}
+    return [
+        {
+            "type": "function",
+            "name": name,
+            "description": schema.pop("description"),
+            "inputSchema": schema,
+        }
+        for name, schema in schemas.items()
+    ]
+
+
+def _table(rows: Iterable[dict[str, object]]) -> str:
+    """One JSON object a line. Teammates chose these words, so they are cut short and escaped."""
+    lines = (
+        json.dumps({k: framing.label(v) if isinstance(v, str) else v for k, v in row.items()})
+        for row in rows
+    )
+    return "\n".join(lines) or "There are none."

@@ -1,0 +1,1 @@
+"""The journal. All SQL is here, and each table has one writer."""

@@ -1,0 +1,1 @@
+"""A stand-in for the model, for trying the peer with no account."""
