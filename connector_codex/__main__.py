@@ -1,13 +1,14 @@
 """`python -m connector_codex` is `cotal-codex`."""
 
+import os
 import sys
-from pathlib import Path
+
+# `-m` puts the current folder first on the path, and a sender may have written a `shutil.py` there.
+if not sys.flags.safe_path:
+    here = sys.path.pop(0)
+    if here == os.path.dirname(os.path.dirname(__file__)):  # noqa: PTH120 - So might `pathlib`.
+        sys.path.append(here)  # A checkout of ours, which has `mesh` too.
 
 from connector_codex.cli import main
-
-# `-m` imports from the current folder. That is the workspace, which the sandbox would then have
-# to keep read-only.
-if not sys.flags.safe_path and Path(sys.path[0]) != Path(__file__).parents[1]:
-    del sys.path[0]
 
 main()

@@ -1,5 +1,8 @@
 """The error that an operator can do something about, and finding it among a task group's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SetupError(Exception):
     """The peer cannot run as configured. The text is one line: the cause, then the next step."""
@@ -10,3 +13,13 @@ def first_of(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
+
+
+@contextmanager
+def ungrouped() -> Iterator[None]:
+    """That a block runs in a task group is its own business, so its error leaves as it came."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        cause = first_of(group)
+        raise cause from cause.__cause__

@@ -1,5 +1,7 @@
-"""The `x-codex` field, which says what a message of ours is and which requests it closes."""
+"""What both ends know: the mark on a peer's messages, and the slash commands."""
 
+import re
+from enum import StrEnum
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ValidationError
@@ -13,6 +15,8 @@ ReplyType = Literal["answer", "progress", "notice"]
 
 
 class Mark(BaseModel, frozen=True, defer_build=True):
+    """Says what a message of ours is, and which requests it closes."""
+
     type: ReplyType | Literal["message"]
     """A `message` is one that the model sent with a tool. The rest are the peer's replies."""
     covers: tuple[str, ...] = ()
@@ -33,3 +37,36 @@ class Mark(BaseModel, frozen=True, defer_build=True):
 
     def as_extra(self) -> dict[str, Any]:
         return {FIELD: self.model_dump(exclude_unset=True, exclude_none=True)}
+
+
+class Command(StrEnum):
+    CANCEL = "cancel"
+    HELP = "help"
+    STATUS = "status"
+    APPROVE = "approve"
+    DENY = "deny"
+    NEW = "new"
+    COMPACT = "compact"
+    MODEL = "model"
+    DIFF = "diff"
+    COMMIT = "commit"
+    SYNC = "sync"
+
+
+_COMMAND = re.compile(
+    r"/(cancel|stop|help|status|new|compact|sync)()"
+    r"|/(model|approve|deny)(?:\s+(\S+))?"
+    r"|/(diff)(?:\s+((?:--stat\s+)?(?:\S+|\"[^\"]+\")(?:\s+--stat)?))?"
+    r"|/(commit)(?:\s+(.+))?",
+    re.ASCII | re.DOTALL | re.IGNORECASE,
+)
+
+
+def parse_command(text: str, our_name: str) -> tuple[Command | None, str]:
+    """The command that the whole text is, if it is one, and its argument."""
+    text = re.sub(rf"^@{re.escape(our_name)}[:,]?\s*", "", text.strip(), flags=re.IGNORECASE)
+    match = _COMMAND.fullmatch(text)
+    if match is None:
+        return None, ""
+    word, *argument = filter(None, match.groups())
+    return Command(word.lower().replace("stop", "cancel")), "".join(argument)

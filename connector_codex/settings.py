@@ -25,7 +25,7 @@ class WorkspaceMode(StrEnum):
     READ_ONLY = "read-only"
 
 
-class Approvals(StrEnum):
+class ApprovalMode(StrEnum):
     NEVER = "never"
     ASK = "ask"
 
@@ -54,7 +54,7 @@ class CodexSettings:
     """In lower case. `*.example.com` stands for every name beneath that one."""
     allow_read: tuple[Path, ...] = ()
     allow_write: tuple[Path, ...] = ()
-    approvals: Approvals = Approvals.NEVER
+    approvals: ApprovalMode = ApprovalMode.NEVER
     max_disk: int = 10 * 2**30
     """Bytes that a scope may add to its copy, HOME and /tmp."""
     max_memory: int = 4 * 2**30

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from mesh.errors import Invalid
-from mesh.jetstream import Receipt, nanoseconds
-from mesh.ledger import ACK, NAK, TERM, Lease
+from mesh.jetstream import Receipt
+from mesh.ledger import ACK, TERM, Lease, nak_after
 from mesh.member import Identity
 from mesh.message import Message, routed
 from mesh.names import Address, Channel, Direct, Role, as_mentions, is_principal
 from mesh.subjects import Route, Space
 from mesh.tasks import log
 from mesh.transport import Packet
-from mesh.wire import decode, encode
+from mesh.wire import decode
 
 Source = Literal["inbox", "anycast", "live", "history", "backstop"]
 
@@ -57,7 +57,7 @@ class Delivery:
 
     async def nak(self, delay: float | None = None) -> None:
         """Deliver it again, after `delay` seconds."""
-        self.settle(NAK + b" " + encode({"delay": nanoseconds(delay)}) if delay else NAK)
+        self.settle(nak_after(delay))
 
     def release(self) -> None:
         """Stop renewing and settle nothing, as when a later copy has replaced this one."""

@@ -9,12 +9,17 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mesh.jetstream import Receipt
+from mesh.jetstream import Receipt, nanoseconds
 from mesh.session import Session
 from mesh.tasks import Signal
+from mesh.wire import encode
 
 ACK, TERM, NAK, IN_PROGRESS = b"+ACK", b"+TERM", b"-NAK", b"+WPI"
 RENEWALS_PER_WAIT = 3
+
+
+def nak_after(delay: float | None) -> bytes:
+    return NAK + b" " + encode({"delay": nanoseconds(delay)}) if delay else NAK
 
 
 @dataclass(eq=False, slots=True)

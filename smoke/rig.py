@@ -9,8 +9,8 @@ import anyio
 import structlog
 
 from connector_codex import app_server
-from connector_codex.host.scopes import prompt as framing
-from connector_codex.host.scopes import tools
+from connector_codex.host.request import ScopeId
+from connector_codex.host.scopes import prompt, tools
 from connector_codex.runtime.config.binary import find_binary
 from tests.support.broker import Broker
 from tests.support.folders import scratch_folder
@@ -96,7 +96,7 @@ class Rig:
         await done.wait()
 
     async def _open(self, scope):
-        instructions = framing.briefing(self.peer.settings.member, "", f"dm:{scope}")
+        instructions = prompt.Briefing("codex").for_scope(ScopeId("dm", scope))
         settings = {"cwd": str(self._bare_project), "permissions": ":workspace"}
         settings |= {"developerInstructions": instructions}
         return (await self._server.start_thread(settings, tools.specifications())).id

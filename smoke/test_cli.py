@@ -186,3 +186,23 @@ async def test_with_no_flags_status_means_the_peer_that_last_ran_here(user, spac
             await peer.shows("peer.online")
         status = json.loads((await user.runs("status", "--json")).out)
     assert "/peers/" in status["state_dir"]
+
+
+async def test_running_the_module_imports_nothing_from_the_current_folder(user):
+    for name in ("shutil", "pathlib", "signal", "typing", "mesh", "uvloop"):
+        (user.workspace / f"{name}.py").write_text("raise SystemExit('planted')")
+
+    result = await user.runs("--version", program=[sys.executable, "-m", "connector_codex"])
+
+    assert result.out.startswith("cotal-codex "), result.err
+
+
+@pytest.mark.parametrize("command", [["ask", "--timeout=0.1", "Hello."], ["chat"], ["who"]])
+async def test_a_persons_commands_load_none_of_the_host(user, space, command):
+    program = [sys.executable, "-P", "-X", "importtime", "-m", "connector_codex"]
+    access, _ = await space.admit("ada")
+
+    result = await user.runs(*command, "--server", access.servers[0], program=program)
+
+    assert "connector_codex.cli.chat" in result.err
+    assert not re.findall(r"connector_codex\.(?:host|runtime|app_server)\S*", result.err)

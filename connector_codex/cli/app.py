@@ -99,7 +99,7 @@ def join(
     official CLI's current mesh.
     """
     from connector_codex.cli.config.resolve import join_settings
-    from connector_codex.host import serve
+    from connector_codex.host.peer import serve
 
     log_to(sys.stderr, run.log_format)
     settings = join_settings(where, card, codex, trust, run)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from connector_codex.cli.text import one_line
 from connector_codex.errors import SetupError
-from connector_codex.host import ScopeStatus, read_status
-from connector_codex.host.naming import slug_of
+from connector_codex.host.request import ScopeId
+from connector_codex.host.store.status import ScopeStatus, read_status
 from connector_codex.runtime import Saved, saved_copy
 from connector_codex.settings import CodexSettings
 
@@ -29,7 +29,9 @@ class _Candidate:
 async def apply(settings: CodexSettings, named: str | None) -> str:
     """`named` is a scope's id, its channel, its person or its branch. Returns what was done."""
     report = read_status(settings.state_dir)
-    copies = ((scope, saved_copy(settings, slug_of(scope.scope))) for scope in report.scopes)
+    copies = (
+        (scope, saved_copy(settings, ScopeId.parse(scope.scope).slug)) for scope in report.scopes
+    )
     candidates = [_Candidate(scope, copy) for scope, copy in copies if copy]
     meant = [c for c in candidates if not named or named.casefold() in map(str.casefold, c.names)]
     with_work = [each for each in meant if await each.copy.has_work()]

@@ -18,7 +18,7 @@ from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.local_mesh import find_nats_server, running_in
 from connector_codex.cli.tables import table
 from connector_codex.errors import SetupError
-from connector_codex.host import ScopeStatus, read_status
+from connector_codex.host.store.status import ScopeStatus, read_status
 from connector_codex.runtime import Check, check_workspace, diagnose, login_command
 from connector_codex.settings import CodexSettings, Settings
 from connector_codex.state import StateFolder

@@ -20,7 +20,7 @@ from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.local_mesh import find_nats_server, run_local_mesh
 from connector_codex.cli.logs import log_to
 from connector_codex.cli.tables import table
-from connector_codex.host import Online, serve
+from connector_codex.host.peer import Online, serve
 from connector_codex.runtime import LoggedOut, check_workspace
 from connector_codex.runtime.config.profile import STAND_IN
 from connector_codex.settings import Settings

@@ -1,42 +1,51 @@
 """Puts the host together, runs it, and takes it apart."""
 
-import sqlite3
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import anyio
 import structlog
-from anyio.abc import TaskStatus
+from anyio.abc import TaskGroup, TaskStatus
 
 import mesh
-from connector_codex.errors import SetupError, first_of
+from connector_codex.app_server import Event
+from connector_codex.errors import ungrouped
 from connector_codex.host.access import People
-from connector_codex.host.approvals import Approvals
-from connector_codex.host.asks import Correspondence
-from connector_codex.host.capacity.outages import Health, show_presence
-from connector_codex.host.capacity.slots import Slots
-from connector_codex.host.capacity.supervisor import Supervisor
-from connector_codex.host.context import Context
-from connector_codex.host.deliveries import Deliveries
+from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.inbound.admission import Admission
-from connector_codex.host.inbound.loops import LoopGuard
+from connector_codex.host.inbound.reading import Reader
 from connector_codex.host.inbound.router import Router
 from connector_codex.host.inbound.sources import Anycasts, Channels, Inbox
-from connector_codex.host.naming import Signer
-from connector_codex.host.outbox import Outbox
-from connector_codex.host.replies import Composer
-from connector_codex.host.scopes.runner import Scopes
-from connector_codex.host.services import Services
-from connector_codex.host.store.database import open_database
-from connector_codex.host.store.requests import Journal
-from connector_codex.host.upkeep import keep_tidy
+from connector_codex.host.loops import LoopGuard
+from connector_codex.host.outbound.approvals import Approvals
+from connector_codex.host.outbound.asks import Asks
+from connector_codex.host.outbound.deliveries import Deliveries
+from connector_codex.host.outbound.outbox import Outbox
+from connector_codex.host.outbound.replies import Composer
+from connector_codex.host.presence import show_presence
+from connector_codex.host.request import Request, ScopeId, Signer
+from connector_codex.host.scopes.books import Books
+from connector_codex.host.scopes.prompt import Briefing, Prompts
+from connector_codex.host.scopes.runner import Runner
+from connector_codex.host.scopes.thread import ScopeThread
+from connector_codex.host.scopes.tools import Toolbox
+from connector_codex.host.scopes.turn import Turn, Watch
+from connector_codex.host.scopes.worker import Worker
+from connector_codex.host.store.background import Background, Sent
+from connector_codex.host.store.database import DAY, Clock, Database, open_database
+from connector_codex.host.store.ledger import Ledger
+from connector_codex.host.store.positions import Positions
+from connector_codex.host.store.requests import Attempts, Outcomes, Parking, Requests
+from connector_codex.host.store.scopes import Cancels, Loops, Threads
 from connector_codex.runtime import Codex, check_workspace
-from connector_codex.settings import Settings
+from connector_codex.settings import ApprovalMode, Settings
 from connector_codex.state import Identity, StateFolder
-from mesh.tasks import Signal
 
 log = structlog.get_logger()
+
+SCRATCH_KEPT = 30 * DAY
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,10 @@ class Online:
 
 
 async def serve(
-    settings: Settings, *, task_status: TaskStatus[Online] = anyio.TASK_STATUS_IGNORED
+    settings: Settings,
+    *,
+    clock: Clock = time.time,
+    task_status: TaskStatus[Online] = anyio.TASK_STATUS_IGNORED,
 ) -> None:
     """Be a teammate until cancelled. Raises `SetupError` or `MeshError`.
 
@@ -56,63 +68,127 @@ async def serve(
     """
     check_workspace(settings.codex.workspace, settings.codex.state_dir)  # Before any writing.
     folder = StateFolder(settings.codex.state_dir)
-    with folder.lock(), open_database(folder.journal) as db, _first_cause():
-        journal, identity, changes = Journal(db), folder.identity(), Signal()
+    with folder.lock(), open_database(folder.journal, clock=clock) as db, ungrouped():
+        identity = folder.identity()
         sandboxes = max(settings.codex.max_sandboxes, settings.limits.max_turns)
         codex = Codex.prepare(replace(settings.codex, max_sandboxes=sandboxes))
-        slots = Slots(settings.limits.max_turns, changes)
-        health = Health(settings.timing, changes)
-        supervisor = Supervisor(codex, slots, health, settings.timing)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(supervisor.run)
-            member = _member(settings, identity, codex, journal)
-            async with mesh.connect(settings.access, member) as client:
-                await supervisor.started.wait()
-                signer, deliveries = Signer(identity.secret), Deliveries(changes)
-                people = People(client.roster, settings.allow_from, settings.operators)
-                outbox = Outbox(journal, deliveries, Composer(client, signer))
-                context = Context(journal, people)
-                services = Services(
-                    settings=settings,
-                    journal=journal,
-                    codex=codex,
-                    supervisor=supervisor,
-                    slots=slots,
-                    health=health,
-                    client=client,
-                    people=people,
-                    deliveries=deliveries,
-                    outbox=outbox,
-                    context=context,
-                    correspondence=Correspondence(client, journal, context, signer),
-                    approvals=Approvals(people, outbox, patience=settings.timing.decision),
-                    loop_guard=LoopGuard(journal, quiet=settings.timing.pause),
-                )
-                await _work(services, changes, task_status)
+        gate = Gate(codex, Ledger(db), settings.limits, settings.timing)
+        async with anyio.create_task_group() as supervision:
+            supervision.start_soon(gate.run)
+            member = _member(settings, identity, codex, Positions(db))
+            async with (
+                mesh.connect(settings.access, member) as client,
+                anyio.create_task_group() as tasks,
+            ):
+                await gate.supervisor.started.wait()
+                start(settings, db, codex, gate, client, Signer(identity.secret), tasks)
+                tasks.start_soon(_keep_tidy, db, codex, settings.timing.tidy)
+                async with client.present():
+                    online = Online(client.principal, codex.account.description, codex.model)
+                    log.info("peer.online", **vars(online))
+                    task_status.started(online)
+                    await anyio.sleep_forever()
 
 
-async def _work(services: Services, changes: Signal, task_status: TaskStatus[Online]) -> None:
-    client, codex = services.client, services.codex
-    services.journal.save_peer(client.member.name, client.principal)
-    async with anyio.create_task_group() as tasks:
-        admission = Admission(services, Scopes(services, tasks))
-        admission.resume()
-        router = Router(services, admission)
-        tasks.start_soon(services.outbox.run)
-        tasks.start_soon(Inbox(services, router, changes).run)
-        tasks.start_soon(Channels(services, router).run)
-        if client.member.role:
-            tasks.start_soon(Anycasts(services, router, changes).run)
-        tasks.start_soon(show_presence, client, services.slots, services.health, changes)
-        tasks.start_soon(keep_tidy, services)
-        async with client.present():
-            online = Online(client.principal, codex.account.description, codex.model)
-            log.info("peer.online", **vars(online))
-            task_status.started(online)
-            await anyio.sleep_forever()
+def start(
+    settings: Settings,
+    db: Database,
+    codex: Codex,
+    gate: Gate,
+    client: mesh.Client,
+    signer: Signer,
+    tasks: TaskGroup,
+) -> None:
+    """Build each part from those that it may touch, and set it going among `tasks`."""
+    timing, name = settings.timing, client.member.name
+    requests, background, positions = Requests(db), Background(db), Positions(db)
+    positions.save_peer(name, client.principal)
+    people = People(client.roster, settings.allow_from, settings.operators)
+    loop_guard = LoopGuard(Loops(db), db.now, quiet=timing.pause)
+    deliveries = Deliveries(Parking(db))
+    outbox = Outbox(Outcomes(db), deliveries, Composer(client, signer), db.now)
+    asks = Asks(client, Sent(db), background, signer)
+    approvals = Approvals(people, outbox, patience=timing.decision)
+    asked = approvals if settings.codex.approvals is ApprovalMode.ASK else None
+
+    def attend(thread: ScopeThread, scope: ScopeId, requests: list[Request]) -> Turn:
+        toolbox = Toolbox(scope, requests, client, people, asks, gate)
+        tell = thread.tell_the_model
+        return Turn(toolbox, tasks, tell, outbox=outbox, approvals=asked, timing=timing)
+
+    def hire(scope: ScopeId, listener: Callable[[Event], None]) -> Worker:
+        thread = ScopeThread(
+            scope,
+            codex=codex,
+            gate=gate,
+            threads=Threads(db),
+            briefing=Briefing(name, settings.persona).for_scope(scope),
+            clock=db.now,
+            listener=listener,
+            minder=(watch := Watch()),
+        )
+        return Worker(
+            scope,
+            thread=thread,
+            prompts=Prompts(scope, requests, background, people),
+            watch=watch,
+            attend=partial(attend, thread, scope),
+            gate=gate,
+            outbox=outbox,
+        )
+
+    books = Books(
+        outbox=outbox,
+        deliveries=deliveries,
+        attempts=Attempts(db),
+        cancels=Cancels(db),
+        loop_guard=loop_guard,
+        gate=gate,
+    )
+    admission = Admission(
+        requests=requests,
+        background=background,
+        deliveries=deliveries,
+        outbox=outbox,
+        approvals=approvals,
+        people=people,
+        loop_guard=loop_guard,
+        runner=Runner(tasks, books, hire, settings.limits, timing),
+    )
+    router = Router(
+        reader=Reader(name, people, db.now),
+        admission=admission,
+        asks=asks,
+        background=background,
+        loop_guard=loop_guard,
+        people=people,
+        quiet=settings.quiet,
+        muted=settings.muted,
+    )
+    admission.resume()
+    inbox = Inbox(client, router, deliveries, positions, began=db.now(), patience=timing.stall)
+    tasks.start_soon(outbox.run)
+    tasks.start_soon(inbox.run)
+    tasks.start_soon(Channels(client, router, positions, db.now, floor=settings.backfill_floor).run)
+    if client.member.role:
+        tasks.start_soon(Anycasts(client, router, deliveries, gate).run)
+    tasks.start_soon(show_presence, client, gate)
 
 
-def _member(settings: Settings, identity: Identity, codex: Codex, journal: Journal) -> mesh.Member:
+async def _keep_tidy(db: Database, codex: Codex, interval: float) -> None:
+    """The first round waits too, so that the broker can redeliver before anything is forgotten."""
+    while True:
+        await anyio.sleep(interval)
+        db.prune()
+        long_ago = db.now() - SCRATCH_KEPT
+        for scope in [scope for scope, saved in Threads(db).all() if saved.last_active < long_ago]:
+            await codex.workspaces.discard(scope.slug)
+        await codex.workspaces.tidy()
+
+
+def _member(
+    settings: Settings, identity: Identity, codex: Codex, positions: Positions
+) -> mesh.Member:
     member = settings.member
     meta = {"connector": "codex-app-server"} | ({"model": codex.model} if codex.model else {})
     member = replace(member, meta={**member.meta, **meta}, inbox_expiry=None)
@@ -123,17 +199,5 @@ def _member(settings: Settings, identity: Identity, codex: Codex, journal: Journ
         member,
         actor=member.actor or identity.actor,
         lifecycle_uid=lifecycle_uid,
-        inbox_since=journal.inbox_read_to(lifecycle_uid),
+        inbox_since=positions.inbox_read_to(lifecycle_uid),
     )
-
-
-@contextmanager
-def _first_cause() -> Iterator[None]:
-    """Raise a failure that the operator can act on by itself, out of its tasks' groups."""
-    try:
-        yield
-    except ExceptionGroup as group:
-        cause = first_of(group)
-        if isinstance(cause, SetupError | mesh.MeshError | sqlite3.DatabaseError):
-            raise cause from cause.__cause__
-        raise

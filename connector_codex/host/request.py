@@ -1,78 +1,210 @@
-"""A directed message that we owe one outcome, and the commands that it may be."""
+"""A request as it was said, whose scope it is, and the reply that it is owed.
 
+The journal stores these records as they stand, so a change here is a change of its format.
+"""
+
+import hashlib
+import hmac
+import json
 import re
-from dataclasses import dataclass
-from enum import StrEnum
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
 
+from pydantic import BaseModel, Field
 
-class Command(StrEnum):
-    CANCEL = "cancel"
-    HELP = "help"
-    STATUS = "status"
-    APPROVE = "approve"
-    DENY = "deny"
-    NEW = "new"
-    COMPACT = "compact"
-    MODEL = "model"
-    DIFF = "diff"
-    COMMIT = "commit"
-    SYNC = "sync"
+from connector_codex.protocol import Command, Outcome, ReplyType
 
+MAX_TEXT = 1_000_000
+"""Characters of messages in one input. Codex takes 1,048,576, framing and context included."""
 
 _IMMEDIATE = {Command.CANCEL, Command.HELP, Command.STATUS, Command.APPROVE, Command.DENY}
 
-_COMMAND = re.compile(
-    r"/(cancel|stop|help|status|new|compact|sync)()"
-    r"|/(model|approve|deny)(?:\s+(\S+))?"
-    r"|/(diff)(?:\s+((?:--stat\s+)?(?:\S+|\"[^\"]+\")(?:\s+--stat)?))?"
-    r"|/(commit)(?:\s+(.+))?",
-    re.ASCII | re.DOTALL | re.IGNORECASE,
-)
+
+def digest(*values: object) -> str:
+    """A short, safe name for any text that a sender chose."""
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
 
 
-def parse_command(text: str, our_name: str) -> tuple[Command | None, str]:
-    """The command that the whole text is, if it is one, and its argument."""
-    text = re.sub(rf"^@{re.escape(our_name)}[:,]?\s*", "", text.strip(), flags=re.IGNORECASE)
-    match = _COMMAND.fullmatch(text)
-    if match is None:
-        return None, ""
-    word, *argument = filter(None, match.groups())
-    return Command(word.lower().replace("stop", "cancel")), "".join(argument)
+def clip(text: str, limit: int) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Asker:
+def well_formed(text: str) -> str:
+    """The text without lone surrogates, which JSON can carry but UTF-8 cannot."""
+    return text.encode(errors="replace").decode()
+
+
+@dataclass(frozen=True)
+class ScopeId:
+    """One conversation. Keys, reply ids, folders and branches derive from its spelling."""
+
+    kind: Literal["dm", "channel"]
+    name: str
+    """The principal or the channel."""
+    origin: str | None = None
+    """Subdivides a sender's own scope, by the scope of theirs that is writing."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        kind, _, rest = text.partition(":")
+        if kind == "channel":
+            return cls("channel", rest)
+        name, _, origin = rest.partition("#")
+        return cls("dm", name, origin or None)
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.name}{f'#{self.origin}' if self.origin else ''}"
+
+    @property
+    def parent(self) -> "ScopeId":
+        """Limits count here, since a sender can make origins up."""
+        return ScopeId(self.kind, self.name)
+
+    @property
+    def slug(self) -> str:
+        """For a folder's name."""
+        return (
+            f"{re.sub(r'[^A-Za-z0-9]+', '-', str(self))[:48].strip('-')}-{digest(str(self))[:16]}"
+        )
+
+
+class Value(BaseModel, frozen=True, defer_build=True):
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def to_json(self) -> str:
+        """By `json`, since pydantic's own refuses the lone surrogates that an id may hold."""
+        return json.dumps(self.model_dump())
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls.model_validate(json.loads(text))
+
+
+class Text(Value, frozen=True):
+    kind: Literal["text"] = "text"
+    text: str
+
+
+class Data(Value, frozen=True):
+    """A data or artifact part, as its JSON."""
+
+    kind: Literal["data"] = "data"
+    text: str
+
+
+class Framed(Value, frozen=True):
+    """A whole entry of the model's input. Format 1 kept no more of a message than that."""
+
+    kind: Literal["framed"] = "framed"
+    text: str
+
+
+Part = Annotated[Text | Data | Framed, Field(discriminator="kind")]
+
+
+class Sender(Value, frozen=True):
+    principal: str
+    name: str
+    """Its own claim, as is the role."""
+    role: str | None = None
+    is_agent: bool = False
+
+
+class ByMessage(Value, frozen=True):
+    """A route: the reply is a message, on the channel if there is one and else a DM."""
+
+    kind: Literal["message"] = "message"
+    id: str
+    context_id: str | None = None
+    channel: str | None = None
+    role: str | None = None
+    """Whose queue an anycast came from."""
+
+
+class Asker(Value, frozen=True):
     """All that a reply needs to know of a request."""
 
     key: str
-    id: str
-    principal: str
-    name: str
-    channel: str | None = None
-    context_id: str | None = None
-    is_agent: bool = False
-    anycast: bool = False
+    """What every copy of the message has in common, and no other sender's can have."""
+    sender: Sender
+    route: ByMessage
+
+    @property
+    def is_anycast(self) -> bool:
+        return self.route.role is not None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    scope: str
+class Said(Value, frozen=True):
+    """A message, whether or not it asks anything of us."""
+
+    version: Literal[2] = 2
     asker: Asker
-    text: str
-    """The message as framed for the model; for a command, its argument."""
-    command: Command | None = None
-    sent_at: float
-    live: bool = False
-    """A channel post as it happens: newer than all that we have, but dated by our own clock."""
+    parts: tuple[Part, ...]
+    mentions_us: bool = False
+    sent_at: float | None
+    """By the broker's clock. A channel post that we hear as it happens has no date."""
 
     @property
     def key(self) -> str:
         return self.asker.key
 
     @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.parts if part.text)
+
+
+class Request(Said, frozen=True):
+    """A directed message, which we owe one outcome. A command's only part is its argument."""
+
+    scope: ScopeId
+    command: Command | None = None
+    hops: int = 0
+    """How many models have passed it along."""
+    size: int = 0
+    """At least as many characters as it will take of the model's input."""
+    received_at: float
+    """By our own clock."""
+
+    @property
     def immediate(self) -> bool:
         """Whether it is about the work in hand, and so cannot wait its turn behind that work."""
         return self.command in _IMMEDIATE
 
-    def came_before(self, cancel: "Request") -> bool:
-        return cancel.live or self.sent_at <= cancel.sent_at
+
+class Reply(Value, frozen=True):
+    version: Literal[2] = 2
+    to: str
+    """A principal. It is ignored if the reply goes on a channel."""
+    askers: tuple[Asker, ...] = ()
+    """All of one scope. The last is the one that it replies to."""
+    type: ReplyType
+    text: str
+    outcome: Outcome | None = None
+    changed_files: bool = False
+    nonce: str = ""
+    """Tells apart the replies that close nothing. One that closes is named after its requests."""
+
+    @property
+    def closes(self) -> list[str]:
+        return [asker.key for asker in self.askers] if self.outcome else []
+
+    @property
+    def channel(self) -> str | None:
+        return self.askers[-1].route.channel if self.askers else None
+
+    def about(self, askers: tuple[Asker, ...]) -> Self:
+        return self.but(askers=askers, to=askers[-1].sender.principal)
+
+
+@dataclass(frozen=True)
+class Signer:
+    """Derives names that repeat after a restart, but that nobody else can work out first."""
+
+    secret: str = field(repr=False)
+
+    def sign(self, *values: object) -> str:
+        return hmac.digest(self.secret.encode(), digest(*values).encode(), "sha256").hex()[:32]
+
+    def origin(self, scope: ScopeId, hops: int) -> str:
+        return f"{hops + 1}-{self.sign('origin', str(scope))}"

@@ -4,7 +4,8 @@ from connector_codex.runtime.codex import Codex
 from connector_codex.runtime.config.account import login_command
 from connector_codex.runtime.doctor import Check, diagnose
 from connector_codex.runtime.faults import LoggedOut
-from connector_codex.runtime.threads import Thread, digest_of
+from connector_codex.runtime.sandbox.machine import Minder
+from connector_codex.runtime.threads import Thread
 from connector_codex.runtime.workspace.copied import Outcome, Person
 from connector_codex.runtime.workspace.report import View
 from connector_codex.runtime.workspace.saved import Saved, saved_copy
@@ -15,6 +16,7 @@ __all__ = [
     "Check",
     "Codex",
     "LoggedOut",
+    "Minder",
     "Outcome",
     "Person",
     "Saved",
@@ -23,7 +25,6 @@ __all__ = [
     "Workspace",
     "check_workspace",
     "diagnose",
-    "digest_of",
     "login_command",
     "saved_copy",
 ]

@@ -1,6 +1,5 @@
 """Opening a thread in a scope's sandbox, and checking that it is there."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,10 +19,6 @@ class Thread:
     model: str
     instructions: str
     """Those that it was opened with, and that a compaction brings back."""
-
-
-def digest_of(instructions: str) -> str:
-    return hashlib.sha256(instructions.encode(errors="replace")).hexdigest()[:16]
 
 
 @dataclass(frozen=True, kw_only=True)

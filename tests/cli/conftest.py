@@ -22,7 +22,7 @@ def join(user, monkeypatch):
             served.append(settings)
 
         with monkeypatch.context() as patch:
-            patch.setattr("connector_codex.host.serve", serve)
+            patch.setattr("connector_codex.host.peer.serve", serve)
             for name, value in env.items():
                 patch.setenv(name, str(value))
             with pytest.raises(SystemExit) as exit:

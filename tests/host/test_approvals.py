@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from connector_codex.host.access import People
-from connector_codex.settings import Approvals
+from connector_codex.settings import ApprovalMode
 from connector_codex.stand_in import responses
 from tests.support.peer import Teammate
 from tests.support.space import USER
@@ -46,7 +46,7 @@ async def pending(team, model, **options):
     """Alice's turn, waiting for leave to reach a host."""
     alice, operator = await team.person(), await team.person("olga")
     operators, allowed = frozenset({operator.principal}), frozenset({alice.principal})
-    await team.peer(approvals=Approvals.ASK, operators=operators, allow_from=allowed, **options)
+    await team.peer(approvals=ApprovalMode.ASK, operators=operators, allow_from=allowed, **options)
     await alice.says("Fetch it.")
     (await model.asked()).runs(f"{FETCH} & {FETCH}; wait")
     request = await operator.hears(HOST)

@@ -1,5 +1,10 @@
 """`/cancel` stops its own scope's work, for good."""
 
+import time
+from types import SimpleNamespace
+
+import pytest
+
 from tests.support.peer import answering, forget_duplicates
 from tests.support.waiting import eventually
 
@@ -102,13 +107,13 @@ async def test_on_a_channel_a_cancel_must_mention_us(team, model):
     assert (await alice.outcome_of(ask)).outcome == "cancelled"
 
 
-async def test_a_channels_cancel_is_never_too_old_for_work_that_resumes(team, model, monkeypatch):
+async def test_a_channels_cancel_is_never_too_old_for_work_that_resumes(team, model):
     peer, alice = await team.peer(), await team.person()
     ask = await alice.mentions("Drop the tables.")
     await model.asked()
     await peer.stop()
     await alice.mentions("@codex /cancel")
-    monkeypatch.setattr("connector_codex.host.inbound.sources.HOUR", 0)
+    peer.clock = lambda: time.time() + 3601
 
     await peer.start()
 
@@ -158,3 +163,25 @@ async def test_a_new_thread_hears_nothing_of_a_cancel_in_the_old(team, model):
         await alice.says(line)
 
     assert "were cancelled" not in (await model.asked("Hello.")).prompt
+
+
+@pytest.mark.parametrize("skew", [120, -120], ids=["fast", "slow"])
+async def test_a_channels_cancel_keeps_its_place_whatever_our_clock_says(
+    open_team, model, monkeypatch, skew
+):
+    monkeypatch.setattr("mesh.delivery.time", SimpleNamespace(time=lambda: time.time() + skew))
+    peer, alice = await open_team.peer(), await open_team.person()
+    await alice.outcome_of(await alice.mentions("/cancel"))
+    await peer.stop()
+    after = await alice.mentions("After.")
+    await peer.start()
+    (await model.asked("After.")).says("Done.")
+    assert (await alice.outcome_of(after)).outcome == "completed"
+
+    before = await alice.mentions("Before.")
+    await model.asked("Before.")
+    await peer.stop()
+    await alice.mentions("/cancel")
+    await peer.start()
+
+    assert (await alice.outcome_of(before)).outcome == "cancelled"

@@ -70,8 +70,9 @@ async def test_a_long_quiet_command_is_not_a_hang(team, model):
 
 async def test_a_turn_past_its_time_limit_is_stopped(team, model, monkeypatch):
     async def until_asked(*args, start=ScopeThread.start_turn):
-        await start(*args)
-        await eventually(lambda: model.requests)  # The scope heeds no alarm meanwhile.
+        turn = await start(*args)
+        await eventually(lambda: model.requests)  # The turn cannot be interrupted meanwhile.
+        return turn
 
     monkeypatch.setattr(ScopeThread, "start_turn", until_asked)
     peer, alice = await team.peer(turn_timeout=3), await team.person()

@@ -1,85 +1,231 @@
-"""Orders of events that are hard to bring about on a real broker."""
+"""Each race as a case: orders of events that are hard to bring about on a real broker."""
 
 from dataclasses import replace
 
-from connector_codex.app_server import AgentMessage, TurnStarted, UserMessage
-from connector_codex.host.conversation import events as v
-from connector_codex.host.conversation.jobs import MAX_TEXT, Job, Past
-from connector_codex.host.conversation.state import Conversation
+import pytest
+
+from connector_codex.app_server import (
+    AgentMessage,
+    TurnCompleted,
+    TurnError,
+    TurnStarted,
+    UserMessage,
+)
+from connector_codex.host.conversation import effects as do
+from connector_codex.host.conversation import events as on
+from connector_codex.host.conversation.state import Conversation, Idle, Job, Past, Unloaded
 from connector_codex.host.conversation.transitions import step
-from connector_codex.host.request import Asker, Command, Request
+from connector_codex.host.request import MAX_TEXT
+from connector_codex.protocol import Command
 from connector_codex.settings import Limits, Timing
+from tests.host.records import request
 
 
-def request(sent_at, command=None):
-    asker = Asker(key=str(sent_at), id=str(sent_at), principal="local.ada", name="ada")
-    return Request(scope="scope", asker=asker, text="Work.", command=command, sent_at=sent_at)
+def job(key, **fields):
+    return Job(request(key, **fields))
 
 
-def effects_of(event, *, running):
-    state = Conversation("test", Limits(), Timing())
-    for earlier in (v.Arrived((Job(running),)), v.Granted(), v.Prepared(), TurnStarted("turn")):
-        state, _ = step(state, earlier)
-    return step(state, event)[1]
+def cancel(sent_at):
+    return on.Cancelled(request("cancel", sent_at=sent_at, command=Command.CANCEL))
+
+
+class Scene:
+    def __init__(self, *events):
+        self.state = Conversation("test", Limits(), Timing())
+        self(*events)
+
+    def __call__(self, *events):
+        """Step through the events, and return their effects. A bare result is a fresh one."""
+        self.effects = []
+        for event in events:
+            if isinstance(event, Job):
+                event = on.Arrived((event,))
+            elif isinstance(event, on.Result):
+                event = on.Answered(self.state.ticket, event)
+            self.state, effects = step(self.state, event)
+            self.effects += effects
+        return self
+
+    def all(self, kind):
+        return [effect for effect in self.effects if isinstance(effect, kind)]
+
+    def closed(self):
+        closings = self.all(do.Answer | do.Close | do.Drop | do.CloseCancelled)
+        return {j.request.key: getattr(e, "text", type(e)) for e in closings for j in e.jobs}
+
+
+ASKED = (on.Granted(), on.Prepared("thread"))
+BEGUN = (*ASKED, on.Accepted("ours"), TurnStarted("ours"))
+
+
+def exchange(turn, batch, answer):
+    return on.Produced(turn, UserMessage(batch)), on.Produced(turn, AgentMessage(answer, "answer"))
+
+
+def ends(turn, status="completed", error=None):
+    return TurnCompleted(turn, status, error)
 
 
 def test_a_cancel_that_was_overtaken_spares_the_turn_that_came_after_it():
-    cancel = request(sent_at=1, command=Command.CANCEL)
+    scene = Scene(job("later", sent_at=2), *BEGUN)(cancel(1))
 
-    effects = effects_of(v.Cancelled(cancel), running=request(sent_at=2))
+    assert not scene.all(do.Interrupt)
+    assert scene.all(do.CloseCancelled)[0].jobs == ()
 
-    assert effects == [v.CloseCancelled((), cancel)]
+
+def test_a_request_that_its_cancel_has_overtaken_never_runs():
+    scene = Scene(cancel(2), on.Done())(job("earlier", sent_at=1), job("later", sent_at=3))
+
+    assert scene.closed() == {"earlier": do.CloseCancelled}
+    assert [each.request.key for each in scene.state.queue] == ["later"]
+
+
+@pytest.mark.parametrize(("asked", "cancelled"), [(2, None), (None, 1), (None, None)])
+def test_without_two_dates_a_cancel_is_for_what_was_heard_before_it(asked, cancelled):
+    assert Scene(job("work", sent_at=asked), *BEGUN)(cancel(cancelled)).all(do.Interrupt)
+
+
+def test_a_cancel_that_we_heard_live_holds_for_latecomers_once_the_broker_has_dated_it():
+    scene = Scene(cancel(None), on.Done())
+
+    assert scene(on.CancelDated(5), job("early", sent_at=4)).closed() == {
+        "early": do.CloseCancelled
+    }
 
 
 def test_an_uncertain_anycast_does_not_steer_before_codex_has_been_asked_about_it():
-    uncertain = Job(request(sent_at=1), batch="before the crash", past=Past.UNKNOWN)
+    uncertain = replace(job("old"), batch="before the crash", past=Past.UNKNOWN)
 
-    assert effects_of(v.Arrived((uncertain,)), running=request(sent_at=2)) == []
+    assert Scene(job("new"), *BEGUN)(uncertain).effects == []
 
 
 def test_messages_that_do_not_fit_one_input_go_in_several():
-    jobs = tuple(Job(replace(request(n), text="x" * (MAX_TEXT // 3))) for n in range(2, 5))
+    jobs = tuple(job(key, size=MAX_TEXT // 3) for key in "abc")
 
-    steers = effects_of(v.Arrived(jobs), running=request(sent_at=1))
+    steers = Scene(job("first"), *BEGUN)(on.Arrived(jobs)).all(do.Steer)
 
     assert [len(steer.jobs) for steer in steers] == [2, 1]
 
 
-def test_a_live_cancel_applies_whatever_our_clock_says():
-    cancel = replace(request(sent_at=1, command=Command.CANCEL), live=True)
-
-    assert v.Interrupt("turn") in effects_of(v.Cancelled(cancel), running=request(sent_at=2))
-
-
 def test_a_cancel_finds_work_that_codex_died_being_asked_about():
-    uncertain = Job(request(sent_at=1), batch="before the crash", past=Past.UNKNOWN)
-    cancel = request(sent_at=2, command=Command.CANCEL)
-    state = Conversation("test", Limits(), Timing())
+    uncertain = replace(job("old"), batch="before the crash", past=Past.UNKNOWN)
 
-    for event in (v.Arrived((uncertain,)), v.Granted(), v.Cancelled(cancel), v.Died()):
-        state, effects = step(state, event)
-
-    assert v.CloseCancelled((uncertain,), cancel) in effects
+    assert Scene(uncertain, on.Granted(), cancel(2), on.Died()).closed().keys() == {"old"}
 
 
 def test_a_cancel_spares_an_answer_that_was_finished():
-    first, second = Job(request(sent_at=1)), Job(request(sent_at=2))
-    items = (UserMessage("test-0"), AgentMessage("One.", "answer"), UserMessage("test-1"))
-    state = Conversation("test", Limits(), Timing())
+    scene = Scene(job("first"), *BEGUN, job("second"), *exchange("ours", "test-0", "One."))
 
-    for event in (
-        *(
-            v.Arrived((first,)),
-            v.Granted(),
-            v.Prepared(),
-            TurnStarted("turn"),
-            v.Arrived((second,)),
-        ),
-        *(v.Produced("turn", item) for item in items),
-        *(v.Cancelled(request(sent_at=3, command=Command.CANCEL)), v.CommandsEnded()),
-    ):
-        state, effects = step(state, event)
+    scene(on.Produced("ours", UserMessage("test-1")), cancel(3), ends("ours"), on.Done())
 
-    answer, notice, *_ = effects
-    assert (answer.text, [job.request for job in answer.jobs]) == ("One.", [first.request])
-    assert [job.request for job in notice.jobs] == [second.request]
+    assert scene.closed() == {"first": "One.", "second": do.CloseCancelled}
+
+
+@pytest.mark.parametrize("event", [cancel(3), on.Died()], ids=["cancel", "death"])
+def test_an_answer_does_not_wait_for_a_look_at_the_files_that_is_cut_short(event):
+    scene = Scene(job("work"), *BEGUN, *exchange("ours", "test-0", "Done."), ends("ours"))
+
+    assert scene(event).closed() == {"work": "Done."}
+
+
+def test_a_cancel_before_codex_has_named_the_turn_interrupts_it_once_it_has():
+    scene = Scene(job("work"), *ASKED)
+    accepted = on.Answered(scene.state.ticket, on.Accepted("ours"))
+
+    assert not scene(cancel(2), accepted).all(do.Interrupt)
+    assert scene(TurnStarted("ours")).all(do.Interrupt) == [do.Interrupt("ours")]
+
+
+@pytest.mark.parametrize("result", [on.Granted(), on.Alarm(), on.Prepared("thread")])
+def test_what_was_meant_for_an_earlier_wait_changes_nothing(result):
+    scene = Scene(job("first"))
+    stale = on.Answered(scene.state.ticket, result)
+    scene(cancel(1), on.Done(), job("second", sent_at=2))
+
+    assert scene(stale).effects == []
+
+
+def test_a_turns_time_limit_that_passes_as_it_is_cancelled_does_not_restart_codex():
+    scene = Scene(job("work"), *BEGUN)
+    alarm = on.Answered(scene.state.ticket, on.Alarm())
+
+    assert not scene(cancel(2), alarm).all(do.RestartCodex)
+
+
+def test_a_message_that_comes_as_its_scope_unloads_keeps_it_loaded():
+    scene = Scene(on.StatusAsked(request("status")), on.Crowded())
+    unloaded = on.Answered(scene.state.ticket, on.Done())
+
+    assert scene(job("work"), unloaded).all(do.Acquire)
+    assert scene.state.phase != Unloaded()
+
+
+def test_requests_wait_for_a_turn_that_we_did_not_start():
+    scene = Scene(TurnStarted("theirs"), job("work"), on.Granted())
+
+    assert not scene.all(do.Prepare | do.StartTurn | do.Steer)
+    assert scene(*exchange("theirs", "other", "Theirs."), ends("theirs"), *ASKED).all(do.StartTurn)
+    assert not scene.closed()
+
+
+def test_a_turn_that_slips_in_before_ours_is_not_taken_for_ours():
+    scene = Scene(job("work"), *ASKED)
+
+    scene(TurnStarted("theirs"), *exchange("theirs", "other", "Theirs."), ends("theirs"))
+    scene(TurnStarted("ours"), *exchange("ours", "test-0", "Ours."), ends("ours"))
+
+    assert scene(on.Accepted("ours"), on.WrappedUp()).closed() == {"work": "Ours."}
+
+
+def test_an_input_that_lands_in_anothers_turn_gets_its_own_answer_from_it():
+    scene = Scene(
+        job("work"), *ASKED, TurnStarted("theirs"), *exchange("theirs", "other", "Theirs.")
+    )
+
+    scene(on.Accepted("theirs"), *exchange("theirs", "test-0", "Ours."), ends("theirs"))
+
+    assert scene(on.WrappedUp()).closed() == {"work": "Ours."}
+
+
+def test_the_answer_to_anothers_steer_of_our_turn_does_not_replace_ours():
+    scene = Scene(job("work"), *BEGUN, *exchange("ours", "test-0", "Ours."))
+
+    scene(*exchange("ours", "other", "Theirs."), ends("ours"), on.WrappedUp())
+
+    assert scene.closed() == {"work": "Ours."}
+
+
+def test_a_thread_is_not_unloaded_under_anothers_turn():
+    scene = Scene(TurnStarted("theirs"), on.Crowded())
+
+    assert not scene.all(do.Unload)
+    assert scene(ends("theirs"), on.Alarm()).all(do.Unload)
+
+
+def test_silence_answers_an_agent_and_not_a_person():
+    scene = Scene(on.Arrived((job("ada"), job("bot", who="bot"))), *BEGUN)
+
+    scene(*exchange("ours", "test-0", "NO_REPLY"), ends("ours"), on.WrappedUp())
+
+    assert scene.closed() == {
+        "ada": "Codex finished without an answer. Try asking again.",
+        "bot": do.Drop,
+    }
+    assert scene.state.phase == Idle()
+
+
+@pytest.mark.parametrize(("thread", "past"), [("thread", Past.HELD), ("another", Past.FAILED)])
+def test_a_held_request_is_repeated_in_full_only_to_another_thread(thread, past):
+    refusal = ends("ours", "failed", TurnError("Who are you?", "unauthorized", 401))
+    scene = Scene(job("work"), *BEGUN, on.Produced("ours", UserMessage("test-0")), refusal)
+
+    scene(on.WrappedUp(), on.Alarm(), on.Granted(), on.Prepared(thread))
+
+    assert [each.past for each in scene.all(do.StartTurn)[0].jobs] == [past]
+
+
+def test_failures_and_deaths_are_journalled_so_that_a_restart_does_not_reset_them():
+    scene = Scene(job("work"), *BEGUN, ends("ours", "failed"), on.WrappedUp())
+    assert scene.all(do.Remember)[-1].jobs[0].failures == 1
+
+    assert scene(on.Alarm(), *BEGUN, on.Died()).all(do.Remember)[-1].jobs[0].deaths == 1

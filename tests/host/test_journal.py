@@ -5,26 +5,24 @@ import stat
 import time
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
-import psutil
 import pytest
 
 from connector_codex.errors import SetupError
-from connector_codex.host import peer as lifecycle
-from connector_codex.host import read_status, serve, upkeep
-from connector_codex.host.request import Asker, Request
-from connector_codex.host.store import requests as journals
-from connector_codex.host.store.database import FORMAT, open_database
-from connector_codex.host.store.requests import Journal, Note
+from connector_codex.host import peer as host
+from connector_codex.host.peer import serve
+from connector_codex.host.store import database
+from connector_codex.host.store.background import Background
+from connector_codex.host.store.database import open_database
+from connector_codex.host.store.ledger import Ledger
+from connector_codex.host.store.migrations import FORMAT
+from connector_codex.host.store.requests import Outcomes, Parking, Requests
+from connector_codex.host.store.scopes import LoopCount, Loops
+from connector_codex.host.store.status import read_status
 from connector_codex.state import StateFolder
+from tests.host.records import SCOPE, request
 from tests.support.peer import answering
 from tests.support.waiting import eventually
-
-
-def request(key, **asker):
-    asker = Asker(key=key, id=key, principal="local.ada", name="ada", **asker)
-    return Request(scope="dm:local.ada", asker=asker, text=key, sent_at=1)
 
 
 async def test_a_second_peer_on_one_folder_is_refused(team):
@@ -98,10 +96,10 @@ async def test_a_damaged_state_folder_takes_no_work_and_says_why(team, damage):
 
 
 async def test_a_full_disk_stops_the_peer_and_loses_nothing(team, model, monkeypatch):
-    def small_journal(db):
-        (pages,) = db.execute("PRAGMA page_count").fetchone()
-        db.execute(f"PRAGMA max_page_count={pages + 2}")
-        return Journal(db)
+    def on_a_small_disk(db):
+        (pages,) = db.one("PRAGMA page_count")
+        db.one(f"PRAGMA max_page_count={pages + 2}")
+        return Ledger(db)
 
     peer, alice = await team.peer(start=False), await team.person()
     answer = "A long answer. " * 5000 + "End."
@@ -109,7 +107,7 @@ async def test_a_full_disk_stops_the_peer_and_loses_nothing(team, model, monkeyp
     ask = await alice.says("Work.")
 
     with monkeypatch.context() as patch:
-        patch.setattr(lifecycle, "Journal", small_journal)
+        patch.setattr(host, "Ledger", on_a_small_disk)
         with pytest.raises(SetupError, match=r"disk is full.*Free some space"):
             await serve(peer.settings)
     assert await peer.unacked() == 1
@@ -121,39 +119,58 @@ async def test_a_full_disk_stops_the_peer_and_loses_nothing(team, model, monkeyp
 
 def test_pruning_forgets_only_what_is_old_and_over(tmp_path):
     with open_database(tmp_path / "journal") as db:
-        journal = Journal(db)
-        for key in ("done", "open"):
-            journal.record(request(key))
-        for key in ("gone anycast", "held anycast"):
-            journal.record(request(key, anycast=True))
-        journal.park(["gone anycast"])
-        journal.close(["done"], "completed", [])
-        journal.add_context("scope", Note("key", "local.ada", "text"), at=time.time())
-        journal.update_scope("used", last_active=1)
-        journal.update_scope("stranger", heard_at=1)
-        much_later = time.time() + 2 * journals.RETENTION
+        much_later = replace(db, now=lambda: time.time() + 2 * database.RETENTION)
+        requests, outcomes = Requests(db), Outcomes(db)
+        for key in ("done", "open", "gone anycast", "held anycast"):
+            requests.record(request(key, role="coder" if "anycast" in key else None))
+        Parking(db).park(["gone anycast"])
+        outcomes.close(["done"], "completed", [])
+        Background(db).keep(SCOPE, request("talk", sent_at=time.time()))
+        Loops(db).save(SCOPE, LoopCount(1, heard_at=time.time()))
 
-        journal.prune(now=much_later)
-        assert journal.find("done"), "the broker may still redeliver it"
-        for number in range(journals.KEYS_KEPT):
-            journal.record(request(str(number)))
-        journal.prune(now=time.time())
-        assert journal.find("done")
-        journal.prune(now=much_later)
+        much_later.prune()
+        assert requests.find("done"), "the broker may still redeliver it"
+        outcomes.close(map(str, range(database.KEYS_KEPT)), "completed", [])
+        db.prune()
+        assert requests.find("done")
+        much_later.prune()
 
         keys = ("done", "open", "gone anycast", "held anycast")
-        assert [key for key in keys if journal.find(key)] == ["open", "held anycast"]
-        assert [scope.name for scope in journal.scopes()] == ["used"]
-        assert not journal.context("scope")
+        assert [key for key in keys if requests.find(key)] == ["open", "held anycast"]
+        assert (Background(db).unread(SCOPE), Loops(db).of(SCOPE)) == ([], LoopCount())
 
 
 def test_a_late_copy_of_talk_that_has_been_crowded_out_stays_out(tmp_path):
     with open_database(tmp_path / "journal") as db:
-        journal = Journal(db)
-        for at, number in enumerate([*range(40), *range(40)]):
-            journal.add_context("scope", Note(str(number), "local.ada", "text"), at=at)
-            newest = [str(each) for each in range(min(at + 1, 40))][-30:]
-            assert [note.key for note in journal.context("scope")] == newest
+        background = Background(db)
+        for at, number in enumerate([*range(40), *range(40)], start=1):
+            background.keep(SCOPE, request(str(number), sent_at=at))
+            newest = [str(each) for each in range(min(at, 40))][-30:]
+            assert [said.key for said in background.unread(SCOPE)] == newest
+
+
+async def test_the_ledger_has_a_row_for_each_turn(team, model):
+    peer, alice = await team.peer(), await team.person()
+    ask = await alice.says("One.")
+    (await model.asked()).fails(503)
+    (await model.asked()).says("Done.")
+    await alice.outcome_of(ask)
+    await alice.says("Two.")
+    await model.asked()
+    await peer.kill_app_server()
+    await model.asked()
+    await alice.outcome_of(await alice.says("/cancel"))
+
+    with open_database(StateFolder(peer.state_dir).journal, read_only=True) as db:
+        query = "SELECT outcome, tokens, charged NOTNULL, senders ->> '$[0].name', model FROM turns"
+        rows = db.all(query).fetchall()
+    assert [row[:3] for row in rows] == [
+        ("failed", 0, True),
+        ("completed", 110, False),
+        ("cut", 0, True),
+        ("interrupted", 0, False),
+    ]
+    assert {row[3:] for row in rows} == {("alice", model.name)}
 
 
 async def test_a_long_idle_scope_loses_its_scratch_and_keeps_its_thread(team, model, monkeypatch):
@@ -165,38 +182,9 @@ async def test_a_long_idle_scope_loses_its_scratch_and_keeps_its_thread(team, mo
     (leftover,) = peer.state_dir.rglob("leftover")
 
     with monkeypatch.context() as patch:
-        patch.setattr(upkeep, "SCRATCH_KEPT", 0)
+        patch.setattr(host, "SCRATCH_KEPT", 0)
         await peer.restart(timing=replace(peer.settings.timing, tidy=0.05))
         await eventually(lambda: not leftover.exists())
 
     await alice.says("What was it?")
     assert "walrus" in (await model.asked()).everything
-
-
-async def test_memory_that_lies_free_between_allocations_goes_back_to_the_system(team):
-    peer, process = await team.peer(start=False, tidy=0.05), psutil.Process()
-    blocks = [b"x" * size for _ in range(1000) for size in (100_000, 50_000)]
-    full = process.memory_info().rss
-    del blocks[::2]
-
-    await peer.start()
-
-    await eventually(lambda: process.memory_info().rss < full - 50e6)
-
-
-def test_a_format_1_journal_opens_whole(tmp_path):
-    """The file beside this one is what format 1 looks like on users' disks. Never edit it."""
-    path = tmp_path / "journal.sqlite"
-    with closing(sqlite3.connect(path)) as db:
-        db.executescript(Path(__file__).with_name("journal-format-1.sql").read_text())
-
-    with open_database(path) as db:
-        journal = Journal(db)
-        (job,) = journal.open_jobs()
-        assert (job.request.text, job.batch) == ("[DM from ada] Work.", "batch")
-        assert journal.next_reply(after=0).reply.closes == ["answered"]
-        assert journal.scope("dm:local.ada").thread == "thread"
-        assert [note.text for note in journal.context("channel:general")] == ["Talk."]
-        assert journal.scope_that_sent("sent", ["local.bot"]) == "dm:local.ada"
-        assert journal.cursors() == {"general": 7}
-        assert journal.inbox_read_to("uid") == 5

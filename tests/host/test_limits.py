@@ -6,7 +6,9 @@ from dataclasses import replace
 import pytest
 from structlog.testing import capture_logs
 
-from connector_codex.host.inbound.loops import MAX_IDLE_TURNS
+from connector_codex.host.loops import MAX_IDLE_TURNS
+from connector_codex.settings import WorkspaceMode
+from tests.support.machine import repository
 from tests.support.peer import answering
 from tests.support.waiting import eventually
 
@@ -131,7 +133,7 @@ async def test_a_bot_that_answers_refusals_is_stopped_too(team, model, limit):
 
 
 async def test_work_or_a_person_keeps_a_scope_open(team, model, monkeypatch):
-    monkeypatch.setattr("connector_codex.host.inbound.loops.MAX_IDLE_TURNS", 2)
+    monkeypatch.setattr("connector_codex.host.loops.MAX_IDLE_TURNS", 2)
     bot, alice = await team.agent(), await team.person()
     await team.peer()
 
@@ -302,3 +304,17 @@ async def test_a_bot_that_answers_notices_is_stopped_and_one_that_polls_is_not(t
     await bot.says("/status")
 
     await bot.hears("Paused after")
+
+
+@pytest.mark.parametrize("command", ["/diff", "/commit", "/sync", "/status", "/new"])
+async def test_a_command_makes_no_copy_and_no_thread(team, model, command):
+    repository(team.workspace)
+    peer = await team.peer(workspace_mode=WorkspaceMode.ISOLATED, max_turns=1, turns_per_hour=1)
+    alice = await team.person()
+
+    for origin in "abcdef":
+        extra = {"x-codex": {"type": "message", "origin": origin}}
+        await alice.outcome_of(await alice.says(command, extra=extra))
+
+    assert not list(peer.state_dir.rglob("app.py"))
+    assert not any(scope.thread for scope in peer.scopes().values())

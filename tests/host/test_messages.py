@@ -357,3 +357,19 @@ async def test_creds_that_are_signed_anew_cost_no_running_turn(team, model):
 
     assert (await alice.outcome_of(ask)).text == "Done."
     assert len(model.requests) == 1
+
+
+async def test_a_reply_that_the_broker_denies_is_given_up(team, model, monkeypatch):
+    async def deny_alice(client, message, publish=mesh.Client.publish):
+        if message.to == alice.principal:
+            raise mesh.Denied("The broker refused it.")
+        await publish(client, message)
+
+    peer, alice = await team.peer(), await team.person()
+    monkeypatch.setattr(mesh.Client, "publish", deny_alice)
+    model.script = answering("Yes.")
+
+    await alice.says("Hello.")
+
+    await eventually(lambda: model.requests)
+    await peer.has_settled_all()

@@ -239,3 +239,17 @@ async def test_a_limit_on_the_peers_own_model_is_the_peers_whoever_named_it(team
     (await model.asked()).fails(429, "usage_limit_reached")
 
     await alice.sees(peer, lambda presence: presence.status == "waiting")
+
+
+async def test_everyone_who_asks_during_an_outage_is_told_once(team, model):
+    await team.peer(account_retry=600)
+    alice, bob = await team.person(), await team.person("bob")
+    first = await alice.mentions("First.")
+    (await model.asked()).fails(401)
+    await alice.hears("login")
+
+    await alice.mentions("And more.")
+    second = await bob.mentions("Second.")
+
+    await eventually(lambda: alice.about(second))
+    assert [heard.covers for heard in alice.heard if heard.type] == [[first.id], [second.id]]

@@ -2,16 +2,16 @@
 
 import time
 from dataclasses import replace
-from types import SimpleNamespace
 
 import anyio
 import psutil
 import pytest
 
-from connector_codex.host.deliveries import Deliveries
+from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.store.database import open_database
-from connector_codex.host.store.requests import Journal
+from connector_codex.host.store.positions import Positions
+from connector_codex.host.store.requests import Outcomes
 from connector_codex.protocol import Mark
 from connector_codex.state import StateFolder
 from mesh.jetstream import moment
@@ -156,7 +156,8 @@ async def test_a_stop_between_the_answer_and_the_ack_sends_nothing_again(team, m
     peer, alice = await team.peer(), await team.person()
     model.script = answering("Paid.")
     with monkeypatch.context() as patch:
-        reached = hang(patch, Deliveries, "settle")
+        reached = anyio.Event()
+        patch.setattr(Deliveries, "settle", lambda *_: reached.set())
         ask = await alice.says("Pay the bill.")
         await reached.wait()
         await peer.stop()
@@ -176,8 +177,8 @@ async def test_an_answer_published_but_not_yet_noted_is_resent_under_its_id(
     peer, alice = await team.peer(), await team.person()
     model.script = answering("Paid.")
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "finish", lambda *_: None)
-        hang(patch, Deliveries, "settle")
+        patch.setattr(Outcomes, "finish", lambda *_: None)
+        patch.setattr(Deliveries, "settle", lambda *_: None)
         ask = await alice.says("Pay the bill.")
         await alice.outcome_of(ask)
         await peer.stop()
@@ -229,16 +230,13 @@ async def test_a_first_join_of_a_channel_answers_none_of_its_history(open_team, 
     assert all("Before your time." in r.prompt.partition("📨")[0] for r in model.requests)
 
 
-async def test_a_mention_missed_for_an_hour_is_only_context(team, model, monkeypatch):
+async def test_a_mention_missed_for_an_hour_is_only_context(team, model):
     peer, alice = await team.peer(), await team.person()
     await eventually(lambda: (peer.principal, "general") in team.space.daemon.memberships)
     await peer.stop()
     await alice.mentions("Too long ago.")
     await eventually(peer.unacked)
-    an_hour_on = time.time() + 3600
-    monkeypatch.setattr(
-        "connector_codex.host.inbound.sources.time", SimpleNamespace(time=lambda: an_hour_on)
-    )
+    peer.clock = lambda: time.time() + 3601
 
     await peer.start()
     await alice.mentions("Now.")
@@ -256,7 +254,7 @@ async def test_a_missed_mention_is_found_by_its_cursor_when_a_channel_is_added(
 
         async def has_moved():
             await alice.posts("Talk.")
-            return Journal(db).cursors()["general"]
+            return Positions(db).cursors()["general"]
 
         await eventually(has_moved)
     await peer.stop()

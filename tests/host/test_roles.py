@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import anyio
 
-from connector_codex.host.outbox import Outbox
+from connector_codex.host.outbound.outbox import Outbox
 from mesh.tasks import insist
 from tests.support.cluster import FAILOVER, ReplicatedSpace
 from tests.support.peer import answering, gather, hang

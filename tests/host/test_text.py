@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 
 import mesh
 from connector_codex.app_server import TurnError
+from connector_codex.host.access import People
 from connector_codex.host.conversation.faults import classify
-from connector_codex.host.naming import Signer, slug_of
-from connector_codex.host.request import Command, parse_command
-from connector_codex.host.scopes import prompt as framing
+from connector_codex.host.inbound.reading import Reader
+from connector_codex.host.request import Request, ScopeId, Signer
+from connector_codex.host.scopes import prompt
+from connector_codex.protocol import Command, parse_command
 
 ANY_TEXT = st.text(st.characters() | st.sampled_from("[]\n\r\v\f\x1c\x85\u2028\u2029\ud800"))
 
@@ -46,17 +48,21 @@ def test_no_text_can_forge_a_sender(name, role, text):
     sender = {"id": "local.eve", "name": name, "role": role}
     message = mesh.Message.from_wire({"id": "1", "from": sender, "parts": parts})
 
-    entry = framing.entry(mesh.Delivery(message, "local.eve", mesh.Direct("local.us"), "inbox"))
+    delivery = mesh.Delivery(message, "local.eve", mesh.Direct("local.us"), "inbox")
+    request = Reader("us", People(mesh.Roster(), (), ()), lambda: 0).request(delivery, None)
+
+    entry = prompt.entry(Request.from_json(request.to_json()))
 
     first, *rest = entry.encode().decode().splitlines()
     who = re.fullmatch(r"\[DM from ([^][]*)\] .*", first)[1]
-    assert who.startswith(framing.label(name))
+    assert who.startswith(prompt.label(name))
+    assert len(entry) <= request.size + 300
     assert all(line.startswith("  ") for line in rest)
 
 
 def test_scopes_that_look_alike_get_their_own_folders():
     scopes = ["channel:a.b", "channel:a-b", "channel:A-B", *(f"dm:{'x' * 99}{n}" for n in "12")]
-    slugs = {slug_of(scope).lower() for scope in scopes}
+    slugs = {ScopeId.parse(scope).slug.lower() for scope in scopes}
     assert len(slugs) == len(scopes)
     assert all(re.fullmatch(r"[a-z0-9-]{1,70}", slug) for slug in slugs)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from connector_codex.host.scopes.scope import Scope
+from connector_codex.host.scopes.runner import Scope
 from tests.support.peer import answering
 from tests.support.waiting import eventually
 
@@ -37,7 +37,7 @@ async def test_the_sender_is_told_when_history_is_lost(team, model, mid_turn):
 
 def scopes_in_memory():
     gc.collect()
-    return " ".join(each._name for each in gc.get_objects() if type(each) is Scope)
+    return " ".join(str(each.name) for each in gc.get_objects() if type(each) is Scope)
 
 
 @pytest.mark.parametrize("reason", ["time", "number"])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import mesh
-from connector_codex.host.scopes.tools import MAX_HOPS, MAX_SENDS
+from connector_codex.host.scopes.tools import MAX_HOPS, MAX_SENDS, ListRoster
 from connector_codex.stand_in import responses
 from tests.support.peer import answering
 
@@ -308,3 +308,30 @@ async def test_an_answer_that_mentions_us_where_it_was_asked_is_read_once(team, 
     await alice.mentions("A walrus.", reply_to=(await alice.hears("Which animal?")).message.id)
 
     assert (await model.asked("A walrus.")).prompt.count("A walrus.") == 1
+
+
+async def test_a_bug_in_a_tool_fails_that_call_and_nothing_else(team, model, monkeypatch):
+    monkeypatch.setattr(ListRoster, "run", lambda *_: {}["missing"])
+    await team.peer()
+    alice = await team.person()
+    ask = await alice.says("Who is here?")
+
+    (await model.asked()).calls("cotal_roster")
+
+    (await model.asked("a fault in this peer")).says("I cannot tell.")
+    assert (await alice.outcome_of(ask)).text == "I cannot tell."
+
+
+@pytest.mark.parametrize("hops", [1, MAX_HOPS])
+async def test_a_request_that_comes_by_a_channel_keeps_its_count_of_hops(team, model, hops):
+    bot, bob = await team.agent(), await team.person("bob")
+    await team.peer()
+    origin = {"x-codex": {"type": "message", "origin": f"{hops}-{'0' * 32}"}}
+    await bot.mentions("Pass it on.", extra=origin)
+
+    (await model.asked()).calls("cotal_dm", to=bob.principal, text="Yours.")
+
+    if hops == MAX_HOPS:
+        assert "passed on" in (await model.asked()).tool_output
+    else:
+        assert (await bob.hears("Yours.")).mark["origin"].startswith("2-")

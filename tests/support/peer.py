@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +16,8 @@ import pytest
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 import mesh
-from connector_codex.host import read_status, serve
+from connector_codex.host.peer import serve
+from connector_codex.host.store.status import read_status
 from connector_codex.settings import CodexSettings, Limits, Settings, Timing
 from mesh.tasks import Signal
 from tests.support.waiting import PATIENCE, eventually
@@ -140,6 +142,7 @@ class Peer:
         self.principal = f"local.{settings.member.actor}"
         self.workspace = settings.codex.workspace
         self.state_dir = settings.codex.state_dir
+        self.clock = time.time
         self._team = team
 
     @property
@@ -162,7 +165,7 @@ class Peer:
     async def _run(self, task_status):
         try:
             with self._running:
-                await serve(self.settings, task_status=task_status)
+                await serve(self.settings, clock=self.clock, task_status=task_status)
         finally:
             self._stopped.set()
 

@@ -14,8 +14,7 @@ from connector_codex.cli.chat.questions import EXIT_CODES, Question, address_of,
 from connector_codex.cli.exits import ExitCode, complain
 from connector_codex.cli.text import open_stdin, printable
 from connector_codex.errors import SetupError
-from connector_codex.host.request import Command, parse_command
-from connector_codex.protocol import Outcome
+from connector_codex.protocol import Command, Outcome, parse_command
 from mesh import Channel, Client, Delivery
 
 HAND_BACK_DELAY = 1

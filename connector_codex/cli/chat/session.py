@@ -12,7 +12,7 @@ from connector_codex.cli.chat.questions import EXIT_CODES, Question, address_of,
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.tables import roster_table
 from connector_codex.errors import SetupError
-from connector_codex.host.request import parse_command
+from connector_codex.protocol import parse_command
 from mesh import Address, Card, Channel, Client, Delivery, Direct, MeshError, Message
 from mesh.tasks import Signal
 

@@ -18,7 +18,7 @@ from connector_codex.cli.chat.session import QUIT, Apply, Chat
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.text import one_line
 from connector_codex.errors import SetupError
-from connector_codex.host.request import Command
+from connector_codex.protocol import Command
 from mesh import Channel, Client, Delivery, Direct, MeshError
 
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"

@@ -15,7 +15,7 @@ import mesh
 from connector_codex.errors import SetupError
 from connector_codex.settings import (
     SIZE_UNITS,
-    Approvals,
+    ApprovalMode,
     CodexSettings,
     Limits,
     WorkspaceMode,
@@ -199,8 +199,8 @@ class TrustFlags:
         list[str] | None, _trust("ID", "Who may approve. Repeatable.", parser=_identity)
     ] = None
     approvals: Annotated[
-        Approvals, _trust(None, "Whether an operator is asked about a host that is not allowed.")
-    ] = Approvals.NEVER
+        ApprovalMode, _trust(None, "Whether an operator is asked about a host that is not allowed.")
+    ] = ApprovalMode.NEVER
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from connector_codex.cli.config.agent_file import Persona, read_agent_file
 from connector_codex.cli.config.connection import access_for, link_channels, stated
 from connector_codex.cli.config.flags import CardFlags, CodexFlags, MeshFlags, RunFlags, TrustFlags
 from connector_codex.errors import SetupError
-from connector_codex.settings import Approvals, CodexSettings, Limits, Settings
+from connector_codex.settings import ApprovalMode, CodexSettings, Limits, Settings
 from mesh import Access, Creds, Kind, Member, UserAuth
 
 log = structlog.get_logger()
@@ -179,7 +179,7 @@ def _check_launch(access: Access, persona: Persona) -> None:
 
 
 def _check_approvals(access: Access, trust: TrustFlags) -> None:
-    if trust.approvals is Approvals.NEVER:
+    if trust.approvals is ApprovalMode.NEVER:
         return
     if not access.authenticated:
         raise SetupError(

@@ -1,25 +1,17 @@
-"""How the model provider and Codex are doing, for every scope alike, and our presence."""
-
-from collections.abc import Callable, Iterator
+"""How the model provider is doing, for every scope alike."""
 
 import anyio
 import structlog
 
-from connector_codex.host.capacity.slots import Slots
 from connector_codex.host.conversation.faults import USAGE_LIMIT, Fault, Severity
-from connector_codex.settings import Timing
-from mesh import Client, Condition
-from mesh.tasks import Signal
 
 log = structlog.get_logger()
 
 LONGEST_ACCOUNT_RETRY = 300
 
 
-def doubling(first: float, longest: float) -> Iterator[float]:
-    while True:
-        yield first
-        first = min(2 * first, longest)
+def doubled(first: float, times: int, longest: float) -> float:
+    return min(first * 2.0 ** min(times, 30), longest)
 
 
 class Outage:
@@ -27,7 +19,8 @@ class Outage:
 
     def __init__(self, fault: Fault, first_delay: float) -> None:
         self.fault = fault
-        self._delays = doubling(first_delay, LONGEST_ACCOUNT_RETRY)
+        self._first_delay = first_delay
+        self._attempts = 0
         self._retry_at = 0.0
 
     @property
@@ -37,68 +30,37 @@ class Outage:
     def extend(self, fault: Fault) -> None:
         self.fault = fault
         if not self.remaining:
-            self._retry_at = anyio.current_time() + next(self._delays)
+            delay = doubled(self._first_delay, self._attempts, LONGEST_ACCOUNT_RETRY)
+            self._attempts, self._retry_at = self._attempts + 1, anyio.current_time() + delay
 
 
-class Health:
-    def __init__(self, timing: Timing, changes: Signal) -> None:
-        self.deaths = 0
-        """Of Codex, since it last did anything useful."""
-        self.on_restored: Callable[[], None] = lambda: None
-        self._last_fault: Fault | None = None
+class Outages:
+    """A `model` here is a scope's own choice. None stands for the peer's."""
+
+    def __init__(self, first_delay: float) -> None:
+        self.last_fault: Fault | None = None
+        self._first_delay = first_delay
         self._outages: dict[str | None, Outage] = {}
-        """By the chosen model whose usage limit it is. Under None is the whole peer's."""
-        self._timing = timing
-        self._changes = changes
 
     @property
-    def outage(self) -> Outage | None:
+    def general(self) -> Outage | None:
         return self._outages.get(None)
 
-    def limit_lasts(self, chosen_model: str | None) -> float:
+    def limit_lasts(self, model: str | None) -> float:
         """Seconds until a model that has a limit of its own is tried again."""
-        outage = self._outages.get(chosen_model) if chosen_model else None
+        outage = self._outages.get(model) if model else None
         return outage.remaining if outage else 0
 
-    def next_attempt(self, chosen_model: str | None) -> float:
-        return max(self.limit_lasts(chosen_model), self.outage.remaining if self.outage else 0)
+    def next_attempt(self, model: str | None) -> float:
+        return max(self.limit_lasts(model), self.general.remaining if self.general else 0)
 
-    def report(self, fault: Fault | None, chosen_model: str | None) -> None:
-        self._last_fault = fault
+    def report(self, fault: Fault | None, model: str | None) -> bool:
+        """Whether that has ended an outage."""
+        self.last_fault = fault
         if fault is None:
-            self.deaths = 0
-            if over := self._outages.keys() & {chosen_model, None}:
-                for model in over:
-                    del self._outages[model]
-                log.info("account.restored")
-                self.on_restored()
-        else:
-            log.warning("turn.failed", condition=fault.condition, severity=fault.severity.name)
-            if fault.severity is Severity.ACCOUNT:
-                model = chosen_model if fault is USAGE_LIMIT else None
-                first = Outage(fault, self._timing.account_retry)
-                self._outages.setdefault(model, first).extend(fault)
-        self._changes.fire()
-
-    def condition(self, *, codex_up: bool) -> Condition | None:
-        if not codex_up and self.deaths > 1:
-            return Condition(code="failed", message="Codex keeps dying; starting it again")
-        if self.outage:
-            return Condition(code=self.outage.fault.condition, message=self.outage.fault.cause)
-        # A provider's own words can quote the conversation, and everyone reads presence.
-        return Condition(code=self._last_fault.condition) if self._last_fault else None
-
-
-async def show_presence(client: Client, slots: Slots, health: Health, changes: Signal) -> None:
-    shown = None
-    while True:
-        now = (slots.working, slots.waiting, health.condition(codex_up=bool(slots.server)))
-        if now != shown:
-            working, waiting, condition = shown = now
-            if working:
-                client.set_presence("working", f"{working} turn{'s' * (working > 1)}", condition)
-            elif waiting:
-                client.set_presence("waiting", "for a teammate", condition)
-            else:
-                client.set_presence("waiting" if health.outage else "idle", None, condition)
-        await changes.wait()
+            return any([self._outages.pop(each, None) for each in (model, None)])  # noqa: C419
+        log.warning("turn.failed", condition=fault.condition, severity=fault.severity.name)
+        if fault.severity is Severity.ACCOUNT:
+            whose = model if fault is USAGE_LIMIT else None
+            self._outages.setdefault(whose, Outage(fault, self._first_delay)).extend(fault)
+        return False

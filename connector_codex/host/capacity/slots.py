@@ -6,10 +6,9 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from connector_codex.app_server import AppServer
 from mesh.tasks import Signal
 
-Grant = Callable[[AppServer], None]
+Grant = Callable[[], None]
 
 
 class Slots:
@@ -17,7 +16,7 @@ class Slots:
 
     def __init__(self, size: int, changes: Signal) -> None:
         self.size = size
-        self.server: AppServer | None = None
+        self.is_open = False
         self._changes = changes
         self._holders: set[object] = set()
         self._lent: Counter[object] = Counter()
@@ -33,13 +32,8 @@ class Slots:
         """Turns that wait for a teammate."""
         return len(self._lent)
 
-    @property
-    def shortage(self) -> str:
-        """What those in the line are waiting for."""
-        return "a free slot" if self.server else "Codex to start again"
-
-    def use(self, server: AppServer | None) -> None:
-        self.server = server
+    def open(self, is_open: bool) -> None:
+        self.is_open = is_open
         self._hand_out()
 
     def request(self, owner: object, grant: Grant, *, exempt: bool = False) -> None:
@@ -63,7 +57,7 @@ class Slots:
         ticket = anyio.Event()
         try:
             yield
-            self._line[ticket] = lambda _: ticket.set()
+            self._line[ticket] = ticket.set
             self._line.move_to_end(ticket, last=False)
             self._hand_out()
             await ticket.wait()
@@ -72,8 +66,8 @@ class Slots:
             self.release(ticket)
 
     def _hand_out(self) -> None:
-        while self.server and (self._exempt or (self._line and self.working < self.size)):
+        while self.is_open and (self._exempt or (self._line and self.working < self.size)):
             owner, grant = self._exempt.popitem() if self._exempt else self._line.popitem(False)
             self._holders.add(owner)
-            grant(self.server)
+            grant()
         self._changes.fire()

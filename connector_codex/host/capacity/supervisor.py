@@ -8,8 +8,7 @@ import structlog
 
 from connector_codex.app_server import AppServer, AppServerError, Refused
 from connector_codex.errors import SetupError
-from connector_codex.host.capacity.outages import Health
-from connector_codex.host.capacity.slots import Slots
+from connector_codex.host.capacity.outages import Outages, doubled
 from connector_codex.runtime import Codex
 from connector_codex.settings import Timing
 
@@ -21,25 +20,26 @@ STABLE = 60
 
 
 class Supervisor:
-    def __init__(self, codex: Codex, slots: Slots, health: Health, timing: Timing) -> None:
+    def __init__(self, codex: Codex, outages: Outages, timing: Timing) -> None:
         self.started = anyio.Event()
-        self.on_death: Callable[[], None] = lambda: None
+        self.deaths = 0
+        """Since Codex last did anything useful."""
         self._codex = codex
-        self._slots = slots
-        self._health = health
+        self._outages = outages
         self._timing = timing
         self._watching = anyio.CancelScope()
 
-    def restart(self, server: AppServer) -> None:
-        if server is self._slots.server:
-            self._watching.cancel()
+    def restart(self) -> None:
+        self._watching.cancel()
 
-    async def run(self) -> None:
+    async def run(self, use: Callable[[AppServer | None], None]) -> None:
         """If Codex does not start the first time, that is the operator's to mend: raise."""
         while True:
             began = anyio.current_time()
             try:
                 async with self._codex.launch() as server:
+                    use(server)
+                    self.started.set()
                     await self._watch(server)
             except (AppServerError, SetupError) as error:
                 if self.started.is_set():
@@ -49,26 +49,21 @@ class Supervisor:
                 else:
                     advice = "Run `cotal-codex doctor`."
                     raise SetupError(f"Codex did not start: {error}. {advice}") from error
-            in_a_series = anyio.current_time() - began < STABLE
-            self._health.deaths = self._health.deaths * in_a_series + 1
-            self._slots.use(None)
-            self.on_death()
-            delay = self._delay(self._health.deaths)
-            log.warning("codex.died", in_a_row=self._health.deaths, restart_in=delay)
+            self.deaths = self.deaths * (anyio.current_time() - began < STABLE) + 1
+            use(None)
+            delay = doubled(self._timing.relaunch, self.deaths - 2, LONGEST_DELAY) * (
+                self.deaths > 1
+            )
+            log.warning("codex.died", in_a_row=self.deaths, restart_in=delay)
             await anyio.sleep(delay)
-
-    def _delay(self, deaths: int) -> float:
-        return min(self._timing.relaunch * 2.0 ** min(deaths - 2, 20), LONGEST_DELAY) * (deaths > 1)
 
     async def _watch(self, server: AppServer) -> None:
         """Return when it is gone or should be. A ping tells a hang from a long, quiet command."""
         with anyio.CancelScope() as self._watching, suppress(AppServerError):
-            self._slots.use(server)
-            self.started.set()
             while True:
                 with anyio.move_on_after(self._timing.ping):
                     return await server.closed()
-                if self._health.outage and self._codex.has_new_login():
+                if self._outages.general and self._codex.has_new_login():
                     log.info("account.new_login")
                     return None
                 with suppress(Refused):

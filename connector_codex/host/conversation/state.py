@@ -1,12 +1,70 @@
-"""The states that a conversation can be in."""
+"""The states that a conversation can be in, and the requests that it holds."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Self
 
-from connector_codex.host.conversation.events import Effect
-from connector_codex.host.conversation.jobs import Job, Jobs
+from connector_codex.app_server import TurnCompleted
+from connector_codex.host.conversation.faults import Fault
 from connector_codex.host.conversation.transcript import Transcript
-from connector_codex.host.request import Command
+from connector_codex.host.request import Asker, Request
+from connector_codex.protocol import Command
 from connector_codex.settings import Limits, Timing
+
+if TYPE_CHECKING:
+    from connector_codex.host.conversation.effects import Effect
+    from connector_codex.host.conversation.events import TurnEvent
+
+
+class Past(Enum):
+    """What became of the last attempt."""
+
+    NONE = auto()
+    """There was none, or Codex never read it."""
+    UNKNOWN = auto()
+    """Codex or the peer died. The turn may have completed, so ask before running it again."""
+    CUT = auto()
+    FAILED = auto()
+    HELD = auto()
+    """It is in the thread's history, but the account stopped the model from answering."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request together with what has been tried for it."""
+
+    request: Request
+    """Without a message's parts, which wait in the journal until they are framed."""
+    batch: str | None = None
+    """The id of the input that last carried it to Codex."""
+    thread: str | None = None
+    """Where that went."""
+    past: Past = Past.NONE
+    failures: int = 0
+    deaths: int = 0
+    told: bool = False
+    """Whether its sender knows that it waits for the account."""
+    task: str | None = None
+    """What a command has left for the model to do. From then on it is a message."""
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        return cls(request if request.command else request.but(parts=()))
+
+    @property
+    def command(self) -> Command | None:
+        return None if self.task else self.request.command
+
+    @property
+    def principal(self) -> str:
+        return self.request.asker.sender.principal
+
+
+Jobs = tuple[Job, ...]
+
+
+def askers_of(jobs: Jobs) -> list[Asker]:
+    return [job.request.asker for job in jobs]
 
 
 @dataclass(frozen=True)
@@ -23,33 +81,43 @@ class Waiting:
 
 
 @dataclass(frozen=True)
+class Yielding:
+    """To a turn that another client of Codex has started on the thread."""
+
+
+@dataclass(frozen=True)
 class Recalling:
     """Asking Codex about queued requests whose turn a crash may have cut."""
+
+    jobs: Jobs
 
 
 @dataclass(frozen=True)
 class Preparing:
-    """Bringing the scope's files up to date for a turn."""
+    """Opening the thread, and bringing the scope's files up to date."""
+
+
+@dataclass(frozen=True)
+class Performing:
+    """A command that needs no turn."""
+
+    job: Job
 
 
 @dataclass(frozen=True)
 class Running:
     sent: Jobs
     turn: str | None = None
-    """Unknown until Codex announces it. Before that it can be neither steered nor interrupted."""
+    """Unknown until Codex says which turn took the input."""
+    early: tuple["TurnEvent", ...] = ()
+    """What Codex reported before that. It may be of our turn, or of another's."""
     transcript: Transcript = field(default_factory=Transcript)
     blocked: bool = False
     """A hook turned an input away, which ends the turn wherever the model had got to."""
-    changed_files: bool = False
 
     @property
-    def command(self) -> bool:
-        return any(job.request.command for job in self.sent)
-
-    @property
-    def has_a_turn(self) -> bool:
-        """Whether Codex has been asked for one. Of the commands, only `/compact` does that."""
-        return all(job.request.command in (None, Command.COMPACT) for job in self.sent)
+    def compacts(self) -> bool:
+        return any(job.command for job in self.sent)
 
     @property
     def cut_by_hook(self) -> bool:
@@ -60,20 +128,65 @@ class Running:
 
 
 @dataclass(frozen=True)
-class Stopping:
-    """Nobody is told that work has stopped until it has."""
+class Finishing:
+    """The turn is over, and we are seeing to the files that it left."""
 
-    closings: tuple[Effect, ...]
+    running: Running
+    ending: TurnCompleted
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """A turn is being interrupted. Nobody is told that work has stopped until it has."""
+
+    closings: tuple["Effect", ...]
+    turn: str | None
+    began_with: int
+    """The ticket under which we asked for the turn."""
+    over: frozenset[str] = frozenset()
+    """Turns that ended before Codex said which was ours."""
+
+
+@dataclass(frozen=True)
+class Clearing:
+    """The scope's processes are being ended."""
+
+    closings: tuple["Effect", ...]
 
 
 @dataclass(frozen=True)
 class Resting:
     """Between attempts."""
 
-    for_account: bool = False
+    outage: Fault | None = None
+    """If it is the account that we wait for."""
 
 
-Phase = Idle | Waiting | Recalling | Preparing | Running | Stopping | Resting
+@dataclass(frozen=True)
+class Unloading:
+    pass
+
+
+@dataclass(frozen=True)
+class Unloaded:
+    pass
+
+
+Phase = (
+    Idle
+    | Waiting
+    | Yielding
+    | Recalling
+    | Preparing
+    | Performing
+    | Running
+    | Finishing
+    | Stopping
+    | Clearing
+    | Resting
+    | Unloading
+    | Unloaded
+)
 
 
 @dataclass(frozen=True)
@@ -82,6 +195,13 @@ class Conversation:
     """Unique to this instance, so that its batch ids are never those of an earlier one."""
     limits: Limits
     timing: Timing
+    cancelled_at: float = 0
+    """When the broker stored the scope's last cancel."""
     phase: Phase = Idle()
+    ticket: int = 0
+    """Names what the phase is waiting for. An answer or alarm that bears another is stale."""
     queue: Jobs = ()
     batches: int = 0
+    thread: str | None = None
+    live: str | None = None
+    """The turn that Codex has announced on the thread and not ended, whoever started it."""

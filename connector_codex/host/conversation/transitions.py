@@ -1,160 +1,196 @@
 """One scope's conversation as a pure function: `step(state, event) -> (state, effects)`.
 
-Every open request of the scope is in exactly one place: the queue, the running turn, or a closing
-that waits for the turn to stop. It leaves only through an effect that closes it or hands it back.
+Every open request of the scope is in exactly one place: the queue, the phase, or a closing that
+waits for the turn to stop. It leaves only through an effect that closes it or hands it back.
 
-    Idle ──request──▶ Waiting ──▶ Preparing ──▶ Running ──turn ends──▶ Idle, Waiting or Resting
-                         │                         └──cancel, timeout──▶ Stopping ──▶ Idle, Waiting
-                         └──after a crash──▶ Recalling ──▶ Idle or Waiting
+    Idle ─▶ Waiting ─▶ Preparing ─▶ Running ─▶ Finishing ─▶ Idle, Waiting or Resting
+      │        ├─▶ Performing          └─ cancel, timeout ─▶ Stopping ─▶ Clearing ─▶ Idle or Waiting
+      │        ├─▶ Recalling, after a crash
+      │        └─▶ Yielding, while a turn that we did not start runs
+      └─▶ Unloading ─▶ Unloaded
 
 Messages at the front of the queue go into the running turn. A queued command holds back what is
-behind it, which is how commands keep their order. An effect's answer is stepped before any other
-event, or never comes because Codex has died; only `Prepare` and `Perform` take their time. Codex's
-events name their turn, so a late one shows.
+behind it, which is how commands keep their order. Any event can come in any phase: a result bears
+its ticket and Codex's events name their turn, so a late one shows.
 """
 
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import timedelta
-from functools import reduce
-from itertools import accumulate, filterfalse, takewhile
+from itertools import takewhile
 
-from connector_codex.app_server import PastTurn, PromptBlocked, TurnCompleted, TurnStarted
-from connector_codex.host.conversation import events as v
+from connector_codex.app_server import PromptBlocked, TurnCompleted, TurnStarted
+from connector_codex.host.conversation import effects as do
+from connector_codex.host.conversation import events as on
+from connector_codex.host.conversation import queue as q
 from connector_codex.host.conversation.faults import Fault, Severity, classify
-from connector_codex.host.conversation.jobs import MAX_TEXT, Job, Jobs, Past
 from connector_codex.host.conversation.state import (
+    Clearing,
     Conversation,
+    Finishing,
     Idle,
+    Job,
+    Jobs,
+    Past,
+    Performing,
+    Phase,
     Preparing,
     Recalling,
     Resting,
     Running,
     Stopping,
+    Unloaded,
+    Unloading,
     Waiting,
+    Yielding,
 )
-from connector_codex.host.conversation.transcript import Exchange, Transcript
-from connector_codex.host.request import Command, Request
-from connector_codex.protocol import Outcome
+from connector_codex.host.request import Request
+from connector_codex.protocol import Command
 
 MAX_DEATHS = 5
 
-Step = tuple[Conversation, list[v.Effect]]
+_ANY = ""
+"""Stands for a compaction's turn, which is the next that Codex announces."""
+
+Step = tuple[Conversation, list[do.Effect]]
 
 
-def step(state: Conversation, event: v.Event) -> Step:
-    match state.phase, event:
-        case _, v.Arrived(jobs):
+def step(state: Conversation, event: on.Event) -> Step:
+    match event:
+        case on.Arrived(jobs):
             return _arrive(state, jobs)
-        case _, v.Cancelled(by):
+        case on.Cancelled(by):
             return _cancel(state, by)
-        case Idle(), v.Alarm():
-            return state, [v.Unload()]
-        case Waiting(), _:
-            return _while_waiting(state, event)
-        case Recalling(), _:
-            return _while_recalling(state, event)
-        case Preparing(), _:
-            return _while_preparing(state, event)
-        case Running() as running, _:
-            return _while_running(state, running, event)
-        case Stopping() as stopping, _:
-            return _while_stopping(state, stopping, event)
-        case (Resting(), v.Alarm()) | (Resting(for_account=True), v.AccountRestored()):
+        case on.CancelDated(at) if at > state.cancelled_at:
+            return _awake(replace(state, cancelled_at=at), do.NoteCancel(at))
+        case on.StatusAsked(request):
+            return _awake(state, do.ShowStatus(request, _doing(state.phase), len(state.queue)))
+        case on.Answered(state.ticket, result):
+            return _resolve(state, result)
+        case on.Answered(ticket, result) if isinstance(state.phase, Stopping):
+            return _hear_of_the_start(state, state.phase, ticket, result)
+        case on.Died() if state.live and isinstance(state.phase, Idle):
+            return _next(replace(state, live=None))
+        case on.Died():
+            return _lose_codex(replace(state, live=None))
+        case on.AccountRestored() if isinstance(state.phase, Resting) and state.phase.outage:
             return _next(state)
-    return state, []
-
-
-def _while_waiting(state: Conversation, event: v.Event) -> Step:
-    match event:
-        case v.Granted():
-            return _start(state)
-        case v.OverLimit():
-            fresh = _new_work(state.queue)
-            turns = state.limits.turns_per_hour
-            text = f"This conversation has used its {turns} turns for the hour. Ask again later."
-            tally = v.Tally(fresh, worked=False)
-            return _next(_without(state, fresh), tally, v.Close(fresh, "refused", text))
-        case v.Alarm():
-            return replace(state, phase=Waiting(told=True)), [v.TellWaiting(state.queue)]
-    return state, []
-
-
-def _while_recalling(state: Conversation, event: v.Event) -> Step:
-    jobs = _uncertain(state.queue)
-    others = _without(state, jobs)
-    match event:
-        case v.Recalled(turns):
-            answers, rest = _answer(jobs, [e for turn in turns for e in _exchanges(turn)])
-            return _next(_requeue(others, _with_past(rest, Past.CUT)), *answers)
-        case v.Failed(fault):
-            return _fail(others, jobs, fault)
-        case v.Died():
-            return _die(others, jobs)
-    return state, []
-
-
-def _while_preparing(state: Conversation, event: v.Event) -> Step:
-    jobs = _next_input(state.queue)
-    match event:
-        case v.Prepared(note) if not _uncertain(state.queue):
-            state, jobs = _batch(state, jobs)
-            alarm = v.SetAlarm(state.limits.turn_timeout)
-            return replace(state, phase=Running(jobs)), [alarm, v.StartTurn(jobs, note)]
-        case v.Prepared():  # What arrived meanwhile may have been answered before a crash.
-            return _start(state)
-        case v.Failed(fault):
-            return _fail(_without(state, jobs), jobs, fault)
-        case v.Alarm():
-            too_slow = Fault(Severity.PERMANENT, "bringing its files up to date took too long")
-            return _fail(_without(state, jobs), jobs, too_slow)
-        case v.Died():
-            return _next(state)
-    return state, []
-
-
-def _while_running(state: Conversation, running: Running, event: v.Event) -> Step:
-    match event:
-        case TurnStarted(turn) if running.turn is None:
-            return _steer(state, replace(running, turn=turn))
-        case v.Produced(running.turn, item):
-            transcript = running.transcript.add(item)
-            return replace(state, phase=replace(running, transcript=transcript)), []
-        case v.FilesChanged(running.turn):
-            return replace(state, phase=replace(running, changed_files=True)), []
-        case PromptBlocked(running.turn, reason):
-            return _block(state, running, reason)
-        case TurnCompleted(running.turn, "completed") if running.command:
-            closing = v.Close(running.sent, "completed", "Compacted this conversation.")
-            return _next(state, v.Report(None), closing)
-        case TurnCompleted(running.turn, "completed") if running.cut_by_hook:
-            return _end(state, running, Fault(Severity.PASSING, "a hook ended the turn"))
-        case TurnCompleted(running.turn, status, error):
-            return _end(state, running, None if status == "completed" else classify(error))
-        case v.Performed(text, outcome):
-            return _next(state, v.Close(running.sent, outcome, text))
-        case v.Delegated(text):
-            asks = (replace(job.request, command=None, text=text) for job in running.sent)
-            return _next(_requeue(state, tuple(map(Job, asks))))
-        case v.Failed(fault):
-            return _end(state, running, fault)
-        case v.Died():
-            return _die(state, running.sent)
-        case v.Alarm():
-            return _time_out(state, running)
-    return state, []
-
-
-def _while_stopping(state: Conversation, stopping: Stopping, event: v.Event) -> Step:
-    match event:
+        case on.Crowded() if isinstance(state.phase, Idle):
+            return _unload(state)
         case TurnStarted(turn):
-            return state, [v.Interrupt(turn)]
+            return _observe(replace(state, live=turn), event)
+        case TurnCompleted(turn):
+            return _observe(replace(state, live=None) if turn == state.live else state, event)
+        case on.Produced() | PromptBlocked():
+            return _observe(state, event)
+    return _awake(state) if state.ticket == 0 else (state, [])
+
+
+def _resolve(state: Conversation, result: on.Result) -> Step:
+    """What the phase was waiting for has come."""
+    match state.phase, result:
+        case Idle(), on.Alarm():
+            return _unload(state)
+        case Unloading(), _:
+            return _enter(state, Unloaded()), []
+
+        case Waiting(), on.Granted():
+            return _start(state)
+        case Waiting(), on.Denied(reason):
+            fresh = q.new_work(state.queue)
+            tally = do.Tally(fresh, worked=False)
+            return _next(q.without(state, fresh), tally, *q.close(fresh, "refused", reason))
+        case Waiting(), on.Alarm():
+            return replace(state, phase=Waiting(told=True)), [do.TellWaiting(state.queue)]
+        case Resting(), on.Alarm():
+            return _next(state)
+        case Yielding(), on.Alarm():
+            return _interrupt(state, state.live)
+
+        case Recalling(jobs), on.Recalled(turns):
+            answers, rest = q.answer(jobs, [e for turn in turns for e in q.exchanges_of(turn)])
+            return _next(q.requeue(state, q.with_past(rest, Past.CUT)), *answers)
+        case Recalling(jobs), on.Failed(fault):
+            return _fail(state, jobs, fault)
+
+        case Preparing(), on.Prepared(thread, note):
+            return _start(replace(state, thread=thread), note)
+        case Preparing(), on.Failed() | on.Alarm():
+            jobs = q.next_input(state.queue)
+            return _fail(q.without(state, jobs), jobs, _fault_of(result))
+
+        case Performing(job), on.Performed(text, outcome):
+            return _next(state, do.Close((job,), outcome, text))
+        case Performing(job), on.Delegated(task):
+            delegated = (Job(job.request, task=task),)
+            return _next(q.requeue(state, delegated), do.Remember(delegated))
+        case Performing(job), on.Failed() | on.Alarm():
+            return _fail(state, (job,), _fault_of(result))
+
+        case Running() as running, on.Accepted(turn):
+            return _adopt(state, running, turn)
+        case Running(sent), on.Performed(text, outcome):
+            return _next(state, do.Close(sent, outcome, text))
+        case Running() as running, on.Failed(fault):
+            return _end(state, running, fault)
+        case Running() as running, on.Alarm():
+            return _time_out(state, running)
+        case Finishing() as finishing, _:
+            return _finish(state, finishing, changed_files=result == on.WrappedUp(True))
+
+        case Stopping(), on.Alarm():
+            return state, [do.RestartCodex()]
+        case Clearing(closings), on.Done() | on.Failed():
+            return _next(state, *closings)
+    return state, []
+
+
+def _observe(state: Conversation, event: on.TurnEvent) -> Step:
+    """Codex reports on a turn, which may not be ours."""
+    match state.phase, event:
+        case Running(turn=None) as running, _:
+            return replace(state, phase=replace(running, early=(*running.early, event))), []
+        case Running() as running, TurnStarted(turn) if running.turn == _ANY:
+            return replace(state, phase=replace(running, turn=turn)), []
+        case Running() as running, _ if event.turn == running.turn:
+            return _follow(state, running, event)
+        case Stopping(turn=None) as stopping, TurnCompleted(turn):
+            return replace(state, phase=replace(stopping, over=stopping.over | {turn})), []
+        case Stopping() as stopping, TurnStarted(turn) if stopping.turn in (turn, _ANY):
+            return _stop(state, replace(stopping, turn=turn))
+        case Stopping(closings, ours), TurnCompleted(turn) if turn == ours:
+            return _clear(state, *closings)  # An interrupt leaves its commands running.
+        case Idle() | Yielding(), TurnCompleted():
+            return _next(state)
+    return state, []
+
+
+def _follow(state: Conversation, running: Running, event: on.TurnEvent) -> Step:
+    match event:
+        case TurnStarted():
+            return _steer(state, running)
+        case on.Produced(item=item):
+            return replace(
+                state, phase=replace(running, transcript=running.transcript.add(item))
+            ), []
+        case PromptBlocked(reason=reason):
+            return _block(state, running, reason)
         case TurnCompleted():
-            return state, [v.EndCommands()]  # An interrupt leaves them running.
-        case v.CommandsEnded() | v.Died():
-            return _next(state, *stopping.closings)
-        case v.Alarm() | v.Failed():
-            return state, [v.RestartCodex()]
+            state = _enter(state, Finishing(running, event))
+            return state, [do.WrapUp(state.ticket)]
+
+
+def _lose_codex(state: Conversation) -> Step:
+    match state.phase:
+        case Recalling(jobs) | Running(jobs):
+            return _die(state, jobs)
+        case Finishing() as finishing:
+            return _finish(state, finishing)
+        case Stopping(closings) | Clearing(closings):
+            return _next(state, *closings)
+        case Performing(job) if job.command is Command.MODEL:  # The others need no Codex.
+            return _die(state, (job,))
+        case Preparing() | Yielding():
+            return _next(state)
     return state, []
 
 
@@ -162,89 +198,116 @@ def _while_stopping(state: Conversation, stopping: Stopping, event: v.Event) -> 
 
 
 def _arrive(before: Conversation, jobs: Jobs) -> Step:
+    """An anycast or a redelivery can reach us after the cancel that was meant for it."""
+    overtaken, jobs = q.split(
+        jobs, lambda job: 0 < (job.request.sent_at or 0) <= before.cancelled_at
+    )
+    closings: list[do.Effect] = [do.CloseCancelled(overtaken, None)] if overtaken else []
     state = replace(before, queue=before.queue + jobs)
+    effects: list[do.Effect] = []
     match state.phase:
-        case Idle():
-            return _next(state)
+        case Idle() | Unloading() | Unloaded():
+            state, effects = _next(state)
         case Running() as running:
-            return _steer(state, running)
+            state, effects = _steer(state, running)
         case Waiting(told=True):
-            told = {job.request.asker.principal for job in before.queue}
-            _, untold = _split(jobs, lambda job: job.request.asker.principal in told)
-            return state, [v.TellWaiting(untold)]
-    return state, []
+            told = {job.principal for job in before.queue}
+            effects = [do.TellWaiting(q.split(jobs, lambda job: job.principal in told)[1])]
+        case Resting(Fault() as outage):
+            state, effects = _tell_held(state, outage)
+    return state, [*closings, *effects]
 
 
-def _next(state: Conversation, *effects: v.Effect) -> Step:
+def _next(state: Conversation, *effects: do.Effect) -> Step:
     """Let go of Codex, and ask for it again if there is more to do. Other scopes go first."""
+    state = _enter(state, Waiting() if state.queue else Idle())
     if not state.queue:
-        unload = v.SetAlarm(state.timing.unload)
-        return replace(state, phase=Idle()), [*effects, v.Release(), unload]
-    acquire = v.Acquire(bool(_next_input(state.queue)), bool(_new_work(state.queue)))
-    alarm = v.SetAlarm(state.timing.slot_notice)
-    return replace(state, phase=Waiting()), [*effects, v.Release(), alarm, acquire]
+        return state, [*effects, do.Release(), do.SetAlarm(state.ticket, state.timing.unload)]
+    needs = bool(q.next_input(state.queue)), bool(q.new_work(state.queue))
+    alarm = do.SetAlarm(state.ticket, state.timing.slot_notice)
+    return state, [*effects, do.Release(), alarm, do.Acquire(state.ticket, *needs)]
 
 
-def _start(state: Conversation) -> Step:
-    if uncertain := _uncertain(state.queue):
-        return replace(state, phase=Recalling()), [v.Recall(uncertain)]
-    alarm = v.SetAlarm(state.limits.turn_timeout)
-    if state.queue[0].request.command:
-        running = replace(state, phase=Running(state.queue[:1]), queue=state.queue[1:])
-        return running, [alarm, v.Perform(state.queue[0].request)]
-    return replace(state, phase=Preparing()), [alarm, v.Prepare()]
+def _start(state: Conversation, note: str | None = None) -> Step:
+    """Do what is at the front of the queue. A `note` shows that we have prepared for a turn."""
+    first, rest = state.queue[0], replace(state, queue=state.queue[1:])
+    effects: list[do.Effect]
+    if state.live:
+        state, effects = _enter(state, Yielding()), [do.Release()]
+    elif jobs := q.uncertain(state.queue):
+        state = _enter(q.without(state, jobs), Recalling(jobs))
+        effects = [do.Recall(state.ticket, jobs)]
+    elif first.command is Command.COMPACT:
+        state = _enter(rest, Running((first,)))
+        effects = [do.Compact(state.ticket, first.request)]
+    elif first.command:
+        state = _enter(rest, Performing(first))
+        effects = [do.Perform(state.ticket, first.request)]
+    elif note is None:
+        state = _enter(state, Preparing())
+        effects = [do.Prepare(state.ticket, q.next_input(state.queue))]
+    else:
+        state, jobs, remember = q.batch(state, q.next_input(state.queue))
+        state = _enter(state, Running(jobs))
+        effects = [remember, do.StartTurn(state.ticket, jobs, note)]
+    return state, [do.SetAlarm(state.ticket, state.limits.turn_timeout), *effects]
+
+
+def _adopt(state: Conversation, running: Running, turn: str | None) -> Step:
+    """Now that we know which turn is ours, go over what Codex has reported meanwhile."""
+    state = replace(state, phase=replace(running, turn=turn or _ANY, early=()))
+    effects: list[do.Effect] = []
+    for event in running.early:
+        state, more = _observe(state, event)
+        effects += more
+    if isinstance(state.phase, Running):
+        state, more = _steer(state, state.phase)
+        effects += more
+    return state, effects
 
 
 def _steer(state: Conversation, running: Running) -> Step:
-    effects: list[v.Effect] = []
-    while running.turn and not running.command:
+    """A turn can be steered only between its announcement and its end."""
+    effects: list[do.Effect] = []
+    while running.turn and running.turn == state.live and not running.compacts:
         # What may have been answered before a crash waits for `Recall`.
-        ready = takewhile(lambda job: job.past is not Past.UNKNOWN, _next_input(state.queue))
-        if not (jobs := tuple(ready)):
+        ready = tuple(
+            takewhile(lambda job: job.past is not Past.UNKNOWN, q.next_input(state.queue))
+        )
+        if not ready:
             break
-        state, jobs = _batch(state, jobs)
-        effects.append(v.Steer(running.turn, jobs))
+        state, jobs, remember = q.batch(state, ready)
+        effects += [remember, do.Steer(running.turn, jobs)]
         running = replace(running, sent=running.sent + jobs)
     return replace(state, phase=running), effects
-
-
-def _next_input(queue: Jobs) -> Jobs:
-    """The messages at the front of the queue, as many as fit one input."""
-    messages = tuple(takewhile(lambda job: job.request.command is None, queue))
-    sizes = accumulate(len(job.request.text) + 500 for job in messages)
-    return messages[: max(1, sum(size <= MAX_TEXT for size in sizes))]
-
-
-def _new_work(queue: Jobs) -> Jobs:
-    """What would put the model to work next, and has not done so before."""
-    if (first := queue[0]).request.command is Command.COMPACT:
-        return () if first.told or first.failures or first.deaths else (first,)
-    return tuple(job for job in _next_input(queue) if job.batch is None)
-
-
-def _uncertain(queue: Jobs) -> Jobs:
-    return tuple(job for job in _next_input(queue) if job.past is Past.UNKNOWN)
-
-
-def _batch(state: Conversation, front: Jobs) -> tuple[Conversation, Jobs]:
-    jobs = tuple(replace(job, batch=f"{state.name}-{state.batches}") for job in front)
-    return replace(state, queue=state.queue[len(front) :], batches=state.batches + 1), jobs
 
 
 # Ending it
 
 
-def _end(state: Conversation, running: Running, fault: Fault | None) -> Step:
-    answers, unanswered, late = _wind_up(running, completed=fault is None)
-    state = _requeue(state, late)
-    tally = v.Tally(running.sent, running.transcript.worked)
+def _finish(state: Conversation, finishing: Finishing, *, changed_files: bool = False) -> Step:
+    running, ending = finishing.running, finishing.ending
+    if ending.status != "completed":
+        return _end(state, running, classify(ending.error))
+    if running.compacts:
+        closing = do.Close(running.sent, "completed", "Compacted this conversation.")
+        return _next(state, do.Report(None), closing)
+    cut = Fault(Severity.PASSING, "a hook ended the turn") if running.cut_by_hook else None
+    return _end(state, running, cut, changed_files=changed_files)
+
+
+def _end(
+    state: Conversation, running: Running, fault: Fault | None, *, changed_files: bool = False
+) -> Step:
+    answers, unanswered, late = q.wind_up(running, completed=not fault, changed_files=changed_files)
+    state = q.requeue(state, late)
+    tally = do.Tally(running.sent, running.transcript.worked)
     if not unanswered:
-        reports = [v.Report(fault)] if running.sent else []  # Else hooks kept all from the model.
+        reports = [do.Report(fault)] if running.sent else []  # Else hooks kept all from the model.
         return _next(state, tally, *reports, *answers)
     fault = fault or Fault(Severity.PASSING, "Codex ended the turn without reading the message")
-    past = Past.FAILED
-    if fault.severity is Severity.ACCOUNT and not running.transcript.worked:
-        past = Past.HELD
+    is_held = fault.severity is Severity.ACCOUNT and not running.transcript.worked
+    past = Past.HELD if is_held else Past.FAILED
     jobs = tuple(replace(job, past=past) if running.has_read(job) else job for job in unanswered)
     state, effects = _fail(state, jobs, fault)
     tallies = [] if isinstance(state.phase, Resting) else [tally]  # A retry is the same turn.
@@ -253,131 +316,173 @@ def _end(state: Conversation, running: Running, fault: Fault | None) -> Step:
 
 def _block(state: Conversation, running: Running, reason: str) -> Step:
     """Codex does not say which input the hook refused, but it reads them in order."""
-    _, unread = _split(running.sent, running.has_read)
-    blocked, _ = _split(unread, lambda job: job.batch == unread[0].batch)
-    _, sent = _split(running.sent, blocked.__contains__)
-    closing = _close(blocked, "refused", f"A hook blocked this message: {reason}")
+    _, unread = q.split(running.sent, running.has_read)
+    blocked, _ = q.split(unread, lambda job: job.batch == unread[0].batch)
+    _, sent = q.split(running.sent, blocked.__contains__)
+    closing = q.close(blocked, "refused", f"A hook blocked this message: {reason}")
     state = replace(state, phase=replace(running, sent=sent, blocked=True))
-    return state, [v.Tally(blocked, worked=False), *closing]
-
-
-def _wind_up(running: Running, *, completed: bool) -> tuple[list[v.Effect], Jobs, Jobs]:
-    """A turn's answers, what it tried and did not answer, and steers that came too late for it."""
-    exchanges = running.transcript.exchanges(completed=completed)
-    answers, rest = _answer(running.sent, exchanges, running.changed_files)
-    tried, late = _split(
-        rest, lambda job: running.has_read(job) or job.batch == running.sent[0].batch
-    )
-    return answers, tried, late
-
-
-def _answer(
-    jobs: Jobs, exchanges: Iterable[Exchange], changed_files: bool = False
-) -> tuple[list[v.Effect], Jobs]:
-    answers: list[v.Effect] = []
-    for exchange in exchanges:
-        if covered := tuple(job for job in jobs if job.batch in exchange.batches):
-            answers.append(v.Answer(covered, exchange.answer, changed_files))
-            _, jobs = _split(jobs, covered.__contains__)
-    return answers, jobs
-
-
-def _exchanges(turn: PastTurn) -> tuple[Exchange, ...]:
-    transcript = reduce(Transcript.add, turn.items, Transcript())
-    return transcript.exchanges(completed=turn.status == "completed")
+    return state, [do.Tally(blocked, worked=False), *closing]
 
 
 def _fail(state: Conversation, jobs: Jobs, fault: Fault) -> Step:
     if fault.severity is Severity.ACCOUNT:
-        return _await_account(_requeue(state, jobs), fault)
+        return _await_account(q.requeue(state, jobs), fault)
     delays = state.timing.retries if fault.severity is Severity.PASSING else ()
-    lost, kept = _split(jobs, lambda job: job.failures >= len(delays))
+    lost, kept = q.split(jobs, lambda job: job.failures >= len(delays))
     advice = "Send it again, or /new if this conversation keeps failing."
-    closing = _close(lost, "failed", f"Codex could not answer: {fault.cause}\n{advice}")
+    closing = q.close(lost, "failed", f"Codex could not answer: {fault.cause}\n{advice}")
     if not kept:
-        return _next(state, v.Report(fault), *closing)
-    alarm = v.SetAlarm(delays[max(job.failures for job in kept)])
-    state = _requeue(state, tuple(replace(job, failures=job.failures + 1) for job in kept))
-    return replace(state, phase=Resting()), [v.Report(fault), *closing, v.Release(), alarm]
+        return _next(state, do.Report(fault), *closing)
+    delay = delays[max(job.failures for job in kept)]
+    kept = tuple(replace(job, failures=job.failures + 1) for job in kept)
+    state = _enter(q.requeue(state, kept), Resting())
+    alarm = do.SetAlarm(state.ticket, delay)
+    return state, [do.Report(fault), *closing, do.Remember(kept), do.Release(), alarm]
 
 
 def _await_account(state: Conversation, fault: Fault) -> Step:
     """Anycasts go back, since another peer of the role may have an account that works."""
-    notices = [] if any(job.told for job in state.queue) else [v.TellHeld(state.queue, fault)]
-    told = tuple(replace(job, told=True) for job in state.queue)
-    anycasts, rest = _split(told, lambda job: job.request.asker.anycast)
-    effects: list[v.Effect] = [v.Report(fault), *notices, v.Remember(told), v.HandBack(anycasts)]
+    state, notices = _tell_held(state, fault)
+    anycasts, rest = q.split(state.queue, lambda job: job.request.asker.is_anycast)
+    effects = [do.Report(fault), *notices, do.Remember(state.queue), do.HandBack(anycasts)]
     if not rest:
         return _next(replace(state, queue=()), *effects)
-    resting = replace(state, queue=rest, phase=Resting(for_account=True))
-    return resting, [*effects, v.Release(), v.AwaitAccount()]
+    state = _enter(replace(state, queue=rest), Resting(fault))
+    return state, [*effects, do.Release(), do.SetAlarm(state.ticket, None)]
+
+
+def _tell_held(state: Conversation, fault: Fault) -> Step:
+    """Once for each person."""
+    know = {job.principal for job in state.queue if job.told}
+    untold = tuple(job for job in state.queue if job.principal not in know)
+    fresh = tuple(replace(job, told=True) for job in state.queue if not job.told)
+    state = replace(state, queue=tuple(replace(job, told=True) for job in state.queue))
+    return state, [*[do.TellHeld(untold, fault)] * bool(untold), do.Remember(fresh)]
 
 
 def _die(state: Conversation, jobs: Jobs) -> Step:
-    jobs = tuple(replace(job, deaths=job.deaths + 1) for job in jobs)
-    lost, kept = _split(jobs, lambda job: job.deaths >= MAX_DEATHS)
+    jobs = tuple(replace(job, deaths=job.deaths + 1, past=Past.UNKNOWN) for job in jobs)
+    lost, kept = q.split(jobs, lambda job: job.deaths >= MAX_DEATHS)
     text = f"Codex died {MAX_DEATHS} times while working on this. It may be partly done."
-    return _next(_requeue(state, _with_past(kept, Past.UNKNOWN)), *_close(lost, "failed", text))
+    return _next(q.requeue(state, kept), do.Remember(kept), *q.close(lost, "failed", text))
+
+
+def _fault_of(result: on.Result) -> Fault:
+    if isinstance(result, on.Failed):
+        return result.fault
+    return Fault(Severity.PERMANENT, "the work on its files took too long")
 
 
 # Stopping it
 
 
 def _time_out(state: Conversation, running: Running) -> Step:
-    answers, unanswered, late = _wind_up(running, completed=False)
-    state = _requeue(state, _with_past(late, Past.UNKNOWN))  # The turn may yet read them.
+    answers, unanswered, late = q.wind_up(running, completed=False)
+    state = q.requeue(state, q.with_past(late, Past.UNKNOWN))  # The turn may yet read them.
     limit = timedelta(seconds=round(state.limits.turn_timeout))
     text = f"Stopped at the time limit of {limit} for a turn. It may be partly done."
-    return _interrupt(state, running, *answers, *_close(unanswered, "failed", text))
+    return _interrupt(state, running.turn, *answers, *q.close(unanswered, "failed", text))
 
 
 def _cancel(state: Conversation, by: Request) -> Step:
-    def doomed(job: Job) -> bool:
-        return job.request.came_before(by)
+    """It is for what the broker stored before it. Without two dates, for what we heard before."""
 
-    queued, spared = _split(state.queue, doomed)
-    state = replace(state, queue=spared)
-    closing = v.CloseCancelled(queued, by)
+    def doomed(job: Job) -> bool:
+        sent_at = job.request.sent_at
+        return sent_at is None or by.sent_at is None or sent_at <= by.sent_at
+
+    if isinstance(state.phase, Finishing):  # Its answer stands. What is left is in the queue.
+        state, answers = _finish(state, state.phase)
+        state, effects = _cancel(state, by)
+        return state, [*answers, *effects]
+    if isinstance(state.phase, Recalling | Performing):
+        held = state.phase.jobs if isinstance(state.phase, Recalling) else (state.phase.job,)
+        state = q.requeue(state, held)
+    queued, spared = q.split(state.queue, doomed)
+    state = replace(state, queue=spared, cancelled_at=max(state.cancelled_at, by.sent_at or 0))
+    noted: list[do.Effect] = [do.NoteCancel(state.cancelled_at)] if by.sent_at else []
+    closings: tuple[do.Effect, ...] = (*noted, do.CloseCancelled(queued, by))
     match state.phase:
         case Running() as running:
-            answers, unanswered, late = _wind_up(running, completed=False)
-            sent, later = _split(unanswered + late, doomed)
+            answers, unanswered, late = q.wind_up(running, completed=False)
+            sent, later = q.split(unanswered + late, doomed)
             if later and not sent:  # The cancel was overtaken: the work in hand came after it.
                 state, steers = _steer(state, running)
-                return state, [closing, *steers]
-            state = _requeue(state, _with_past(later, Past.UNKNOWN))
-            return _interrupt(state, running, *answers, v.CloseCancelled(sent + queued, by))
-        case Stopping(closings):
-            return replace(state, phase=Stopping((*closings, closing))), []
-    return replace(state, phase=Stopping((closing,))), [v.Release(), v.EndCommands()]
+                return state, [*closings, *steers]
+            state = q.requeue(state, q.with_past(later, Past.UNKNOWN))
+            closing = do.CloseCancelled(sent + queued, by)
+            return _interrupt(state, running.turn, *answers, *noted, closing)
+        case Stopping() | Clearing() as phase:
+            return replace(state, phase=replace(phase, closings=phase.closings + closings)), []
+    return _clear(state, *closings)
 
 
-def _interrupt(state: Conversation, running: Running, *closings: v.Effect) -> Step:
-    if not running.has_a_turn:
-        return replace(state, phase=Stopping(closings)), [v.Release(), v.EndCommands()]
+def _interrupt(state: Conversation, turn: str | None, *closings: do.Effect) -> Step:
+    early = state.phase.early if isinstance(state.phase, Running) else ()
+    over = frozenset(event.turn for event in early if isinstance(event, TurnCompleted))
+    stopping = Stopping(closings, turn, state.ticket, over)
+    state = _enter(state, stopping)
+    alarm = do.SetAlarm(state.ticket, state.timing.stop)
+    state, effects = _stop(state, stopping)
+    return state, [alarm, *effects]
+
+
+def _hear_of_the_start(
+    state: Conversation, stopping: Stopping, ticket: int, result: on.Result
+) -> Step:
+    """The turn was to be stopped before Codex had said whether it began, or which it is."""
+    match result:
+        case on.Accepted(turn) if ticket == stopping.began_with:
+            return _stop(state, replace(stopping, turn=turn or state.live or _ANY))
+        case on.Failed() | on.Performed() if ticket == stopping.began_with:
+            return _clear(state, *stopping.closings)
+    return state, []
+
+
+def _stop(state: Conversation, stopping: Stopping) -> Step:
+    if stopping.turn in stopping.over or (stopping.turn == _ANY and stopping.over):
+        return _clear(state, *stopping.closings)
     # Codex refuses to interrupt a turn that it has not announced, and then runs it to the end.
-    interrupt = [v.Interrupt(running.turn)] if running.turn else []
-    return replace(state, phase=Stopping(closings)), [v.SetAlarm(state.timing.stop), *interrupt]
+    turn = stopping.turn if stopping.turn == state.live else None
+    return replace(state, phase=stopping), [do.Interrupt(turn)] if turn else []
 
 
-# Moving jobs about
+def _clear(state: Conversation, *closings: do.Effect) -> Step:
+    state = _enter(state, Clearing(closings))
+    return state, [do.Release(), do.EndCommands(state.ticket)]
 
 
-def _close(jobs: Jobs, outcome: Outcome, text: str) -> list[v.Effect]:
-    return [v.Close(jobs, outcome, text)] if jobs else []
+def _unload(state: Conversation) -> Step:
+    if state.live:
+        return state, []
+    state = _enter(state, Unloading())
+    return state, [do.Unload(state.ticket)]
 
 
-def _requeue(state: Conversation, jobs: Jobs) -> Conversation:
-    return replace(state, queue=jobs + state.queue)
+# Keeping count
 
 
-def _without(state: Conversation, jobs: Jobs) -> Conversation:
-    return replace(state, queue=_split(state.queue, jobs.__contains__)[1])
+def _enter(state: Conversation, phase: Phase) -> Conversation:
+    return replace(state, phase=phase, ticket=state.ticket + 1)
 
 
-def _with_past(jobs: Jobs, past: Past) -> Jobs:
-    return tuple(replace(job, past=past) for job in jobs)
+def _awake(state: Conversation, *effects: do.Effect) -> Step:
+    """A scope that is loaded for this alone must still be unloaded in time."""
+    if state.ticket == 0 or isinstance(state.phase, Unloading | Unloaded):
+        return _next(state, *effects)
+    return state, [*effects]
 
 
-def _split(jobs: Jobs, test: Callable[[Job], bool]) -> tuple[Jobs, Jobs]:
-    return tuple(filter(test, jobs)), tuple(filterfalse(test, jobs))
+def _doing(phase: Phase) -> str:
+    match phase:
+        case Idle() | Unloading() | Unloaded():
+            return "idle"
+        case Waiting():
+            return "waiting"
+        case Yielding():
+            return "waiting for a turn that the operator started"
+        case Resting():
+            return "waiting to try again after a fault"
+        case Stopping() | Clearing():
+            return "stopping"
+    return "working"

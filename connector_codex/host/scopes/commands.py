@@ -1,15 +1,19 @@
 """The slash commands that report on a scope or change it."""
 
+import json
 import re
-import time
+from contextlib import suppress
+from dataclasses import dataclass
 
+from connector_codex.app_server import Gone
 from connector_codex.errors import SetupError
+from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.conversation.events import Delegated, Performed
-from connector_codex.host.request import Command, Request
-from connector_codex.host.scopes import prompt as framing
-from connector_codex.host.scopes.thread import ScopeThread, person
-from connector_codex.host.services import Services
-from connector_codex.runtime import View
+from connector_codex.host.request import Asker, Request
+from connector_codex.host.scopes.prompt import Prompts, label
+from connector_codex.host.scopes.thread import ScopeThread
+from connector_codex.protocol import Command
+from connector_codex.runtime import Person, View
 
 HELP = """\
 Write to me, or mention me on a channel. A follow-up steers the work in hand.
@@ -24,44 +28,88 @@ Write to me, or mention me on a channel. A follow-up steers the work in hand.
 /approve CODE, /deny CODE: for operators"""
 
 
-async def perform(
-    request: Request, thread: ScopeThread, services: Services
-) -> Performed | Delegated:
-    """Run a command that waited its turn, and that needs no turn of Codex's."""
-    match request.command:
-        case Command.NEW:
-            await thread.forget()
-            services.context.forget(request.scope, until=request.sent_at)
-            return Performed(f"Started a new conversation. {await _files_afresh(thread)}")
-        case Command.MODEL:
-            return await _model(request, thread, services)
-        case Command.DIFF:
-            return Performed(await thread.workspace.files.diff(_view(request.text)))
-        case Command.COMMIT:
-            branch, message = _commit_arguments(request.text)
-            outcome = await thread.workspace.files.commit(branch, message, person(request.asker))
-        case _:
-            outcome = await thread.workspace.files.sync()
-    if not outcome.conflicts:
-        return Performed(outcome.text)
-    command = str(request.command)
-    return Delegated(framing.conflicts(request.asker, command, outcome.text, outcome.conflicts))
+_RESOLVE = (
+    "{cause}, in the files below. Edit each so that it keeps the intent of both sides, and remove "
+    "the conflict markers. Where there are none, one side deleted the file or it is binary. No "
+    "rebase or merge is in progress. Check the result, say what you did, and say that /commit "
+    "will put it on the branch."
+)
 
 
-async def compact(request: Request, thread: ScopeThread) -> Performed | None:
-    """None if it has begun a Codex turn."""
-    opened = await thread.open([request.asker])
-    if not thread.record.has_history:
-        return Performed("There is nothing to compact yet.")
-    await thread.compact(opened)
-    return None
+def person(asker: Asker) -> Person:
+    return Person(label(asker.sender.name), asker.sender.principal)
 
 
-async def _files_afresh(thread: ScopeThread) -> str:
-    try:
-        return await thread.workspace.files.start_afresh()
-    except SetupError as error:
-        return f"Its files stay as they were. {error}"
+@dataclass(frozen=True)
+class Commands:
+    thread: ScopeThread
+    prompts: Prompts
+    gate: Gate
+
+    async def perform(self, request: Request) -> Performed | Delegated:
+        """Run a command that waited its turn, and that needs no turn of Codex's."""
+        match request.command:
+            case Command.NEW:
+                return await self._new(request)
+            case Command.MODEL:
+                return await self._model(request.text)
+            case Command.DIFF:
+                return Performed(await self.thread.workspace.files.diff(_view(request.text)))
+            case Command.COMMIT:
+                branch, message = _commit_arguments(request.text)
+                by = person(request.asker)
+                outcome = await self.thread.workspace.files.commit(branch, message, by)
+            case _:
+                outcome = await self.thread.workspace.files.sync()
+        if not outcome.conflicts:
+            return Performed(outcome.text)
+        files = [json.dumps(path) for path in outcome.conflicts[:200]]
+        return Delegated("\n".join([_RESOLVE.format(cause=outcome.text), *files]))
+
+    async def status(self, request: Request, doing: str, queued: int) -> str:
+        usage, window = self.gate.usage(request.scope), None
+        with suppress(Gone):
+            window = (limits := self.gate.server.rate_limits) and limits.primary
+        try:
+            files = await self.thread.workspace.files.status()
+        except SetupError as error:
+            files = str(error)
+        return "\n".join(
+            [
+                f"Now: {doing}",
+                f"Queued: {queued}",
+                f"Files: {files}",
+                f"Model: {self._model_name}",
+                f"Used here: {usage.turns} turn{'s' * (usage.turns != 1)}, {usage.tokens:,} tokens",
+                f"Rate limit: {f'{window.used_percent:.0f}% used' if window else 'none reported'}",
+            ]
+        )
+
+    @property
+    def _model_name(self) -> str:
+        return self.thread.model or self.thread.saved.model or "Codex's default"
+
+    async def _new(self, request: Request) -> Performed:
+        self.prompts.forget_background(heard_until=request.received_at)
+        await self.thread.forget()
+        try:
+            files = await self.thread.workspace.files.start_afresh()
+        except SetupError as error:
+            files = f"Its files stay as they were. {error}"
+        return Performed(f"Started a new conversation. {files}")
+
+    async def _model(self, name: str) -> Performed:
+        known = await self.gate.server.models()
+        listing = f"Codex lists {', '.join(known)}."
+        if not name:
+            return Performed(f"The model here is {self._model_name}. {listing}")
+        if not re.fullmatch(r"[\w.:/@+-]{1,128}", name, re.ASCII):
+            return Performed(f"That is not a model's name. {listing}", "refused")
+        chosen = None if name.lower() == "default" else name
+        self.thread.choose_model(chosen, known)
+        doubt = f" If the provider does not know it, use /model default. {listing}"
+        is_unknown = chosen is not None and chosen not in known
+        return Performed(f"The model here is now {self._model_name}.{doubt * is_unknown}")
 
 
 def _view(argument: str) -> View:
@@ -77,46 +125,3 @@ def _commit_arguments(argument: str) -> tuple[str | None, str]:
     if re.match(r"--|-[bm]\b", argument) or re.search(r"\s--branch[= ]\S+$", argument):
         raise SetupError("Write that as /commit [--branch NAME] [message].")
     return None, argument
-
-
-async def _model(request: Request, thread: ScopeThread, services: Services) -> Performed:
-    known = await thread.server.models()
-    listing = f"Codex lists {', '.join(known)}."
-    if not request.text:
-        return Performed(f"The model here is {_model_of(thread)}. {listing}")
-    if not re.fullmatch(r"[\w.:/@+-]{1,128}", request.text, re.ASCII):
-        return Performed(f"That is not a model's name. {listing}", "refused")
-    if request.text.lower() == "default":
-        # A thread remembers its last model, so going back takes a name.
-        chosen = None if services.codex.model else next(iter(known), None)
-    else:
-        chosen = request.text
-    model = chosen or services.codex.model
-    services.journal.update_scope(
-        request.scope, chosen_model=chosen, model=model, last_active=time.time()
-    )
-    doubt = f" If the provider does not know it, use /model default. {listing}"
-    return Performed(f"The model here is now {model}.{doubt * (chosen not in [None, *known])}")
-
-
-async def status(doing: str, queued: int, thread: ScopeThread, services: Services) -> str:
-    record, server = thread.record, services.slots.server
-    window = server and server.rate_limits and server.rate_limits.primary
-    try:
-        files = await thread.workspace.files.status()
-    except SetupError as error:
-        files = str(error)
-    return "\n".join(
-        [
-            f"Now: {doing}",
-            f"Queued: {queued}",
-            f"Files: {files}",
-            f"Model: {_model_of(thread)}",
-            f"Used here: {record.turns} turn{'s' * (record.turns != 1)}, {record.tokens:,} tokens",
-            f"Rate limit: {f'{window.used_percent:.0f}% used' if window else 'none reported'}",
-        ]
-    )
-
-
-def _model_of(thread: ScopeThread) -> str:
-    return thread.model or thread.record.model or "Codex's default"

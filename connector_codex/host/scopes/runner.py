@@ -1,42 +1,136 @@
-"""The scopes that are in memory. The rest are only rows in the journal."""
+"""The scopes that are in memory. Each is a task that waits only for its mail."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+from uuid import uuid4
 
 from anyio.abc import TaskGroup
 
-from connector_codex.host.conversation import events as v
-from connector_codex.host.scopes.scope import Crowded, Mail, Scope
-from connector_codex.host.services import Services
+from connector_codex import app_server as codex
+from connector_codex.host.conversation import effects as do
+from connector_codex.host.conversation import events as on
+from connector_codex.host.conversation.state import Conversation, Idle, Unloaded
+from connector_codex.host.conversation.transitions import step
+from connector_codex.host.request import ScopeId
+from connector_codex.host.scopes.books import Books
+from connector_codex.host.scopes.worker import Worker
+from connector_codex.settings import Limits, Timing
+from mesh.tasks import Signal
 
 MAX_IDLE = 64
 """Each loaded thread costs Codex memory and file descriptors."""
 
 
-class Scopes:
-    def __init__(self, services: Services, tasks: TaskGroup) -> None:
-        self._services = services
-        self._tasks = tasks
-        self._loaded: dict[str, Scope] = {}
-        self._idle: dict[str, None] = {}
-        """An ordered set, the longest idle first."""
-        services.supervisor.on_death = lambda: self._tell_all(v.Died())
-        services.health.on_restored = lambda: self._tell_all(v.AccountRestored())
+class Hire(Protocol):
+    def __call__(self, scope: ScopeId, listener: Callable[[codex.Event], None]) -> Worker: ...
 
-    def post(self, name: str, mail: Mail) -> None:
+
+class Runner:
+    def __init__(
+        self, tasks: TaskGroup, books: Books, hire: Hire, limits: Limits, timing: Timing
+    ) -> None:
+        self._tasks = tasks
+        self._books = books
+        self._hire = hire
+        self._limits = limits
+        self._timing = timing
+        self._loaded: dict[ScopeId, Scope] = {}
+        self._idle: dict[ScopeId, None] = {}
+        """An ordered set, the longest idle first."""
+
+    def post(self, name: ScopeId, event: on.Event) -> None:
         if name not in self._loaded:
-            self._loaded[name] = Scope(name, self._services, self._tasks, self._went_idle)
+            state = Conversation(
+                uuid4().hex, self._limits, self._timing, self._books.cancels.last(name)
+            )
+            self._loaded[name] = Scope(name, state, self._tasks, self._books, self._hire)
             self._tasks.start_soon(self._run, name)
         self._idle.pop(name, None)
-        self._loaded[name].post(mail)
+        self._loaded[name].post(event)
 
-    async def _run(self, name: str) -> None:
-        await self._loaded[name].run()
+    async def _run(self, name: ScopeId) -> None:
+        await self._loaded[name].run(went_idle=partial(self._went_idle, name))
         del self._loaded[name]
         self._idle.pop(name, None)
 
-    def _went_idle(self, name: str) -> None:
+    def _went_idle(self, name: ScopeId) -> None:
         self._idle[name] = None
         if len(self._idle) > MAX_IDLE:
-            self.post(next(iter(self._idle)), Crowded())
+            self.post(next(iter(self._idle)), on.Crowded())
 
-    def _tell_all(self, event: v.Event) -> None:
-        for scope in self._loaded.values():
-            scope.post(event)
+
+class Scope:
+    def __init__(
+        self, name: ScopeId, state: Conversation, tasks: TaskGroup, books: Books, hire: Hire
+    ) -> None:
+        self.name = name
+        self._state = state
+        self._tasks = tasks
+        self._books = books
+        self._gate = books.gate
+        self._worker = hire(name, self.post)
+        self._mailbox: deque[on.Event | codex.Event] = deque()
+        self._delivered = Signal()
+        self._alarm: asyncio.TimerHandle | None = None
+
+    def post(self, mail: on.Event | codex.Event) -> None:
+        """Messages that are waiting together become one event, and so one input."""
+        last = self._mailbox[-1] if self._mailbox else None
+        if isinstance(mail, on.Arrived) and isinstance(last, on.Arrived):
+            self._mailbox[-1] = on.Arrived(last.jobs + mail.jobs)
+        else:
+            self._mailbox.append(mail)
+        self._delivered.fire()
+
+    async def run(self, went_idle: Callable[[], None]) -> None:
+        """Return once the scope is unloaded and has no mail."""
+        self._tasks.start_soon(self._worker.run, self.post)
+        try:
+            with self._gate.informing(self.post):
+                while self._mailbox or not isinstance(self._state.phase, Unloaded):
+                    await self._delivered.until(lambda: self._mailbox)
+                    self._read(self._mailbox.popleft())
+                    if isinstance(self._state.phase, Idle) and not self._mailbox:
+                        went_idle()
+        finally:
+            self._worker.close()
+            if self._alarm:
+                self._alarm.cancel()
+
+    def _read(self, mail: on.Event | codex.Event) -> None:
+        if isinstance(mail, on.Arrived):
+            self._worker.heard(mail.jobs)
+        if event := self._worker.observe(mail) if isinstance(mail, codex.Event) else mail:
+            self._state, effects = step(self._state, event)
+            for effect in effects:
+                self._perform(effect)
+
+    def _perform(self, effect: do.Effect) -> None:
+        gate, thread = self._gate, self._worker.thread
+        match effect:
+            case do.Acquire(ticket, needs_slot, new_work):
+                answer = partial(self._answer, ticket)
+                gate.request(self.name, answer, needs_slot=needs_slot, new_work=new_work)
+            case do.Release():
+                self._worker.release()
+                gate.release(self.name)
+            case do.SetAlarm(ticket, seconds):
+                if self._alarm:
+                    self._alarm.cancel()
+                delay = gate.outages.next_attempt(thread.own_model) if seconds is None else seconds
+                loop = asyncio.get_running_loop()
+                self._alarm = loop.call_later(delay, self._answer, ticket, on.Alarm())
+            case do.ShowStatus():
+                self._tasks.start_soon(self._worker.show_status, effect)
+            case do.RestartCodex():
+                gate.supervisor.restart()
+            case _ if isinstance(effect, do.Call):
+                self._worker.submit(effect)
+            case _:
+                self._books.enter(effect, self.name, thread)
+
+    def _answer(self, ticket: int, result: on.Result) -> None:
+        self.post(on.Answered(ticket, result))

@@ -1,11 +1,11 @@
 """A scope's Codex thread: started once, then resumed whenever Codex does not have it loaded."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import anyio
 import structlog
 
 from connector_codex.app_server import (
@@ -16,16 +16,12 @@ from connector_codex.app_server import (
     Refused,
     RolloutGone,
 )
-from connector_codex.host.context import newest_that_fit
-from connector_codex.host.conversation.jobs import Job, Jobs, Past, askers_of
-from connector_codex.host.naming import digest, slug_of
-from connector_codex.host.request import Asker
-from connector_codex.host.scopes import prompt as framing
-from connector_codex.host.scopes import tools
-from connector_codex.host.services import Services
-from connector_codex.host.store.requests import ScopeRecord
-from connector_codex.runtime import Person, Thread, Workspace, digest_of
-from connector_codex.runtime.sandbox.machine import Minder
+from connector_codex.host.capacity.gate import Gate
+from connector_codex.host.request import ScopeId, digest
+from connector_codex.host.scopes import prompt, tools
+from connector_codex.host.store.database import Clock
+from connector_codex.host.store.scopes import SavedThread, Threads
+from connector_codex.runtime import Codex, Minder, Thread, Workspace
 
 log = structlog.get_logger()
 
@@ -33,216 +29,209 @@ RECALLED_TURNS = 10
 """A cut turn is the last one, unless it was an anycast's and the broker took a while over it."""
 
 _HISTORY_LOST = "Codex no longer has this conversation's history, so it starts afresh."
-_RENEWED = "These instructions replace the earlier ones."
 _NEW_TOOLS = "This peer's tools have changed. This conversation keeps its old ones until /new."
+_RENEWED = "These instructions replace the earlier ones."
 
 
-def person(asker: Asker) -> Person:
-    return Person(framing.label(asker.name), asker.principal)
+@dataclass
+class _Loaded:
+    server: AppServer
+    thread: Thread
+    model: str
+    is_new: bool
 
 
 class ScopeThread:
-    server: AppServer
-    """The one that the scope was last granted. If that has died since, calls raise `Gone`."""
+    """The only writer of the scope's row in `threads`."""
 
     def __init__(
-        self, scope: str, services: Services, listener: Callable[[Event], None], minder: Minder
+        self,
+        scope: ScopeId,
+        *,
+        codex: Codex,
+        gate: Gate,
+        threads: Threads,
+        briefing: str,
+        clock: Clock,
+        listener: Callable[[Event], None],
+        minder: Minder,
     ) -> None:
+        self.saved = threads.of(scope)
         self._scope = scope
-        self._services = services
+        self._codex = codex
+        self._gate = gate
+        self._threads = threads
+        self._briefing = briefing
+        self._now = clock
         self._listener = listener
         self._minder = minder
         self._workspace: Workspace | None = None
-        self._loaded: Thread | None = None
-        self._is_new = False
-        self._runs_on: str | None = None
-        self._context_in: dict[str | None, list[str]] = {}
-        self._tells_of_cancel = ""
+        self._loaded: _Loaded | None = None
+        self._tells_of_cancel: str | None = None
         """The id of the last input that did."""
-
-    @property
-    def record(self) -> ScopeRecord:
-        return self._services.journal.scope(self._scope)
-
-    @property
-    def model(self) -> str | None:
-        """What turns are to run on. None leaves it to Codex."""
-        return self.record.chosen_model or self._services.codex.model
 
     @property
     def workspace(self) -> Workspace:
         if self._workspace is None:
-            saved = self.record.cwd
-            self._workspace = self._services.codex.workspace(
-                slug_of(self._scope), Path(saved) if saved else None, self._minder
-            )
+            folder = Path(self.saved.cwd) if self.saved.cwd else None
+            self._workspace = self._codex.workspace(self._scope.slug, folder, self._minder)
         return self._workspace
 
-    def release(self) -> None:
-        """However the turn ended, or failed to begin, its sandbox may now be reaped."""
-        if self._workspace:
-            self._workspace.machine.release()
+    @property
+    def used_workspace(self) -> Workspace | None:
+        return self._workspace
 
-    def lost(self) -> None:
-        self._loaded = None
+    @property
+    def model(self) -> str | None:
+        """What turns are to run on. None leaves it to Codex."""
+        return self.saved.chosen_model or self._codex.model
 
-    async def open(self, askers: Sequence[Asker]) -> Thread:
-        """`askers` are told if the thread is not quite the one that they left."""
-        if self._loaded is None:
-            record = self.record
+    @property
+    def own_model(self) -> str | None:
+        """The scope's `/model`, if that is another than the peer's."""
+        return None if self.model == self._codex.model else self.model
+
+    def choose_model(self, model: str | None, known: Sequence[str]) -> None:
+        """None for the peer's. A thread remembers its last model, so going back takes a name."""
+        chosen = model or (None if self._codex.model else next(iter(known), None))
+        now = chosen or self._codex.model
+        self._save(replace(self.saved, chosen_model=chosen, model=now, last_active=self._now()))
+
+    async def open(self, tell: Callable[[str], None]) -> str:
+        """Returns its id. `tell` hears if it is not quite the one that its people left."""
+        if self._loaded and self._loaded.server is self._gate.server:
+            return self._loaded.thread.id
+        with anyio.CancelScope(shield=True):  # Or Codex would keep a thread that we never heard of.
             try:
-                thread = await self._load(record)
+                self._loaded = await self._load(tell)
             except RolloutGone:
-                if record.has_history:
-                    self._services.outbox.remark(askers, "notice", _HISTORY_LOST)
-                self._services.journal.forget_thread(self._scope)
-                return await self.open(askers)
-            self.server.listen(thread.id, self._listener)
-            self._loaded, self._is_new = thread, record.thread is None
-            self._runs_on = thread.model
-            self._bring_up_to_date(thread, record, askers)
-        return self._loaded
+                if self.saved.has_history:
+                    tell(_HISTORY_LOST)
+                self._start_afresh()
+                self._loaded = await self._load(tell)
+        return self._current.thread.id
 
-    async def start_turn(self, jobs: Jobs, notes: Sequence[str]) -> None:
-        thread = await self.open(askers_of(jobs))
-        await self._renew_instructions(thread)
-        record = self.record
-        self._context_in.clear()
-        text, batch = self._submit(tuple(map(self._as_this_thread_has_it, jobs)))
-        text = "\n\n".join([*map(framing.aside, notes), text])
-        if record.cancel_untold:
-            text, self._tells_of_cancel = f"{framing.CANCELLED}\n\n{text}", batch
-        await self._follow_model(thread)
-        await self.server.start_turn(
+    async def start_turn(self, text: str, batch: str) -> str:
+        loaded = self._current
+        await self._renew_instructions(loaded)
+        if self.saved.cancel_untold:
+            text, self._tells_of_cancel = f"{prompt.aside(prompt.CANCELLED)}\n\n{text}", batch
+        await self._follow_model(loaded)
+        thread = loaded.thread
+        turn = await loaded.server.start_turn(
             thread.id, text, client_id=batch, environment=thread.environment
         )
-        self._update(turns=record.turns + 1, last_active=time.time())
+        self._save(replace(self.saved, last_active=self._now()))
+        return turn
 
-    async def compact(self, thread: Thread) -> None:
-        await self._follow_model(thread)
-        await self.server.compact(thread.id)
-
-    async def steer(self, turn: str, jobs: Jobs) -> None:
-        assert self._loaded
-        text, batch = self._submit(jobs)
+    async def steer(self, turn: str, text: str, batch: str) -> None:
         with suppress(Refused):  # The turn has just ended.
-            await self.server.steer(self._loaded.id, turn, text, client_id=batch)
+            await self._current.server.steer(self._current.thread.id, turn, text, client_id=batch)
 
     async def interrupt(self, turn: str) -> None:
-        assert self._loaded
         with suppress(Refused):  # The turn has just ended.
-            await self.server.interrupt(self._loaded.id, turn)
+            await self._current.server.interrupt(self._current.thread.id, turn)
 
-    async def end_commands(self, askers: Sequence[Asker] = ()) -> None:
-        if self._workspace:
-            await self._workspace.stop([*map(person, askers)])
+    async def compact(self) -> None:
+        await self._follow_model(loaded := self._current)
+        await loaded.server.compact(loaded.thread.id)
 
     async def tell_the_model(self, text: str) -> None:
-        if self._loaded:
-            with suppress(AppServerError):
-                await self.server.add_instructions(self._loaded.id, framing.aside(text))
+        with suppress(AppServerError):
+            await self._current.server.add_instructions(self._current.thread.id, prompt.aside(text))
 
-    def was_compacted(self) -> None:
-        if self._loaded:
-            self._update(instructions=digest_of(self._loaded.instructions))
-
-    async def recall(self, askers: Sequence[Asker]) -> tuple[PastTurn, ...]:
-        # Only a resume says clearly that the rollout is gone. A new thread has no turns to list.
-        thread = await self.open(askers)
-        if self._is_new and not self.record.has_history:
+    async def recall(self) -> tuple[PastTurn, ...]:
+        loaded = self._current
+        if loaded.is_new and not self.saved.has_history:  # It has no turns to list.
             return ()
-        return tuple(await self.server.recent_turns(thread.id, RECALLED_TURNS))
+        return tuple(await loaded.server.recent_turns(loaded.thread.id, RECALLED_TURNS))
 
     async def unload(self) -> None:
-        thread, workspace = self._loaded, self._workspace
+        loaded, workspace = self._loaded, self._workspace
         self._loaded = self._workspace = None
-        if thread:
-            self._services.codex.revoke(thread)
-            self.server.unlisten(thread.id)
+        if loaded:
+            self._codex.revoke(loaded.thread)
+            loaded.server.unlisten(loaded.thread.id)
         if workspace:
             await workspace.close()
-        if thread:
-            with suppress(Refused):
-                await self.server.unsubscribe(thread.id)
+        if loaded:
+            with suppress(AppServerError):
+                await loaded.server.unsubscribe(loaded.thread.id)
 
     async def forget(self) -> None:
         """The next message starts a new thread."""
-        self._services.journal.forget_thread(self._scope)
-        self._update(cwd=None)
+        self._start_afresh()
+        self._save(replace(self.saved, cwd=None))
         await self.unload()
 
     def was_read(self, batch: str | None) -> None:
-        self._services.context.mark_read(self._scope, self._context_in.pop(batch, ()))
-        if not self.record.has_history:
-            self._update(has_history=True)
-        if batch == self._tells_of_cancel:
-            self._update(cancel_untold=False)
+        untold = self.saved.cancel_untold and batch != self._tells_of_cancel
+        self._save(replace(self.saved, has_history=True, cancel_untold=untold))
 
-    def count_tokens(self, thread_total: int) -> None:
-        record = self.record
-        if spent := thread_total - record.thread_tokens:
-            self._update(tokens=record.tokens + max(spent, 0), thread_tokens=thread_total)
+    def was_compacted(self) -> None:
+        if self._loaded:
+            self._save(replace(self.saved, instructions=digest(self._loaded.thread.instructions)))
 
-    async def _follow_model(self, thread: Thread) -> None:
-        if (model := self.model) and model != self._runs_on:
-            await self.server.use_model(thread.id, model)
-            self._runs_on = model
+    def holds_cancelled_work(self) -> None:
+        self._save(replace(self.saved, cancel_untold=True))
 
-    def _as_this_thread_has_it(self, job: Job) -> Job:
-        """A held request is not repeated in full, unless the thread that had it is gone."""
-        is_lost = job.past is Past.HELD and not self._services.journal.is_held(job.request.key)
-        return replace(job, past=Past.FAILED) if is_lost else job
+    def spent_since(self, total: int) -> int:
+        """Codex counts a thread's tokens from its start, or from its window's last overflow."""
+        spent = total - self.saved.tokens
+        self._save(replace(self.saved, tokens=total))
+        return max(spent, 0)
 
-    def _submit(self, jobs: Jobs) -> tuple[str, str]:
-        """The text and the id of the input for these jobs."""
-        batch = jobs[0].batch
-        assert batch
-        self._services.journal.submit(jobs)
-        on_the_way = {key for keys in self._context_in.values() for key in keys}
-        notes = [n for n in self._services.context.unread(self._scope) if n.key not in on_the_way]
-        self._context_in[batch] = [note.key for note in notes]
-        return framing.prompt(jobs, newest_that_fit(notes)), batch
+    @property
+    def _current(self) -> _Loaded:
+        """If its Codex has died since, every call raises `Gone`."""
+        assert self._loaded, "the conversation opens its thread before it uses it"
+        return self._loaded
 
-    async def _load(self, record: ScopeRecord) -> Thread:
-        services = self._services
-        return await services.codex.open_thread(
-            self.server,
+    async def _load(self, tell: Callable[[str], None]) -> _Loaded:
+        server, before, on_offer = self._gate.server, self.saved, tools.specifications()
+        thread = await self._codex.open_thread(
+            server,
             self.workspace,
-            thread_id=record.thread,
+            thread_id=before.id,
             instructions=self._instructions(),
-            tools=tools.specifications(),
-            model=record.chosen_model,
+            tools=on_offer,
+            model=before.chosen_model,
         )
-
-    def _instructions(self) -> str:
-        member, persona = self._services.client.member, self._services.settings.persona
-        return (
-            f"{framing.briefing(member, persona, self._scope)}\n\n{self.workspace.instructions()}"
-        )
-
-    async def _renew_instructions(self, thread: Thread) -> None:
-        """A thread that has begun sees new ones only if they are added to its history."""
-        instructions = self._instructions()
-        if digest_of(instructions) != self.record.instructions:
-            await self.server.add_instructions(thread.id, f"{_RENEWED}\n\n{instructions}")
-            self._update(instructions=digest_of(instructions))
-
-    def _bring_up_to_date(
-        self, thread: Thread, before: ScopeRecord, askers: Sequence[Asker]
-    ) -> None:
-        on_offer = digest(tools.specifications())
-        if before.thread and before.tools != on_offer:
-            self._services.outbox.remark(askers, "notice", _NEW_TOOLS)
-        self._update(
-            thread=thread.id,
+        server.listen(thread.id, self._listener)
+        if before.id and before.tools != digest(on_offer):
+            tell(_NEW_TOOLS)
+        opened = replace(
+            self.saved,
+            id=thread.id,
             cwd=str(self.workspace.folder),
             model=thread.model,
-            instructions=before.instructions if before.thread else digest_of(thread.instructions),
-            tools=on_offer,
-            has_scratch=True,
-            last_active=time.time(),
+            instructions=before.instructions if before.id else digest(thread.instructions),
+            tools=digest(on_offer),
+            last_active=self._now(),
         )
-        log.info("thread.opened", scope=self._scope, thread=thread.id, resumed=bool(before.thread))
+        self._save(opened)
+        log.info("thread.opened", scope=str(self._scope), thread=thread.id, resumed=bool(before.id))
+        return _Loaded(server, thread, thread.model, is_new=before.id is None)
 
-    def _update(self, **changes: object) -> None:
-        self._services.journal.update_scope(self._scope, **changes)
+    def _instructions(self) -> str:
+        return f"{self._briefing}\n\n{self.workspace.instructions()}"
+
+    async def _renew_instructions(self, loaded: _Loaded) -> None:
+        """A thread that has begun sees new ones only if they are added to its history."""
+        instructions = self._instructions()
+        if digest(instructions) != self.saved.instructions:
+            await loaded.server.add_instructions(loaded.thread.id, f"{_RENEWED}\n\n{instructions}")
+            self._save(replace(self.saved, instructions=digest(instructions)))
+
+    async def _follow_model(self, loaded: _Loaded) -> None:
+        if (model := self.model) and model != loaded.model:
+            await loaded.server.use_model(loaded.thread.id, model)
+            loaded.model = model
+
+    def _start_afresh(self) -> None:
+        self._save(replace(self.saved, id=None, has_history=False, tokens=0, cancel_untold=False))
+
+    def _save(self, saved: SavedThread) -> None:
+        if saved != self.saved:
+            self._threads.save(self._scope, saved)
+            self.saved = saved

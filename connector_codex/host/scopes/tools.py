@@ -3,24 +3,25 @@
 import json
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, Field, ValidationError
 
 from connector_codex.app_server import ToolCall
-from connector_codex.host.naming import hops_of
-from connector_codex.host.request import Asker
-from connector_codex.host.scopes import prompt as framing
-from connector_codex.host.services import Services
-from mesh import Address, Channel, Direct, MeshError, Role, is_principal
+from connector_codex.host.access import People
+from connector_codex.host.capacity.gate import Gate
+from connector_codex.host.outbound.asks import Asks
+from connector_codex.host.request import ByMessage, Request, ScopeId
+from connector_codex.host.scopes.prompt import indent, label
+from mesh import Address, Channel, Client, Direct, MeshError, Role, is_principal
 
 MAX_SENDS = 10
 """In one turn."""
 MAX_HOPS = 3
-"""Each message from a model opens a new scope at another peer of ours, where no loop guard has
-counted yet. Without this, two of them could pass a request back and forth for ever."""
+"""Each DM from a model opens a new scope at another peer of ours, where no loop guard has counted
+yet. Without this, two of them could pass a request back and forth for ever."""
 
 Text = Annotated[str, Field(min_length=1)]
 
@@ -33,10 +34,17 @@ class Unfit(Exception):
 class Toolbox:
     """The tools of one turn."""
 
-    scope: str
-    services: Services
-    askers: list[Asker] = field(default_factory=list)
+    scope: ScopeId
+    requests: list[Request]
+    client: Client
+    people: People
+    asks: Asks
+    gate: Gate
     sends: int = 0
+
+    @property
+    def hops(self) -> int:
+        return max((request.hops for request in self.requests), default=0)
 
     async def call(self, call: ToolCall) -> None:
         try:
@@ -51,27 +59,32 @@ class Toolbox:
 
     def teammate(self, target: str) -> str:
         """The principal that a name or a principal stands for."""
-        client = self.services.client
+        client = self.client
         principal = target if is_principal(target) else client.roster.resolve(target)
         if principal == client.principal:
             raise Unfit("That is you. Address a teammate, or just give your answer.")
         return principal
 
     def count_send(self) -> None:
-        if hops_of(self.scope) >= MAX_HOPS:
+        if self.hops >= MAX_HOPS:
             raise Unfit(f"This request has been passed on {MAX_HOPS} times. Answer it yourself.")
         if self.sends >= MAX_SENDS:
             raise Unfit(f"A turn may send {MAX_SENDS} messages. Put the rest in your answer.")
         self.sends += 1
 
     async def send(
-        self, to: Address, text: str, *, mentions: Sequence[str] = (), reply_to: Asker | None = None
+        self,
+        to: Address,
+        text: str,
+        *,
+        mentions: Sequence[str] = (),
+        reply_to: ByMessage | None = None,
     ) -> str:
         self.count_send()
-        message = self.services.correspondence.compose(
-            self.scope, to, text, mentions=mentions, reply_to=reply_to
+        message = self.asks.compose(
+            self.scope, to, text, hops=self.hops, mentions=mentions, reply_to=reply_to
         )
-        await self.services.client.publish(message)
+        await self.client.publish(message)
         return "Stored by the broker. Any answer will reach you as background in a later turn."
 
 
@@ -99,8 +112,8 @@ class ListRoster(Tool):
                 "status": peer.status,
                 "activity": peer.activity,
             }
-            for peer in box.services.people.teammates()
-            if peer.card.id != box.services.client.principal
+            for peer in box.people.teammates()
+            if peer.card.id != box.client.principal
         )
 
 
@@ -112,7 +125,7 @@ class ListChannels(Tool):
     async def run(self, box: Toolbox) -> str:
         return _table(
             {"name": c.name, "about": c.description, "joined": c.joined, "may_post": c.may_post}
-            for c in await box.services.client.describe_channels()
+            for c in await box.client.describe_channels()
         )
 
 
@@ -125,7 +138,7 @@ class Send(Tool):
     mentions: list[Text] = []
 
     async def run(self, box: Toolbox) -> str:
-        client = box.services.client
+        client = box.client
         concrete = (name for name in client.channels if not set(name) & set("*>"))
         channel = self.channel or next(filter(client.may_post, concrete), None)
         if channel is None:
@@ -149,9 +162,10 @@ class Dm(Tool):
 
     async def run(self, box: Toolbox) -> str:
         principal = box.teammate(self.to)
-        theirs = {asker.id: asker for asker in box.askers if asker.principal == principal}
+        askers = (request.asker for request in box.requests)
+        theirs = {a.route.id: a.route for a in askers if a.sender.principal == principal}
         if self.reply_to and self.reply_to not in theirs:
-            ids = json.dumps([framing.label(id) for id in theirs])
+            ids = json.dumps([label(id) for id in theirs])
             raise Unfit(f"Leave `replyTo` out, or name a message of theirs in this turn: {ids}.")
         return await box.send(
             Direct(principal), self.text, reply_to=theirs.get(self.reply_to or "")
@@ -166,7 +180,7 @@ class Anycast(Tool):
     text: Text
 
     async def run(self, box: Toolbox) -> str:
-        if self.role == box.services.client.member.role:
+        if self.role == box.client.member.role:
             raise Unfit("That is your own role, so it could come to you. DM another holder.")
         return await box.send(Role(self.role), self.text)
 
@@ -180,18 +194,20 @@ class Ask(Tool):
     timeout_s: float = Field(300, gt=0, le=1800)
 
     async def run(self, box: Toolbox) -> str:
-        services, principal = box.services, box.teammate(self.to)
-        if not services.people.admits(principal):
+        principal = box.teammate(self.to)
+        if not box.people.admits(principal):
             raise Unfit("This peer takes no messages from that teammate, so it cannot ask them.")
         box.count_send()
-        async with services.slots.lend(box.scope):
-            got = await services.correspondence.ask(box.scope, principal, self.text, self.timeout_s)
+        async with box.gate.lend(box.scope):
+            got = await box.asks.ask(
+                box.scope, principal, self.text, hops=box.hops, timeout=self.timeout_s
+            )
         if got is None:
             raise Unfit("No answer in time. A late one will reach you as background.")
-        services.context.mark_read(box.scope, got.keys)  # Not before the slot is back.
+        box.asks.mark_read(got)  # Not before the slot is back.
         if not got.answered:
-            raise Unfit(f"[notice from {principal}] {framing.indent(got.text)}")
-        return f"[answer from {principal}] {framing.indent(got.text)}"
+            raise Unfit(f"[notice from {principal}] {indent(got.text)}")
+        return f"[answer from {principal}] {indent(got.text)}"
 
 
 _TOOLS: dict[str, type[Tool]] = {
@@ -217,7 +233,7 @@ def specifications() -> list[dict[str, Any]]:
 def _table(rows: Iterable[dict[str, object]]) -> str:
     """One JSON object a line. Teammates chose these words, so they are cut short and escaped."""
     lines = (
-        json.dumps({k: framing.label(v) if isinstance(v, str) else v for k, v in row.items()})
+        json.dumps({k: label(v) if isinstance(v, str) else v for k, v in row.items()})
         for row in rows
     )
     return "\n".join(lines) or "There are none."

@@ -1,19 +1,20 @@
 """Sees to a running turn: its tool calls, questions and new hosts, and notes on its progress."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import anyio
 import structlog
 from anyio.abc import TaskGroup
 
 from connector_codex import app_server as codex
-from connector_codex.host.conversation.jobs import Jobs, askers_of
-from connector_codex.host.request import Asker
-from connector_codex.host.scopes import prompt as framing
+from connector_codex.host.outbound.approvals import Approvals
+from connector_codex.host.outbound.outbox import Outbox
+from connector_codex.host.request import Asker, Request, Sender, clip
 from connector_codex.host.scopes.tools import Toolbox
-from connector_codex.host.services import Services
-from connector_codex.settings import Approvals
+from connector_codex.host.store.database import JournalError
+from connector_codex.settings import Timing
 from mesh.tasks import Signal
 
 log = structlog.get_logger()
@@ -22,26 +23,29 @@ MAX_HOSTS = 8
 """Unlisted hosts that one turn may have people asked or told about."""
 
 
-class Attendant:
-    """Lives as long as one turn. Dismissing it ends every wait that the turn began."""
+class Turn:
+    """Dismissing it ends every wait that the turn began."""
 
     def __init__(
         self,
-        scope: str,
-        services: Services,
+        toolbox: Toolbox,
         tasks: TaskGroup,
-        jobs: Jobs,
         tell_the_model: Callable[[str], Awaitable[None]],
+        *,
+        outbox: Outbox,
+        approvals: Approvals | None,
+        timing: Timing,
     ) -> None:
         self.has_patched = False
-        self._scope = scope
-        self._services = services
+        self._toolbox = toolbox
         self._tasks = tasks
-        self._running: set[anyio.CancelScope] = set()
-        self._toolbox = Toolbox(scope, services, askers_of(jobs))
-        self._follow_ups: list[str] = []
-        self._changes = Signal()
         self._tell_the_model = tell_the_model
+        self._outbox = outbox
+        self._approvals = approvals
+        self._timing = timing
+        self._running: set[anyio.CancelScope] = set()
+        self._changes = Signal()
+        self._follow_ups: list[str] = []
         self._announced: set[str] = set()
         self._hosts: dict[str, bool | None] = {}
         """Whether the turn may reach each that it has tried. None until that is decided."""
@@ -53,31 +57,28 @@ class Attendant:
         self._spawn(self._report_progress)
 
     @property
+    def askers(self) -> list[Asker]:
+        return [request.asker for request in self._toolbox.requests]
+
+    @property
     def doing(self) -> str:
         """What the turn is at, for its own scope's eyes."""
         if self._waiting_for:
             return f"waiting for {self._waiting_for[-1]}"
         if self._retrying:
             return "waiting for the model provider, which is failing"
-        command = self._commands and f"running {self._commands[-1]}"
-        return (
-            framing.clip("; ".join(filter(None, [self._step, command or None])), 300) or "thinking"
-        )
+        command = f"running {self._commands[-1]}" if self._commands else None
+        return clip("; ".join(filter(None, [self._step, command])), 300) or "thinking"
 
-    @property
-    def askers(self) -> list[Asker]:
-        return self._toolbox.askers
+    def steered(self, requests: Sequence[Request]) -> None:
+        self._toolbox.requests += requests
 
-    def steered(self, jobs: Jobs) -> None:
-        self._toolbox.askers += askers_of(jobs)
-
-    def heard(self, jobs: Jobs) -> None:
+    def heard(self, sender: Sender, text: Callable[[], str]) -> None:
         """A message can end a wait even while a command ahead of it keeps it from steering."""
-        for request in (job.request for job in jobs if not job.request.command):
-            self._services.correspondence.heard_from(self._scope, request.asker.principal)
-            if not request.asker.is_agent:
-                self._follow_ups.append(request.text)
-        self._changes.fire()
+        self._toolbox.asks.heard_from(self._toolbox.scope, sender.principal)
+        if self._waiting_for and not sender.is_agent:
+            self._follow_ups.append(text())
+            self._changes.fire()
 
     def dismiss(self) -> None:
         for scope in self._running:
@@ -89,8 +90,8 @@ class Attendant:
         """To the askers and to the model, once."""
         if text not in self._announced:
             self._announced.add(text)
-            self._services.outbox.remark(self.askers, "notice", text)
-            self._spawn(lambda: self._tell_the_model(text))
+            self._outbox.remark(self.askers, "notice", text)
+            self._spawn(partial(self._tell_the_model, text))
 
     async def may_reach(self, host: str) -> bool:
         """The question outlasts the connection, which a tool may give up and try again."""
@@ -98,16 +99,20 @@ class Attendant:
             if len(self._hosts) >= MAX_HOSTS:
                 return False
             self._hosts[host] = None
-            self._spawn(lambda: self._decide(host))
+            self._spawn(
+                partial(self._decide, host), if_it_fails=partial(self._decided, host, False)
+            )
         await self._changes.until(lambda: self._hosts[host] is not None)
         return bool(self._hosts[host])
 
     def observe(self, event: codex.Event) -> None:
         match event:
             case codex.ToolCall():
-                self._spawn(lambda: self._toolbox.call(event))
+                apology = "The call failed through a fault in this peer."
+                failure = partial(event.respond, apology, success=False)
+                self._spawn(partial(self._toolbox.call, event), if_it_fails=failure)
             case codex.Question():
-                self._spawn(lambda: self._put_question(event))
+                self._spawn(partial(self._put_question, event), if_it_fails=event.decline)
             case codex.PlanUpdated(step=step):
                 self._step = step
             case codex.Retrying():
@@ -125,51 +130,61 @@ class Attendant:
                 self._remarks.append(text)
                 self._changes.fire()
 
-    def _spawn(self, work: Callable[[], Awaitable[None]]) -> None:
+    def _spawn(
+        self, work: Callable[[], Awaitable[None]], if_it_fails: Callable[[], None] = lambda: None
+    ) -> None:
         scope = anyio.CancelScope()
         self._running.add(scope)
 
         async def run() -> None:
             with scope:
                 await anyio.lowlevel.checkpoint_if_cancelled()
-                await work()
+                try:
+                    await work()
+                except JournalError:
+                    raise
+                except (
+                    Exception
+                ):  # Ending the peer would not help: the next start would do it again.
+                    log.exception("turn.fault", scope=str(self._toolbox.scope))
+                    if_it_fails()
             self._running.remove(scope)
 
         self._tasks.start_soon(run)
 
     def _people(self) -> list[Asker]:
-        return [asker for asker in self._toolbox.askers if not asker.is_agent]
+        return [asker for asker in self.askers if not asker.sender.is_agent]
 
     async def _report_progress(self) -> None:
         """A note each interval. The first comes early if the model has something to say."""
-        interval = self._services.settings.timing.progress
-        with anyio.move_on_after(interval):
+        with anyio.move_on_after(self._timing.progress):
             await self._changes.until(lambda: self._remarks)
         while True:
             text = "\n\n".join(self._remarks) or f"Still working: {self.doing}"
             self._remarks.clear()
-            self._services.outbox.remark(self._people(), "progress", text)
-            await anyio.sleep(interval)
+            self._outbox.remark(self._people(), "progress", text)
+            await anyio.sleep(self._timing.progress)
 
     async def _decide(self, host: str) -> None:
-        allowed = False
-        if self._services.settings.codex.approvals is Approvals.ASK:
+        allowed, scope = False, self._toolbox.scope
+        if self._approvals:
             async with self._waiting("an operator's approval"):
-                allowed = await self._services.approvals.ask(self._scope, host)
+                allowed = await self._approvals.ask(scope, host)
         if allowed:
             await self._tell_the_model(f"An operator has let this turn's commands reach {host}.")
         else:
-            log.warning("host.refused", scope=self._scope, host=host)
-            self.announce(
-                f"A command could not reach {host}. The operator can allow that with "
-                f"--allow-host {host}"
-            )
+            log.warning("host.refused", scope=str(scope), host=host)
+            remedy = f"The operator can allow that with --allow-host {host}"
+            self.announce(f"A command could not reach {host}. {remedy}")
+        self._decided(host, allowed)
+
+    def _decided(self, host: str, allowed: bool) -> None:
         self._hosts[host] = allowed
         self._changes.fire()
 
     async def _put_question(self, question: codex.Question) -> None:
         """The next thing that a person says answers it. That still steers the turn as well."""
-        if not self._people():
+        if not (people := self._people()):
             question.decline()
             return
         lines = [
@@ -177,10 +192,10 @@ class Attendant:
             for prompt in question.questions
         ]
         self._follow_ups.clear()
-        heading = f"Codex asks{' (mention me to answer)' * bool(self._people()[0].channel)}:"
-        self._services.outbox.remark(self._people(), "notice", "\n".join([heading, *lines]))
+        heading = f"Codex asks{' (mention me to answer)' * bool(people[0].route.channel)}:"
+        self._outbox.remark(people, "notice", "\n".join([heading, *lines]))
         async with self._waiting("an answer to its question"):
-            with anyio.move_on_after(self._services.settings.timing.decision):
+            with anyio.move_on_after(self._timing.decision):
                 await self._changes.until(lambda: self._follow_ups)
         answer = "\n".join(self._follow_ups)
         question.respond({prompt.id: answer for prompt in question.questions if answer})
@@ -188,6 +203,32 @@ class Attendant:
     @asynccontextmanager
     async def _waiting(self, reason: str) -> AsyncIterator[None]:
         self._waiting_for.append(reason)
-        async with self._services.slots.lend(self._scope):
-            yield
-        self._waiting_for.remove(reason)
+        try:
+            async with self._toolbox.gate.lend(self._toolbox.scope):
+                yield
+        finally:
+            self._waiting_for.remove(reason)
+
+
+class Watch:
+    """The sandbox's `Minder`. What happens between turns is kept for the next."""
+
+    MAX_UNTOLD = 5
+
+    def __init__(self) -> None:
+        self.turn: Turn | None = None
+        self._untold: list[str] = []
+
+    def catch_up(self) -> list[str]:
+        untold, self._untold = self._untold, []
+        return untold
+
+    def tell(self, text: str) -> None:
+        if self.turn:
+            self.turn.announce(text)
+        elif text not in self._untold:
+            self._untold = [*self._untold, text][-self.MAX_UNTOLD :]
+
+    async def may_reach(self, host: str) -> bool:
+        """Between turns there is nobody to ask or to tell."""
+        return await self.turn.may_reach(host) if self.turn else False

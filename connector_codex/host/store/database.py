@@ -1,44 +1,111 @@
-"""The journal's file: opening it, its format version, and what its failures mean."""
+"""The journal's file: opening it, migrating and pruning it, and what its failures mean."""
 
 import sqlite3
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from importlib.resources import files
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from connector_codex.errors import SetupError
+from connector_codex.host.store import migrations
 
-FORMAT = 1
+Clock = Callable[[], float]
+"""Seconds since the epoch."""
+JournalError = sqlite3.Error
+
+HOUR = 3600
+DAY = 24 * HOUR
+RETENTION = 7 * DAY
+KEYS_KEPT = 10_000
+"""However old. Far more than the broker can have unacked, so any redelivery is recognised."""
+
+_PRUNING = (
+    f"""DELETE FROM outcomes WHERE done_at < :old
+        AND place <= (SELECT max(place) - {KEYS_KEPT} FROM outcomes)""",
+    # An anycast that the broker has not given back in a week was finished by another peer.
+    "DELETE FROM requests WHERE key IN (SELECT key FROM parked WHERE at < :old)",
+    "DELETE FROM background WHERE at < :old",
+    "DELETE FROM sent WHERE at < :old",
+    "DELETE FROM loops WHERE heard_at < :old",
+    "DELETE FROM cancels WHERE at < :old AND scope NOT IN (SELECT scope FROM threads)",
+)
+
+
+@dataclass(frozen=True)
+class Database:
+    connection: sqlite3.Connection
+    now: Clock = time.time
+
+    def one(self, query: str, *values: object) -> Any:
+        return self.all(query, *values).fetchone()
+
+    def all(self, query: str, *values: object) -> sqlite3.Cursor:
+        return self.connection.execute(query, values)
+
+    def write(self, statement: str, *values: object) -> None:
+        self.write_each(statement, [values])
+
+    def write_each(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
+        with self.transaction():
+            self.connection.executemany(statement, rows)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """One inside another is a part of it."""
+        if self.connection.in_transaction:
+            yield
+            return
+        with self.connection:
+            self.connection.execute("BEGIN")
+            yield
+
+    def prune(self) -> None:
+        """Forget what can no longer matter."""
+        with self.transaction():
+            for statement in _PRUNING:
+                self.connection.execute(statement, {"old": self.now() - RETENTION})
 
 
 @contextmanager
-def open_database(path: Path, *, read_only: bool = False) -> Iterator[sqlite3.Connection]:
+def open_database(
+    path: Path, *, read_only: bool = False, clock: Clock = time.time
+) -> Iterator[Database]:
     """A failure of the file, at any time inside the block, leaves it as a `SetupError`."""
     uri = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rwc'}"
     try:
-        with closing(sqlite3.connect(uri, uri=True)) as db:
-            (version,) = db.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT:
+        with (
+            closing(sqlite3.connect(uri, uri=True, isolation_level=None)) as file,
+            closing(sqlite3.connect(":memory:", isolation_level=None)) as memory,
+        ):
+            (version,) = file.execute("PRAGMA user_version").fetchone()
+            if version > migrations.FORMAT:
                 raise SetupError(
-                    f"The journal {path} has format {version}, and this release knows {FORMAT}. "
-                    "Upgrade cotal-codex."
+                    f"The journal {path} has format {version}, and this release knows "
+                    f"{migrations.FORMAT}. Upgrade cotal-codex."
                 )
+            db = Database(file, clock)
             if not read_only:
-                _prepare(db, version)
+                _prepare(file)
+            elif version < migrations.FORMAT:  # The release that wrote it may still be running.
+                file.backup(memory)
+                db = Database(memory, clock)
+            if version < migrations.FORMAT:
+                with db.transaction():
+                    migrations.bring_up_to_date(db.connection, version)
             yield db
     except sqlite3.DatabaseError as error:
         raise SetupError(_explain(path, error)) from error
 
 
-def _prepare(db: sqlite3.Connection, version: int) -> None:
+def _prepare(db: sqlite3.Connection) -> None:
     (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
     if verdict != "ok":
         raise sqlite3.DatabaseError(verdict.splitlines()[-1])
     # A commit outlives the process at once, without waiting for the disk on a reply's path.
     db.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA cache_size=-512")
-    if version == 0:
-        schema = files(__package__).joinpath("schema.sql").read_text(encoding="utf-8")
-        db.executescript(f"BEGIN; {schema}; PRAGMA user_version={FORMAT}; COMMIT")
+    db.execute("PRAGMA foreign_keys=ON")
 
 
 def _explain(path: Path, error: sqlite3.DatabaseError) -> str:

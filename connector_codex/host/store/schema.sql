@@ -1,42 +1,44 @@
--- Format 1. Times are seconds since the epoch.
+-- Format 2. Times are seconds since the epoch. A `body` is a record of request.py, as JSON.
+-- Each table is written by the one class that is named above it.
 
-CREATE TABLE scopes (
-    name            TEXT PRIMARY KEY,
-    thread          TEXT,
-    cwd             TEXT,
-    has_history     INTEGER NOT NULL DEFAULT 0,
-    instructions    TEXT,
-    tools           TEXT,
-    chosen_model    TEXT,
-    model           TEXT,
-    turns           INTEGER NOT NULL DEFAULT 0,
-    tokens          INTEGER NOT NULL DEFAULT 0,
-    thread_tokens   INTEGER NOT NULL DEFAULT 0,
-    has_scratch     INTEGER NOT NULL DEFAULT 0,
-    last_active     REAL NOT NULL DEFAULT 0,
-    cancelled_at    REAL NOT NULL DEFAULT 0,
-    cancel_untold   INTEGER NOT NULL DEFAULT 0,
-    idle_turns      INTEGER NOT NULL DEFAULT 0,
-    paused          INTEGER NOT NULL DEFAULT 0,
-    heard_at        REAL NOT NULL DEFAULT 0
-) WITHOUT ROWID;
-
--- Open while `outcome` is null. Then its reply is in the outbox, until `done_at` is set.
+-- Requests. A row is here until its request has an outcome.
 CREATE TABLE requests (
-    arrival INTEGER PRIMARY KEY,
+    arrival INTEGER PRIMARY KEY AUTOINCREMENT,
     key     TEXT NOT NULL UNIQUE,
     scope   TEXT NOT NULL,
-    at      REAL NOT NULL,
-    body    TEXT,
-    batch   TEXT,
-    past    TEXT, -- What became of that batch, where it is known.
-    told    INTEGER NOT NULL DEFAULT 0,
-    parked  INTEGER NOT NULL DEFAULT 0, -- An anycast that has gone back to the broker.
-    outcome TEXT,
+    anycast INTEGER NOT NULL,
+    body    TEXT NOT NULL
+);
+CREATE INDEX requests_by_scope ON requests (scope);
+
+-- Attempts.
+CREATE TABLE attempts (
+    key      TEXT PRIMARY KEY REFERENCES requests (key) ON DELETE CASCADE,
+    batch    TEXT,
+    thread   TEXT,
+    past     TEXT NOT NULL,
+    failures INTEGER NOT NULL,
+    deaths   INTEGER NOT NULL,
+    told     INTEGER NOT NULL,
+    task     TEXT -- What a command has left for the model to do.
+) WITHOUT ROWID;
+
+-- Parking. Anycasts that have gone back to the broker, and that another peer may be doing.
+CREATE TABLE parked (
+    key TEXT PRIMARY KEY REFERENCES requests (key) ON DELETE CASCADE,
+    at  REAL NOT NULL
+) WITHOUT ROWID;
+
+-- Outcomes. Until `done_at` is set, the request's reply is in the outbox.
+CREATE TABLE outcomes (
+    place   INTEGER PRIMARY KEY,
+    key     TEXT NOT NULL UNIQUE,
+    outcome TEXT NOT NULL,
     done_at REAL
 );
-CREATE INDEX open_requests ON requests (scope) WHERE outcome IS NULL AND NOT parked;
+CREATE TRIGGER closing AFTER INSERT ON outcomes BEGIN DELETE FROM requests WHERE key = NEW.key; END;
 
+-- Outcomes.
 CREATE TABLE outbox (
     place INTEGER PRIMARY KEY AUTOINCREMENT,
     at    REAL NOT NULL,
@@ -44,17 +46,59 @@ CREATE TABLE outbox (
     body  TEXT NOT NULL
 );
 
--- Channel talk and late answers, for a scope's next input.
-CREATE TABLE context (
-    scope  TEXT NOT NULL,
-    key    TEXT NOT NULL,
-    at     REAL NOT NULL,
-    sender TEXT NOT NULL,
-    text   TEXT, -- Null once read or crowded out. The row stays, so that a copy is known.
+-- Threads.
+CREATE TABLE threads (
+    scope         TEXT PRIMARY KEY,
+    id            TEXT,
+    cwd           TEXT,
+    has_history   INTEGER NOT NULL,
+    instructions  TEXT,
+    tools         TEXT,
+    chosen_model  TEXT,
+    model         TEXT,
+    tokens        INTEGER NOT NULL,
+    cancel_untold INTEGER NOT NULL,
+    last_active   REAL NOT NULL
+) WITHOUT ROWID;
+
+-- Cancels. When the broker stored each scope's last one.
+CREATE TABLE cancels (scope TEXT PRIMARY KEY, at REAL NOT NULL) WITHOUT ROWID;
+
+-- Loops.
+CREATE TABLE loops (
+    scope      TEXT PRIMARY KEY,
+    idle_turns INTEGER NOT NULL,
+    paused     INTEGER NOT NULL,
+    heard_at   REAL NOT NULL
+) WITHOUT ROWID;
+
+-- Ledger. A row for each turn. Format 1 kept only a scope's totals, which are one row with no date.
+CREATE TABLE turns (
+    id      INTEGER PRIMARY KEY,
+    scope   TEXT NOT NULL,
+    at      REAL NOT NULL,
+    charged TEXT, -- The scope against whose hourly limit it counts, if it does.
+    senders TEXT NOT NULL DEFAULT '[]',
+    model   TEXT,
+    turns   INTEGER NOT NULL DEFAULT 1,
+    tokens  INTEGER NOT NULL DEFAULT 0,
+    outcome TEXT
+);
+CREATE INDEX turns_by_scope ON turns (scope);
+CREATE INDEX turns_by_hour ON turns (charged, at) WHERE charged NOTNULL;
+CREATE INDEX running_turns ON turns (scope) WHERE outcome IS NULL;
+
+-- Background. Channel talk and late answers, for a scope's next input.
+CREATE TABLE background (
+    scope    TEXT NOT NULL,
+    key      TEXT NOT NULL,
+    at       REAL NOT NULL, -- When it was said.
+    heard_at REAL NOT NULL, -- By our own clock.
+    body     TEXT, -- Null once read or crowded out. The row stays, so that a copy is known.
     PRIMARY KEY (scope, key)
 );
 
--- What the model sent with a tool, so that answers find their way back.
+-- Sent. What the model sent with a tool, so that answers find their way back.
 CREATE TABLE sent (
     key       TEXT PRIMARY KEY,
     at        REAL NOT NULL,
@@ -62,13 +106,11 @@ CREATE TABLE sent (
     addressee TEXT NOT NULL
 ) WITHOUT ROWID;
 
-CREATE TABLE turns (scope TEXT NOT NULL, at REAL NOT NULL);
-CREATE INDEX turns_by_scope ON turns (scope, at);
-
--- The stream sequence up to which each channel pattern has been read.
+-- Positions. The stream sequence up to which each channel pattern has been read.
 CREATE TABLE cursors (pattern TEXT PRIMARY KEY, sequence INTEGER NOT NULL) WITHOUT ROWID;
 
--- One row: when the broker stored the last DM that was taken, or else when the inbox began.
+-- Positions. One row: when the broker stored the last DM that was taken, or when the inbox began.
 CREATE TABLE inbox (lifecycle_uid TEXT, read_to REAL NOT NULL);
 
+-- Positions. One row: who the peer was when it last joined.
 CREATE TABLE peer (name TEXT NOT NULL, principal TEXT NOT NULL);

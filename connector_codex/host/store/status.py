@@ -4,8 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from connector_codex.errors import SetupError
+from connector_codex.host.request import ScopeId
 from connector_codex.host.store.database import open_database
-from connector_codex.host.store.requests import Journal
+from connector_codex.host.store.ledger import Ledger
+from connector_codex.host.store.positions import Positions
+from connector_codex.host.store.requests import Requests
+from connector_codex.host.store.scopes import SavedThread, Threads
 from connector_codex.state import StateFolder
 
 
@@ -34,20 +38,19 @@ def read_status(state_dir: Path) -> Status:
     if not folder.journal.exists():
         raise SetupError(f"No peer has run on {state_dir}. Name its folder with --state-dir.")
     with open_database(folder.journal, read_only=True) as db:
-        journal = Journal(db)
-        records = {record.name: record for record in journal.scopes() if record.last_active}
-        for job in journal.open_jobs():
-            records.setdefault(job.request.scope, journal.scope(job.request.scope))
+        threads = {scope: saved for scope, saved in Threads(db).all() if saved.last_active}
+        open_counts, ledger = Requests(db).open_counts(), Ledger(db)
+        for scope in map(ScopeId.parse, open_counts):
+            threads.setdefault(scope, SavedThread())
         scopes = [
             ScopeStatus(
-                scope=name,
-                thread=record.thread,
-                model=record.chosen_model or record.model,
-                open_requests=journal.open_count(name),
-                turns=record.turns,
-                tokens=record.tokens,
-                last_active=record.last_active or None,
+                scope=str(scope),
+                thread=saved.id,
+                model=saved.chosen_model or saved.model,
+                open_requests=open_counts.get(str(scope), 0),
+                **vars(ledger.usage(scope)),
+                last_active=saved.last_active or None,
             )
-            for name, record in records.items()
+            for scope, saved in threads.items()
         ]
-        return Status(folder.in_use(), *journal.peer(), scopes)
+        return Status(folder.in_use(), *Positions(db).peer(), scopes)

@@ -1,69 +1,65 @@
 """The one way out for a request: journal its reply, publish that, and only then settle it."""
 
 import math
-import time
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import anyio
 import structlog
 
-from connector_codex.host import replies
-from connector_codex.host.deliveries import Deliveries
-from connector_codex.host.replies import Composer, Reply
-from connector_codex.host.request import Asker
-from connector_codex.host.store.requests import RETENTION, Journal, Queued
+from connector_codex.host.outbound import replies
+from connector_codex.host.outbound.deliveries import Deliveries
+from connector_codex.host.outbound.replies import Composer
+from connector_codex.host.request import Asker, Reply
+from connector_codex.host.store.database import RETENTION, Clock
+from connector_codex.host.store.requests import Outcomes, Queued
 from connector_codex.protocol import Outcome, ReplyType
 from mesh import Address, Denied, MeshError, TooLarge
 from mesh.tasks import Signal
 
 log = structlog.get_logger()
 
-NO_REPLY = "NO_REPLY"
 RETRY = 2
 """Seconds between attempts to publish."""
 
 
 class Outbox:
-    def __init__(self, journal: Journal, deliveries: Deliveries, composer: Composer) -> None:
-        self._journal = journal
+    def __init__(
+        self, outcomes: Outcomes, deliveries: Deliveries, composer: Composer, clock: Clock
+    ) -> None:
+        self._outcomes = outcomes
         self._deliveries = deliveries
         self._composer = composer
+        self._now = clock
         self._changes = Signal()
         self._look_again_at = math.inf
 
-    async def answer(
-        self, askers: Sequence[Asker], text: str | None, *, changed_files: bool = False
-    ) -> None:
-        """Close the requests with the model's last word on them."""
-        if text is not None and text.strip() != NO_REPLY:
-            reply = Reply(askers=tuple(askers), type="answer", text=text, outcome="completed")
-            self._close(replace(reply, changed_files=changed_files))
-            return
-        unanswered = [asker for asker in askers if text is None or not asker.is_agent]
-        self.close(unanswered, "failed", "Codex finished without an answer. Try asking again.")
-        await self.drop([asker for asker in askers if asker not in unanswered], "completed")
+    def answer(self, askers: Sequence[Asker], text: str, *, changed_files: bool = False) -> None:
+        reply = _closing(askers, "answer", text, "completed").but(changed_files=changed_files)
+        self._commit(reply.closes, "completed", replies.for_each_context(reply))
 
     def close(self, askers: Sequence[Asker], outcome: Outcome, text: str) -> None:
-        self._close(Reply(askers=tuple(askers), type="notice", text=text, outcome=outcome))
+        reply = _closing(askers, "notice", text, outcome)
+        self._commit(reply.closes, outcome, replies.for_each_context(reply))
 
     def close_as_one(self, askers: Sequence[Asker], outcome: Outcome, text: str) -> None:
         """Close the requests with a single notice, whatever their contexts."""
-        reply = Reply(askers=tuple(askers), type="notice", text=text, outcome=outcome)
+        reply = _closing(askers, "notice", text, outcome)
         self._commit(reply.closes, outcome, [reply])
 
-    async def drop(self, askers: Sequence[Asker], outcome: Outcome) -> None:
+    def drop(self, askers: Sequence[Asker], outcome: Outcome) -> None:
         """Close the requests without a word."""
         keys = [asker.key for asker in askers]
         self._commit(keys, outcome, [])
-        await self._deliveries.settle(keys, outcome)
+        self._deliveries.settle(keys, outcome)
 
-    def remark(self, askers: Iterable[Asker], type: ReplyType, text: str) -> None:
+    def remark(self, askers: Sequence[Asker], type: ReplyType, text: str) -> None:
         """Say something about requests that stay open."""
-        reply = replies.remark(askers, type, text)
-        if reply.askers:
-            self._journal.enqueue([reply])
-            self._changes.fire()
+        if askers:
+            self._say(replies.remark(askers[-1].sender.principal, askers, type, text))
+
+    def notify(self, principal: str, text: str) -> None:
+        """Write to someone who has asked nothing."""
+        self._say(replies.remark(principal, (), "notice", text))
 
     def look_again(self) -> None:
         """A reply that was withheld may go now."""
@@ -74,8 +70,8 @@ class Outbox:
         """Each audience gets its replies in order, and one that is stuck holds up no other."""
         done_to, stuck = 0, set[Address]()
         while True:
-            if queued := self._journal.next_reply(after=done_to):
-                done_to, audience = queued.place, queued.reply.audience
+            if queued := self._outcomes.next_reply(after=done_to):
+                done_to, audience = queued.place, replies.audience(queued.reply)
                 try:
                     if audience not in stuck:
                         await self._attend(queued)
@@ -88,37 +84,37 @@ class Outbox:
             else:
                 done_to, stuck, self._look_again_at = 0, set(), math.inf
 
-    def _close(self, reply: Reply) -> None:
-        assert reply.outcome
-        self._commit(reply.closes, reply.outcome, replies.for_each_context(reply))
+    def _say(self, reply: Reply) -> None:
+        self._outcomes.enqueue([reply])
+        self._changes.fire()
 
     def _commit(self, keys: Sequence[str], outcome: Outcome, saying: Sequence[Reply]) -> None:
-        if keys:
-            self._journal.close(keys, outcome, saying)
-            self._changes.fire()
-            log.info("requests.closed", keys=keys, outcome=outcome)
+        self._outcomes.close(keys, outcome, saying)
+        self._changes.fire()
+        log.info("requests.closed", keys=keys, outcome=outcome)
 
     async def _attend(self, queued: Queued) -> None:
         reply, outcome = queued.reply, queued.reply.outcome
         if self._is_ours(reply):
             try:
                 instead = await self._publish(queued)
-            except TooLarge as error:
+            except (TooLarge, Denied) as error:  # Neither will pass.
                 log.error("reply.undeliverable", keys=reply.closes, cause=str(error))
-                instead, outcome = replies.apology(reply), "failed"
+                instead = replies.apology(reply) if isinstance(error, TooLarge) else []
+                outcome = "failed"
             if instead:
-                self._journal.enqueue(instead, instead_of=queued.place)
+                self._outcomes.enqueue(instead, instead_of=queued.place)
                 return
-        elif queued.since > time.time() - RETENTION:
+        elif queued.since > self._now() - RETENTION:
             self._deliveries.let_go(reply.closes)
             return
-        self._journal.finish(queued.place, reply.closes)
-        await self._deliveries.settle(reply.closes, outcome)
+        self._outcomes.finish(queued.place, reply.closes)
+        self._deliveries.settle(reply.closes, outcome)
 
     def _is_ours(self, reply: Reply) -> bool:
         """An anycast that we no longer hold may have been answered by another peer of the role."""
         return not reply.outcome or any(
-            not asker.anycast or self._deliveries.owns(asker.key) for asker in reply.askers
+            not asker.is_anycast or self._deliveries.owns(asker.key) for asker in reply.askers
         )
 
     async def _publish(self, queued: Queued) -> list[Reply]:
@@ -136,5 +132,10 @@ class Outbox:
             sent += len(message.text)
             if sent == len(reply.text):
                 return []
-            self._journal.advance(queued.place, sent)
+            self._outcomes.advance(queued.place, sent)
         return replies.slimmed(reply)
+
+
+def _closing(askers: Sequence[Asker], type: ReplyType, text: str, outcome: Outcome) -> Reply:
+    to = askers[-1].sender.principal
+    return Reply(to=to, askers=tuple(askers), type=type, text=text, outcome=outcome)

@@ -4,25 +4,30 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from connector_codex.host.request import ScopeId
+from connector_codex.host.store.requests import Parking
 from connector_codex.protocol import Outcome
 from mesh import Delivery
+from mesh.ledger import ACK, TERM, nak_after
 from mesh.tasks import Signal
 
 
 @dataclass
 class _Held:
-    scope: str
+    scope: ScopeId
     copies: dict[tuple[str, int | None], Delivery] = field(default_factory=dict)
 
 
 class Deliveries:
-    def __init__(self, changes: Signal) -> None:
-        self._changes = changes
-        self._held: dict[str, _Held] = {}
+    def __init__(self, parking: Parking) -> None:
+        self.changes = Signal()
         self.counts: Counter[str] = Counter()
         """By source."""
+        self._parking = parking
+        self._held: dict[str, _Held] = {}
+        parking.park_all()  # Another peer may have them by now, so the broker must give them again.
 
-    def hold(self, key: str, scope: str, delivery: Delivery) -> None:
+    def hold(self, key: str, scope: ScopeId, delivery: Delivery) -> None:
         """A redelivery takes the place of the delivery that it repeats."""
         copies = self._held.setdefault(key, _Held(scope)).copies
         place = (delivery.source, delivery.sequence)
@@ -31,7 +36,11 @@ class Deliveries:
         else:
             self.counts[delivery.source] += 1
         copies[place] = delivery
-        self._changes.fire()
+        self.changes.fire()
+
+    def take_back(self, key: str) -> None:
+        """The broker has given us again an anycast that we had handed back."""
+        self._parking.unpark(key)
 
     def owns(self, key: str) -> bool:
         """Whether the broker still counts the request as ours."""
@@ -39,18 +48,19 @@ class Deliveries:
 
     def load(self) -> int:
         """The slots that we owe work for: one for each scope, but one for each of its anycasts."""
-        anycasts: Counter[str] = Counter()
+        anycasts: Counter[ScopeId] = Counter()
         for held in self._held.values():
             anycasts[held.scope] += any(source == "anycast" for source, _ in held.copies)
         return sum(max(1, count) for count in anycasts.values())
 
-    async def settle(self, keys: Iterable[str], outcome: Outcome | None) -> None:
+    def settle(self, keys: Iterable[str], outcome: Outcome | None) -> None:
         for delivery in self._take(keys):
-            await (delivery.ack() if outcome == "completed" else delivery.term())
+            delivery.settle(ACK if outcome == "completed" else TERM)
 
-    async def hand_back(self, keys: Iterable[str], *, delay: float) -> None:
+    def hand_back(self, keys: list[str], *, delay: float) -> None:
+        self._parking.park(keys)
         for delivery in self._take(keys):
-            await delivery.nak(delay)
+            delivery.settle(nak_after(delay))
 
     def let_go(self, keys: Iterable[str]) -> None:
         """For deliveries that the broker no longer counts as ours."""
@@ -61,5 +71,5 @@ class Deliveries:
         held = [self._held.pop(key) for key in keys if key in self._held]
         taken = [copy for each in held for copy in each.copies.values()]
         self.counts.subtract(copy.source for copy in taken)
-        self._changes.fire()
+        self.changes.fire()
         return taken

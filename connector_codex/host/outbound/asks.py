@@ -6,21 +6,17 @@ from uuid import uuid4
 
 import anyio
 
-from connector_codex.host.context import Context
-from connector_codex.host.conversation.jobs import MAX_TEXT
-from connector_codex.host.naming import Signer, digest, key_of
-from connector_codex.host.request import Asker
-from connector_codex.host.scopes import prompt as framing
-from connector_codex.host.store.requests import Journal
+from connector_codex.host.request import MAX_TEXT, ByMessage, Said, ScopeId, Signer, clip, digest
+from connector_codex.host.store.background import Background, Sent
 from connector_codex.protocol import Mark
-from mesh import Address, Channel, Client, Delivery, Direct, Message, Role
+from mesh import Address, Channel, Client, Direct, Message, Role
 
 
 @dataclass
 class Enquiry:
     """A question that a turn is waiting on."""
 
-    scope: str
+    scope: ScopeId
     to: str
     text: str = ""
     keys: list[str] = field(default_factory=list)
@@ -30,31 +26,34 @@ class Enquiry:
 
 
 @dataclass(frozen=True)
-class Sent:
-    scope: str
+class Asked:
+    """The scope that sent what a message answers, and its turn's wait, if it still waits."""
+
+    scope: ScopeId
     enquiry: Enquiry | None
 
 
-class Correspondence:
-    def __init__(self, client: Client, journal: Journal, context: Context, signer: Signer) -> None:
+class Asks:
+    def __init__(self, client: Client, sent: Sent, background: Background, signer: Signer) -> None:
         self._client = client
-        self._journal = journal
-        self._context = context
+        self._sent = sent
+        self._background = background
         self._signer = signer
         self._enquiries: dict[str, Enquiry] = {}
 
     def compose(
         self,
-        scope: str,
+        scope: ScopeId,
         to: Address,
         text: str,
         *,
+        hops: int,
         mentions: Sequence[str] = (),
-        reply_to: Asker | None = None,
+        reply_to: ByMessage | None = None,
     ) -> Message:
         """A message whose answers will return to `scope`. Its id serves as its `contextId` too."""
         id = str(uuid4())
-        self._journal.record_sent(digest(id), scope, _name(to))
+        self._sent.record(digest(id), scope, _name(to))
         return self._client.compose(
             to,
             text,
@@ -62,12 +61,14 @@ class Correspondence:
             mentions=mentions,
             reply_to=reply_to.id if reply_to else None,
             context_id=(reply_to and reply_to.context_id) or id,
-            extra=Mark(type="message", origin=self._signer.origin(scope)).as_extra(),
+            extra=Mark(type="message", origin=self._signer.origin(scope, hops)).as_extra(),
         )
 
-    async def ask(self, scope: str, to: str, text: str, timeout: float) -> Enquiry | None:
-        """None if the time ran out. What comes is context too, until its `keys` are marked read."""
-        message = self.compose(scope, Direct(to), text)
+    async def ask(
+        self, scope: ScopeId, to: str, text: str, *, hops: int, timeout: float
+    ) -> Enquiry | None:
+        """None if the time ran out. What comes is background too, until `mark_read`."""
+        message = self.compose(scope, Direct(to), text, hops=hops)
         enquiry = self._enquiries[digest(message.id)] = Enquiry(scope, to)
         try:
             await self._client.publish(message)
@@ -78,7 +79,7 @@ class Correspondence:
         finally:
             del self._enquiries[digest(message.id)]
 
-    def heard_from(self, scope: str, principal: str) -> None:
+    def heard_from(self, scope: ScopeId, principal: str) -> None:
         """The one asked has written in the scope. Codex reads that only once the call returns."""
         for enquiry in self._enquiries.values():
             if (enquiry.scope, enquiry.to) == (scope, principal) and not enquiry.closed.is_set():
@@ -86,29 +87,31 @@ class Correspondence:
                 enquiry.answered = True
                 enquiry.closed.set()
 
-    def answered_by(self, delivery: Delivery) -> Sent | None:
+    def answered_by(self, said: Said, in_reply_to: str | None) -> Asked | None:
         """What the message answers, if it comes from the one who was asked."""
-        message = delivery.message
-        if isinstance(delivery.address, Channel):
-            addressees = [_name(delivery.address)]
-        else:
-            addressees = [delivery.sender, f"@{message.sender.role}"]
-        for id in filter(None, (message.context_id, message.reply_to)):
-            if scope := self._journal.scope_that_sent(digest(id), addressees):
-                return Sent(scope, self._enquiries.get(digest(id)))
+        sender, route = said.asker.sender, said.asker.route
+        addressees = (
+            [f"#{route.channel}"] if route.channel else [sender.principal, f"@{sender.role}"]
+        )
+        for id in filter(None, (route.context_id, in_reply_to)):
+            if scope := self._sent.scope_of(digest(id), addressees):
+                return Asked(scope, self._enquiries.get(digest(id)))
         return None
 
-    def receive(self, sent: Sent, delivery: Delivery, mark: Mark | None) -> None:
-        # Kept as context first, so that it outlives a crash or a turn that stops waiting.
-        is_new = self._context.keep(sent.scope, delivery)
-        enquiry = sent.enquiry
+    def mark_read(self, enquiry: Enquiry) -> None:
+        self._background.mark_read(enquiry.scope, enquiry.keys)
+
+    def receive(self, asked: Asked, said: Said, mark: Mark | None) -> None:
+        # Kept as background first, so that it outlives a crash or a turn that stops waiting.
+        is_new = self._background.keep(asked.scope, said)
+        enquiry = asked.enquiry
         if not (is_new and enquiry) or enquiry.closed.is_set():
             return
-        enquiry.keys.append(key_of(delivery))
+        enquiry.keys.append(said.key)
         closes = mark is None or mark.outcome is not None
         enquiry.answered = mark is None or mark.type == "answer"
         if closes or enquiry.answered:
-            enquiry.text = framing.clip(enquiry.text + framing.body(delivery.message), MAX_TEXT)
+            enquiry.text = clip(enquiry.text + said.text, MAX_TEXT)
         if closes:
             enquiry.closed.set()
 

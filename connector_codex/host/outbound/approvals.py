@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import anyio
 
 from connector_codex.host.access import People
-from connector_codex.host.outbox import Outbox
-from connector_codex.host.request import Asker, Command, Request
+from connector_codex.host.outbound.outbox import Outbox
+from connector_codex.host.request import Request, ScopeId
+from connector_codex.protocol import Command
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Approvals:
         self._patience = patience
         self._pending: dict[str, _Pending] = {}
 
-    async def ask(self, scope: str, host: str) -> bool:
+    async def ask(self, scope: ScopeId, host: str) -> bool:
         operators = self._people.operator_principals()
         if not operators:
             return False
@@ -35,8 +36,7 @@ class Approvals:
             f"/approve {code} or /deny {code}. Silence denies in {self._patience / 60:.3g} min."
         )
         for principal in operators:
-            operator = Asker(key=principal, id="", principal=principal, name="")
-            self._outbox.remark([operator], "notice", text)
+            self._outbox.notify(principal, text)
         pending = self._pending[code] = _Pending()
         try:
             with anyio.move_on_after(self._patience):
@@ -47,7 +47,7 @@ class Approvals:
 
     def decide(self, request: Request) -> None:
         asker = request.asker
-        if not self._people.is_operator(asker.principal):
+        if not self._people.is_operator(asker.sender.principal):
             self._outbox.close([asker], "refused", "Only an operator of this peer can decide that.")
         elif pending := self._pending.pop(request.text.upper(), None):
             pending.approved = request.command is Command.APPROVE

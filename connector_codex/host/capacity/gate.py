@@ -1,0 +1,131 @@
+"""The one gate to all that costs, and the only writer of the ledger."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from functools import partial
+
+import structlog
+
+from connector_codex.app_server import AppServer, Gone
+from connector_codex.host.capacity.outages import Outages
+from connector_codex.host.capacity.slots import Slots
+from connector_codex.host.capacity.supervisor import Supervisor
+from connector_codex.host.conversation import events as on
+from connector_codex.host.conversation.faults import Fault
+from connector_codex.host.request import ScopeId, Sender
+from connector_codex.host.store.ledger import Ledger, Usage
+from connector_codex.runtime import Codex
+from connector_codex.settings import Limits, Timing
+from mesh import Condition
+from mesh.tasks import Signal
+
+log = structlog.get_logger()
+
+
+class Gate:
+    def __init__(self, codex: Codex, ledger: Ledger, limits: Limits, timing: Timing) -> None:
+        self.changes = Signal()
+        self.slots = Slots(limits.max_turns, self.changes)
+        self.outages = Outages(timing.account_retry)
+        self.supervisor = Supervisor(codex, self.outages, timing)
+        self._ledger = ledger
+        self._limits = limits
+        self._server: AppServer | None = None
+        self._reserved: dict[ScopeId, None] = {}
+        """Scopes that have been let in with new work, and whose turn is not in the ledger yet."""
+        self._listeners: dict[Callable[[on.Event], None], None] = {}
+
+    async def run(self) -> None:
+        self._ledger.cut_all()
+        await self.supervisor.run(self._use)
+
+    @contextmanager
+    def informing(self, listener: Callable[[on.Event], None]) -> Iterator[None]:
+        """Of Codex's deaths, and of an outage's end."""
+        self._listeners[listener] = None
+        try:
+            yield
+        finally:
+            del self._listeners[listener]
+
+    @property
+    def server(self) -> AppServer:
+        if self._server is None:
+            raise Gone("Codex is starting again")
+        return self._server
+
+    @property
+    def shortage(self) -> str:
+        """What those in the line are waiting for."""
+        return "a free slot" if self._server else "Codex to start again"
+
+    @property
+    def condition(self) -> Condition | None:
+        if self._server is None and self.supervisor.deaths > 1:
+            return Condition(code="failed", message="Codex keeps dying; starting it again")
+        if outage := self.outages.general:
+            return Condition(code=outage.fault.condition, message=outage.fault.cause)
+        # A provider's own words can quote the conversation, and everyone reads presence.
+        fault = self.outages.last_fault
+        return Condition(code=fault.condition) if fault else None
+
+    def request(
+        self,
+        scope: ScopeId,
+        answer: Callable[[on.Granted | on.Denied], None],
+        *,
+        needs_slot: bool,
+        new_work: bool,
+    ) -> None:
+        if new_work:
+            reserved = Counter(each.parent for each in self._reserved)[scope.parent]
+            if self._ledger.charged_this_hour(scope) + reserved >= self._limits.turns_per_hour:
+                turns = self._limits.turns_per_hour
+                text = (
+                    f"This conversation has used its {turns} turns for the hour. Ask again later."
+                )
+                answer(on.Denied(text))
+                return
+            self._reserved[scope] = None
+        self.slots.request(scope, partial(answer, on.Granted()), exempt=not needs_slot)
+
+    def release(self, scope: ScopeId) -> None:
+        self._reserved.pop(scope, None)
+        self.slots.release(scope)
+
+    def lend(self, scope: ScopeId) -> AbstractAsyncContextManager[None]:
+        return self.slots.lend(scope)
+
+    def report(self, fault: Fault | None, model: str | None) -> None:
+        if fault is None:
+            self.supervisor.deaths = 0
+        if self.outages.report(fault, model):
+            log.info("account.restored")
+            self._tell_all(on.AccountRestored())
+        self.changes.fire()
+
+    def turn_began(self, scope: ScopeId, senders: Iterable[Sender], model: str | None) -> None:
+        """A retry is not charged, nor is a turn that we did not start."""
+        self._ledger.begin(scope, senders, model, charged=scope in self._reserved)
+        self._reserved.pop(scope, None)
+
+    def turn_spent(self, scope: ScopeId, tokens: int) -> None:
+        self._ledger.spend(scope, tokens)
+
+    def turn_ended(self, scope: ScopeId, outcome: str) -> None:
+        self._ledger.end(scope, outcome)
+
+    def usage(self, scope: ScopeId) -> Usage:
+        return self._ledger.usage(scope)
+
+    def _use(self, server: AppServer | None) -> None:
+        self._server = server
+        self.slots.open(server is not None)
+        if server is None:
+            self._ledger.cut_all()
+            self._tell_all(on.Died())
+
+    def _tell_all(self, event: on.Event) -> None:
+        for listener in self._listeners:
+            listener(event)

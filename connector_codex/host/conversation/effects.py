@@ -1,0 +1,229 @@
+"""What a conversation can ask for. None of it is waited for: a result comes back as an event."""
+
+from dataclasses import dataclass
+
+from connector_codex.host.conversation.faults import Fault
+from connector_codex.host.conversation.state import Jobs
+from connector_codex.host.request import Request
+from connector_codex.protocol import Outcome
+
+# Of the scope's task
+
+
+@dataclass(frozen=True)
+class Acquire:
+    """Ask for Codex. Results in `Granted` or `Denied`."""
+
+    ticket: int
+    needs_slot: bool
+    new_work: bool
+
+
+@dataclass(frozen=True)
+class Release:
+    """Give up the slot, or the place in the line for one, and abandon any slow work on files."""
+
+
+@dataclass(frozen=True)
+class SetAlarm:
+    ticket: int
+    seconds: float | None
+    """None for the account's next attempt, which the scopes that it holds up make together."""
+
+
+@dataclass(frozen=True)
+class ShowStatus:
+    request: Request
+    doing: str
+    queued: int
+
+
+@dataclass(frozen=True)
+class RestartCodex:
+    pass
+
+
+# Of Codex and the workspace. These are done one at a time, in order, and can result in `Failed`.
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Ask Codex what its last turns did. Results in `Recalled`."""
+
+    ticket: int
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Results in `Prepared`."""
+
+    ticket: int
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class StartTurn:
+    """Results in `Accepted`."""
+
+    ticket: int
+    jobs: Jobs
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Steer:
+    """Needs no result: what the turn has not read when it ends goes into the next."""
+
+    turn: str
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class Compact:
+    """Results in `Accepted`, or in `Performed` if there is nothing to compact."""
+
+    ticket: int
+    request: Request
+
+
+@dataclass(frozen=True)
+class Perform:
+    """Results in `Performed` or `Delegated`."""
+
+    ticket: int
+    request: Request
+
+
+@dataclass(frozen=True)
+class WrapUp:
+    """Results in `WrappedUp`."""
+
+    ticket: int
+
+
+@dataclass(frozen=True)
+class Interrupt:
+    turn: str
+
+
+@dataclass(frozen=True)
+class EndCommands:
+    """Results in `Done`."""
+
+    ticket: int
+
+
+@dataclass(frozen=True)
+class Unload:
+    """Results in `Done`."""
+
+    ticket: int
+
+
+# Of the journal and the outbox
+
+
+@dataclass(frozen=True)
+class Answer:
+    jobs: Jobs
+    text: str
+    changed_files: bool = False
+
+
+@dataclass(frozen=True)
+class Close:
+    """Close requests with a notice."""
+
+    jobs: Jobs
+    outcome: Outcome
+    text: str
+
+
+@dataclass(frozen=True)
+class Drop:
+    """Close requests without a word, as completed."""
+
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class CloseCancelled:
+    jobs: Jobs
+    by: Request | None
+    """None if the cancel has been answered already."""
+
+
+@dataclass(frozen=True)
+class NoteCancel:
+    at: float
+
+
+@dataclass(frozen=True)
+class TellWaiting:
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class TellHeld:
+    """Say that the requests are kept until the account can be used."""
+
+    jobs: Jobs
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class Remember:
+    """Journal the jobs' attempts, as the next start should find them."""
+
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class HandBack:
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Count a turn for the loop guard, before a reply can draw the next message."""
+
+    jobs: Jobs
+    worked: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """How the model provider last behaved, for presence and for other scopes."""
+
+    fault: Fault | None
+
+
+Call = (
+    Recall
+    | Prepare
+    | StartTurn
+    | Steer
+    | Compact
+    | Perform
+    | WrapUp
+    | Interrupt
+    | EndCommands
+    | Unload
+)
+
+Entry = (
+    Answer
+    | Close
+    | Drop
+    | CloseCancelled
+    | NoteCancel
+    | TellWaiting
+    | TellHeld
+    | Remember
+    | HandBack
+    | Tally
+    | Report
+)
+
+Effect = Call | Entry | Acquire | Release | SetAlarm | ShowStatus | RestartCodex

@@ -1,0 +1,108 @@
+"""Moving jobs about: which go next, and how a turn's exchanges divide them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import reduce
+from itertools import accumulate, filterfalse, takewhile
+
+from connector_codex.app_server import PastTurn
+from connector_codex.host.conversation import effects as do
+from connector_codex.host.conversation.state import Conversation, Job, Jobs, Past, Running
+from connector_codex.host.conversation.transcript import Exchange, Transcript
+from connector_codex.host.request import MAX_TEXT
+from connector_codex.protocol import Command, Outcome
+
+NO_REPLY = "NO_REPLY"
+
+_NO_ANSWER = "Codex finished without an answer. Try asking again."
+
+
+def next_input(queue: Jobs) -> Jobs:
+    """The messages at the front of the queue, as many as fit one input."""
+    messages = tuple(takewhile(lambda job: job.command is None, queue))
+    sizes = accumulate(job.request.size + len(job.task or "") + 500 for job in messages)
+    return messages[: max(1, sum(size <= MAX_TEXT for size in sizes))]
+
+
+def new_work(queue: Jobs) -> Jobs:
+    """What would put the model to work next, and has not done so before."""
+    if (first := queue[0]).command is Command.COMPACT:
+        return () if first.told or first.failures or first.deaths else (first,)
+    return tuple(job for job in next_input(queue) if job.batch is None)
+
+
+def uncertain(queue: Jobs) -> Jobs:
+    return tuple(job for job in next_input(queue) if job.past is Past.UNKNOWN)
+
+
+def batch(state: Conversation, front: Jobs) -> tuple[Conversation, Jobs, do.Remember]:
+    """Take these off the queue as one input. Codex may act on it only once that is journalled."""
+
+    def sent(job: Job) -> Job:
+        # A held request is not repeated in full, unless the thread that had it is gone.
+        is_lost = job.past is Past.HELD and job.thread != state.thread
+        past = Past.FAILED if is_lost else job.past
+        return replace(job, batch=f"{state.name}-{state.batches}", thread=state.thread, past=past)
+
+    jobs = tuple(map(sent, front))
+    state = replace(state, queue=state.queue[len(front) :], batches=state.batches + 1)
+    return state, jobs, do.Remember(with_past(jobs, Past.UNKNOWN))
+
+
+def wind_up(
+    running: Running, *, completed: bool, changed_files: bool = False
+) -> tuple[list[do.Effect], Jobs, Jobs]:
+    """A turn's answers, what it tried and did not answer, and steers that came too late for it."""
+    exchanges = running.transcript.exchanges(completed=completed)
+    answers, rest = answer(running.sent, exchanges, changed_files=changed_files)
+    tried, late = split(
+        rest, lambda job: running.has_read(job) or job.batch == running.sent[0].batch
+    )
+    return answers, tried, late
+
+
+def answer(
+    jobs: Jobs, exchanges: Iterable[Exchange], *, changed_files: bool = False
+) -> tuple[list[do.Effect], Jobs]:
+    answers: list[do.Effect] = []
+    for exchange in exchanges:
+        if covered := tuple(job for job in jobs if job.batch in exchange.batches):
+            answers += _last_word(covered, exchange.answer, changed_files)
+            jobs = tuple(job for job in jobs if job.batch not in exchange.batches)
+    return answers, jobs
+
+
+def _last_word(jobs: Jobs, text: str | None, changed_files: bool) -> list[do.Effect]:
+    """Only an agent can be answered with silence."""
+    if text is None:
+        return close(jobs, "failed", _NO_ANSWER)
+    if text.strip() != NO_REPLY:
+        return [do.Answer(jobs, text, changed_files)]
+    agents, people = split(jobs, lambda job: job.request.asker.sender.is_agent)
+    return [*close(people, "failed", _NO_ANSWER), *[do.Drop(agents)] * bool(agents)]
+
+
+def exchanges_of(turn: PastTurn) -> tuple[Exchange, ...]:
+    transcript = reduce(Transcript.add, turn.items, Transcript())
+    return transcript.exchanges(completed=turn.status == "completed")
+
+
+def close(jobs: Jobs, outcome: Outcome, text: str) -> list[do.Effect]:
+    return [do.Close(jobs, outcome, text)] if jobs else []
+
+
+def requeue(state: Conversation, jobs: Jobs) -> Conversation:
+    return replace(state, queue=jobs + state.queue)
+
+
+def without(state: Conversation, jobs: Jobs) -> Conversation:
+    keys = {job.request.key for job in jobs}
+    return replace(state, queue=tuple(job for job in state.queue if job.request.key not in keys))
+
+
+def with_past(jobs: Jobs, past: Past) -> Jobs:
+    return tuple(replace(job, past=past) for job in jobs)
+
+
+def split(jobs: Jobs, test: Callable[[Job], bool]) -> tuple[Jobs, Jobs]:
+    return tuple(filter(test, jobs)), tuple(filterfalse(test, jobs))

@@ -1,0 +1,99 @@
+"""A message of the mesh's, as the records that we keep."""
+
+import json
+import re
+from dataclasses import dataclass
+
+from connector_codex.host.access import People
+from connector_codex.host.request import (
+    Asker,
+    ByMessage,
+    Data,
+    Part,
+    Request,
+    Said,
+    ScopeId,
+    Sender,
+    Text,
+    clip,
+    digest,
+    well_formed,
+)
+from connector_codex.host.store.database import Clock
+from connector_codex.protocol import Command, Mark, parse_command
+from mesh import Channel, Delivery, Message, Role
+
+_ORIGIN = re.compile(r"[0-9]-[0-9a-f]{32}")
+_LINE_BREAKS = "\r\n\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+
+
+@dataclass(frozen=True)
+class Reader:
+    our_name: str
+    people: People
+    now: Clock
+
+    def said(self, delivery: Delivery) -> Said:
+        message, address = delivery.message, delivery.address
+        sender = Sender(
+            principal=delivery.sender,
+            name=clip(well_formed(message.sender.name), 128),
+            role=message.sender.role and clip(well_formed(message.sender.role), 128),
+            is_agent=self.people.is_agent(delivery.sender),
+        )
+        route = ByMessage(
+            id=message.id,
+            context_id=message.context_id,
+            channel=address.name if isinstance(address, Channel) else None,
+            role=address.name if isinstance(address, Role) else None,
+        )
+        return Said(
+            asker=Asker(key=_key_of(delivery), sender=sender, route=route),
+            parts=_parts_of(message),
+            mentions_us=delivery.mentions_us,
+            sent_at=None if delivery.source == "live" else delivery.sent_at,
+        )
+
+    def request(self, delivery: Delivery, mark: Mark | None) -> Request:
+        said = self.said(delivery)
+        command, argument = parse_command(well_formed(delivery.message.text), self.our_name)
+        if mark and command in (Command.APPROVE, Command.DENY):
+            command = None  # A model wrote it, perhaps at a stranger's bidding.
+        origin = mark.origin if mark else None
+        if origin is not None and not _ORIGIN.fullmatch(origin):
+            origin = f"1-{digest(origin)}"
+        text = said.text
+        return Request(
+            asker=said.asker,
+            parts=(Text(text=argument),) if command else said.parts,
+            mentions_us=said.mentions_us,
+            sent_at=said.sent_at,
+            scope=_scope_of(delivery, origin),
+            command=command,
+            hops=int(origin[0]) if origin else 0,
+            size=len(text) + 2 * sum(map(text.count, _LINE_BREAKS)),  # Each line is indented.
+            received_at=self.now(),
+        )
+
+
+def _parts_of(message: Message) -> tuple[Part, ...]:
+    """Extension parts are not for us."""
+    attached = (part for part in message.parts if part.kind in ("data", "artifact"))
+    data = (json.dumps(part.to_wire(), ensure_ascii=False) for part in attached)
+    return Text(text=well_formed(message.text)), *(Data(text=well_formed(each)) for each in data)
+
+
+def _scope_of(delivery: Delivery, origin: str | None = None) -> ScopeId:
+    """It comes from the subject. An origin only subdivides its sender's own."""
+    if isinstance(delivery.address, Channel):
+        return ScopeId("channel", delivery.address.name)
+    return ScopeId("dm", delivery.sender, origin)
+
+
+def _key_of(delivery: Delivery) -> str:
+    message, scope = delivery.message, str(_scope_of(delivery))
+    if message.id:
+        return digest(scope, delivery.sender, message.id)
+    # A live channel copy has no sequence, so there the text has to tell posts apart.
+    place = message.text if isinstance(delivery.address, Channel) else delivery.sequence
+    return digest(scope, delivery.sender, message.ts, place)

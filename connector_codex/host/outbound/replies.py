@@ -1,0 +1,110 @@
+"""How a reply goes into messages that fit its route and the broker."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from uuid import UUID, uuid4
+
+from connector_codex.host.request import Asker, Reply, Signer
+from connector_codex.protocol import Mark, ReplyType
+from mesh import Address, Channel, Client, Direct, Message, TooLarge
+
+MIN_ROOM = 64
+"""Bytes of text that a message must have room for, beside all that it repeats of its requests."""
+
+
+def audience(reply: Reply) -> Address:
+    return Channel(reply.channel) if reply.channel else Direct(reply.to)
+
+
+def remark(to: str, askers: Sequence[Asker], type: ReplyType, text: str) -> Reply:
+    """A reply that closes nothing."""
+    return Reply(to=to, askers=tuple(askers), type=type, text=text, nonce=uuid4().hex)
+
+
+def for_each_context(reply: Reply) -> list[Reply]:
+    """An official client knows its answer by the `contextId`, and a message has only one."""
+    return _for_each(reply, lambda asker: asker.route.context_id)
+
+
+def by_dm(reply: Reply) -> list[Reply]:
+    """The reply for each asker in private, after a notice that says why."""
+    why = f"I may not post in #{reply.channel}, so I am answering your mention here."
+    private = reply.about(tuple(_rerouted(asker, channel=None) for asker in reply.askers))
+    replies = []
+    for each in _for_each(private, lambda asker: asker.sender.principal):
+        replies += [remark(each.to, each.askers, "notice", why), each] if each.outcome else [each]
+    return replies
+
+
+def slimmed(reply: Reply) -> list[Reply]:
+    """Replies that repeat less of their requests, for ids so long that no text fits beside them."""
+    if half := len(reply.askers) // 2:
+        return [reply.about(reply.askers[:half]), reply.about(reply.askers[half:])]
+    for asker in reply.askers:
+        if asker.route.context_id is not None:
+            return [reply.about((_rerouted(asker, context_id=None),))]
+        if asker.route.id:
+            return [reply.about((_rerouted(asker, id=""),))]
+    raise TooLarge("The broker's size limit leaves no room for any text.")
+
+
+def apology(reply: Reply) -> list[Reply]:
+    """What closes the requests when the broker will never take the reply, if anything can."""
+    text = "The broker refused my reply for its size. Ask for a shorter one."
+    if reply.outcome is None or reply.text == text:
+        return []
+    return [reply.but(type="notice", text=text, outcome="failed", nonce="apology")]
+
+
+def _rerouted(asker: Asker, **changes: str | None) -> Asker:
+    return asker.but(route=asker.route.but(**changes))
+
+
+def _for_each(reply: Reply, kind: Callable[[Asker], Hashable]) -> list[Reply]:
+    groups: defaultdict[Hashable, list[Asker]] = defaultdict(list)
+    for asker in reply.askers:
+        groups[kind(asker)].append(asker)
+    return [reply.about(tuple(askers)) for askers in groups.values()]
+
+
+@dataclass(frozen=True)
+class Composer:
+    client: Client
+    signer: Signer
+
+    def part(self, reply: Reply, start: int) -> Message | None:
+        """The longest message that goes on from `start`. None if `slimmed` must make room."""
+        whole = self._message(reply, start, len(reply.text))
+        if self.client.spare(whole) >= 0:
+            return whole
+        room = self.client.spare(self._message(reply, len(reply.text), len(reply.text)))
+        if room < MIN_ROOM:
+            return None
+
+        def overflows(end: int) -> bool:
+            return self.client.spare(self._message(reply, start, end)) < 0
+
+        ends = range(start + 1, min(start + room, len(reply.text)))
+        return self._message(reply, start, start + bisect_left(ends, True, key=overflows))
+
+    def _message(self, reply: Reply, start: int, end: int) -> Message:
+        askers = reply.askers
+        last = askers[-1].route if askers else None
+        mark = Mark(
+            type=reply.type,
+            covers=tuple(asker.route.id for asker in askers if asker.route.id),
+            outcome=reply.outcome if end == len(reply.text) else None,
+            changed=reply.changed_files or None,
+        )
+        name = self.signer.sign(askers[0].key if askers else reply.to, reply.nonce, start)
+        return self.client.compose(
+            audience(reply),
+            reply.text[start:end],
+            id=str(UUID(name, version=4)),
+            reply_to=(last.id or None) if last else None,
+            context_id=last.context_id if last else None,
+            mentions=[asker.sender.name for asker in askers] if reply.channel else (),
+            extra=mark.as_extra(),
+        )

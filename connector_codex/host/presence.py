@@ -1,0 +1,19 @@
+"""What the roster says of this peer."""
+
+from connector_codex.host.capacity.gate import Gate
+from mesh import Client
+
+
+async def show_presence(client: Client, gate: Gate) -> None:
+    shown = None
+    while True:
+        now = (gate.slots.working, gate.slots.waiting, gate.condition)
+        if now != shown:
+            working, waiting, condition = shown = now
+            if working:
+                client.set_presence("working", f"{working} turn{'s' * (working > 1)}", condition)
+            elif waiting:
+                client.set_presence("waiting", "for a teammate", condition)
+            else:
+                client.set_presence("waiting" if gate.outages.general else "idle", None, condition)
+        await gate.changes.wait()

@@ -1,0 +1,68 @@
+"""A conversation's effects on the journal, the outbox and the peer's counts. None of them waits."""
+
+from dataclasses import dataclass
+
+from connector_codex.host.capacity.gate import Gate
+from connector_codex.host.conversation import effects as do
+from connector_codex.host.conversation.faults import USAGE_LIMIT, Fault
+from connector_codex.host.conversation.state import askers_of
+from connector_codex.host.loops import LoopGuard
+from connector_codex.host.outbound.deliveries import Deliveries
+from connector_codex.host.outbound.outbox import Outbox
+from connector_codex.host.request import ScopeId
+from connector_codex.host.scopes.thread import ScopeThread
+from connector_codex.host.store.requests import Attempts
+from connector_codex.host.store.scopes import Cancels
+
+
+@dataclass(frozen=True, kw_only=True)
+class Books:
+    outbox: Outbox
+    deliveries: Deliveries
+    attempts: Attempts
+    cancels: Cancels
+    loop_guard: LoopGuard
+    gate: Gate
+
+    def enter(self, entry: do.Entry, scope: ScopeId, thread: ScopeThread) -> None:
+        outbox = self.outbox
+        match entry:
+            case do.Answer(jobs, text, changed_files):
+                outbox.answer(askers_of(jobs), text, changed_files=changed_files)
+            case do.Close(jobs, outcome, text):
+                outbox.close(askers_of(jobs), outcome, text)
+            case do.Drop(jobs):
+                outbox.drop(askers_of(jobs), "completed")
+            case do.CloseCancelled(jobs, by):
+                if any(job.batch for job in jobs):
+                    thread.holds_cancelled_work()
+                text = f"Cancelled {len(jobs)} request{'s' * (len(jobs) > 1)}."
+                askers = [*askers_of(jobs), *([by.asker] if by else [])]
+                outbox.close_as_one(askers, "cancelled", text if jobs else "Nothing was in hand.")
+            case do.NoteCancel(at):
+                self.cancels.save(scope, at)
+            case do.TellHeld(jobs, fault):
+                outbox.remark(askers_of(jobs), "notice", _held(fault, thread.own_model))
+            case do.TellWaiting(jobs):
+                people = [asker for asker in askers_of(jobs) if not asker.sender.is_agent]
+                outbox.remark(people, "progress", f"This is waiting for {self.gate.shortage}.")
+            case do.Remember(jobs):
+                self.attempts.save(jobs)
+            case do.HandBack(jobs):
+                # The peer goes on pulling anycasts while only this scope's model is at its limit.
+                delay = self.gate.outages.limit_lasts(thread.own_model)
+                self.deliveries.hand_back([job.request.key for job in jobs], delay=delay)
+            case do.Tally(jobs, worked):
+                if worked or not all(asker.sender.is_agent for asker in askers_of(jobs)):
+                    self.loop_guard.reset(scope)
+                elif jobs:
+                    self.loop_guard.count(scope)
+            case do.Report(fault):
+                self.gate.report(fault, thread.own_model)
+
+
+def _held(fault: Fault, model: str | None) -> str:
+    text = f"I cannot work just now: {fault.cause}. Your request is kept and will be retried."
+    if model and fault is USAGE_LIMIT:
+        text += f" If the limit is on {model} alone, you can /cancel, then /model default."
+    return text

@@ -1,0 +1,221 @@
+"""A conversation's calls to Codex and to its workspace: one at a time, in order, off its task."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import anyio
+import structlog
+
+from connector_codex import app_server as codex
+from connector_codex.errors import SetupError
+from connector_codex.host.capacity.gate import Gate
+from connector_codex.host.conversation import effects as do
+from connector_codex.host.conversation import events as on
+from connector_codex.host.conversation.faults import Fault, Severity
+from connector_codex.host.conversation.state import Jobs, askers_of
+from connector_codex.host.outbound.outbox import Outbox
+from connector_codex.host.request import Asker, Request, ScopeId
+from connector_codex.host.scopes.commands import Commands, person
+from connector_codex.host.scopes.prompt import Prompts
+from connector_codex.host.scopes.thread import ScopeThread
+from connector_codex.host.scopes.turn import Turn, Watch
+from connector_codex.host.store.database import JournalError
+
+log = structlog.get_logger()
+
+_Queued = tuple[do.Call, anyio.CancelScope]
+
+_SLOW = (do.Prepare, do.Perform, do.WrapUp)
+"""These work on files, which can take minutes. They are safe to abandon at any point."""
+
+
+class Worker:
+    def __init__(
+        self,
+        scope: ScopeId,
+        *,
+        thread: ScopeThread,
+        prompts: Prompts,
+        watch: Watch,
+        attend: Callable[[list[Request]], Turn],
+        gate: Gate,
+        outbox: Outbox,
+    ) -> None:
+        self.thread = thread
+        self._scope = scope
+        self._prompts = prompts
+        self._commands = Commands(thread, prompts, gate)
+        self._watch = watch
+        self._attend = attend
+        self._gate = gate
+        self._outbox = outbox
+        self._askers: Sequence[Asker] = ()
+        """Of the turn in hand, or else of the last."""
+        self._queue, self._queued = anyio.create_memory_object_stream[_Queued](math.inf)
+        self._slow: set[anyio.CancelScope] = set()
+
+    def submit(self, call: do.Call) -> None:
+        match call:
+            case do.StartTurn(jobs=jobs):
+                self._watch.turn = self._attend([job.request for job in jobs])
+                self._askers = askers_of(jobs)
+            case do.Steer(jobs=jobs) if self._watch.turn:
+                self._watch.turn.steered([job.request for job in jobs])
+                self._askers = self._watch.turn.askers
+            case do.Compact(request=request):
+                self._askers = [request.asker]
+            case do.Interrupt():
+                self._dismiss()
+        scope = anyio.CancelScope()
+        if isinstance(call, _SLOW):
+            self._slow.add(scope)
+        self._queue.send_nowait((call, scope))
+
+    def release(self) -> None:
+        """The conversation has moved on from whatever it was doing."""
+        self._dismiss()
+        while self._slow:
+            self._slow.pop().cancel()
+        if workspace := self.thread.used_workspace:
+            workspace.machine.release()
+
+    def close(self) -> None:
+        self._queue.close()
+
+    async def run(self, post: Callable[[on.Event], None]) -> None:
+        with self._queued:
+            async for call, scope in self._queued:
+                with scope:
+                    await anyio.lowlevel.checkpoint_if_cancelled()
+                    result = await self._try(call)
+                    if result and not isinstance(call, do.Steer | do.Interrupt):
+                        post(on.Answered(call.ticket, result))
+
+    def heard(self, jobs: Jobs) -> None:
+        if turn := self._watch.turn:
+            for job in (job for job in jobs if not job.command):
+                turn.heard(job.request.asker.sender, partial(self._prompts.text_of, job))
+
+    def observe(self, event: codex.Event) -> on.Event | None:
+        """Keep the books that the conversation has no say in, and pass on the rest."""
+        if turn := self._watch.turn:
+            turn.observe(event)
+        elif isinstance(event, codex.ToolCall | codex.Question):
+            event.decline()
+        match event:
+            case codex.TurnStarted():
+                is_ours = self._gate.slots.holds(self._scope)
+                senders = [asker.sender for asker in self._askers] if is_ours else []
+                self._gate.turn_began(
+                    self._scope, senders, self.thread.model or self.thread.saved.model
+                )
+                return event
+            case codex.TurnCompleted(status=status):
+                self._gate.turn_ended(self._scope, status)
+                return event
+            case codex.PromptBlocked():
+                return event
+            case codex.TokenUsage(total=total):
+                self._gate.turn_spent(self._scope, self.thread.spent_since(total))
+            case codex.ItemCompleted(turn_id, codex.UserMessage(batch) as item):
+                self._prompts.was_read(batch)
+                self.thread.was_read(batch)
+                return on.Produced(turn_id, item)
+            case codex.ItemCompleted(turn_id, codex.AgentMessage() as item):
+                return on.Produced(turn_id, item)
+            case codex.ItemCompleted(item=codex.Other("contextCompaction")):
+                self.thread.was_compacted()
+            case codex.ItemStarted(turn_id, item):
+                is_message = isinstance(item, codex.UserMessage | codex.AgentMessage)
+                return None if is_message else on.Produced(turn_id, item)
+        return None
+
+    async def show_status(self, asked: do.ShowStatus) -> None:
+        doing = asked.doing
+        if doing == "waiting":
+            doing = f"waiting for {self._gate.shortage}"
+        elif doing == "working" and self._watch.turn:
+            doing = f"working ({self._watch.turn.doing})"
+        try:
+            text = await self._commands.status(asked.request, doing, asked.queued)
+        except Exception as error:
+            text = f"Now: {doing}. The rest is not known: {self._fault_of(error).cause}"
+        self._outbox.close([asked.request.asker], "completed", text)
+
+    async def _try(self, call: do.Call) -> on.Result | None:
+        try:
+            return await self._make(call)
+        except codex.Gone:
+            return None  # `Died` is on its way.
+        except SetupError as error:
+            if isinstance(call, do.Perform):
+                return on.Performed(str(error), "refused")
+            return on.Failed(self._fault_of(error))
+        except Exception as error:
+            return on.Failed(self._fault_of(error))
+
+    async def _make(self, call: do.Call) -> on.Result | None:
+        thread = self.thread
+        match call:
+            case do.Recall(jobs=jobs):
+                await self._open(askers_of(jobs))  # Only a resume says clearly that it is gone.
+                return on.Recalled(await thread.recall())
+            case do.Prepare(jobs=jobs):
+                opened = await self._open(askers_of(jobs))
+                return on.Prepared(opened, await thread.workspace.begin_turn())
+            case do.StartTurn(jobs=jobs, note=note):
+                return on.Accepted(await self._start_turn(jobs, note))
+            case do.Steer(turn, jobs):
+                await thread.steer(turn, self._prompts.for_a_steer(jobs), str(jobs[0].batch))
+            case do.Compact(request=request):
+                if thread.saved.has_history:
+                    await self._open([request.asker])
+                if not thread.saved.has_history:
+                    return on.Performed("There is nothing to compact yet.")
+                await thread.compact()
+                return on.Accepted(None)
+            case do.Perform(request=request):
+                return await self._commands.perform(request)
+            case do.WrapUp():
+                patched = bool(self._watch.turn and self._watch.turn.has_patched)
+                people = [*map(person, self._askers)]
+                return on.WrappedUp(await thread.workspace.end_turn(people, patched=patched))
+            case do.Interrupt(turn):
+                await thread.interrupt(turn)
+            case do.EndCommands():
+                if workspace := thread.used_workspace:
+                    await workspace.stop([*map(person, self._askers)])
+                return on.Done()
+            case do.Unload():
+                await thread.unload()
+                return on.Done()
+        return None
+
+    async def _open(self, askers: Sequence[Asker]) -> str:
+        return await self.thread.open(partial(self._outbox.remark, askers, "notice"))
+
+    async def _start_turn(self, jobs: Jobs, note: str) -> str:
+        untold = self._watch.catch_up()
+        for text in untold:
+            self._outbox.remark(askers_of(jobs), "notice", text)
+        text = self._prompts.for_a_new_turn(jobs, [*untold, *filter(None, [note])])
+        return await self.thread.start_turn(text, str(jobs[0].batch))
+
+    def _dismiss(self) -> None:
+        if turn := self._watch.turn:
+            self._watch.turn = None
+            turn.dismiss()
+
+    def _fault_of(self, error: Exception) -> Fault:
+        match error:
+            case JournalError():
+                raise error
+            case codex.Refused() | OSError():
+                return Fault(Severity.PASSING, str(error))
+            case SetupError():
+                log.error("scope.refused", scope=str(self._scope), cause=str(error))
+                return Fault(Severity.PERMANENT, str(error))
+        # The request is in the journal, so a fault that ended the peer would at every start.
+        log.error("scope.fault", scope=str(self._scope), exc_info=error)
+        return Fault(Severity.PERMANENT, "a fault in this peer, which its log shows")

@@ -1,0 +1,65 @@
+"""What a scope has heard without being asked, and what it has sent that may yet be answered."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from connector_codex.host.request import Said, ScopeId, Text, clip
+from connector_codex.host.store.database import Database
+
+KEPT = 30
+KEYS_KEPT = 300
+"""A post's durable copy can come well after the post has been crowded out."""
+MAX_NOTE = 8_000
+
+
+@dataclass(frozen=True)
+class Background:
+    _db: Database
+
+    def keep(self, scope: ScopeId, said: Said) -> bool:
+        """Keep it among the scope's latest. False if it is a copy."""
+        parts = (
+            said.parts if len(said.text) <= MAX_NOTE else (Text(text=clip(said.text, MAX_NOTE)),)
+        )
+        note = Said(
+            asker=said.asker, parts=parts, mentions_us=said.mentions_us, sent_at=said.sent_at
+        )
+        newest = (
+            "SELECT rowid FROM background WHERE scope = ?1 ORDER BY at DESC, rowid DESC LIMIT ?2"
+        )
+        older = f"scope = ?1 AND rowid NOT IN ({newest})"
+        db, name, now = self._db, str(scope), self._db.now()
+        with db.transaction():
+            row = (name, said.key, said.sent_at or now, now, note.to_json())
+            added = db.all("INSERT OR IGNORE INTO background VALUES (?, ?, ?, ?, ?)", *row).rowcount
+            db.write(f"DELETE FROM background WHERE {older}", name, KEYS_KEPT)
+            db.write(
+                f"UPDATE background SET body = NULL WHERE body NOTNULL AND {older}", name, KEPT
+            )
+        return added > 0
+
+    def unread(self, scope: ScopeId) -> list[Said]:
+        """Oldest first."""
+        query = "SELECT body FROM background WHERE scope = ? AND body NOTNULL ORDER BY at, rowid"
+        return [Said.from_json(body) for (body,) in self._db.all(query, str(scope))]
+
+    def mark_read(self, scope: ScopeId, keys: Iterable[str]) -> None:
+        rows = [(str(scope), key) for key in keys]
+        self._db.write_each("UPDATE background SET body = NULL WHERE scope = ? AND key = ?", rows)
+
+    def forget(self, scope: ScopeId, *, heard_until: float) -> None:
+        statement = "UPDATE background SET body = NULL WHERE scope = ? AND heard_at <= ?"
+        self._db.write(statement, str(scope), heard_until)
+
+
+@dataclass(frozen=True)
+class Sent:
+    _db: Database
+
+    def record(self, key: str, scope: ScopeId, addressee: str) -> None:
+        row = (key, self._db.now(), str(scope), addressee)
+        self._db.write("INSERT INTO sent VALUES (?, ?, ?, ?)", *row)
+
+    def scope_of(self, key: str, addressees: Sequence[str]) -> ScopeId | None:
+        row = self._db.one("SELECT scope, addressee FROM sent WHERE key = ?", key)
+        return ScopeId.parse(row[0]) if row and row[1] in addressees else None

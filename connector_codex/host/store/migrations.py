@@ -1,0 +1,113 @@
+"""From each released format of the journal to today's. The caller holds one transaction."""
+
+import json
+import sqlite3
+from importlib.resources import files
+from typing import Any
+
+from connector_codex.host.request import (
+    Asker,
+    ByMessage,
+    Framed,
+    Reply,
+    Request,
+    Said,
+    ScopeId,
+    Sender,
+    Text,
+)
+
+FORMAT = 2
+
+_FORMAT_1_TABLES = "scopes requests outbox context sent turns cursors inbox peer".split()  # noqa: SIM905
+_FROM_FORMAT_1 = """
+INSERT INTO threads SELECT name, thread, cwd, has_history, instructions, tools, chosen_model, model,
+    thread_tokens, cancel_untold, last_active FROM old_scopes WHERE last_active OR thread NOTNULL;
+INSERT INTO cancels SELECT name, cancelled_at FROM old_scopes
+    WHERE cancelled_at AND name LIKE 'dm:%';
+INSERT INTO loops SELECT name, idle_turns, paused, heard_at FROM old_scopes WHERE idle_turns;
+INSERT INTO turns (scope, at, model, turns, tokens, outcome)
+    SELECT name, 0, model, turns, tokens, 'unknown' FROM old_scopes WHERE turns OR tokens;
+INSERT INTO turns (scope, at, charged, turns, outcome)
+    SELECT scope, at, scope, 0, 'unknown' FROM old_turns;
+INSERT INTO outcomes SELECT arrival, key, outcome, done_at FROM old_requests WHERE outcome NOTNULL;
+INSERT INTO requests SELECT arrival, key, scope, is_anycast(body), as_request(body, at)
+    FROM old_requests WHERE outcome IS NULL;
+INSERT INTO attempts SELECT key, batch, thread,
+    coalesce(past, iif(batch NOTNULL, 'UNKNOWN', 'NONE')), 0, 0, told, NULL
+    FROM old_requests LEFT JOIN old_scopes ON name = scope WHERE outcome IS NULL;
+INSERT INTO parked SELECT key, at FROM old_requests WHERE parked AND outcome IS NULL;
+INSERT INTO outbox SELECT place, at, sent, as_reply(body) FROM old_outbox;
+INSERT INTO background SELECT scope, key, at, at, as_talk(key, sender, text, at)
+    FROM old_context ORDER BY rowid;
+INSERT INTO sent SELECT * FROM old_sent;
+INSERT INTO cursors SELECT * FROM old_cursors;
+INSERT INTO inbox SELECT * FROM old_inbox;
+INSERT INTO peer SELECT * FROM old_peer;
+"""
+"""A channel's last cancel is left behind, since format 1 may have dated it by the wrong clock."""
+
+
+def bring_up_to_date(db: sqlite3.Connection, version: int) -> None:
+    old = _FORMAT_1_TABLES * version
+    for table in old:
+        db.execute(f"ALTER TABLE {table} RENAME TO old_{table}")
+    db.execute("DROP INDEX IF EXISTS turns_by_scope")
+    _run(db, files(__package__).joinpath("schema.sql").read_text(encoding="utf-8"))
+    if old:
+        db.create_function("is_anycast", 1, lambda body: json.loads(body)["asker"]["anycast"])
+        db.create_function("as_request", 2, _as_request)
+        db.create_function("as_reply", 1, _as_reply)
+        db.create_function("as_talk", 4, _as_talk)
+        _run(db, _FROM_FORMAT_1)
+    for table in old:
+        db.execute(f"DROP TABLE old_{table}")
+    db.execute(f"PRAGMA user_version={FORMAT}")
+
+
+def _run(db: sqlite3.Connection, script: str) -> None:
+    """`executescript` would commit."""
+    statement = ""
+    for line in script.splitlines(keepends=True):
+        if sqlite3.complete_statement(statement := statement + line):
+            db.execute(statement)
+            statement = ""
+
+
+def _as_request(body: str, at: float) -> str:
+    old = json.loads(body)
+    scope, text = ScopeId.parse(old["scope"]), old["text"]
+    return Request(
+        asker=_asker(old["asker"]),
+        parts=(Text(text=text) if old["command"] else Framed(text=text),),
+        sent_at=None if old["live"] else old["sent_at"],
+        scope=scope,
+        command=old["command"],
+        hops=int((scope.origin or "0")[0]),
+        size=len(text),
+        received_at=at,
+    ).to_json()
+
+
+def _as_reply(body: str) -> str:
+    old = json.loads(body)
+    askers = tuple(map(_asker, old.pop("askers")))
+    return Reply(to=askers[-1].sender.principal, askers=askers, **old).to_json()
+
+
+def _as_talk(key: str, principal: str, text: str | None, at: float) -> str | None:
+    if text is None:
+        return None
+    asker = Asker(key=key, sender=Sender(principal=principal, name=""), route=ByMessage(id=""))
+    return Said(asker=asker, parts=(Framed(text=text),), sent_at=at).to_json()
+
+
+def _asker(old: dict[str, Any]) -> Asker:
+    role = "" if old["anycast"] else None  # Which role it was is not known, nor needed.
+    return Asker(
+        key=old["key"],
+        sender=Sender(principal=old["principal"], name=old["name"], is_agent=old["is_agent"]),
+        route=ByMessage(
+            id=old["id"], context_id=old["context_id"], channel=old["channel"], role=role
+        ),
+    )

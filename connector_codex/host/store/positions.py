@@ -1,0 +1,37 @@
+"""Who the peer is on its mesh, and how far it has read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from connector_codex.host.store.database import Database
+
+
+@dataclass(frozen=True)
+class Positions:
+    _db: Database
+
+    def cursors(self) -> dict[str, int]:
+        return dict(self._db.all("SELECT pattern, sequence FROM cursors"))
+
+    def save_cursors(self, cursors: Mapping[str, int]) -> None:
+        with self._db.transaction():
+            self._db.write("DELETE FROM cursors")
+            self._db.write_each("INSERT INTO cursors VALUES (?, ?)", cursors.items())
+
+    def inbox_read_to(self, lifecycle_uid: str | None) -> float | None:
+        row = self._db.one("SELECT read_to FROM inbox WHERE lifecycle_uid = ?", lifecycle_uid)
+        return row[0] if row else None
+
+    def save_inbox(self, lifecycle_uid: str | None, *, read_to: float) -> None:
+        statement = "REPLACE INTO inbox (rowid, lifecycle_uid, read_to) VALUES (1, ?, ?)"
+        self._db.write(statement, lifecycle_uid, read_to)
+
+    def peer(self) -> tuple[str, str]:
+        """Its name and principal when it last joined."""
+        name, principal = self._db.one("SELECT name, principal FROM peer") or ("", "")
+        return name, principal
+
+    def save_peer(self, name: str, principal: str) -> None:
+        self._db.write(
+            "REPLACE INTO peer (rowid, name, principal) VALUES (1, ?, ?)", name, principal
+        )

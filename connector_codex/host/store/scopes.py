@@ -1,0 +1,75 @@
+"""What is kept of each scope: its thread, its last cancel, and its count of idle exchanges."""
+
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+
+from connector_codex.host.request import ScopeId
+from connector_codex.host.store.database import Database
+
+
+@dataclass(frozen=True)
+class SavedThread:
+    id: str | None = None
+    cwd: str | None = None
+    has_history: bool = False
+    """Codex keeps nothing of a thread before its first input, so until then nothing can be lost."""
+    instructions: str | None = None
+    """A digest of those that the thread was last shown."""
+    tools: str | None = None
+    """A digest of those that were on offer when the thread was last opened."""
+    chosen_model: str | None = None
+    model: str | None = None
+    tokens: int = 0
+    """Codex's last count for the thread."""
+    cancel_untold: bool = False
+    """Whether the thread holds cancelled work, and the model has yet to read that."""
+    last_active: float = 0
+
+
+@dataclass(frozen=True)
+class Threads:
+    _db: Database
+
+    def of(self, scope: ScopeId) -> SavedThread:
+        row = self._db.one("SELECT * FROM threads WHERE scope = ?", str(scope))
+        return SavedThread(*row[1:]) if row else SavedThread()
+
+    def save(self, scope: ScopeId, thread: SavedThread) -> None:
+        values = (str(scope), *astuple(thread))
+        self._db.write(f"REPLACE INTO threads VALUES ({', '.join('?' * len(values))})", *values)
+
+    def all(self) -> Iterator[tuple[ScopeId, SavedThread]]:
+        """The most recently active first."""
+        rows = self._db.all("SELECT * FROM threads ORDER BY last_active DESC")
+        return ((ScopeId.parse(scope), SavedThread(*rest)) for scope, *rest in rows)
+
+
+@dataclass(frozen=True)
+class Cancels:
+    _db: Database
+
+    def last(self, scope: ScopeId) -> float:
+        row = self._db.one("SELECT at FROM cancels WHERE scope = ?", str(scope))
+        return float(row[0]) if row else 0
+
+    def save(self, scope: ScopeId, at: float) -> None:
+        self._db.write("REPLACE INTO cancels VALUES (?, ?)", str(scope), at)
+
+
+@dataclass(frozen=True)
+class LoopCount:
+    idle_turns: int = 0
+    paused: bool = False
+    heard_at: float = 0
+
+
+@dataclass(frozen=True)
+class Loops:
+    _db: Database
+
+    def of(self, scope: ScopeId) -> LoopCount:
+        row = self._db.one("SELECT * FROM loops WHERE scope = ?", str(scope))
+        return LoopCount(*row[1:]) if row else LoopCount()
+
+    def save(self, scope: ScopeId, count: LoopCount) -> None:
+        self._db.write("REPLACE INTO loops VALUES (?, ?, ?, ?)", str(scope), *astuple(count))
