@@ -1,6 +1,5 @@
 """The state folder: what one peer keeps between runs, and the lock that makes it one peer's."""
 
-import fcntl
 import json
 import os
 import secrets
@@ -9,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TextIO
 
+from connector_codex import locks
 from connector_codex.errors import SetupError
 
 
@@ -49,22 +48,20 @@ class StateFolder:
         """Hold the folder for this process. The kernel lets go when the process dies."""
         self.create()
         with self._explained():
-            file = self._lock.open("a")
-        with file:
-            if not _try_lock(file, fcntl.LOCK_EX):
+            if not (file := locks.claim(self._lock)):
                 time.sleep(0.1)  # `in_use` holds the lock for an instant.
-                if not _try_lock(file, fcntl.LOCK_EX):
-                    raise SetupError(
-                        f"Another peer is already running on {self.path}. "
-                        "Stop it, or give this one its own --name or --state-dir."
-                    )
+                file = locks.claim(self._lock)
+        if file is None:
+            raise SetupError(
+                f"Another peer is already running on {self.path}. "
+                "Stop it, or give this one its own --name or --state-dir."
+            )
+        with file:
             yield
 
     def in_use(self) -> bool:
-        if not self._lock.exists():
-            return False
-        with self._explained(), self._lock.open() as file:
-            return not _try_lock(file, fcntl.LOCK_SH)
+        with self._explained():
+            return locks.read_claimed(self._lock) is not None
 
     def identity(self) -> Identity:
         """This peer's identity, drawn on first use."""
@@ -88,14 +85,6 @@ class StateFolder:
                 f"Cannot use the state folder {self.path}: {error.strerror}. "
                 "Mend that, or choose another with --state-dir."
             ) from error
-
-
-def _try_lock(file: TextIO, kind: int) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _write_whole(path: Path, text: str) -> None:

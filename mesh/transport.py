@@ -12,13 +12,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import anyio
+from nats.aio.client import Client
+from nats.errors import SecureConnWantedError
 
 from mesh.errors import Denied, MeshError, Unreachable
-from mesh.imports import deferring
-
-with deferring("aiohttp"):  # It costs 9 MB and a tenth of a second; only WebSockets need it.
-    from nats.aio.client import Client
-    from nats.errors import SecureConnWantedError
 
 DIAL_TIMEOUT = 5
 PING_INTERVAL = 5

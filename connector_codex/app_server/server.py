@@ -13,6 +13,7 @@ from connector_codex.app_server.events import Event, Json, PastTurn
 from connector_codex.app_server.process import spawn
 from connector_codex.app_server.rpc import Connection, Responder
 from connector_codex.app_server.wire import Environment, HookList, OpenedThread, RateLimits
+from connector_codex.errors import ungrouped
 
 log = structlog.get_logger()
 
@@ -178,7 +179,7 @@ async def launch(
     argv: Sequence[str], *, env: Mapping[str, str], cwd: Path, name: str, version: str
 ) -> AsyncIterator[AppServer]:
     """Run an app-server for as long as the block does. `name` and `version` are the client's."""
-    try:
+    with ungrouped():
         async with spawn(argv, env, cwd) as child, anyio.create_task_group() as tasks:
             connection = Connection(child)
             server = AppServer(connection)
@@ -188,12 +189,6 @@ async def launch(
             await server._initialize(name, version)
             yield server
             tasks.cancel_scope.cancel()
-    except BaseExceptionGroup as group:
-        # That the block runs in a task group is our business, so its error leaves as it came.
-        if len(group.exceptions) > 1:
-            raise
-        (error,) = group.exceptions
-        raise error from error.__cause__
 
 
 def _input(thread: str, text: str, client_id: str) -> Json:

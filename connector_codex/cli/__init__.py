@@ -1,6 +1,5 @@
 """The two executables. They import the rest only once they know that they need it."""
 
-import gc
 import os
 import signal
 import sys
@@ -25,12 +24,8 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
         if getattr(sys, name) is None:  # Closed, so its number would go to our first socket.
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115
 
-    # Importing makes much that lasts and no garbage, so collecting then or later only costs time.
-    gc.disable()
     from connector_codex.cli.app import run
 
-    gc.freeze()
-    gc.enable()
     run(args)
 
 

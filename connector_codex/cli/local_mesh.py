@@ -15,7 +15,7 @@ import anyio
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from connector_codex.cli import locks
+from connector_codex import locks
 from connector_codex.cli.config import folders, variables
 from connector_codex.cli.config.connection import DEFAULT_SPACE
 from connector_codex.cli.programs import on_path

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from connector_codex.settings import Approvals, Limits, WorkspaceMode
+from connector_codex.settings import ApprovalMode, Limits, WorkspaceMode
 from mesh import Access, Creds, Password, Token, UserAuth
 from tests.support.operator import Key, Operator, Seat
 
@@ -44,7 +44,7 @@ def test_with_nothing_said_the_peer_is_codex_in_main_and_confined(join, user):
     assert settings.access == Access(("nats://127.0.0.1:4222",), "main")
     assert (settings.member.name, settings.member.channels) == ("codex", ())
     assert (codex.workspace, codex.workspace_given) == (user.workspace, False)
-    assert (codex.network, codex.approvals, codex.stand_in_url) == (False, Approvals.NEVER, None)
+    assert (codex.network, codex.approvals, codex.stand_in_url) == (False, ApprovalMode.NEVER, None)
     assert codex.codex_home == user.home / ".codex"
     assert settings.limits == Limits()
 
@@ -230,7 +230,7 @@ def test_a_password_in_a_server_url_is_refused_and_not_repeated(refusal):
 def test_approvals_need_an_operator(join, refusal, user_mode):
     assert "--operator" in refusal("--approvals", "ask", **user_mode)
     settings = join("--approvals", "ask", "--operator", OWNER, **user_mode)
-    assert settings.codex.approvals is Approvals.ASK
+    assert settings.codex.approvals is ApprovalMode.ASK
 
 
 @pytest.mark.parametrize("command", ["get-bearer --now", "[]", '["a", 1]'])

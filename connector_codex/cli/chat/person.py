@@ -13,7 +13,7 @@ from typing import Literal, TextIO
 
 import anyio
 
-from connector_codex.cli import locks
+from connector_codex import locks
 from connector_codex.cli.config import folders, variables
 from connector_codex.cli.config.agent_file import Persona
 from connector_codex.cli.config.connection import access_for, link_channels, names_a_mesh, stated
@@ -116,10 +116,7 @@ async def _only_seat(access: Access) -> TextIO:
     path = _seats() / folders.label(access.space, _principal(access))
     if not (seat := locks.claim(path)):
         print("Waiting for another chat or ask that uses these credentials.", file=sys.stderr)
-    while not seat:
-        await anyio.sleep(0.1)
-        seat = locks.claim(path)
-    return seat
+    return seat or await locks.wait_to_claim(path)
 
 
 def _principal(access: Access) -> str:

@@ -2,10 +2,16 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
 
 from connector_codex.errors import SetupError
+
+T = TypeVar("T")
 
 _LAYOUT = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
 _RETIRED = {"channels": "subscribe", "publish": "allowPublish"}
@@ -58,31 +64,31 @@ def _parse(text: str) -> Persona:
     for old, new in _RETIRED.items():
         if old in header:
             raise ValueError(f"`{old}` is retired; use `{new}`")
-    if not (name := _take_text(header, "name")):
+    take_text = partial(_take, header, kind=str, expected="be text")
+    take_list = partial(_take, header, kind=tuple[str, ...], expected="be a list such as [a, b]")
+    if not (name := take_text("name")):
         raise ValueError("it needs a `name`")
     return Persona(
         name=name,
-        role=_take_text(header, "role"),
-        kind=_take_text(header, "kind") or Persona.kind,
-        description=_take_text(header, "description"),
-        tags=_take_list(header, "tags") or (),
-        subscribe=_take_list(header, "subscribe"),
-        allow_subscribe=_take_list(header, "allowSubscribe") or None,
-        allow_publish=_take_list(header, "allowPublish") or (),
-        quiet=_take_list(header, "quiet") or (),
-        muted=_take_list(header, "muted") or (),
-        capabilities=_take_list(header, "capabilities") or (),
-        model=_take_text(header, "model"),
-        variant=_take_text(header, "variant"),
-        options=_take_map(header, "launchOptions"),
+        role=take_text("role"),
+        kind=take_text("kind") or Persona.kind,
+        description=take_text("description"),
+        tags=take_list("tags") or (),
+        subscribe=take_list("subscribe"),
+        allow_subscribe=take_list("allowSubscribe") or None,
+        allow_publish=take_list("allowPublish") or (),
+        quiet=take_list("quiet") or (),
+        muted=take_list("muted") or (),
+        capabilities=take_list("capabilities") or (),
+        model=take_text("model"),
+        variant=take_text("variant"),
+        options=_take(header, "launchOptions", dict[str, str], "map each key to one value") or {},
         meta={k: v for k, v in header.items() if isinstance(v, str) and k not in _FOR_THE_LAUNCHER},
         body=layout[2].strip(),
     )
 
 
 def _load(source: str, first_line: int) -> dict[str, Any]:
-    import yaml
-
     try:
         # The base loader keeps every scalar a string: a channel may be called `no` or `2026`.
         header = yaml.load(source, Loader=yaml.BaseLoader)
@@ -96,24 +102,8 @@ def _load(source: str, first_line: int) -> dict[str, Any]:
     return {key: value for key, value in header.items() if value not in ("", "~", "null")}
 
 
-def _take_text(header: dict[str, Any], key: str) -> str | None:
-    match header.pop(key, None):
-        case None | str() as value:
-            return value
-    raise ValueError(f"`{key}` must be text")
-
-
-def _take_list(header: dict[str, Any], key: str) -> tuple[str, ...] | None:
-    match header.pop(key, None):
-        case None:
-            return None
-        case list() as items if all(isinstance(item, str) for item in items):
-            return tuple(items)
-    raise ValueError(f"`{key}` must be a list such as [a, b]")
-
-
-def _take_map(header: dict[str, Any], key: str) -> dict[str, str]:
-    match header.pop(key, {}):
-        case dict() as pairs if all(isinstance(value, str) for value in pairs.values()):
-            return pairs
-    raise ValueError(f"`{key}` must map each key to one value")
+def _take(header: dict[str, Any], key: str, kind: type[T], expected: str) -> T | None:
+    try:
+        return TypeAdapter(kind).validate_python(header.pop(key)) if key in header else None
+    except ValidationError:
+        raise ValueError(f"`{key}` must {expected}") from None

@@ -2,12 +2,14 @@
 
 import os
 from pathlib import Path
+from typing import TypeVar
+
+from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
 from connector_codex.cli.config.flags import absolute
 from connector_codex.errors import SetupError
 
-_TRUE = ("1", "true", "yes", "on")
-_FALSE = ("0", "false", "no", "off")
+T = TypeVar("T")
 
 
 def text(name: str) -> str | None:
@@ -26,17 +28,18 @@ def items(name: str) -> tuple[str, ...] | None:
 
 
 def switch(name: str) -> bool:
-    value = (text(name) or "no").lower()
-    if value not in _TRUE + _FALSE:
-        raise SetupError(f"{name} is {value!r}. Set it to 1 or 0.")
-    return value in _TRUE
+    return _parsed(name, TypeAdapter(bool), "1 or 0")
 
 
 def count(name: str) -> int:
-    value = text(name) or "0"
-    if not value.isdecimal():
-        raise SetupError(f"{name} is {value!r}. Set it to a whole number, 0 or more.")
-    return int(value)
+    return _parsed(name, TypeAdapter(NonNegativeInt), "a whole number, 0 or more")
+
+
+def _parsed(name: str, kind: TypeAdapter[T], expected: str) -> T:
+    try:
+        return kind.validate_python(value := text(name) or "0")
+    except ValidationError:
+        raise SetupError(f"{name} is {value!r}. Set it to {expected}.") from None
 
 
 def split(commas: str) -> tuple[str, ...]:

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import TextIO
 
+import anyio
+
 
 def claim(path: Path) -> TextIO | None:
     """The file, private and ours until it is closed; None if another process holds it."""
@@ -15,6 +17,12 @@ def claim(path: Path) -> TextIO | None:
     except BlockingIOError:
         file.close()
         return None
+    return file
+
+
+async def wait_to_claim(path: Path) -> TextIO:
+    while not (file := claim(path)):  # noqa: ASYNC110 - The holder is another process.
+        await anyio.sleep(0.02)
     return file
 
 

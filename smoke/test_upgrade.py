@@ -1,0 +1,99 @@
+"""A state folder that the first release left behind, killed in mid-turn, opens whole.
+
+These run that release, from the repository's history, so they are left out unless asked for:
+`scripts/test -m released`. With SAVE_SAMPLE=FILE, they also write its journal as SQL.
+"""
+
+import os
+import sqlite3
+import subprocess
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from connector_codex.host.request import ScopeId
+from tests.support.machine import git, names_in, repository
+from tests.support.peer import ROOT, answering
+from tests.support.waiting import eventually, suspend
+
+FIRST_RELEASE = "ca3175c"
+
+pytestmark = pytest.mark.released
+
+
+@pytest.fixture
+def released(folder):
+    tree = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=ROOT)
+    (folder / "released").mkdir()
+    subprocess.run(["tar", "-x"], input=tree, cwd=folder / "released", check=True)
+    return folder / "released"
+
+
+async def run(person, text):
+    return (await person.outcome_of(await person.says(text))).text
+
+
+async def work(person, model, command):
+    ask = await person.says("Remember the walrus.")
+    (await model.asked("walrus")).runs(command)
+    (request := await model.asked("Process exited")).says("Done.")
+    await person.outcome_of(ask)
+    return request
+
+
+def rows(peer, query):
+    with closing(sqlite3.connect(peer.state_dir / "journal.sqlite")) as db:
+        return db.execute(query).fetchall()
+
+
+@pytest.mark.parametrize("mode", ["shared", "isolated"])
+@pytest.mark.parametrize("then", ["same mode", "default mode"])
+async def test_nothing_is_lost_in_an_upgrade(open_team, model, released, mode, then):
+    team = open_team
+    repository(team.workspace)
+    peer = await team.process(start=False)
+    peer.prefix, peer.flags = ["env", f"PYTHONPATH={released}"], [f"--workspace-mode={mode}"]
+    await peer.start()
+    alice, bob = await team.person(), await team.person("bob")
+    await work(alice, model, "echo committed > first; echo kept > ~/note")
+    if mode == "isolated":
+        await run(alice, "/commit First")
+    await work(alice, model, "echo uncommitted > second")
+    await bob.posts("The seal has escaped.")
+    await eventually(lambda: rows(peer, "SELECT 1 FROM context"))
+    cut, unsent = await alice.says("Go on."), await bob.says("Answer me.")
+    (await model.asked("Go on.")).runs("sleep 1020")
+    answer = await model.asked("Answer me.")
+    await eventually(lambda: peer.runs("sleep 1020"))
+    await suspend(broker := psutil.Process(team.space.broker.process.pid))
+    answer.says("Unsent.")
+    await eventually(lambda: rows(peer, "SELECT 1 FROM outbox"))
+    await peer.kill()
+    if sample := os.environ.get("SAVE_SAMPLE"):
+        with closing(sqlite3.connect(peer.state_dir / "journal.sqlite")) as db:
+            dump = "\n".join([*db.iterdump(), "PRAGMA user_version=1;\n"])
+        Path(sample).write_text(dump.replace(str(team.folder), "/example"))
+    broker.resume()
+
+    peer.prefix, peer.flags = [], peer.flags * (then == "same mode")
+    await peer.start()
+
+    request = await model.asked("may be partly done")
+    assert "walrus" in request.everything
+    request.runs("cat first second ~/note")
+    (await model.asked("committed\nuncommitted\nkept")).says("All here.")
+    assert (await alice.outcome_of(cut)).text == "All here."
+    model.script = answering("Yes.")
+    await bob.outcome_of(await bob.mentions("What happened?"))
+    assert "The seal has escaped." in model.requests[-1].prompt
+    assert [heard.text for heard in bob.about(unsent)] == ["Unsent."]
+    await peer.has_settled_all()
+    if mode == "isolated":
+        branch = f"codex/{ScopeId('dm', alice.principal).slug}"
+        assert branch in await run(alice, "/commit Second")
+        files = git(team.workspace, "ls-tree", "--name-only", branch)
+        assert files.split() == ["app.py", "first", "second"]
+    shared = ["first", "second"] * (mode == "shared")
+    assert names_in(team.workspace) == [".git", "app.py", *shared]
