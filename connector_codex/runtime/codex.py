@@ -27,6 +27,7 @@ from connector_codex.runtime.sandbox.proof import prove_no_local_environment, pr
 from connector_codex.runtime.threads import Thread, ThreadSetup
 from connector_codex.runtime.workspace import migration
 from connector_codex.runtime.workspace.directory import Directory
+from connector_codex.runtime.workspace.guard import undo_a_crash
 from connector_codex.runtime.workspace.scope import Workspace
 from connector_codex.runtime.workspace.site import check_folders
 from connector_codex.settings import CodexSettings
@@ -71,6 +72,7 @@ class Codex:
     @classmethod
     def prepare(cls, settings: CodexSettings) -> "Codex":
         """Check the settings and write the private home. Raises `SetupError`, or `LoggedOut`."""
+        undo_a_crash(real(settings.state_dir))
         binary = find_binary(settings.codex_bin)
         profile = read_profile(settings)
         check_folders(settings)

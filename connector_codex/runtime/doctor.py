@@ -12,6 +12,8 @@ from connector_codex.runtime.config.account import Account, find_account
 from connector_codex.runtime.config.binary import NEWEST_TESTED, Binary, dotted, find_binary
 from connector_codex.runtime.config.profile import Profile, read_profile
 from connector_codex.runtime.faults import BadProfile, Fault, writing
+from connector_codex.runtime.paths import real
+from connector_codex.runtime.workspace.guard import undo_a_crash
 from connector_codex.runtime.workspace.site import check_folders
 from connector_codex.settings import CodexSettings
 
@@ -37,6 +39,7 @@ async def diagnose(settings: CodexSettings) -> list[Check]:
             name = "profile" if isinstance(fault, BadProfile) else name
             checks.append(Check(name, False, fault.cause, fault.remedy))
 
+    undo_a_crash(real(settings.state_dir))
     binary, usable = None, False
     profile, account = Profile({}), Account("none")
     with checking("codex"):

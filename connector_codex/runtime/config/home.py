@@ -33,9 +33,7 @@ _CONFIG: Json = {
     "feedback": {"enabled": False},
     "history": {"persistence": "none"},
     "shell_environment_policy": {"inherit": "all"},  # All of the sandbox's, which we choose.
-    "skills": {
-        "bundled": {"enabled": False}
-    },  # They live in this folder, out of the sandbox's reach.
+    "skills": {"bundled": {"enabled": False}},  # They live here, out of the sandbox's reach.
     "tools": {"update_plan": {"enabled": True}},
     "features": {
         "apps": False,

@@ -6,7 +6,6 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from connector_codex.runtime.config.binary import Binary
@@ -57,7 +56,7 @@ class Policy:
         self.launcher = launcher
         self._settings = settings
         self._folder, self._top = folder, top
-        self._is_shared = settings.workspace_mode is WorkspaceMode.SHARED
+        self.is_shared = settings.workspace_mode is WorkspaceMode.SHARED
         self._passed_on = _passed_on(settings.env)
         self._tools = find_toolchains(
             search_path(),
@@ -85,7 +84,7 @@ class Policy:
         return [p for p in rules if rules[p] != "write" and access(rules, p.parent) == "write"]
 
     def cwd(self, project: Mount) -> Path:
-        return self.launcher.seen_at(project) / self._folder.relative_to(project.target)
+        return self._seen_at(self._folder, project)
 
     def plan(self, quarters: Quarters) -> Plan:
         settings = self._settings
@@ -93,20 +92,20 @@ class Policy:
             Mount(quarters.home, HOME, "write"),
             Mount(quarters.temp, Path("/tmp"), "write"),
         )
-        cwd, search = self.cwd(quarters.project), search_path()
-        interpreter: list[Path] = []
-        if venv := virtual_environment(self._folder):
-            search.insert(0, cwd / venv.name / "bin")
-            interpreter = interpreter_of(venv)
+        venv = self._virtual_environment(quarters.project)
+        interpreter = self._interpreter(venv) if venv else []
         mounts = [
             *(home, temp, Mount(quarters.temp, Path("/var/tmp"), "write"), quarters.project),
-            *(Mount(path, path, "read") for path in interpreter if self._is_absent(real(path))),
+            *(Mount(path, path, "read") for path in map(real, interpreter)),
             *self.host_mounts(),
             *quarters.more,
         ]
+        if venv:
+            venv = self._seen_at(venv, quarters.project)
+        search = [venv / "bin", *search_path()] if venv else search_path()
         environment = {
             **self._tools.environment,
-            **({"VIRTUAL_ENV": str(cwd / venv.name)} if venv else {}),
+            **({"VIRTUAL_ENV": str(venv)} if venv else {}),
             "LANG": "C.UTF-8",
             "USER": "codex",
             "LOGNAME": "codex",
@@ -119,8 +118,8 @@ class Policy:
         }
         return Plan(
             mounts=mounts,
-            links=_other_spellings(self._readable, mounts),
-            cwd=cwd,
+            links=_other_spellings([*self._readable, *interpreter], mounts),
+            cwd=self.cwd(quarters.project),
             env=environment,
             network=settings.network,
             hosts=settings.allow_hosts,
@@ -146,43 +145,56 @@ class Policy:
         return self.launcher.wrap(plan, command.argv)
 
     def masks(self) -> list[tuple[Path, int]]:
-        """What is hidden, by inode: a file that is replaced by renaming loses its mask."""
+        """What has a mount, by inode: a path that is new, or replaced by renaming, has none."""
         found = []
-        for path in self._hidden:
+        for mount in self.host_mounts():
             with suppress(OSError):
-                found.append((path, path.lstat().st_ino))
+                found.append((mount.target, mount.target.lstat().st_ino))
         return found
 
-    @cached_property
-    def _hidden(self) -> list[Path]:
-        return [path for path, granted in self.rules.items() if granted == "deny"]
+    def _seen_at(self, path: Path, project: Mount) -> Path:
+        return self.launcher.seen_at(project) / path.relative_to(project.target)
+
+    def _virtual_environment(self, project: Mount) -> Path | None:
+        """The nearest of the operator's, if the scope has it too."""
+        above = (self._folder, *self._folder.parents)
+        venv = virtual_environment(folder for folder in above if within(folder, [project.target]))
+        is_there = venv and os.path.lexists(project.source / venv.relative_to(project.target))
+        return venv if is_there else None
+
+    def _interpreter(self, venv: Path) -> list[Path]:
+        writable = [path for path, granted in self.rules.items() if granted == "write"]
+        untrusted = [self._top, *writable, *map(real, self.secrets)]
+        parts = interpreter_of(venv, untrusted=untrusted)
+        # One that holds a secret would show it, since no rule hides what nothing had opened.
+        return [part for part in parts if not any(within(p, [real(part)]) for p in untrusted)]
 
     def _host_rules(self) -> Rules:
         settings = self._settings
         allowed = (*settings.allow_read, *settings.allow_write)
         denied = [*self.secrets, *(p for p in _not_public(SYSTEM_CONFIG) if p not in allowed)]
         writable = [path for path in settings.allow_write if path.is_dir()]
-        writable += [self._folder] * self._is_shared
+        writable += [self._folder] * self.is_shared
         writable += imports.unused_folders(writable=writable, guarded=[*self._protected, *denied])
+        # If a folder above the copy were renamed, the original would come into view.
+        copied = [] if self.is_shared else [self._top]
         return rules_for(
             Reach(
                 readable=[*SYSTEM, *self._readable],
                 writable=writable,
-                protected=[*self._protected, *imports.search_path()],
+                protected=[*self._protected, *imports.search_path(), *copied],
                 denied=denied,
             )
         )
 
     def host_mounts(self) -> Iterator[Mount]:
-        opened = [path for path in map(real, self._settings.allow_write) if path != self._top]
-        inside = [path for path in opened if within(path, [self._top])]
+        inside = [
+            path for path in map(real, self._settings.allow_write) if within(path, [self._top])
+        ]
         for path, granted in self.rules.items():
-            copied = not self._is_shared and within(path, [self._top]) and not within(path, inside)
+            copied = not self.is_shared and within(path, [self._top]) and not within(path, inside)
             if path not in SYSTEM and not copied and os.access(path, os.F_OK):
                 yield Mount(path, path, granted)
-
-    def _is_absent(self, path: Path) -> bool:
-        return access(self.rules, path) is None and not within(path, [self._top])
 
     def _check_flags(self) -> None:
         """Refuse an `--allow-read` or `--allow-write` that would not do what it says."""
@@ -194,6 +206,12 @@ class Policy:
                     "Take it out of --allow-read, --allow-write and --include.",
                 )
         for path in settings.allow_write:
+            is_the_project = within(self._folder, [real(path)]) and within(real(path), [self._top])
+            if is_the_project and not self.is_shared:
+                raise Fault(
+                    f"--allow-write cannot open {path}, since each conversation has a copy of it",
+                    "Use --workspace-mode shared, or name a folder inside it.",
+                )
             if access(self.rules, real(path)) == "write":
                 continue
             if within(real(path), map(real, [*self._protected, *imports.search_path()])):

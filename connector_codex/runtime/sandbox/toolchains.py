@@ -15,6 +15,7 @@ from pathlib import Path
 from connector_codex.runtime.paths import (
     MAX_LINKS,
     joined,
+    links_on_the_way,
     outermost,
     read_plain_file,
     real,
@@ -24,6 +25,7 @@ from connector_codex.runtime.paths import (
 SYSTEM = tuple(map(Path, ("/usr", "/bin", "/etc", "/lib", "/lib64", "/sbin", "/nix/store")))
 """What a launcher opens to every command."""
 
+_KERNEL = (Path("/proc"), Path("/dev"))
 _CODE = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share")
 _VERSION_MANAGER = ("shims", "versions", "version", "installs", "plugins", "pyenv.d", "rbenv.d")
 _HOMEBREW = ("Cellar", "opt", "Frameworks", "etc/ca-certificates", "etc/openssl@3")
@@ -89,17 +91,27 @@ def find_toolchains(
     return Toolchains(outermost(paths), environment)
 
 
-def virtual_environment(project: Path) -> Path | None:
-    places = (project / name for name in (".venv", "venv", "env", ".env"))
+def virtual_environment(folders: Iterable[Path]) -> Path | None:
+    places = (folder / name for folder in folders for name in (".venv", "venv", "env", ".env"))
     return next((place for place in places if _present(place, ["pyvenv.cfg"])), None)
 
 
-def interpreter_of(venv: Path) -> list[Path]:
-    """The Python behind a virtual environment, which need not be on PATH."""
-    found = re.search(r"^home *= *(/.*?) *$", read_plain_file(venv / "pyvenv.cfg"), re.MULTILINE)
-    # A sender may have written that line, so it counts only if it leads to a standard library.
-    if found and any(Path(found[1]).parent.glob("lib*/python3*/os.py")):
-        return _openable(_installation(Path(os.path.normpath(found[1])), ()), ())
+def interpreter_of(venv: Path, *, untrusted: Sequence[Path]) -> list[Path]:
+    """The Python behind a virtual environment, which need not be on PATH.
+
+    A sender may have written the line that names it. So it counts only if it leads to a standard
+    library, by a way that passes through nothing `untrusted`.
+    """
+    found = re.search(r"^home *= *(/[^\0]*?) *$", read_plain_file(venv / "pyvenv.cfg"), re.M)
+    if not found:
+        return []
+    programs = Path(os.path.normpath(found[1]))
+    way = (*links_on_the_way(programs), real(programs))
+    if programs.name != "bin" or any(within(step, [*untrusted, *_KERNEL]) for step in way):
+        return []
+    with suppress(OSError):
+        if any(programs.parent.glob("lib*/python3*/os.py")):
+            return _openable(_installation(programs, ()), ())
     return []
 
 

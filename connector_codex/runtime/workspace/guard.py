@@ -4,146 +4,171 @@ One that exists is covered by a mount. One that does not cannot be, so if it app
 sender's process could have made it, it is moved aside.
 """
 
+import errno
 import json
 import os
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+import stat
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
 import structlog
 
+from connector_codex.runtime.faults import Fault, writing
 from connector_codex.runtime.git import Git
-from connector_codex.runtime.paths import read_plain_file, real, within, write_whole
+from connector_codex.runtime.paths import (
+    links_on_the_way,
+    read_plain_file,
+    real,
+    within,
+    write_whole,
+)
 from connector_codex.runtime.processes import run, system
-from connector_codex.runtime.sandbox.plan import Mount
+from connector_codex.runtime.sandbox.plan import Access, Mount
+from connector_codex.runtime.sandbox.policy import Policy
+from connector_codex.runtime.sandbox.rules import Rules, access
 from connector_codex.runtime.workspace import names
-from connector_codex.runtime.workspace.project import Project
+from connector_codex.runtime.workspace.instructions import Instructions
+from connector_codex.runtime.workspace.repository import Repository
 
 log = structlog.get_logger()
 
+Identity = str | None
+"""Where a link leads. Empty for anything else, and None for nothing."""
+
+NOTES = "guards"
+
 _HIDDEN = (".git", ".cotal")
-_SETTINGS = (".agents", ".codex", ".gitmodules")
-
-
-@dataclass(frozen=True)
-class Survey:
-    guarded: dict[str, str]
-    """Each guarded path that exists. For a link, where it leads."""
-    env_files: tuple[Path, ...]
+_PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class Guard:
     def __init__(
         self,
-        project: Project,
+        instructions: Instructions,
+        policy: Policy,
         note: Path,
         *,
-        instructions: Sequence[str],
-        reserved: Sequence[Path],
         readable: Sequence[Path],
         writable: Sequence[Path],
     ) -> None:
-        """`note` exists while senders' processes may run, and lists what was there before."""
-        self._project = project
-        self._folder = project.folder
-        self._note = note
+        """`note` exists while senders' processes may run, and says what was there before."""
         self._instructions = instructions
-        self._reserved = [*reserved, *(project.folder / name for name in _SETTINGS)]
+        self._project = instructions.project
+        self._folder = self._project.folder
+        self._policy = policy
+        self._note = note
         self._readable = {*map(real, readable)}
         self._lifted = {*map(real, writable)}
         self._suspects: dict[object, Callable[[], bool]] = {}
         self._lock = anyio.Lock()
 
     def is_genuine(self, path: Path) -> bool:
-        before = self._before()
-        if before is None or not within(path, [self._folder]) or path in self._lifted:
+        """Whether no sender can have had a hand in what `path` leads to."""
+        if (before := _read(self._note)) is None:
             return True
-        return before.get(str(path)) == _identity(path)
+        covered = [each for each, was in before.items() if was == ""]
+        return all(
+            before[step] == _identity(step) if step in before else within(step, covered)
+            for step in self._exposed([path])
+        )
+
+    async def repository(self) -> Repository | None:
+        """The operator's. A `.git` that a sender made could point to any other of theirs."""
+        async with self._lock:
+            if self._project.repository or self.is_genuine(self._project.top / ".git"):
+                return await self._project.open()
+        return None
 
     async def admit(self, scope: object, is_running: Callable[[], bool]) -> None:
         """Before a sender's command. `is_running` says whether the scope could still write."""
+        if not (self._policy.is_shared or self._policy.reserved):
+            return
         async with self._lock:
             self._suspects[scope] = is_running
             if not self._note.exists():
-                write_whole(self._note, json.dumps((await self._survey()).guarded))
+                hidden, _ = await self._search() if self._policy.is_shared else ([], [])
+                hidden += [self._folder / ".git"] * self._policy.is_shared
+                guarded = [*hidden, *self._obeyed(), *self._policy.reserved]
+                paths = [*hidden, *self._exposed(guarded)]
+                with writing(self._note.parent):
+                    write_whole(self._note, json.dumps({str(p): _identity(p) for p in paths}))
 
     async def sweep(self) -> list[str]:
         """Move aside what has appeared, and return its paths from the workspace."""
         async with self._lock:
-            if (before := self._before()) is None:
+            if (before := _read(self._note)) is None:
                 return []
             self._suspects = {scope: test for scope, test in self._suspects.items() if test()}
-            found = (await self._survey()).guarded
-            moved = [path for path in sorted(found) if before.get(path) != found[path]]
-            moved = [path for path in moved if _move_aside(Path(path))]
-            for path, target in before.items():  # No mount can hold a link in place.
-                if target and real(Path(path).parent) == Path(path).parent:
-                    with suppress(OSError):
-                        Path(path).symlink_to(target)
+            # The note says whether the folder was shared, since a crashed run may have left it.
+            hidden, _ = await self._search() if self._folder / ".git" in before else ([], [])
+            moved = [path for path in hidden if path not in before and _move_aside(path)]
+            moved += _restore(before)
             if not self._suspects:
                 self._note.unlink()
-        return [os.path.relpath(path, self._folder) for path in moved]
+        return [os.path.relpath(path, self._folder) for path in sorted(moved)]
 
     async def mounts(self) -> dict[Mount, int]:
         """Each with its inode, since a file that is replaced by renaming loses its mount."""
-        survey = await self._survey()
-        covers: dict[Path, Mount] = {}
-        for path in map(Path, survey.guarded):
-            if path.name in _HIDDEN and path != self._project.top / ".git":
-                covers[real(path)] = Mount(real(path), real(path), "deny")
-            elif self._is_near_the_top(path) and self.is_genuine(path):
-                pins = [p for p in real(path).parents if within(p.parent, [self._folder])]
-                covers = {pin: Mount(pin, pin, "write") for pin in pins} | covers
-                covers[real(path)] = Mount(real(path), real(path), "read")
-        committed = await self._as_committed(survey.env_files)
-        for path in map(real, survey.env_files):
-            if path not in self._lifted and path not in committed and path.is_file():
-                covers[path] = Mount(path, path, "read" if path in self._readable else "deny")
-        hidden = [path for path, mount in covers.items() if mount.access != "write"]
+        hidden, env_files = await self._search()
+        repository = await self.repository()
+        hidden += [repository.common] if repository else []  # It need not be called `.git`.
+        own_git = self._project.top / ".git"
+        covers: Rules = {}
+
+        def cover(paths: Iterable[Path], granted: Access) -> None:
+            """Only ever to narrow, or else it would lift one of the policy's rules."""
+            for path in sorted(map(real, paths)):
+                now = access(self._policy.rules | covers | {own_git: "deny"}, path)
+                narrows = now == "write" or (now, granted) == ("read", "deny")
+                if narrows and within(path.parent, [self._folder]) and os.path.lexists(path):
+                    covers[path] = granted
+
+        cover((p for p in hidden if real(p) == p or self.is_genuine(p)), "deny")
+        cover((p for p in self._obeyed() if self.is_genuine(p) and p not in self._lifted), "read")
+        # Renaming a folder would carry a guarded name off, and leave its place to a sender.
+        cover({folder for path in covers for folder in path.parents}, "write")
+        env_files = [p for p in map(real, env_files) if p not in self._lifted and _is_a_file(p)]
+        cover((path for path in env_files if path in self._readable), "read")
+        for path in env_files:
+            is_committed = repository and await self._is_committed(repository.git, path)
+            if not (is_committed or path in self._readable):
+                cover([path], "deny")
         inodes = {}
-        for path, mount in covers.items():
-            is_open = mount.access == "deny" or not within(path.parent, hidden)
-            if within(path.parent, [self._folder]) and is_open:
-                with suppress(OSError):
-                    inodes[mount] = path.lstat().st_ino
+        for path, granted in covers.items():
+            with suppress(OSError):
+                inodes[Mount(path, path, granted)] = path.lstat().st_ino
         return inodes
 
-    def _is_near_the_top(self, path: Path) -> bool:
-        """Deeper instructions are read by no scope, unless it goes looking."""
-        return path.parent == self._folder and path.name not in _HIDDEN
+    def _obeyed(self) -> list[Path]:
+        return [*self._instructions.sources(), self._folder / ".gitmodules"]
 
-    def _before(self) -> dict[str, str] | None:
-        text = read_plain_file(self._note, 2**26)
-        return dict(json.loads(text)) if text else None
+    def _exposed(self, paths: Iterable[Path]) -> list[Path]:
+        """The steps on the way to these paths that a sender could make or replace."""
+        steps = (step for path in paths for step in (*links_on_the_way(path), real(path)))
+        rules = self._policy.rules
+        return [s for s in steps if access(rules, s.parent) == "write" and s not in self._lifted]
 
-    async def _survey(self) -> Survey:
+    async def _search(self) -> tuple[list[Path], list[Path]]:
+        """The folder's hidden names and its `.env` files, at any depth."""
+        # A sender can close a folder, to hide something in it from us, and open it later.
+        closed = ("-type", "d", "-user", str(os.getuid()), "!", "-perm", "-500")
+        reopen = (*closed, "-exec", "chmod", "u+rx", "{}", ";", "-false")
         hidden = ("(", "-name", ".git", "-o", "-name", ".cotal", ")", "-print0", "-prune")
-        search = system("find", self._folder, *hidden, "-o", "-name", ".env*", "-print0")
-        if "Permission denied" in (done := await run(search)).complaint:
-            # A sender can close a folder, to hide something in it from us, and open it later.
-            mine = ("-type", "d", "-user", str(os.getuid()), "!", "-perm", "-500")
-            await run(system("find", self._folder, *mine, "-exec", "chmod", "u+rx", "{}", ";"))
-            done = await run(search)
+        search = (*hidden, "-o", *reopen, "-o", "-name", ".env*", "-print0")
+        done = await run(system("find", self._folder, *search))
         found = [Path(os.fsdecode(each)) for each in done.out.split(b"\0")[:-1]]
-        guarded = [path for path in found if path.name in _HIDDEN]
-        guarded += [*self._reserved, *(self._folder / name for name in self._instructions)]
-        return Survey(
-            {str(p): _identity(p) for p in guarded if os.path.lexists(p) and p not in self._lifted},
-            tuple(p for p in found if names.is_env_file(p.name) and not names.is_template(p.name)),
+        return (
+            [path for path in found if path.name in _HIDDEN],
+            [p for p in found if names.is_env_file(p.name) and not names.is_template(p.name)],
         )
 
-    async def _as_committed(self, paths: Sequence[Path]) -> set[Path]:
-        """Those that hold nothing that the history does not show."""
-        repository = await self._project.open()
-        plain = [path for path in paths if real(path) == path and path.is_file()]
-        return {
-            path for path in plain if repository and await self._is_committed(repository.git, path)
-        }
-
     async def _is_committed(self, git: Git, path: Path) -> bool:
+        """Whether it holds nothing that the history does not show."""
+        if not within(path, [self._folder]):
+            return False
         name = f"HEAD:{self._project.relative(path)}"
         blob = await git("rev-parse", "-q", "--verify", name, ok=(0, 1, 128))
         return bool(blob) and blob == await git(
@@ -151,19 +176,57 @@ class Guard:
         )
 
 
-def _identity(path: Path) -> str:
+def undo_a_crash(state: Path) -> None:
+    """Before we look for any program: a sender may have filled a PATH entry that was missing."""
+    with suppress(OSError):
+        for note in (state / NOTES).iterdir():
+            _restore(_read(note) or {})
+
+
+def _read(note: Path) -> dict[Path, Identity] | None:
+    with suppress(ValueError):  # There is none, or it is a draft.
+        noted = json.loads(read_plain_file(note, 2**26))
+        return {Path(path): was for path, was in noted.items()}
+    return None
+
+
+def _restore(before: dict[Path, Identity]) -> list[Path]:
+    """Make these paths what they were. Returns what was moved aside."""
+    # A link in the place of a folder above would make a guarded path lead anywhere.
+    steps = {next(links_on_the_way(path), path) for path in before}
+    new = sorted(step for step in steps if _identity(step) not in (None, before.get(step)))
+    moved = [path for path in new if _move_aside(path)]
+    for path, target in before.items():  # No mount can hold a link in place.
+        if target:
+            with suppress(OSError), _opened(path.parent) as folder:
+                os.symlink(target, path.name, dir_fd=folder)
+    return moved
+
+
+def _identity(path: Path) -> Identity:
     with suppress(OSError):
         return str(path.readlink())
-    return ""
+    return "" if os.path.lexists(path) else None
+
+
+def _is_a_file(path: Path) -> bool:
+    try:
+        return stat.S_ISREG(path.lstat().st_mode)
+    except OSError as error:
+        if error.errno == errno.ENAMETOOLONG:  # A command could still get there, step by step.
+            raise Fault(
+                f"A file named {path.name!a} lies too deep in the shared folder to be hidden",
+                "Ask the operator to move it or delete it.",
+            ) from error
+        return False
 
 
 def _move_aside(path: Path) -> bool:
-    """Step by step from the root, since a running command can turn any folder into a link."""
     aside = f"{path.name}.set-aside-{secrets.token_hex(3)}"
     try:
         with _opened(path.parent) as folder:
-            with suppress(PermissionError):
-                os.fchmod(folder, os.fstat(folder).st_mode | 0o700)
+            if (mode := os.fstat(folder).st_mode) & 0o700 != 0o700:
+                os.chmod(".", mode | 0o700, dir_fd=folder)
             os.rename(path.name, aside, src_dir_fd=folder, dst_dir_fd=folder)
     except OSError as error:
         log.error("workspace.not_moved_aside", path=ascii(str(path)), cause=error.strerror)
@@ -174,10 +237,11 @@ def _move_aside(path: Path) -> bool:
 
 @contextmanager
 def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open("/", os.O_RDONLY)
+    """Step by step from the root, since a running command can turn any folder into a link."""
+    descriptor = os.open("/", _PASS_THROUGH)
     try:
         for name in folder.parts[1:]:
-            inner = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=descriptor)
+            inner = os.open(name, _PASS_THROUGH, dir_fd=descriptor)
             os.close(descriptor)
             descriptor = inner
         yield descriptor

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import yaml
@@ -19,6 +20,8 @@ from connector_codex.runtime.workspace.store import beneath
 
 USUAL = ("AGENTS.override.md", "AGENTS.md")
 MAX_SKILLS = 100
+
+_SKILLS = "The project's skills. When one fits or is named, read its file and follow it:"
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,14 @@ class Instructions:
         folder = self.project.folder
         return [p for p in (*reversed(folder.parents), folder) if within(p, [self.project.top])]
 
-    def read(self, is_genuine: Callable[[Path], bool] = lambda _: True) -> str:
+    def sources(self) -> list[Path]:
+        """Every path that can instruct a scope, or could if it existed."""
+        files = [folder / name for folder in self.folders for name in self.file_names]
+        skills = [*self._skill_files()]
+        homes = [path for home in self._homes for path in (home, home / "skills")]
+        return [*files, *homes, *(path.parent for path in skills), *skills]
+
+    def read(self, is_genuine: Callable[[Path], bool]) -> str:
         parts, budget = [], self.max_bytes
         for folder in self.folders:
             present = (folder / name for name in self.file_names if os.path.isfile(folder / name))  # noqa: PTH113
@@ -42,23 +52,30 @@ class Instructions:
                 text = self._text(path, budget)
                 budget = max(0, budget - len(text.encode()))
                 parts += [f"The project's {self.project.relative(path)}:\n\n{text}"] * bool(text)
-        if skills := [*self._skills(is_genuine)][:MAX_SKILLS]:
-            heading = (
-                "The project's skills. When one fits or is named, read its file and follow it:"
-            )
-            parts.append("\n".join([heading, *skills]))
+        skills = filter(None, map(self._summary, filter(is_genuine, self._skill_files())))
+        if listed := [*islice(skills, MAX_SKILLS)]:
+            parts.append("\n".join([_SKILLS, *listed]))
         return "\n\n".join(parts)
 
-    def _skills(self, is_genuine: Callable[[Path], bool]) -> Iterator[str]:
-        homes = [folder / name for folder in self.folders for name in (".agents", ".codex")]
-        for home in (home for home in homes if os.access(home, os.R_OK) and is_genuine(home)):
-            for path in sorted(home.glob("skills/**/SKILL.md")):
-                front = re.match(r"---\n(.*?)\n---", self._text(path, 8192), re.DOTALL)
-                with suppress(yaml.YAMLError, RecursionError):
-                    match front and yaml.safe_load(front[1]):
-                        case {"name": str(name), "description": str(description)}:
-                            place = os.path.relpath(path, self.project.folder)
-                            yield f"- {name} ({place}): {' '.join(description.split())}"
+    @property
+    def _homes(self) -> list[Path]:
+        return [folder / name for folder in self.folders for name in (".agents", ".codex")]
+
+    def _skill_files(self) -> Iterator[Path]:
+        for skills in (home / "skills" for home in self._homes):
+            if within(real(skills), [self.project.top]):
+                with suppress(OSError, RecursionError):
+                    # `**` passes over a link, and a skill's folder is often one.
+                    yield from sorted({*skills.glob("*/SKILL.md"), *skills.glob("**/SKILL.md")})
+
+    def _summary(self, skill: Path) -> str | None:
+        front = re.match(r"---\n(.*?)\n---", self._text(skill, 8192), re.DOTALL)
+        with suppress(yaml.YAMLError, ValueError, RecursionError):
+            match front and yaml.safe_load(front[1]):
+                case {"name": str(name), "description": str(description)}:
+                    place = os.path.relpath(skill, self.project.folder)
+                    return f"- {name} ({place}): {' '.join(description.split())}"
+        return None
 
     def _text(self, path: Path, limit: int) -> str:
         """A link counts if it leads to a file of the project's that senders may read."""

@@ -59,7 +59,7 @@ class Workspace:
         self._masks: list[tuple[Path, int]] | None = None
         self.files: Copied | Shared
         if settings.workspace_mode is WorkspaceMode.SHARED:
-            self.files = Shared(shelf, site, self._halt, lambda: self.machine.may_write)
+            self.files = Shared(shelf, site, self._halt)
         else:
             self.files = Copied(shelf, site, settings.workspace_mode, self._halt)
         launcher = site.policy.launcher
@@ -129,7 +129,7 @@ class Workspace:
         return await self.files.provide()
 
     async def admit(self) -> None:
-        await self.files.admit()
+        await self._site.guard.admit(self, lambda: self.machine.may_write)
 
     async def _halt(self) -> None:
         self._masks = None

@@ -27,19 +27,12 @@ _OWN_GIT = Path("/run/git")
 
 
 class Shared:
-    def __init__(
-        self,
-        shelf: Shelf,
-        site: Site,
-        stop: Callable[[], Awaitable[None]],
-        may_write: Callable[[], bool],
-    ) -> None:
-        """`may_write` says whether the scope has a turn at work, or processes left from one."""
+    def __init__(self, shelf: Shelf, site: Site, stop: Callable[[], Awaitable[None]]) -> None:
+        """`stop` ends the scope's processes."""
         self._shelf = shelf
         self._site = site
         self._project = site.project
         self._stop = stop
-        self._may_write = may_write
         self._history = shelf.history / site.project.store.path.name
         self._covers: dict[Mount, int] | None = None
 
@@ -73,9 +66,6 @@ class Shared:
         folders = [shelf.home, shelf.temp, *theirs]
         return Provision(self._site.policy.plan(quarters), folders, await size_of(theirs))
 
-    async def admit(self) -> None:
-        await self._site.guard.admit(self, self._may_write)
-
     async def end_turn(self, people: Sequence[Person], *, patched: bool, patience: float) -> bool:
         return False
 
@@ -85,7 +75,7 @@ class Shared:
     async def diff(self, view: report.View) -> str:
         """What is not committed, whoever wrote it."""
         project, policy = self._project, self._site.policy
-        if await project.open() is None:
+        if await self._site.guard.repository() is None:
             raise Fault("The workspace is not in a git repository", "There is no diff to show.")
         now, covers = await project.snapshot(), await self._site.guard.mounts()
         hidden = [
@@ -124,7 +114,7 @@ class Shared:
     async def _follow(self) -> None:
         """Keep the scope's HEAD at the operator's."""
         project = self._project
-        if await project.open() is None:
+        if await self._site.guard.repository() is None:
             return
         note, now = self._shelf.notes / self._history.name, await project.snapshot()
         had = read_plain_file(note)
@@ -156,9 +146,8 @@ class Shared:
         """It covers the operator's, whose settings may hold a token and whose hooks they run."""
         theirs, own = self._project.top / ".git", self._history / ".git"
         if self._project.repository is None:
-            return [Mount(theirs, theirs, "deny")] * (
-                real(theirs) == theirs and theirs.exists()
-            ), {}
+            is_there = real(theirs) == theirs and theirs.exists()
+            return [Mount(theirs, theirs, "deny")] if is_there else [], {}
         mounts = [Mount(own, theirs, "write")]
         if theirs.is_file() and self._project.top == self._project.folder:  # A linked worktree.
             write_whole(pointer := self._shelf.notes / "pointer", f"gitdir: {_OWN_GIT}\n")

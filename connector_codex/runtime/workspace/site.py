@@ -18,7 +18,7 @@ from connector_codex.runtime.paths import real, within
 from connector_codex.runtime.sandbox.plan import Launcher
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.sandbox.rules import access
-from connector_codex.runtime.workspace.guard import Guard
+from connector_codex.runtime.workspace.guard import NOTES, Guard
 from connector_codex.runtime.workspace.instructions import USUAL, Instructions
 from connector_codex.runtime.workspace.project import Project
 from connector_codex.runtime.workspace.repository import top_of
@@ -50,8 +50,7 @@ class Site:
         top = top_of(folder, git)
         programs = hooks.programs(folder) if hooks else []
         policy = Policy(settings, binary, launcher, folder=folder, top=top, trusted=programs)
-        if mode is WorkspaceMode.SHARED:
-            _check_shared(folder, policy, programs)
+        _check_reach(folder, policy, programs)
         name = hashlib.sha256(bytes(folder)).hexdigest()[:16]
         project = Project(
             folder,
@@ -63,17 +62,15 @@ class Site:
             uncommitted=mode in (WorkspaceMode.COPY, WorkspaceMode.READ_ONLY),
         )
         file_names = (*USUAL, *profile.instruction_files)
+        instructions = Instructions(project, file_names, profile.instruction_bytes)
         guard = Guard(
-            project,
-            state / "guards" / name,
-            instructions=file_names,
-            reserved=policy.reserved,
+            instructions,
+            policy,
+            state / NOTES / name,
             readable=settings.allow_read,
             writable=settings.allow_write,
         )
-        return cls(
-            project, policy, guard, Instructions(project, file_names, profile.instruction_bytes)
-        )
+        return cls(project, policy, guard, instructions)
 
 
 def check_workspace(folder: Path, state_dir: Path) -> None:
@@ -105,8 +102,8 @@ def check_folders(settings: CodexSettings) -> None:
             raise Fault(f"--include {path} does not exist", "Check the path.")
 
 
-def _check_shared(folder: Path, policy: Policy, hook_files: Sequence[Path]) -> None:
-    if access(policy.rules, folder) != "write":
+def _check_reach(folder: Path, policy: Policy, hook_files: Sequence[Path]) -> None:
+    if policy.is_shared and access(policy.rules, folder) != "write":
         log.warning("workspace.top_read_only", why="it is on PATH, or on the peer's sys.path")
     for path in hook_files:
         if real(path) in policy.reserved and not path.exists():
