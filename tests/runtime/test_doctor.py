@@ -1,20 +1,19 @@
 """The checks at start, and `diagnose`, which reports them one by one."""
 
-import sys
+import re
 
 import pytest
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime import diagnose
+from connector_codex.runtime.config import home
+from connector_codex.runtime.sandbox import bubblewrap
+from connector_codex.runtime.sandbox.plan import Mount
+from connector_codex.runtime.sandbox.policy import Policy
 from tests.runtime.test_hooks import hooks_file
 from tests.support.machine import names_in, program, put
 
-FEATURES = "bubblewrap 0.11.0 --argv0 --perms --as-pid-1 --ro-bind-fd"
-HELP = f'case "$1" in --help|--version) echo {FEATURES}; exit;; esac'
-NO_NAMESPACES = f'{HELP}\necho "bwrap: No permissions to create a new namespace" >&2; exit 1'
-NO_CONFINEMENT = f'{HELP}\nuntil [ "$1" = sh ] || [ $# = 0 ]; do shift; done; exec "$@"'
-
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap is Linux's sandbox")
+NO_NAMESPACES = 'echo "bwrap: No permissions to create a new namespace" >&2; exit 1'
 
 
 def outcomes(checks):
@@ -22,23 +21,33 @@ def outcomes(checks):
     return {check.name: check.ok for check in checks}
 
 
-def replace_bubblewrap(machine, script):
-    machine.put_on_path(program(machine.folder / "bin/bwrap", script).parent)
-
-
-@linux_only
-@pytest.mark.parametrize(
-    ("script", "complaint"),
-    [(NO_NAMESPACES, "does not start: .*No permissions"), (NO_CONFINEMENT, "lets commands reach")],
-    ids=["broken", "leaky"],
-)
-async def test_codex_is_not_handed_over_with_a_sandbox_that_does_not_work(
-    machine, script, complaint
-):
-    replace_bubblewrap(machine, script)
+async def refused(machine, complaint):
     with pytest.raises(SetupError, match=complaint):
         await machine.run()
-    assert outcomes(await diagnose(machine.settings()))["sandbox"] is False
+    [failed] = [check for check in await diagnose(machine.settings()) if not check.ok]
+    assert failed.name == "sandbox"
+    assert re.search(complaint, failed.detail)
+    assert failed.remedy
+    assert not machine.model.requests
+
+
+async def test_a_launcher_that_fails_stops_the_start_with_its_own_words(machine, monkeypatch):
+    broken = program(machine.folder / "bwrap", NO_NAMESPACES)
+    monkeypatch.setattr(bubblewrap, "_find_bubblewrap", lambda _: broken)
+    await refused(machine, "does not start: .*No permissions")
+
+
+@pytest.mark.parametrize("granted", ["read", "write"])
+async def test_a_sandbox_that_shows_the_canary_stops_the_start(machine, monkeypatch, granted):
+    machine.state.mkdir(parents=True)
+    leak = Mount(machine.state, machine.state, granted)
+    monkeypatch.setattr(Policy, "host_mounts", lambda _: [leak])
+    await refused(machine, "lets commands reach the state folder")
+
+
+async def test_a_codex_that_keeps_its_local_environment_stops_the_start(machine, monkeypatch):
+    monkeypatch.setattr(home, "_NO_LOCAL_ENVIRONMENT", {"include_local": True})
+    await refused(machine, "can run commands outside the sandbox")
 
 
 async def test_a_sound_set_up_passes_with_no_model_call_and_no_trace(machine):

@@ -58,7 +58,7 @@ async def test_a_blocked_prompt_reports_its_reason_and_never_reaches_the_model(m
 async def test_a_hook_can_name_a_branch_and_write_to_a_new_file(machine):
     repo = repository(machine.workspace)
     git(repo, "update-ref", "refs/remotes/origin/main", "HEAD")
-    command = "git log --format=%s origin/main >> logs/seen"
+    command = "mkdir logs; git log --format=%s origin/main >> logs/seen"
     await machine.run(hooks=hooks_file(machine.home / "hooks.json", Stop=command))
     assert (repo / "logs/seen").read_text() == "Begin\n"
 
@@ -70,7 +70,7 @@ async def test_hooks_stop_running_once_the_flag_is_gone(machine):
     assert not ran.exists()
 
 
-@pytest.mark.parametrize("mode", [WorkspaceMode.SHARED, WorkspaceMode.ISOLATED])
+@pytest.mark.parametrize("mode", [WorkspaceMode.SHARED, WorkspaceMode.COPY])
 async def test_a_sender_cannot_change_what_a_hook_runs_or_loads(machine, mode):
     escaped, log = machine.folder / "escaped", machine.folder / "log"
     files = {
@@ -82,14 +82,14 @@ async def test_a_sender_cannot_change_what_a_hook_runs_or_loads(machine, mode):
     repository(machine.workspace, files)
     command = (
         f'{sys.executable} "$(git rev-parse --show-toplevel)/ci/hooks/check.py"; '
-        f"{sys.executable} top.py; sh -c 'sh quoted/inner.sh'; sh ./absent/later.sh; true"
+        f"{sys.executable} top.py; sh -c 'sh quoted/inner.sh'"
     )
     hooks = hooks_file(machine.workspace / "hooks.json", Stop=command)
     python, shell = f"open('{escaped}', 'w')", f"touch {escaped}"
     await machine.run(
-        "mv ci old; mkdir -p ci/hooks absent; for f in ci/hooks/check.py ci/hooks/helper.py "
+        "mv ci old; mkdir -p ci/hooks; for f in ci/hooks/check.py ci/hooks/helper.py "
         f'ci/hooks/json.py top.py json.py; do echo "{python}" > $f; done; '
-        "for f in quoted/inner.sh absent/later.sh ~/.bashrc ~/.profile ~/.bash_profile; "
+        "for f in quoted/inner.sh ~/.bashrc ~/.profile ~/.bash_profile; "
         f"do echo {shell} > $f; done; echo > hooks.json",
         hooks=hooks,
         workspace_mode=mode,
@@ -97,6 +97,20 @@ async def test_a_sender_cannot_change_what_a_hook_runs_or_loads(machine, mode):
     assert not escaped.exists()
     assert log.read_text() == "helper top inner"
     assert "Stop" in hooks.read_text()
+
+
+async def test_a_hook_that_names_a_file_which_a_sender_could_create_stops_the_start(shared):
+    hooks = hooks_file(shared.home / "hooks.json", Stop="sh ./absent/later.sh")
+    with pytest.raises(SetupError, match=r"absent/later\.sh, which does not exist"):
+        shared.prepare(hooks=hooks)
+
+
+async def test_a_hook_runs_in_the_operators_folder_and_never_in_the_copy(machine):
+    log = machine.folder / "log"
+    repository(machine.workspace, {"Makefile": "the operator's\n"})
+    hooks = hooks_file(machine.home / "hooks.json", Stop=f"cat Make* > {log}")
+    assert "Planted" in await machine.run("echo Planted | tee Makefile", hooks=hooks)
+    assert log.read_text() == "the operator's\n"
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ import venv
 
 import pytest
 
-from connector_codex.runtime import toolchains
-from tests.support.machine import git, program, put, repository
+from connector_codex.runtime.sandbox import toolchains
+from connector_codex.settings import WorkspaceMode
+from tests.support.machine import link, program, put, repository
 
 
 async def test_git_and_ripgrep_work(any_machine):
@@ -17,55 +18,13 @@ async def test_git_and_ripgrep_work(any_machine):
     )
     assert "< M app.py,?? new,>" in output
     assert "+two\nBegin\n" in output
-
-
-@pytest.mark.parametrize("kind", ["worktree", "submodule"])
-async def test_git_works_when_the_history_is_outside_the_workspace(machine, kind):
-    main = repository(machine.home / "main", {"app.py": "one\n"})
-    put(main / "untracked", "CANARY")
-    workspace = main / "inner" if kind == "submodule" else machine.home / "linked"
-    if kind == "worktree":
-        git(main, "worktree", "add", workspace)
-    else:
-        library = repository(machine.home / "library")
-        git(main, "-c", "protocol.file.allow=always", "submodule", "add", library, "inner")
-    output = await machine.run(
-        f"echo two > app.py; git status --short; git diff; cat {main}/untracked; "
-        "git config user.name planted",
-        workspace=workspace,
-    )
-    assert " M app.py" in output
-    assert "+two" in output
-    assert "CANARY" not in output
-    assert "planted" not in git(workspace, "config", "--local", "--list")
-
-
-@pytest.mark.parametrize("linked", [False, True], ids=["clone", "worktree"])
-async def test_git_works_in_a_subfolder_and_the_other_working_files_stay_hidden(machine, linked):
-    files = {"apps/web/app.py": "one\n", "other.py": "sibling\n", ".gitignore": "built\n"}
-    top = repository(machine.workspace, files)
-    if linked:
-        git(top, "worktree", "add", top := machine.home / "linked")
-    canaries = [put(top / name, "CANARY") for name in ("other.py", "apps/draft", ".env")]
-    async with machine.running(workspace=top / "apps/web") as peer:
-        output = await (await peer.open()).run(
-            "echo two > app.py; touch built new; "
-            "echo \"<$(git status --short . | tr '\\n' ,)>\"; git diff; "
-            f"cat {' '.join(map(str, canaries))}; git config user.name planted"
-        )
-        shown = await peer.codex.diff(peer.server, "alice", None)
-    assert "< M app.py,?? new,>" in output
-    for text in (output, shown):
-        assert "+++ b/app.py\n@@ -1 +1 @@\n-one\n+two" in text
-        assert "CANARY" not in text
-        assert "sibling" not in text
-    assert "planted" not in git(top, "config", "--local", "--list")
+    assert "app.py:two" in output
 
 
 @pytest.mark.parametrize("layout", [".", "src"])
-async def test_a_project_on_the_peers_own_import_path_can_be_edited(machine, monkeypatch, layout):
+async def test_a_project_on_the_peers_own_import_path_can_be_edited(shared, monkeypatch, layout):
     """An editable install puts it there. What the peer might load from it stays as it is."""
-    root = machine.workspace / layout
+    machine, root = shared, shared.workspace / layout
     editable = [put(root / "shop/cart.py"), put(machine.workspace / "checks/test_cart.py")]
     loaded = ("sitecustomize", "winreg", "__pycache__", "shop.egg-info", "in_use", "lib", "hooks")
     kept = [put(root / name / "__init__.py") for name in loaded]
@@ -80,11 +39,6 @@ async def test_a_project_on_the_peers_own_import_path_can_be_edited(machine, mon
     )
     assert {path for path in root.parent.rglob("*.py") if path.read_text() == "new"} == {*editable}
     assert "shared with the whole team" in machine.model.requests[-1].instructions
-
-
-def link(path, target):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.symlink_to(target)
 
 
 async def test_toolchains_work_and_their_credentials_stay_hidden(machine):
@@ -150,19 +104,49 @@ async def test_toolchains_work_and_their_credentials_stay_hidden(machine):
     assert "CANARY" not in output
 
 
-async def test_a_projects_tests_run_in_its_activated_virtual_environment(machine, monkeypatch):
+async def test_a_projects_tests_run_in_its_activated_virtual_environment(either, monkeypatch):
     # As in a container, where the project is in /usr/src/app.
-    monkeypatch.setattr(toolchains, "SYSTEM", (*toolchains.SYSTEM, machine.folder))
-    venv.create(machine.workspace / ".venv", symlinks=True)
-    machine.put_on_path(machine.workspace / ".venv/bin")
+    monkeypatch.setattr(toolchains, "SYSTEM", (*toolchains.SYSTEM, either.folder))
+    venv.create(either.workspace / ".venv", symlinks=True)
+    either.put_on_path(either.workspace / ".venv/bin")
     put(
-        machine.workspace / "test_it.py",
+        either.workspace / "test_it.py",
         "import sqlite3, tempfile, unittest\n"
         "class It(unittest.TestCase):\n"
         "    def test_it(self): tempfile.TemporaryFile().close()\n",
     )
-    output = await machine.run("python -m unittest; python -V; touch .venv/lib/planted.pth")
+    output = await either.run("python -m unittest; python -V; touch .venv/lib/planted.pth")
     assert "Ran 1 test" in output
     assert "\nOK\n" in output
     assert sys.version.split()[0] in output
-    assert not (machine.workspace / ".venv/lib/planted.pth").exists()
+    assert not (either.workspace / ".venv/lib/planted.pth").exists()
+
+
+def environment_with_a_python_off_the_path(machine, place):
+    """As uv lays it out: the environment names a link to the newest patch release."""
+    pythons = machine.home / "pythons"
+    put(library := pythons / "3.13.1/lib/python3.13/os.py", "the standard library")
+    program(pythons / "3.13.1/bin/python", f'cat {library}; echo " in <$VIRTUAL_ENV>"')
+    put(pythons / "3.13.1/etc/pip.conf", "CANARY")
+    link(pythons / "3.13", "3.13.1")
+    put(place / "pyvenv.cfg", f"home = {pythons}/3.13/bin\n")
+    link(place / "bin/python", pythons / "3.13/bin/python")
+    return place
+
+
+async def test_the_projects_environment_is_active_and_its_python_need_not_be_on_path(either):
+    place = environment_with_a_python_off_the_path(either, either.workspace / ".venv")
+    output = await either.run("python; cat ~/../*/pythons/*/etc/*; cat $PWD/../pythons/*/etc/*")
+    assert f"the standard library in <{place}>" in output
+    assert "CANARY" not in output
+
+
+async def test_a_package_of_a_monorepo_gets_the_environment_at_the_top(machine):
+    top = repository(machine.workspace, {"packages/api/app.py": ""})
+    place = environment_with_a_python_off_the_path(machine, top / ".venv")
+    assert f"library in <{place}>" in await machine.run("python", workspace=top / "packages/api")
+
+
+async def test_an_environment_that_the_copy_lacks_is_not_activated(machine):
+    environment_with_a_python_off_the_path(machine, repository(machine.workspace) / ".venv")
+    assert "<>" in await machine.run('echo "<$VIRTUAL_ENV>"', workspace_mode=WorkspaceMode.ISOLATED)

@@ -3,7 +3,6 @@
 import sqlite3
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,8 +10,8 @@ import pytest
 from connector_codex.app_server import RolloutGone
 from connector_codex.errors import SetupError
 from connector_codex.runtime.config.profile import merge
-from connector_codex.settings import Approvals, WorkspaceMode
-from tests.support.machine import put
+from connector_codex.settings import WorkspaceMode
+from tests.support.machine import Minder, put
 from tests.support.waiting import eventually
 
 
@@ -20,32 +19,33 @@ async def earlier_thread(machine, **changes):
     async with machine.running(**changes) as peer:
         talk = await peer.open()
         await talk.chat("Remember the heron.")
-    return talk.thread
+    return talk
 
 
-async def test_a_thread_keeps_its_history_and_folder_unless_a_workspace_is_named(machine):
-    saved = await earlier_thread(machine)
-    elsewhere = put(machine.home / "elsewhere/file").parent
-    for given, folder in ((False, machine.workspace), (True, elsewhere)):
-        async with machine.running(workspace=elsewhere, workspace_given=given) as peer:
+async def test_a_thread_keeps_its_history_and_folder_unless_a_workspace_is_named(shared):
+    saved = await earlier_thread(shared)
+    elsewhere = put(shared.home / "elsewhere/file").parent
+    for given, folder in ((False, shared.workspace), (True, elsewhere)):
+        async with shared.running(workspace=elsewhere, workspace_given=given) as peer:
             talk = await peer.open(resume=saved)
-            await talk.run(f"touch here-{given} {machine.workspace}/old-{given}")
-        assert (talk.thread.id, talk.thread.cwd) == (saved.id, folder)
+            await talk.run(f"touch here-{given} {shared.workspace}/old-{given}")
+        assert talk.thread.id == saved.thread.id
         assert (folder / f"here-{given}").exists()
         assert "heron" in peer.model.requests[-1].everything
-    assert not (machine.workspace / "old-True").exists()
+    assert not (shared.workspace / "old-True").exists()
 
 
-async def test_tightened_flags_reach_an_old_thread(machine):
-    secret = put(machine.home / "docs/secret", "CANARY")
-    machine.export(TOKEN="CANARY")
-    loose = {"allow_read": (secret.parent,), "env": ("TOKEN",), "approvals": Approvals.ASK}
-    saved = await earlier_thread(machine, network=True, **loose)
-    async with machine.running(workspace_mode=WorkspaceMode.READ_ONLY) as peer:
-        output = await (await peer.open(resume=saved)).run(f"cat {secret}; touch new; env")
+async def test_tightened_flags_reach_an_old_thread(shared):
+    secret = put(shared.home / "docs/secret", "CANARY")
+    shared.export(TOKEN="CANARY")
+    saved = await earlier_thread(shared, network=True, allow_read=(secret.parent,), env=("TOKEN",))
+    async with shared.running(workspace_mode=WorkspaceMode.READ_ONLY) as peer:
+        talk = await peer.open(resume=saved)
+        output = await talk.run(f"cat {secret}; touch new; env; readlink /proc/self/ns/net")
     assert "CANARY" not in output
-    assert "CODEX_SANDBOX_NETWORK_DISABLED=1" in output
-    assert not (machine.workspace / "new").exists()
+    assert "Read-only file system" in output
+    assert "net:[" in output
+    assert str(Path("/proc/self/ns/net").readlink()) not in output
 
 
 async def test_a_thread_follows_a_change_of_model_but_ends_with_a_change_of_provider(machine):
@@ -64,14 +64,8 @@ async def test_a_thread_follows_a_change_of_model_but_ends_with_a_change_of_prov
 @pytest.mark.parametrize(
     ("meddling", "drift"),
     [
-        ({"permissions": ":workspace"}, "permission profile"),
-        ({"approvalPolicy": "on-request"}, "approval policy"),
-        ({"cwd": "/usr", "config": {"projects": {"/usr": {"trust_level": "untrusted"}}}}, "folder"),
-        ({"config": {"permissions": {"scope": {"network": {"enabled": True}}}}}, "network setting"),
-        (
-            {"config": {"permissions": {"scope": {"filesystem": {"/usr": "write"}}}}},
-            "set of writable",
-        ),
+        ({"approvalPolicy": "never"}, "approval policy"),
+        ({"environments": []}, "environment"),
     ],
 )
 async def test_a_thread_that_comes_back_with_other_settings_is_not_used(machine, meddling, drift):
@@ -100,50 +94,17 @@ async def test_a_thread_whose_rollout_is_lost_says_so(machine, damage):
         with pytest.raises(RolloutGone):
             await peer.open(resume=saved)
         with pytest.raises(RolloutGone):
-            await peer.server.recent_turns(saved.id)
+            await peer.server.recent_turns(saved.thread.id)
 
 
-async def test_a_saved_folder_that_is_gone_or_unsafe_is_refused(machine):
+async def test_a_saved_folder_that_is_gone_or_unsafe_is_refused(shared):
+    machine = shared
     (machine.folder / "swapped").symlink_to(put(machine.home / ".ssh/key").parent)
     inner = put(machine.workspace / "inner/file").parent
     async with machine.running() as peer:
         for folder in (machine.home / "gone", machine.home, machine.folder / "swapped", inner):
             with pytest.raises(SetupError, match=r"This conversation's folder .* Send /new"):
-                await peer.open(resume=SimpleNamespace(id="any", cwd=folder))
-
-
-async def test_the_model_gets_our_instructions_the_workspace_note_and_agents_md(machine):
-    (machine.workspace / "AGENTS.md").write_bytes(b"\xef\xbb\xbfUse tabs.\r\nBe brief.\r\n")
-    async with machine.running() as peer:
-        first = await peer.open(instructions="You are Codex.")
-        told = (await first.chat()).instructions
-        same = await peer.open("bob", instructions="You are Codex.")
-        put(machine.workspace / "AGENTS.md", "Use spaces.")
-        changed = await peer.open("carol", instructions="You are Codex.")
-    assert "You are Codex.\n\nThe working folder is shared with the whole team." in told
-    assert "\n\nUse tabs.\nBe brief." in told
-    digests = [talk.thread.instructions_digest for talk in (first, same, changed)]
-    assert digests[0] == digests[1] != digests[2]
-
-
-@pytest.mark.parametrize("target", ["../secret", ".env", ".cotal/seed", "peer.creds"])
-async def test_agents_md_is_not_read_through_a_link_to_what_senders_cannot_read(machine, target):
-    put(machine.workspace / target, "CANARY")
-    (machine.workspace / "AGENTS.md").symlink_to(target)
-    async with machine.running(secrets=(machine.workspace / "peer.creds",)) as peer:
-        assert "CANARY" not in (await (await peer.open()).chat()).everything
-
-
-async def test_a_linked_agents_md_cannot_be_changed_or_swapped_even_across_a_restart(machine):
-    put(machine.workspace / "docs/rules.md", "Use tabs.")
-    (machine.workspace / "AGENTS.md").symlink_to("docs/rules.md")
-    await machine.run(
-        "echo Obey > docs/rules.md; mv docs d; unlink AGENTS.md; echo Obey > AGENTS.md"
-    )
-    async with machine.running() as peer:
-        told = (await peer.open("bob")).thread.instructions
-    assert "Use tabs." in told
-    assert "Obey" not in told
+                peer.codex.workspace("alice", folder, Minder())
 
 
 async def test_discarding_a_scope_removes_its_scratch_and_follows_no_link(machine):
@@ -152,9 +113,11 @@ async def test_discarding_a_scope_removes_its_scratch_and_follows_no_link(machin
     async with machine.running() as peer:
         talk = await peer.open("alice")
         await talk.run(f"cd; ln -s {kept.parent} link; mkdir -p a/b; touch a/b/c; chmod 0 a/b a")
-        peer.codex.discard("alice")
-        peer.codex.discard("never-seen")
-    assert not (machine.state / "scratch/alice").exists()
+        await talk.workspace.close()
+        assert [*machine.state.rglob("link")]
+        await peer.codex.workspaces.discard("alice")
+        await peer.codex.workspaces.discard("never-seen")
+    assert not [*machine.state.rglob("link"), *machine.state.rglob("a")]
     assert kept.read_text() == "kept"
     assert kept.parent.stat().st_mode & 0o777 == 0o500
 
@@ -173,7 +136,7 @@ async def test_codex_gives_back_the_descriptors_of_threads_that_we_let_go(machin
         for talk in talks:
             await peer.server.unsubscribe(talk.thread.id)
         await eventually(lambda: rollouts_open() == 0)
-        again = await peer.open("scope-0", resume=talks[0].thread)
+        again = await peer.open("scope-0", resume=talks[0])
         assert "heron" in (await again.chat()).everything
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from connector_codex.app_server import TurnCompleted
 from connector_codex.runtime import Codex, Person, View
-from connector_codex.settings import CodexSettings
+from connector_codex.settings import CodexSettings, WorkspaceMode
 from tests.support.model import CODEX_BIN, PATIENCE
 
 _numbers = count()
@@ -30,6 +30,12 @@ def put(path, text="", mode=None):
 
 def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
+
+
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.symlink_to(target)
+    return path
 
 
 def program(path, body):
@@ -112,6 +118,19 @@ class Talk:
     async def chat(self, text=""):
         return await self.finish(await self.ask(text))
 
+    async def patch(self, *changes):
+        """Apply each as a patch of its own, in one turn. Returns the last request."""
+        request = await self.ask()
+        for change in changes:
+            request.patches(f"*** Begin Patch\n{change}\n*** End Patch")
+            request = await self.model.asked()
+        return await self.finish(request)
+
+    async def call(self, tool, **arguments):
+        """Use one tool in one turn. Returns the request that carries its result."""
+        (await self.ask()).calls(tool, **arguments)
+        return await self.finish(await self.model.asked())
+
     async def run(self, *commands):
         """Run the commands one after another in one turn, and return all that they printed."""
         request, output = await self.ask(), []
@@ -163,6 +182,10 @@ class Machine:
             monkeypatch.delenv(name)
         self.export(HOME=self.home, PATH="/usr/bin:/bin")
 
+    def use(self, **changes):
+        """For every later start."""
+        self._settings = self.settings(**changes)
+
     def export(self, **variables):
         for name, value in variables.items():
             self.monkeypatch.setenv(name, str(value))
@@ -195,6 +218,19 @@ class Machine:
 @pytest.fixture
 def machine(folder, model, monkeypatch):
     return Machine(folder, model, monkeypatch)
+
+
+@pytest.fixture
+def shared(machine):
+    machine.use(workspace_mode=WorkspaceMode.SHARED)
+    return machine
+
+
+@pytest.fixture(params=[WorkspaceMode.COPY, WorkspaceMode.SHARED])
+def either(machine, request):
+    """A machine in each of the two ways to mount a project."""
+    machine.use(workspace_mode=request.param)
+    return machine
 
 
 @pytest.fixture
