@@ -125,6 +125,12 @@ async def remove(*paths: Path) -> None:
         await anyio.to_thread.run_sync(delete, present, abandon_on_cancel=True)
 
 
+def descendants_of(pid: int) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        return psutil.Process(pid).children(recursive=True)
+    return []
+
+
 async def _feed(process: Process, data: bytes) -> None:
     assert process.stdin
     with suppress(anyio.BrokenResourceError, ConnectionError):  # Its exit code will say why.
@@ -133,9 +139,7 @@ async def _feed(process: Process, data: bytes) -> None:
 
 
 async def _kill(pid: int) -> None:
-    descendants: list[psutil.Process] = []
-    with suppress(psutil.Error):
-        descendants = psutil.Process(pid).children(recursive=True)
+    descendants = descendants_of(pid)
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
     for each in descendants:

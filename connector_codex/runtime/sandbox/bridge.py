@@ -16,11 +16,14 @@ from aiohttp import WSMsgType, web
 from anyio.streams.memory import MemoryObjectReceiveStream
 
 from connector_codex.app_server import Json
+from mesh.tasks import background
 
 _NOT_FOUND, _INVALID, _UNSUPPORTED, _FAILED = -32004, -32600, -32601, -32603
 _PASSED_ON = ("fs/", "process/")
 """Not `environmentConfig/`, through which a sender's file could give the model an MCP server."""
 _LOOKED_FOR = ("/.git", "/.agents/skills")
+_WATCHES = ("fs/watch", "fs/unwatch")
+"""Codex would wait for the skills to appear, and start a sandbox just for that."""
 
 
 class Line:
@@ -38,8 +41,8 @@ class Line:
 
     async def pass_on(self, text: str, message: Json) -> None:
         """An executor may answer and report. It may not ask the app-server for anything."""
-        method = message.get("method")
-        if method is None or ("id" not in message and str(method).startswith(_PASSED_ON)):
+        is_report = "id" not in message and str(message.get("method")).startswith(_PASSED_ON)
+        if is_report or "method" not in message:
             await self.send(text)
 
     async def answer(self, request: Json, result: Json) -> None:
@@ -64,6 +67,7 @@ class Bridge:
 
     def __init__(self) -> None:
         self._endpoints: dict[str, Endpoint] = {}
+        self._lines: dict[anyio.CancelScope, str] = {}
 
     def admit(self, endpoint: Endpoint) -> str:
         token = secrets.token_hex(32)
@@ -71,7 +75,11 @@ class Bridge:
         return token
 
     def revoke(self, token: str) -> None:
+        """Its lines close too, and with them any sandbox that they started."""
         self._endpoints.pop(token, None)
+        for line, its_token in self._lines.items():
+            if its_token == token:
+                line.cancel()
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -82,7 +90,8 @@ class Bridge:
             self.url = f"ws://127.0.0.1:{runner.addresses[0][1]}/"
             yield
         finally:
-            self._endpoints.clear()
+            for token in [*self._endpoints]:
+                self.revoke(token)
             with anyio.CancelScope(shield=True):
                 await runner.cleanup()
 
@@ -92,24 +101,33 @@ class Bridge:
             return web.Response(status=401)
         socket = web.WebSocketResponse(max_msg_size=0, compress=False, timeout=0.1)
         await socket.prepare(request)
-        sink, requests = anyio.create_memory_object_stream[tuple[str, Json]](math.inf)
-        line = Line(socket, requests)
-        with sink, requests:
-            async with anyio.create_task_group() as tasks:
-
-                async def read() -> None:
-                    async for frame in socket:
-                        if frame.type is WSMsgType.TEXT:
-                            message = json.loads(frame.data)
-                            if not await _answer_ourselves(message, line, endpoint):
-                                sink.send_nowait((frame.data, message))
-                    tasks.cancel_scope.cancel()
-
-                tasks.start_soon(read)
-                if token in self._endpoints:
-                    await endpoint.attend(line)
-                tasks.cancel_scope.cancel()
+        with anyio.CancelScope() as scope:
+            self._lines[scope] = token
+            try:
+                if token in self._endpoints:  # It may have been revoked during the handshake.
+                    await _converse(socket, endpoint)
+            finally:
+                del self._lines[scope]
         return socket
+
+
+async def _converse(socket: web.WebSocketResponse, endpoint: Endpoint) -> None:
+    """Until either side ends it."""
+    sink, requests = anyio.create_memory_object_stream[tuple[str, Json]](math.inf)
+    line = Line(socket, requests)
+
+    async def read() -> None:
+        async for frame in socket:
+            if frame.type is WSMsgType.TEXT:
+                message = json.loads(frame.data)
+                if not await _answer_ourselves(message, line, endpoint):
+                    sink.send_nowait((frame.data, message))
+        tasks.cancel_scope.cancel()
+
+    with sink, requests:
+        async with background() as tasks:
+            tasks.start_soon(read)
+            await endpoint.attend(line)
 
 
 async def _answer_ourselves(message: Json, line: Line, endpoint: Endpoint) -> bool:
@@ -125,7 +143,9 @@ async def _answer_ourselves(message: Json, line: Line, endpoint: Endpoint) -> bo
             _LOOKED_FOR
         ):
             await line.refuse(message, "No such file or directory", _NOT_FOUND)
-        case {"method": str(method)} if method.startswith(_PASSED_ON):
+        case {"method": str(method)} if method.startswith(_PASSED_ON) and not method.startswith(
+            _WATCHES
+        ):
             return False
         case {"method": _, "id": _}:
             await line.refuse(message, "not supported", _UNSUPPORTED)

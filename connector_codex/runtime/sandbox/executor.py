@@ -17,6 +17,8 @@ from mesh.tasks import background
 
 MAX_LINE = 32 * 2**20
 """A file that is patched or viewed travels as one line, in base64."""
+MAX_VALUES = 2**20
+"""In one line. Parsed, each takes some thirty times the room of its text."""
 PATIENCE = 60
 
 _HELLO = {"id": 0, "method": "initialize", "params": {"clientName": "codex-environment"}}
@@ -41,6 +43,8 @@ class Executor:
         """The next line, and its meaning. None once it has died, or has stopped making sense."""
         with suppress(anyio.IncompleteRead, anyio.DelimiterNotFound, ValueError, RecursionError):
             line = (await self._output.receive_until(b"\n", MAX_LINE)).decode()
+            if sum(map(line.count, ",[{")) > MAX_VALUES:
+                return None
             if isinstance(message := json.loads(line), dict):
                 return line, message
         return None

@@ -1,23 +1,28 @@
 """Measuring what a scope holds of the machine: memory, processes and disk."""
 
+import os
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import stat
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import anyio
 import psutil
 
-from connector_codex.runtime.processes import run, system
+from connector_codex.runtime.faults import Fault
+from connector_codex.runtime.processes import descendants_of, run, system
 
 MAX_TASKS = 1024
-"""Processes and threads in one sandbox."""
+"""Processes and threads in one sandbox, as the kernel bounds them. It spares root."""
+TOO_MANY_TASKS = 1000
+"""Lower, so that we notice a sandbox that the kernel holds back: it could run no more commands."""
 RESERVE = 2**30
 """Bytes of the disk that commands must leave to the journal and Codex; a tenth of a small one."""
+BALLAST = 16 * 2**20
 SLACK = 2**20
-REMEASURE = 60
-"""Seconds. A scope's growth can hide behind what others free meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -28,29 +33,54 @@ class Load:
 
 
 def load_of(pid: int, *, memory_limit: int) -> Load:
-    """Of the process's descendants."""
-    tree: list[psutil.Process] = []
-    tasks = memory = 0
-    with suppress(psutil.Error):
-        tree = psutil.Process(pid).children(recursive=True)
+    """Of the process's descendants. Memory is overstated while it is within the limit."""
+    tree = descendants_of(pid)
+    tasks = resident = 0
     for process in tree:
         with suppress(psutil.Error), process.oneshot():
             tasks += process.num_threads()
-            memory += process.memory_info().rss
-    if memory > memory_limit:  # That sum counts shared pages many times. This one is slower.
-        memory = sum(map(_own_memory, tree))
+            resident += process.memory_info().rss
+    files = _files_in_memory(tree)
+    memory = resident + files
+    for _ in range(2):  # Twice, since a child seems to hold its parent's memory until it execs.
+        if memory > memory_limit:
+            own, shared = map(sum, zip((0, 0), *map(_memory_of, tree), strict=True))
+            memory = own + max(shared, files)  # A file that is mapped is in both.
     return Load(len(tree), tasks, memory)
 
 
-def _own_memory(process: psutil.Process) -> int:
-    """Without mapped files, which the kernel can drop."""
-    with suppress(OSError):
-        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
-        wanted = ("Pss_Anon:", "Pss_Shmem:", "SwapPss:")
-        return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(wanted))
+def _memory_of(process: psutil.Process) -> tuple[int, int]:
+    """Its part of private and of shared pages, without mapped files, which the kernel can drop."""
+    with suppress(OSError, KeyError):
+        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
+        sizes = {name: 1024 * int(size) for name, size, _ in map(str.split, lines)}
+        return sizes["Pss_Anon:"] + sizes["SwapPss:"], sizes["Pss_Shmem:"]
     with suppress(psutil.Error):
-        return process.memory_info().rss
+        return process.memory_info().rss, 0
+    return 0, 0
+
+
+def _files_in_memory(tree: Sequence[psutil.Process]) -> int:
+    """What the sandbox's own /dev/shm holds. The launcher's helpers see the host's."""
+    for process in tree:
+        with suppress(OSError):
+            folder = Path(f"/proc/{process.pid}/root/dev/shm")
+            if not folder.samefile("/dev/shm"):
+                return shutil.disk_usage(folder).used
     return 0
+
+
+def deleted_files(pid: int, beside: Path) -> int:
+    """Bytes on the disk of `beside` that have no name left, but that descendants hold open."""
+    device, sizes = beside.stat().st_dev, {}
+    for process in descendants_of(pid):
+        with suppress(OSError):
+            for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+                with suppress(OSError):
+                    file = descriptor.stat()
+                    if stat.S_ISREG(file.st_mode) and (file.st_dev, file.st_nlink) == (device, 0):
+                        sizes[file.st_ino] = 512 * file.st_blocks
+    return sum(sizes.values())
 
 
 def spare_room(folder: Path) -> int:
@@ -59,41 +89,80 @@ def spare_room(folder: Path) -> int:
     return disk.free - min(RESERVE, disk.total // 10)
 
 
+@contextmanager
+def ballast(folder: Path) -> Iterator[None]:
+    """Space that comes free when a sandbox ends, even if it filled the disk between two looks."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        if hasattr(os, "posix_fallocate") and spare_room(folder) > 2 * BALLAST:
+            with suppress(OSError):
+                os.posix_fallocate(file.fileno(), 0, BALLAST)
+        yield
+
+
 async def size_of(folders: Sequence[Path]) -> int:
     present = [folder for folder in folders if folder.exists()]
     if not present:
         return 0
-    done = await run(system("du", "-skx", *present))
+    count = system("du", "-skx", *present)
+    done = await run(count)
+    if "Permission denied" in done.complaint:
+        # As the root of a user namespace we can read whatever is ours, and need change no mode.
+        with suppress(Fault):
+            again = await run(replace(count, argv=system("unshare", "-r", *count.argv).argv))
+            done = again if again.out else done
     return 1024 * sum(int(line.split()[0]) for line in done.out.splitlines() if line[:1].isdigit())
 
 
 class DiskMeter:
-    """Adding up a large folder is slow, so we wait until the disk has lost enough to matter."""
+    """Adding up a large folder is slow, so it is done seldom, or when the disk has lost enough."""
 
-    def __init__(self, folders: Sequence[Path], *, free_of_charge: int, limit: int) -> None:
+    def __init__(
+        self,
+        folders: Sequence[Path],
+        *,
+        free_of_charge: int,
+        limit: int,
+        unnamed: Callable[[], int],
+    ) -> None:
+        """`unnamed` gives the bytes that the scope holds in no folder."""
+        self.measured_at = self.due_at = 0.0
+        """A scope's growth can hide behind what others free, so one that is active falls due."""
         self._folders = folders
         self._free_of_charge = free_of_charge
         self._limit = limit
+        self._unnamed = unnamed
         self._used = self._lost = self._spare = 0
-        self._measured_at = 0.0
+        self._excused: int | None = None
+        """What it held when it last had room, or at the start. Only growth from there offends."""
 
     @property
-    def room(self) -> int:
-        """What the scope could add, when it was last measured."""
-        return max(0, min(self._limit - self._used, self._spare))
+    def is_full(self) -> bool:
+        return min(self._limit - self._used, self._spare) < SLACK
 
-    async def measure(self) -> None:
-        self._lost, self._spare = 0, spare_room(self._folders[0])
-        self._used = await size_of(self._folders) - self._free_of_charge
-        self._measured_at = anyio.current_time()
+    @property
+    def is_overrun(self) -> bool:
+        return self._excused is not None and self._used > self._excused + SLACK // 2
 
-    async def is_overrun(self) -> bool:
-        """Whether the scope has grown, and is past its limit or into the disk's reserve."""
-        spare, before = spare_room(self._folders[0]), self._used
+    @property
+    def largest_file(self) -> int:
+        """It holds for a sandbox's life, so it does not depend on what could yet be deleted."""
+        if self.is_full:
+            return 0
+        return min(self._limit + self._free_of_charge, self._spare) + SLACK
+
+    def might_be_overrun(self) -> bool:
+        spare = spare_room(self._folders[0])
         self._lost += max(0, self._spare - spare)
         self._spare = spare
-        might_be = self._lost > SLACK and (spare <= 0 or before + self._lost >= self._limit)
-        if not might_be and anyio.current_time() < self._measured_at + REMEASURE:
-            return False
-        await self.measure()
-        return self._used > before + SLACK // 2 and self.room < SLACK
+        return self._lost > SLACK // 2 and min(self._limit - self._used - self._lost, spare) < SLACK
+
+    async def measure(self) -> None:
+        began = anyio.current_time()
+        self._lost, self._spare = 0, spare_room(self._folders[0])
+        unnamed = await anyio.to_thread.run_sync(self._unnamed)
+        self._used = await size_of(self._folders) + unnamed - self._free_of_charge
+        if self._excused is None or self._used < self._excused or not self.is_full:
+            self._excused = self._used
+        self.measured_at = began
+        # About a hundredth of the time goes on this.
+        self.due_at = began + min(max(2, 100 * (anyio.current_time() - began)), 300)

@@ -1,9 +1,11 @@
 """One scope's sandbox over time: started by a command, kept within its limits, and stopped."""
 
+import math
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +15,7 @@ import structlog
 
 from connector_codex.app_server import Json
 from connector_codex.errors import SetupError
+from connector_codex.runtime.processes import descendants_of
 from connector_codex.runtime.sandbox import executor, limits, proxy
 from connector_codex.runtime.sandbox.bridge import Line
 from connector_codex.runtime.sandbox.executor import Executor
@@ -25,9 +28,16 @@ log = structlog.get_logger()
 TICK = 0.2
 """Seconds between looks at a sandbox that has something running."""
 
+_SURVIVE_A_FULL_FILE = ("/bin/sh", "-c", 'trap "" XFSZ; exec "$@"', "sh")
+"""A write past the limit then fails with a message. The signal would kill without one."""
+
 _DISK_FULL = (
     "This conversation has filled its disk space ({why}), so its commands were stopped. They "
     "can now only read and delete. Once there is room, writing works from the next message on."
+)
+_MADE_WAY = (
+    "What this conversation had left running was stopped, to make room for other conversations. "
+    "Its files are as they were."
 )
 
 
@@ -58,6 +68,14 @@ class Provider(Protocol):
         """A turn is about to do its first work there."""
 
 
+@dataclass(frozen=True)
+class _Sandbox:
+    executor: Executor
+    at_rest: int
+    """The number of processes that it has with no command running."""
+    disk: limits.DiskMeter
+
+
 class Fleet:
     """The live sandboxes. Each holds two inotify instances, of which a user often has 128."""
 
@@ -65,12 +83,13 @@ class Fleet:
         self._size = size
         self._live: dict[Machine, None] = {}
         self.changes = Signal()
+        self.tunnels = proxy.shared_places()
 
     @asynccontextmanager
     async def berth(self, machine: "Machine") -> AsyncIterator[None]:
         while len(self._live) >= self._size:
             if idle := [each for each in self._live if not each.in_turn]:
-                await min(idle, key=lambda each: (each.is_busy, each.last_used)).stop()
+                await min(idle, key=lambda each: (each.is_busy, each.last_used)).make_way()
             else:
                 await self.changes.wait()
         self._live[machine] = None
@@ -109,15 +128,19 @@ class Machine:
         self._lines: set[anyio.CancelScope] = set()
         self._working: set[anyio.CancelScope] = set()
         self._changes = Signal()
-        self._running: tuple[Executor, int] | None = None
-        """With the number of processes that it has at rest."""
-        self._disk: limits.DiskMeter | None = None
-        self._looking = anyio.Lock(fast_acquire=True)
+        self._serving = anyio.Lock(fast_acquire=True)
+        self._is_closed = False
+        self._sandbox: _Sandbox | None = None
+        self._stirred_at = 0.0
+        """When the sandbox last showed a sign of life."""
+        self._told_of_disk = False
+        """In this turn."""
 
     @property
     def is_busy(self) -> bool:
         """Whether any process of a sender's is left in it."""
-        return self._running is not None and self._load().processes > self._running[1]
+        sandbox = self._sandbox
+        return sandbox is not None and len(descendants_of(sandbox.executor.pid)) > sandbox.at_rest
 
     @property
     def may_write(self) -> bool:
@@ -127,11 +150,19 @@ class Machine:
         """End every process, and any copy that is being made. The next command starts it again."""
         await self._end(self._working)
 
+    async def make_way(self) -> None:
+        if self.is_busy and not any(scope.cancel_called for scope in self._working):
+            self._minder.tell(_MADE_WAY)
+        await self.stop()
+
     async def close(self) -> None:
+        """For good: Codex calls again, but starts nothing."""
+        self._is_closed = True
         await self._end(self._lines)
 
     def begin_turn(self) -> None:
         self.in_turn = True
+        self._told_of_disk = False
 
     def release(self) -> None:
         self.in_turn = False
@@ -141,7 +172,7 @@ class Machine:
         """Whether the turn used the sandbox."""
         has_worked, self.has_worked = self.has_worked, False
         self.release()
-        if has_worked and self._running and await self._has_overrun_the_disk():
+        if has_worked and self._sandbox and await self._has_overrun(self._sandbox.disk):
             await self.stop()
         return has_worked
 
@@ -150,9 +181,15 @@ class Machine:
             self._lines.add(scope)
             try:
                 async for first in line.requests:
+                    if self._is_closed:
+                        await line.refuse(first[1], "This conversation's sandbox is closed.")
+                        continue
+                    for earlier in self._working:  # That of a thread which this one replaces.
+                        earlier.cancel()
                     self._working.add(scope)
-                    if await self._serve(line, first):
-                        return
+                    async with self._serving:
+                        if await self._serve(line, first):
+                            return
                     self._working.remove(scope)
             finally:
                 self._lines.remove(scope)
@@ -171,119 +208,147 @@ class Machine:
         self.last_used = anyio.current_time()
         async with AsyncExitStack() as stack:
             try:
-                running = await self._start(stack)
+                sandbox = await self._start(stack)
             except (SetupError, OSError, psutil.Error) as error:
-                log.error("sandbox.not_started", scope=self._scope, cause=str(error))
-                self._minder.tell(f"No command can run here. {error}")
-                await line.refuse(first[1], str(error))
+                await self._refuse(line, first[1], error)
                 return False
-            async with anyio.create_task_group() as tasks:
+            async with background() as tasks:
 
                 async def carry_in() -> None:
-                    await self._pass_in(running, first[0])
-                    async for text, _ in line.requests:
-                        await self._pass_in(running, text)
+                    await self._pass_in(sandbox, line, *first)
+                    async for request in line.requests:
+                        await self._pass_in(sandbox, line, *request)
 
                 async def watch() -> None:
-                    await self._watch()
+                    await self._watch(sandbox)
                     tasks.cancel_scope.cancel()
 
                 tasks.start_soon(carry_in)
                 tasks.start_soon(watch)
-                while answer := await running.receive():
+                while answer := await sandbox.executor.receive():
+                    self._stir()
                     await line.pass_on(*answer)
-                    await anyio.lowlevel.checkpoint()
+                    await anyio.lowlevel.checkpoint()  # Else a flood would hold up other scopes.
                 log.warning("sandbox.died", scope=self._scope)
-                tasks.cancel_scope.cancel()
         return True
 
-    async def _pass_in(self, running: Executor, text: str) -> None:
+    async def _pass_in(self, sandbox: _Sandbox, line: Line, text: str, request: Json) -> None:
         if self.in_turn and not self.has_worked:
             self.has_worked = True
-            await self._provider.admit()
+            try:
+                await self._provider.admit()
+            except (SetupError, OSError) as error:
+                self.has_worked = False
+                await self._refuse(line, request, error)
+                return
         self.last_used = anyio.current_time()
-        self._changes.fire()
-        await running.send(text)
+        self._stir()
+        await sandbox.executor.send(text)
 
-    async def _start(self, stack: AsyncExitStack) -> Executor:
+    async def _refuse(self, line: Line, request: Json, error: Exception) -> None:
+        log.error("sandbox.not_started", scope=self._scope, cause=str(error))
+        self._minder.tell(f"No command can run here. {error}")
+        await line.refuse(request, str(error))
+
+    def _stir(self) -> None:
+        self._stirred_at = anyio.current_time()
+        self._changes.fire()
+
+    async def _start(self, stack: AsyncExitStack) -> _Sandbox:
         await stack.enter_async_context(self._fleet.berth(self))
         provision = await self._provider.provide()
-        self._disk = disk = limits.DiskMeter(
-            provision.folders,
-            free_of_charge=provision.free_of_charge,
-            limit=self._settings.max_disk,
-        )
-        await disk.measure()
-        self.is_cramped = disk.room < limits.SLACK
-        if self.is_cramped:
-            self._minder.tell(_DISK_FULL.format(why=self._disk_limit()))
-        plan = replace(provision.plan, max_file=0 if self.is_cramped else disk.room + limits.SLACK)
+        stack.enter_context(limits.ballast(self._settings.state_dir))
+        disk = await self._measure(provision)
+        plan = replace(provision.plan, max_file=disk.largest_file)
         needs_proxy = self._launcher.has_own_loopback and not plan.network
         if needs_proxy:
             plan = replace(plan, env=proxy.VARIABLES | dict(plan.env))
-        running = await stack.enter_async_context(executor.start(self._launcher, plan))
+        starting = executor.start(self._launcher, plan, before=_SURVIVE_A_FULL_FILE)
+        running = await stack.enter_async_context(starting)
         helpers = running.helpers()
-        _give_way(helpers[-1])
+        _give_way(running.pid, helpers)
         if needs_proxy:
+            listener = await proxy.listen_inside(helpers[-1].pid)
             tasks = await stack.enter_async_context(background())
-            tasks.start_soon(proxy.serve, await proxy.listen_inside(helpers[-1].pid), self._allows)
-        self._running = running, len(helpers)
-        stack.callback(setattr, self, "_running", None)
-        return running
+            tasks.start_soon(proxy.serve, listener, self._allows, self._fleet.tunnels)
+        self._sandbox = _Sandbox(running, len(helpers), disk)
+        stack.callback(setattr, self, "_sandbox", None)
+        return self._sandbox
+
+    async def _measure(self, provision: Provision) -> limits.DiskMeter:
+        def deleted_files() -> int:
+            sandbox = self._sandbox
+            return limits.deleted_files(sandbox.executor.pid, state) if sandbox else 0
+
+        state = self._settings.state_dir
+        disk = limits.DiskMeter(
+            provision.folders,
+            free_of_charge=provision.free_of_charge,
+            limit=self._settings.max_disk,
+            unnamed=deleted_files,
+        )
+        await disk.measure()
+        self.is_cramped = disk.is_full
+        if self.is_cramped:
+            self._report_the_disk()
+        return disk
 
     async def _allows(self, host: str) -> bool:
         if proxy.is_listed(host, self._settings.allow_hosts):
             return True
         return await self._minder.may_reach(host)
 
-    async def _watch(self) -> None:
+    async def _watch(self, sandbox: _Sandbox) -> None:
         """Return when a limit is passed. A sandbox with nothing running in it costs nothing."""
-        assert self._running
-        _, at_rest = self._running
+        disk = sandbox.disk
+        look = partial(limits.load_of, sandbox.executor.pid, memory_limit=self._settings.max_memory)
         while True:
-            used_at = self.last_used
+            stirred_at = self._stirred_at
             await anyio.sleep(TICK)
-            load = await anyio.to_thread.run_sync(self._load)
-            if load.memory > self._settings.max_memory:
-                limit = f"{spell_size(self._settings.max_memory)} of memory (--max-memory)"
-                return self._report(
-                    f"This conversation's commands were stopped for using more than {limit}."
-                )
-            if load.tasks > limits.MAX_TASKS + at_rest:  # The kernel's own limit spares root.
-                limit = f"{limits.MAX_TASKS:,} processes and threads"
-                return self._report(
-                    f"This conversation's commands were stopped for starting more than {limit}."
-                )
-            if await self._has_overrun_the_disk():
-                return None
-            if load.processes <= at_rest and used_at == self.last_used:
-                await self._changes.wait(limits.REMEASURE)
+            load = await anyio.to_thread.run_sync(look)
+            if excess := self._excess(load):
+                self._report(f"This conversation's commands were stopped for {excess}.")
+                return
+            if load.processes > sandbox.at_rest:
+                self._stir()
+            is_stale = self._stirred_at > disk.measured_at
+            due_in = disk.due_at - anyio.current_time() if is_stale else math.inf
+            if await self._has_overrun(disk, is_due=due_in <= 0):
+                return
+            if stirred_at == self._stirred_at:
+                await self._changes.wait(due_in)
 
-    def _load(self) -> limits.Load:
-        if (running := self._running) is None:
-            return limits.Load()
-        return limits.load_of(running[0].pid, memory_limit=self._settings.max_memory)
+    def _excess(self, load: limits.Load) -> str | None:
+        if load.memory > (most := self._settings.max_memory):
+            return f"using more than {spell_size(most)} of memory (--max-memory)"
+        if load.tasks > limits.TOO_MANY_TASKS:
+            return f"starting more than {limits.TOO_MANY_TASKS:,} processes and threads"
+        return None
 
-    async def _has_overrun_the_disk(self) -> bool:
-        assert self._disk
-        async with self._looking:
-            if overrun := await self._disk.is_overrun():
-                self._report(_DISK_FULL.format(why=self._disk_limit()))
-        return overrun
+    async def _has_overrun(self, disk: limits.DiskMeter, *, is_due: bool = False) -> bool:
+        if disk.might_be_overrun() or is_due:
+            await disk.measure()
+        if disk.is_overrun:
+            self._report_the_disk()
+        return disk.is_overrun
 
-    def _disk_limit(self) -> str:
+    def _report_the_disk(self) -> None:
+        why = f"--max-disk is {spell_size(self._settings.max_disk)}"
         if limits.spare_room(self._settings.state_dir) < limits.SLACK:
-            return "the peer's disk is nearly full"
-        return f"--max-disk is {spell_size(self._settings.max_disk)}"
+            why = "the peer's disk is nearly full"
+        if not self._told_of_disk:
+            self._told_of_disk = True
+            self._report(_DISK_FULL.format(why=why))
 
     def _report(self, text: str) -> None:
         log.warning("sandbox.over_limit", scope=self._scope, notice=text)
         self._minder.tell(text)
 
 
-def _give_way(process: psutil.Process) -> None:
+def _give_way(group: int, processes: Sequence[psutil.Process]) -> None:
     """Commands inherit this: they yield the processor to the peer, and are first to be killed."""
     with suppress(OSError):
-        Path(f"/proc/{process.pid}/oom_score_adj").write_text("500")
-        for thread in process.threads():
-            os.setpriority(os.PRIO_PROCESS, thread.id, 5)
+        os.setpriority(os.PRIO_PGRP, group, os.getpriority(os.PRIO_PROCESS, 0) + 5)
+    for process in processes:
+        with suppress(OSError):
+            Path(f"/proc/{process.pid}/oom_score_adj").write_text("500")

@@ -1,16 +1,17 @@
 """A sandbox's only way out: HTTPS to the hosts that the operator allows."""
 
 import re
+import resource
 import socket
 import sys
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from ipaddress import IPv6Address, ip_address, ip_network
+from ipaddress import IPv4Address, ip_address, ip_network
 from urllib.parse import urlsplit
 
 import anyio
 import psutil
-from anyio.abc import ByteReceiveStream, SocketListener, SocketStream
+from anyio.abc import ByteReceiveStream, SocketListener, SocketStream, TaskStatus
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from connector_codex.runtime.faults import Fault
@@ -36,6 +37,7 @@ HOST_NAME = re.compile(r"(?=.{1,253}$)[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 
 _FOR_EXAMPLES = [ip_network(net) for net in ("192.0.2.0/24", "198.51.100.0/24", "203.0.113.0/24")]
 """Not routed on the internet, but no LAN either: gateways use them to stand for outside hosts."""
+_CARRY_IPV4 = [ip_network("::ffff:0:0/96"), ip_network("64:ff9b::/96")]
 
 _LISTEN_INSIDE = """
 import ctypes, fcntl, os, socket, sys
@@ -75,21 +77,27 @@ async def listen_inside(pid: int) -> SocketListener:
     return await SocketListener.from_socket(listener)
 
 
-async def serve(listener: SocketListener, allows: Callable[[str], Awaitable[bool]]) -> None:
+def shared_places() -> anyio.Semaphore:
+    """For all scopes together. A tunnel takes two descriptors, and the peer keeps half of them."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return anyio.Semaphore(max(1, descriptors // 4))
+
+
+async def serve(
+    listener: SocketListener, allows: Callable[[str], Awaitable[bool]], shared: anyio.Semaphore
+) -> None:
+    """`shared` comes from `shared_places`."""
     places = anyio.Semaphore(MAX_CONNECTIONS)
 
-    async def attend(client: SocketStream) -> None:
-        try:
-            with suppress(OSError, anyio.BrokenResourceError, anyio.IncompleteRead):
-                async with client:
-                    await _tunnel(client, allows)
-        finally:
-            places.release()
+    async def attend(client: SocketStream, *, task_status: TaskStatus[None]) -> None:
+        with suppress(OSError, anyio.BrokenResourceError, anyio.IncompleteRead):
+            async with client, places, shared:
+                task_status.started()
+                await _tunnel(client, allows)
 
     async with listener, anyio.create_task_group() as tasks:
         while True:
-            await places.acquire()
-            tasks.start_soon(attend, await listener.accept())
+            await tasks.start(attend, await listener.accept())
 
 
 async def _tunnel(client: SocketStream, allows: Callable[[str], Awaitable[bool]]) -> None:
@@ -152,8 +160,8 @@ async def _connect(host: str) -> SocketStream:
 
 def _is_far(text: str) -> bool:
     address = ip_address(text)
-    if isinstance(address, IPv6Address) and address.ipv4_mapped:
-        address = address.ipv4_mapped
+    if any(address in net for net in _CARRY_IPV4):
+        address = IPv4Address(address.packed[-4:])
     if not (address.is_global or any(address in net for net in _FOR_EXAMPLES)):
         return False
     # This machine and its neighbours may have public addresses, as is usual with IPv6.
