@@ -3,6 +3,7 @@
 import re
 import shutil
 import tempfile
+import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
@@ -38,11 +39,11 @@ class History:
         git = Git(store.git.program, self._root)
         object_format = await store.git("rev-parse", "--show-object-format")
         await git("init", "--template=", f"--object-format={object_format}")
-        await store.pack([commit, *tags.values(), *await self._blanks()], [], folder)
+        await store.pack([commit, *tags.values()], [], folder)
         await tolerate_gaps(git)
-        for name in ("shallow", "refs/replace"):
-            if (source := store.path / name).exists():
-                (shutil.copytree if source.is_dir() else shutil.copy)(source, folder / name)
+        await self._stand_in_for_withheld(git)
+        if (roots := store.path / "shallow").exists():
+            shutil.copy(roots, folder)
         write_whole(folder / "info/exclude", ignores)
         write_whole(folder / "packed-refs", terminated((f"{tags[t]} {t}" for t in tags), "\n"))
         await git("symbolic-ref", "HEAD", on or "refs/heads/main")
@@ -55,15 +56,12 @@ class History:
             if not await git.holds("cat-file", "-e", commit):
                 has_it = await git.holds("cat-file", "-e", had)
                 await git("init", "--template=")  # The model may have deleted it.
-                await store.pack([commit, *await self._blanks()], [had] * has_it, pack)
+                await store.pack([commit], [had] * has_it, pack)
                 await git("index-pack", "--stdin", "--promisor", stdin=pack)
                 if roots := read_plain_file(store.path / "shallow", 2**24):
                     await git.shell("cat >.git/shallow", f"{roots}\n")
             await git.shell(_UNLOCK)
-            if withheld := store.withheld():
-                (blank,) = await self._blanks()
-                blanking = (f"update refs/replace/{blob} {blank}" for blob in withheld)
-                await git("update-ref", "--stdin", stdin=terminated(blanking, "\n"))
+            await self._stand_in_for_withheld(git)
             await git("update-ref", "-m", "cotal-codex", "HEAD", commit)
             await self.index_as(commit, quiet)
 
@@ -95,9 +93,12 @@ class History:
             return commit
         return None
 
-    async def _blanks(self) -> list[str]:
-        """What a withheld file reads as."""
-        return [await self._store.git("hash-object", "-w", "--stdin")]
+    async def _stand_in_for_withheld(self, git: Git) -> None:
+        """An empty file under each one's id. At a gap, `git log -p` would try to fetch, and die."""
+        if places := [f".git/objects/{blob[:2]} {blob[2:]}" for blob in self._store.withheld()]:
+            empty = "".join(f"\\{byte:03o}" for byte in zlib.compress(b"blob 0\0"))
+            script = f"while read -r at name; do mkdir -p $at; printf '{empty}' >$at/$name; done"
+            await git.shell(script, terminated(places, "\n"))
 
     def _git(self, max_file: int | None = None) -> Git:
         mount = Mount(self._root, Path("/run/files"), "write")

@@ -107,7 +107,7 @@ async def test_the_peers_secrets_are_not_in_a_copy_nor_its_history_and_stay_on_a
     assert contents(alice.copy, without=[".git"]) == {"app.py": b"one\n", "node_modules": False}
     assert "CANARY" not in alice.sh(EVERY_OBJECT)
     assert alice.sh("git status --short") == ""
-    assert "+one" in alice.sh("git log -p")
+    assert "+one" in alice.sh("git log -p; git gc -q; git log --stat")
     alice.sh("echo two > app.py; git commit -qam Two")
     await alice.commit()
     assert changes(repo, "codex/work") == ["M\tapp.py"]
