@@ -4,6 +4,7 @@ It cannot mount, so a copy keeps its own path, and what is denied gives an error
 only on Linux, where the same command builds a bubblewrap.
 """
 
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -52,10 +53,14 @@ class Seatbelt:
             if mount.source != mount.target and mount.target.name == ".git":
                 files[str(mount.target)] = "deny"  # The operator's, which a mount would cover.
             files[str(mount.source)] = mount.access
-        if (history := plan.cwd / ".git").is_dir() and files.get(str(plan.cwd)) == "write":
+        history = plan.cwd / ".git"
+        # Codex follows a link, and would open whatever place a sender had made it name.
+        if files.get(str(plan.cwd)) == "write" and history.is_dir() and not history.is_symlink():
             files.setdefault(str(history), "write")  # Codex would keep it read-only.
-        network: Json = {"enabled": plan.network or bool(plan.hosts)}
-        filtered = bool(plan.hosts) and not plan.network
+        # On Linux a shut network also shuts the socket through which the executor starts commands.
+        # A proxy that lists no host stands in for it there.
+        filtered = not plan.network and (bool(plan.hosts) or sys.platform == "linux")
+        network: Json = {"enabled": plan.network or filtered}
         if filtered:
             network["domains"] = dict.fromkeys(plan.hosts, "allow")
         return {
