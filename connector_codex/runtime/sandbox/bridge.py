@@ -19,6 +19,7 @@ from connector_codex.app_server import Json
 from mesh.tasks import background
 
 _NOT_FOUND, _INVALID, _UNSUPPORTED, _FAILED = -32004, -32600, -32601, -32603
+_PATIENCE = 5
 _PASSED_ON = ("fs/", "process/")
 """Not `environmentConfig/`, through which a sender's file could give the model an MCP server."""
 _LOOKED_FOR = ("/.git", "/.agents/skills")
@@ -68,6 +69,8 @@ class Bridge:
     def __init__(self) -> None:
         self._endpoints: dict[str, Endpoint] = {}
         self._lines: dict[anyio.CancelScope, str] = {}
+        self._parting: set[str] = set()
+        """Revoked tokens whose session Codex will try to resume."""
 
     def admit(self, endpoint: Endpoint) -> str:
         token = secrets.token_hex(32)
@@ -80,6 +83,7 @@ class Bridge:
         for line, its_token in self._lines.items():
             if its_token == token:
                 line.cancel()
+                self._parting.add(token)
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -92,23 +96,36 @@ class Bridge:
         finally:
             for token in [*self._endpoints]:
                 self.revoke(token)
+            self._parting.clear()
             with anyio.CancelScope(shield=True):
                 await runner.cleanup()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if (endpoint := self._endpoints.get(token)) is None:
+        if token not in self._endpoints and token not in self._parting:
             return web.Response(status=401)
+        self._parting.discard(token)
         socket = web.WebSocketResponse(max_msg_size=0, compress=False, timeout=0.1)
         await socket.prepare(request)
         with anyio.CancelScope() as scope:
             self._lines[scope] = token
             try:
-                if token in self._endpoints:  # It may have been revoked during the handshake.
+                if endpoint := self._endpoints.get(token):
                     await _converse(socket, endpoint)
+                else:
+                    await _dismiss(socket)
             finally:
                 del self._lines[scope]
         return socket
+
+
+async def _dismiss(socket: web.WebSocketResponse) -> None:
+    """Codex believes this. After a 401 it would go on calling, ten times a second."""
+    with anyio.move_on_after(_PATIENCE), suppress(ConnectionError):
+        if (frame := await socket.receive()).type is WSMsgType.TEXT:
+            error = {"code": _INVALID, "message": "unknown session id"}
+            await socket.send_json({"id": json.loads(frame.data).get("id"), "error": error})
+            await socket.receive()
 
 
 async def _converse(socket: web.WebSocketResponse, endpoint: Endpoint) -> None:
