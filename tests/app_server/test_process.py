@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from connector_codex.app_server import Gone, TurnStarted, launch
+from tests.runtime.sandbox.watching import alive, leave_running
 from tests.support.waiting import PATIENCE, eventually, suspend
 
 FAKE = """
@@ -48,25 +49,6 @@ async def fake(folder, source=FAKE):
     argv = [sys.executable, "-c", source]
     async with launch(argv, env={}, cwd=folder, name="test", version="0") as server:
         yield server
-
-
-def alive(processes):
-    def running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return [process for process in processes if running(process)]
-
-
-async def start_a_command(peer, machine, scope):
-    talk = await peer.open(scope)
-    before = set(psutil.Process(peer.server.pid).children(recursive=True))
-    (await talk.ask()).runs(f"setsid sleep 600 & touch {scope}; sleep 600", yield_time_ms=250)
-    await talk.finish(await peer.model.asked())
-    await eventually((machine.workspace / scope).exists)
-    return talk, set(psutil.Process(peer.server.pid).children(recursive=True)) - before
 
 
 async def test_a_flood_of_calls_is_answered_in_full(machine):
@@ -108,14 +90,11 @@ async def test_a_death_fails_waiting_and_later_calls_and_codex_can_be_launched_a
         assert await server.models()
 
 
-async def test_ending_one_threads_commands_spares_anothers_and_leaving_ends_them_all(machine):
+async def test_leaving_ends_every_scopes_commands(machine):
     async with machine.running() as peer:
-        alice, hers = await start_a_command(peer, machine, "alice")
-        _, his = await start_a_command(peer, machine, "bob")
-        await peer.server.end_commands(alice.thread.id)
-        await eventually(lambda: not alive(hers))
-        assert any(process.name() == "sleep" for process in alive(his))
-    await eventually(lambda: not alive(his))
+        hers = await leave_running(await peer.open("alice"))
+        his = await leave_running(await peer.open("bob"))
+    assert not alive(hers | his)
 
 
 async def test_a_cancelled_block_leaves_no_child_even_if_that_is_stuck(machine):
@@ -133,7 +112,7 @@ async def test_a_killed_client_leaves_neither_codex_nor_its_commands(machine):
     argv = [sys.executable, "-c", CLIENT, machine.folder / "settings"]
     async with await anyio.open_process(argv, stderr=None) as client:
         (await machine.model.asked()).runs("setsid sleep 600 & touch started; sleep 600")
-        await eventually((machine.workspace / "started").exists)
+        await eventually((machine.state / "copies/alice/started").exists)
         descendants = psutil.Process(client.pid).children(recursive=True)
         assert len(descendants) > 2
         client.kill()
@@ -191,5 +170,5 @@ async def test_nonsense_is_passed_over_and_every_request_gets_an_answer(folder):
     assert {answer["id"]: answer.get("result", "error") for answer in answers} == {
         2: "error",
         "b": {"permissions": {}},
-        "c": "error",
+        "c": {"decision": "accept"},
     }

@@ -1,0 +1,220 @@
+"""What --allow-host opens and what it keeps shut, against mocks in a network of the test's own."""
+
+import json
+import resource
+import shutil
+import ssl
+import tarfile
+import zipfile
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+import psutil
+from aiohttp import web
+
+from connector_codex.runtime.sandbox import proxy
+from tests.runtime.sandbox.apart import LAN, OUTSIDE, apart
+from tests.runtime.sandbox.watching import works
+from tests.support.machine import git, put, repository
+from tests.support.waiting import eventually
+
+TOOLS = {name: shutil.which(name) for name in ("node", "npm", "openssl")}
+
+ASK = f"""
+import socket, sys
+for request in sys.argv[1:]:
+    with socket.create_connection(("127.0.0.1", {proxy.PORT})) as line:
+        line.sendall(request.encode() + b" HTTP/1.1\\r\\n\\r\\n")
+        print(request[:60], "=>", line.makefile().readline().strip())
+"""
+
+HOARD = f"""
+import os, socket, time
+lines = [socket.create_connection(("127.0.0.1", {proxy.PORT})) for _ in range(200)]
+for line in lines:
+    line.sendall(b"CONNECT files.test:443 HTTP/1.1\\r\\n\\r\\n")
+if os.fork() == 0:
+    os.setsid(), os.closerange(0, 3), time.sleep(600)
+"""
+
+
+@asynccontextmanager
+async def outside_world(machine):
+    """Serve a folder on every address of the namespace, with TLS and without."""
+    assert all(TOOLS.values()), TOOLS
+    site, key, certificate = (machine.folder / name for name in ("site", "key.pem", "ca.pem"))
+    put(site / "hello", "greetings-from-outside")
+    make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=files.test"
+    names = "subjectAltName=DNS:files.test"
+    argv = [TOOLS["openssl"], *make.split(), "-addext", names, "-keyout", key, "-out", certificate]
+    await anyio.run_process(argv)
+    trusting = ("SSL_CERT_FILE", "PIP_CERT", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO")
+    machine.export(**dict.fromkeys(trusting, certificate))
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+
+    async def handle(request):
+        path = site / request.path.strip("/")
+        return web.FileResponse(path / "index.html" if path.is_dir() else path)
+
+    runner = web.ServerRunner(web.Server(handle), shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, "0.0.0.0", 443, ssl_context=tls).start()
+        for port in (80, 8443):
+            await web.TCPSite(runner, "0.0.0.0", port).start()
+        yield site
+    finally:
+        await runner.cleanup()
+
+
+def publish_for_pip(site):
+    name = "snake-1.0-py3-none-any.whl"
+    put(site / "simple/snake/index.html", f'<a href="/{name}">{name}</a>')
+    with zipfile.ZipFile(site / name, "w") as wheel:
+        wheel.writestr("snake.py", "print('from-pip')")
+        about = {
+            "METADATA": "Metadata-Version: 2.1\nName: snake\nVersion: 1.0\n",
+            "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+            "RECORD": "",
+        }
+        for file, text in about.items():
+            wheel.writestr(f"snake-1.0.dist-info/{file}", text)
+
+
+def publish_for_npm(site):
+    about = {"name": "pad", "version": "1.0.0"}
+    put(site / "package/package.json", json.dumps(about))
+    put(site / "package/index.js", "console.log('from-npm')")
+    with tarfile.open(site / "pad.tgz", "w:gz") as archive:
+        archive.add(site / "package", "package")
+    version = about | {"dist": {"tarball": "https://files.test/pad.tgz"}}
+    listing = {"name": "pad", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": version}}
+    put(site / "npm/pad", json.dumps(listing))
+
+
+async def answers(talk, *requests):
+    """The proxy's status line for each request."""
+    output = await talk.run(f"python3 ask.py {' '.join(map(repr, requests))}")
+    found = [line.partition("=> HTTP/1.1 ")[2] for line in output.splitlines() if "=>" in line]
+    assert len(found) == len(requests), output
+    return found
+
+
+@apart
+async def test_pip_npm_and_git_install_from_a_listed_host(machine):
+    async with outside_world(machine) as site:
+        publish_for_pip(site)
+        publish_for_npm(site)
+        git(repository(site / "library", {"README": "from-git\n"}), "update-server-info")
+        machine.put_on_path(Path(TOOLS["node"]).parent, Path(TOOLS["npm"]).parent)
+        put(machine.workspace / "package.json", "{}")
+        pip = "python3 -m pip install -q --disable-pip-version-check --retries 0 --target lib"
+        npm = "npm install --globalconfig none --no-audit --no-update-notifier --fetch-retries 0"
+        output = await machine.run(
+            f"{pip} --index-url https://files.test/simple snake && python3 lib/snake.py",
+            f"{npm} --registry https://files.test/npm/ pad && node -e 'require(\"pad\")'",
+            "git clone -q https://files.test/library/.git && cat library/README",
+            allow_hosts=("files.test",),
+        )
+    for proof in ("from-pip", "from-npm", "from-git"):
+        assert proof in output, output
+
+
+@apart
+async def test_only_https_to_a_listed_name_with_an_outside_address_gets_through(machine):
+    put(machine.workspace / "ask.py", ASK)
+    listed = ("files.test", "*.wild.test", "*.inward.test")
+    async with outside_world(machine), machine.running(allow_hosts=listed) as peer:
+        talk = await peer.open()
+
+        async def connect(*hosts):
+            return await answers(talk, *(f"CONNECT {host}:443" for host in hosts))
+
+        opened = await connect("files.test", "FILES.test.", "deep.down.wild.test")
+        assert set(opened) == {"200 Connected"}
+
+        unlisted = ["unlisted.test", "wild.test", "notwild.test", OUTSIDE]
+        assert await connect(*unlisted) == [
+            f"403 {host} is not allowed. The operator can add --allow-host {host}"
+            for host in unlisted
+        ]
+        assert talk.minder.refused == unlisted
+
+        for near in ("lan", "loopback", "own", "neighbour", "translated"):
+            (answer,) = await connect(f"{near}.inward.test")
+            assert answer.startswith(f"403 {near}.inward.test is on the operator's own network")
+        assert await connect("absent.wild.test") == ["502 absent.wild.test has no address"]
+
+        others = ("CONNECT files.test:8443", "CONNECT files.test", "GET http://files.test/hello")
+        assert set(await answers(talk, *others, "GET https://files.test:443/hello")) == {
+            "403 --allow-host files.test opens only HTTPS on port 443"
+        }
+
+        for address in (OUTSIDE, LAN, "127.0.0.1"):
+            dial = f"socket.create_connection(('{address}', 443))"
+            assert "Errno" in await talk.run(f'python3 -c "import socket; {dial}"')
+
+        async def approve(host):
+            return True
+
+        talk.minder.may_reach = approve
+        approved, inward = await connect("unlisted.test", LAN)
+        assert approved == "200 Connected"
+        assert "own network" in inward
+
+
+@apart
+async def test_scopes_that_hoard_connections_leave_the_peer_descriptors_to_work_with(machine):
+    put(machine.workspace / "hoard.py", HOARD)
+    put(machine.workspace / "ask.py", ASK)
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (480, hard))
+
+    def tunnels():
+        lines = psutil.Process().net_connections()
+        return sum(line.raddr == (OUTSIDE, 443) for line in lines)
+
+    async with outside_world(machine), machine.running(allow_hosts=("files.test",)) as peer:
+        alice, bob, carol, dave = [await peer.open(name) for name in "abcd"]
+        await alice.run("python3 hoard.py")
+        await eventually(lambda: tunnels() >= proxy.MAX_CONNECTIONS)
+        assert await answers(bob, "CONNECT files.test:443") == ["200 Connected"]
+        for talk in (bob, carol):
+            await talk.run("python3 hoard.py")
+        await eventually(lambda: tunnels() >= 480 // 4)
+        assert await works(dave)
+        assert tunnels() == 480 // 4
+        for talk in (alice, bob, carol):
+            await talk.workspace.stop()
+        assert await answers(dave, "CONNECT files.test:443") == ["200 Connected"]
+
+
+async def test_junk_is_refused_without_asking_anyone_and_the_proxy_serves_on(machine):
+    put(machine.workspace / "ask.py", ASK)
+    junk = ["", "CONNECT é.test:443", "CONNECT a.test:port", "CONNECT [:443", "GET /"]
+    junk += ["CONNECT a$b.test:443", f"CONNECT {'a' * 300}.test:443", "CONNECT :443"]
+    hang_up = f"printf CONN >/dev/tcp/127.0.0.1/{proxy.PORT}"
+    endless = f"head -c 9M /dev/zero >/dev/tcp/127.0.0.1/{proxy.PORT} || echo cut-$((1 + 1))"
+    async with machine.running() as peer:
+        talk = await peer.open()
+        assert {answer[:3] for answer in await answers(talk, *junk)} == {"400", "403"}
+        assert "cut-2" in await talk.run(hang_up, endless)
+        assert talk.minder.refused == []
+        (answer,) = await answers(talk, "CONNECT files.test:443")
+        assert "--allow-host files.test" in answer
+
+
+async def test_a_projects_own_server_on_loopback_is_not_proxied(machine):
+    script = """
+import http.server, threading, urllib.request
+server = http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+for host in ("localhost", "127.0.0.1"):
+    print(host, urllib.request.urlopen(f"http://{host}:{server.server_port}/").reason)
+"""
+    put(machine.workspace / "check.py", script)
+    output = await machine.run("python3 check.py", allow_hosts=("files.test",))
+    assert "localhost OK" in output
+    assert "127.0.0.1 OK" in output
