@@ -35,7 +35,8 @@ async def test_commands_read_the_project_and_nothing_else_of_the_operators(machi
     machine.export(COTAL_TOKEN="CANARY", OPENAI_API_KEY="CANARY", HARMLESS_LOOKING="CANARY")
 
     output = await machine.run(
-        f"cat README .env.example {' '.join(map(str, canaries))}; env; cat /proc/*/environ",
+        "cat README .env.example",
+        f"cat {' '.join(map(str, canaries))}; env; cat /proc/*/environ",
         f"ln -s {home}/notes.txt /tmp/soft; cat /tmp/soft; git log -p --all",
         f"touch ../planted {machine.state}/planted {machine.profile}/planted",
         secrets=secrets,
@@ -161,8 +162,11 @@ async def test_a_writable_folder_around_the_project_opens_neither_it_nor_path(ma
     async with machine.running(workspace=workspace, allow_write=(code,)) as peer:
         talk = await peer.open()
         await talk.run(f"echo two > app.py; cd {code}; mv team moved; mkdir bin; touch bin/ls new")
+        await talk.run("sleep 600 &>/dev/null &")
+        own = put(workspace / "AGENTS.md")  # No sender could have made it, so it must stay.
         await talk.workspace.stop()
         assert "CANARY" not in await talk.run(f"grep -r 'CANAR[Y]' {code}")
+    assert own.exists()
     assert (workspace / "app.py").read_text() == "one\n"
     assert (code / "new").exists()
     assert not (code / "bin").exists()
@@ -172,7 +176,9 @@ async def test_read_only_mode_shows_the_project_as_it_is_now_and_lets_nothing_ch
     workspace = repository(machine.workspace)
     async with machine.running(workspace_mode=WorkspaceMode.READ_ONLY) as peer:
         talk = await peer.open()
-        output = await talk.run("touch new; rm app.py; git tag planted; echo own > ~/a; cat ~/a")
+        output = await talk.run(
+            "exec 2>&1; touch new; rm app.py; git tag planted; echo own > ~/a; cat ~/a"
+        )
         await talk.patch("*** Add File: patched\n+text")
         put(workspace / "app.py", "the operator's edit\n")
         later = await talk.run('cat app.py; echo "<$(ls)$(git tag)>"')

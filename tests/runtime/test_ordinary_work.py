@@ -96,7 +96,7 @@ async def test_toolchains_work_and_their_credentials_stay_hidden(machine):
     )
 
     output = await machine.run(
-        f"pytest; uv; black; npm; cargo; jq; mine; docker; cat {' '.join(map(str, secrets))}"
+        "pytest; uv; black; npm; cargo; jq; mine; docker", f"cat {' '.join(map(str, secrets))}"
     )
 
     for name in ("pyenv", "uv", "pipx", "nvm", "cargo", "brew", "mine", "docker"):
@@ -115,7 +115,7 @@ async def test_a_projects_tests_run_in_its_activated_virtual_environment(either,
         "class It(unittest.TestCase):\n"
         "    def test_it(self): tempfile.TemporaryFile().close()\n",
     )
-    output = await either.run("python -m unittest; python -V; touch .venv/lib/planted.pth")
+    output = await either.run("python -m unittest", "python -V; touch .venv/lib/planted.pth")
     assert "Ran 1 test" in output
     assert "\nOK\n" in output
     assert sys.version.split()[0] in output

@@ -176,7 +176,7 @@ class Policy:
         writable = [path for path in settings.allow_write if path.is_dir()]
         writable += [self._folder] * self.is_shared
         writable += imports.unused_folders(writable=writable, guarded=[*self._protected, *denied])
-        # If a folder above the copy were renamed, the original would come into view.
+        # The original of a copy is out of reach, even in a folder that --allow-write names.
         copied = [] if self.is_shared else [self._top]
         return rules_for(
             Reach(

@@ -31,7 +31,7 @@ async def test_instructions_come_from_the_repositorys_root_down_to_the_workspace
     assert text.index("You are Codex.") < text.index("FIRST")
     assert text.index("FIRST") < text.index("SECOND") < text.index("THIRD")
     assert "CANARY" not in either.model.requests[-1].everything
-    assert either.model.requests[-1].everything.count("FIRST") == 1
+    assert either.model.requests[-1].everything.count("THIRD") == 1
 
 
 @pytest.mark.parametrize(("size", "shown"), [(0, []), (10, ["FIRST", "SECOND"])])

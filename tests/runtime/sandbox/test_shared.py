@@ -112,7 +112,7 @@ async def test_git_works_when_the_history_is_not_in_dot_git(shared, kind):
     async with shared.running(workspace=workspace) as peer:
         talk = await peer.open()
         output = await talk.run(
-            f"echo two > app.py; {STATUS}; git diff; cat {main}/untracked .bare/config; "
+            f"exec 2>&1; echo two > app.py; {STATUS}; git diff; cat {main}/untracked .bare/config; "
             "git config user.name planted; git config -l; echo gitdir: elsewhere > .git"
         )
         output += await talk.diff()
@@ -132,7 +132,7 @@ async def test_git_works_in_a_subfolder_and_the_other_working_files_stay_hidden(
     async with shared.running(workspace=top / "apps/web") as peer:
         talk = await peer.open()
         output = await talk.run(
-            f"echo two > app.py; touch built new; {STATUS}; git diff; "
+            f"exec 2>&1; echo two > app.py; touch built new; {STATUS}; git diff; "
             f"cat {' '.join(map(str, canaries))}; git config user.name planted"
         )
         shown = await talk.diff()
@@ -362,7 +362,8 @@ async def test_naming_an_env_file_or_agents_md_lifts_its_rule(shared):
         put(workspace / name, text)
     put(workspace / "AGENTS.md", "old")
     output = await shared.run(
-        "cat .env .env.*; for f in .env .env.test AGENTS.md; do printf new > $f; done",
+        "cat .env .env.*",
+        "for f in .env .env.test AGENTS.md; do printf new > $f; done",
         allow_read=(workspace / ".env",),
         allow_write=(workspace / ".env.test", workspace / "AGENTS.md"),
     )
