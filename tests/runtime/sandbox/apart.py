@@ -50,7 +50,7 @@ def apart(test):
     def run_inside(request, folder):
         (disk := folder / "disk").mkdir()
         enter = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-ec", _SET_UP]
-        inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", __name__]
+        inner = [sys.executable, "-m", "pytest", "--tb=short", "-pno:cacheprovider", "-p", __name__]
         done = subprocess.run(
             [*enter, put(folder / "hosts", _HOSTS), *inner, request.node.nodeid],
             cwd=request.config.rootpath,

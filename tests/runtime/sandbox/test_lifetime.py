@@ -3,11 +3,12 @@
 import asyncio
 import os
 import signal
+import sys
 
 import anyio
 import psutil
 
-from connector_codex.runtime.processes import run, system
+from connector_codex.runtime.processes import descendants_of, run, system
 from connector_codex.runtime.workspace import copy
 from connector_codex.runtime.workspace.scope import Workspace
 from tests.runtime.sandbox.watching import (
@@ -153,3 +154,16 @@ async def test_scopes_that_come_and_go_leave_no_descriptor_task_or_process(machi
             await visit(f"scope-{number}")
         # Less than one a visit: Codex may be holding a connection to the model.
         await eventually(lambda: all(a < b + 6 for a, b in zip(held(), before, strict=True)))
+
+
+async def test_a_launcher_ends_with_a_killed_peer_even_before_it_has_arranged_to():
+    """`sleep` stands for a bubblewrap in the instant before `--die-with-parent` takes hold."""
+    source = (
+        "import anyio; from connector_codex.runtime.processes import run, system\n"
+        "anyio.run(run, system('sleep', '90', tethered=True))"
+    )
+    async with await anyio.open_process([sys.executable, "-c", source]) as peer:
+        await eventually(lambda: named("sleep", descendants_of(peer.pid)))
+        started = descendants_of(peer.pid)
+        peer.kill()
+    await eventually(lambda: not alive(started))
