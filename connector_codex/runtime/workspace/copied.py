@@ -201,8 +201,11 @@ class Copied:
         return f"{fresh} The earlier work is on {short(branch)}." if branch else fresh
 
     async def apply(self, protected: Sequence[Path]) -> list[str]:
+        """Returns the paths that changed, from the workspace."""
+        project = self._project
         async with self._opened() as (work, _):
-            return await delivery.apply(work, protected)
+            changed = await delivery.apply(work, protected)
+        return [os.path.relpath(project.top / path, project.folder) for path in changed]
 
     async def has_work(self) -> bool:
         async with self._opened() as (work, _):

@@ -126,6 +126,8 @@ class Copy:
         await self.files.compare_to(self.footing.start)
         try:
             await self.history.move_to(move.head, had=move.had, quiet=self.footing.quiet)
+            if tags := await tags_of(self.project, self.footing.fork, since=move.had):
+                await self.history.add_tags(tags, within=move.head)
         except GitFailed:  # The files are what counts, and that repository is the model's to break.
             log.warning("copy.history_broken", scope=self.scope)
         self.record.pending = None
@@ -190,12 +192,13 @@ class Copy:
             return max(0, grown - (0 if old.is_symlink() else await size_of([old])))
 
 
-async def tags_of(project: Project, commit: str) -> Mapping[str, str]:
+async def tags_of(project: Project, commit: str, *, since: str = "") -> Mapping[str, str]:
     """Those within its history. Build tools work a version number out of them."""
     if project.repository is None:
         return {}
     with suppress(GitFailed):  # The commit may be one of our making.
-        if tags := await project.repository.refs(f"--merged={commit}", "refs/tags"):
+        newer = [f"--no-merged={since}"] if since else []
+        if tags := await project.repository.refs(f"--merged={commit}", *newer, "refs/tags"):
             await project.lend(*tags.values())
         return tags
     return {}

@@ -42,7 +42,7 @@ async def commit(
         )
     message = message.replace("\0", "").strip()
     made, large = await work.commits(), list[str]()
-    last = Commit(own.tree, message or "Work by Codex")
+    last = Commit(own.tree, message)
     tip = await _chain(work, repository, [*made, last], [*record.credits, by], large)
     if tip == footing.fork:
         return NOTHING_TO_COMMIT
@@ -72,7 +72,7 @@ async def _chain(
     for each in commits:
         tree = await _as_git_keeps_it(work, repository, each.tree, large)
         if tree != await store.tree_of(tip):
-            text = f"{each.message[:MAX_MESSAGE_CHARS]}\n\n{credit}"
+            text = f"{each.message[:MAX_MESSAGE_CHARS] or 'Work by Codex'}\n\n{credit}"
             tip = await store.commit(Commit(tree, text, date=each.date), tip)
     return tip
 

@@ -65,6 +65,15 @@ class History:
             await git("update-ref", "-m", "cotal-codex", "HEAD", commit)
             await self.index_as(commit, quiet)
 
+    async def add_tags(self, tags: Mapping[str, str], *, within: str) -> None:
+        """`within` is a commit that it has, whose history they name."""
+        git = self._git()
+        with anyio.move_on_after(PATIENCE), tempfile.TemporaryFile(dir=self._store.drafts) as pack:
+            await self._store.pack(tags.values(), [within], pack)
+            await git("unpack-objects", "-q", stdin=pack)
+            updates = (f"update {name} {target}" for name, target in tags.items())
+            await git("update-ref", "--stdin", stdin=terminated(updates, "\n"))
+
     async def index_as(self, commit: str, quiet: Collection[str]) -> None:
         """Its `git status` should show no change where we have filled in or left out a file."""
         git, roots = self._git(), {*quiet}

@@ -143,10 +143,13 @@ class Work:
     async def _branch_on(self, now: Snapshot, branch: str) -> tuple[str, Merged]:
         """Our own commits are rebased. Once others have added theirs, the project is merged in."""
         store, fork = self._store, self.copy.footing.fork
-        if await store.contains(branch, now.commit):
-            return branch, Merged(branch)
         commits = await store.log(branch, since=[fork, now.commit])
-        if all(commit.committer == EMAIL for commit in commits):
+        is_all_ours = all(commit.committer == EMAIL for commit in commits)
+        # The operator may have left the branch that we began on, whose commits are not our work.
+        must_shed = is_all_ours and not await store.contains(now.commit, fork)
+        if await store.contains(branch, now.commit) and not must_shed:
+            return branch, Merged(branch)
+        if is_all_ours:
             tip, complete = await self._replay(commits, await store.tree_of(fork), now.commit)
             if complete:
                 return tip, Merged(tip)

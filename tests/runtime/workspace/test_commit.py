@@ -6,6 +6,7 @@ import pytest
 from connector_codex.errors import SetupError
 from connector_codex.runtime import Person
 from connector_codex.runtime.workspace.report import MAX_DIFF_BYTES
+from connector_codex.runtime.workspace.repository import Repository
 from connector_codex.settings import WorkspaceMode
 from tests.runtime.workspace.desk import (
     LINES,
@@ -161,6 +162,15 @@ async def test_nothing_that_a_scope_plants_in_git_runs_outside_its_sandbox(machi
     assert changes(repo, "codex/work") == ["M\tapp.py", "A\tnested/f"]
 
 
+async def test_a_link_in_the_place_of_a_copys_git_leads_nowhere(machine):
+    repo, other = repository(machine.workspace), repository(machine.folder / "other", {"a": ""})
+    before = contents(other)
+    alice = await desk(machine, f"echo two > app.py; rm -rf .git; ln -s {other}/.git .git")
+    await alice.commit()
+    assert contents(other) == before
+    assert changes(repo, "codex/work") == ["M\tapp.py"]
+
+
 async def test_a_commit_takes_files_that_changed_kind_while_a_command_runs(machine):
     repo = repository(machine.workspace, {"file": "", "folder/inner": "", "pipe": "", "tool": ""})
     async with machine.running() as peer:
@@ -195,16 +205,25 @@ async def test_a_branch_that_the_scope_did_not_make_is_never_taken_over(machine)
     assert "codex/work-2:" in await alice.commit()
     assert "codex/fix/login:" in await alice.commit(branch="codex/fix/login")
     sh(repo, "git branch -f codex/fix/login main")
+    review(repo, "codex/fix/login", "touch mine; git add mine; git commit -qm Mine")
     alice.sh("echo c > c")
     assert "codex/more:" in await alice.commit("More")
-    assert git(repo, "rev-parse", "codex/fix/login") == git(repo, "rev-parse", "main")
+    assert subjects(repo, "main..codex/fix/login") == ["Mine"]
 
 
-async def test_two_scopes_that_commit_at_once_get_a_branch_each(machine):
+async def test_two_scopes_that_commit_at_once_get_a_branch_each(machine, monkeypatch):
     repo, codex = repository(machine.workspace), machine.prepare()
     desks = [Desk(codex, name) for name in ("alice", "bob")]
     for each in desks:
         await each.turn(f"touch {each.copy.name}")
+    arrived, put_branch, lock = [], Repository.put, codex.workspaces.usual.project.branching
+
+    async def when_the_other_is_as_far_as_it_can_get(*arguments, **options):
+        arrived.append(True)
+        await eventually(lambda: len(arrived) + lock.statistics().tasks_waiting > 1)
+        await put_branch(*arguments, **options)
+
+    monkeypatch.setattr(Repository, "put", when_the_other_is_as_far_as_it_can_get)
     async with anyio.create_task_group() as tasks:
         for each in desks:
             tasks.start_soon(each.commit)

@@ -175,7 +175,7 @@ async def test_a_monorepos_subfolder_has_the_rest_as_committed(machine):
         assert "draft\nlib\nhoisted\n" in output
         assert "+++ b/app.py" in await talk.diff(path="app.py")
         await talk.commit("Work")
-        await talk.files.apply(())
+        assert await talk.files.apply(()) == ["app.py"]
     assert changes(repo, "codex/work") == ["M\tapi/app.py"]
     assert (repo / "api/app.py").read_text() == "two\n"
 

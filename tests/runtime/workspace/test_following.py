@@ -13,9 +13,9 @@ async def test_a_copy_with_no_work_follows_and_one_with_work_says_that_it_is_beh
         talk = await peer.open()
         await talk.run("true")
         commit(repo, {"app.py": "two\n"}, "Second")
-        sh(repo, "rm old; echo draft > draft")
-        output = await talk.run("cat *; git log -1 --format=%s; git status -s; echo x > mine")
-        assert "two\ndraft\nSecond\n D old\n?? draft\n" in output
+        sh(repo, "git tag -a v2 -m v2; rm old; echo draft > draft")
+        output = await talk.run("cat *; git describe; git status -s; echo x > mine")
+        assert "two\ndraft\nv2\n D old\n?? draft\n" in output
         assert (talk.note, await talk.files.status()) == ("", "changed, and not all committed")
         commit(repo, {"app.py": "three\n"})
         assert "moved on" in await talk.files.status()
@@ -107,6 +107,17 @@ async def test_sync_leaves_conflicts_marked_and_they_cannot_go_home_unmended(mac
     await alice.commit()
     git(repo, "merge", "--ff-only", "codex/work")
     assert sh(repo, "cat app.py new") == "both\nnew"
+
+
+async def test_sync_sheds_the_commits_of_a_branch_that_the_operator_has_left(machine):
+    repo = repository(machine.workspace)
+    sh(repo, "git switch -qc feature; touch f; git add f; git commit -qm Feature")
+    alice = await desk(machine, "echo a > a")
+    await alice.commit()
+    git(repo, "switch", "main")
+    await alice.files.sync()
+    await alice.commit()
+    assert subjects(repo, "codex/work") == ["Work", "Begin"]
 
 
 async def test_sync_keeps_work_on_a_file_that_the_project_deleted(machine):
