@@ -16,11 +16,15 @@ from aiohttp import WSMsgType, web
 from anyio.streams.memory import MemoryObjectReceiveStream
 
 from connector_codex.app_server import Json
+from mesh.tasks import background
 
 _NOT_FOUND, _INVALID, _UNSUPPORTED, _FAILED = -32004, -32600, -32601, -32603
+_PATIENCE = 5
 _PASSED_ON = ("fs/", "process/")
 """Not `environmentConfig/`, through which a sender's file could give the model an MCP server."""
 _LOOKED_FOR = ("/.git", "/.agents/skills")
+_WATCHES = ("fs/watch", "fs/unwatch")
+"""Codex would wait for the skills to appear, and start a sandbox just for that."""
 
 
 class Line:
@@ -38,8 +42,8 @@ class Line:
 
     async def pass_on(self, text: str, message: Json) -> None:
         """An executor may answer and report. It may not ask the app-server for anything."""
-        method = message.get("method")
-        if method is None or ("id" not in message and str(method).startswith(_PASSED_ON)):
+        is_report = "id" not in message and str(message.get("method")).startswith(_PASSED_ON)
+        if is_report or "method" not in message:
             await self.send(text)
 
     async def answer(self, request: Json, result: Json) -> None:
@@ -64,6 +68,9 @@ class Bridge:
 
     def __init__(self) -> None:
         self._endpoints: dict[str, Endpoint] = {}
+        self._lines: dict[anyio.CancelScope, str] = {}
+        self._parting: set[str] = set()
+        """Revoked tokens whose session Codex will try to resume."""
 
     def admit(self, endpoint: Endpoint) -> str:
         token = secrets.token_hex(32)
@@ -71,7 +78,12 @@ class Bridge:
         return token
 
     def revoke(self, token: str) -> None:
+        """Its lines close too, and with them any sandbox that they started."""
         self._endpoints.pop(token, None)
+        for line, its_token in self._lines.items():
+            if its_token == token:
+                line.cancel()
+                self._parting.add(token)
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -82,34 +94,57 @@ class Bridge:
             self.url = f"ws://127.0.0.1:{runner.addresses[0][1]}/"
             yield
         finally:
-            self._endpoints.clear()
+            for token in [*self._endpoints]:
+                self.revoke(token)
+            self._parting.clear()
             with anyio.CancelScope(shield=True):
                 await runner.cleanup()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if (endpoint := self._endpoints.get(token)) is None:
+        if token not in self._endpoints and token not in self._parting:
             return web.Response(status=401)
+        self._parting.discard(token)
         socket = web.WebSocketResponse(max_msg_size=0, compress=False, timeout=0.1)
         await socket.prepare(request)
-        sink, requests = anyio.create_memory_object_stream[tuple[str, Json]](math.inf)
-        line = Line(socket, requests)
-        with sink, requests:
-            async with anyio.create_task_group() as tasks:
-
-                async def read() -> None:
-                    async for frame in socket:
-                        if frame.type is WSMsgType.TEXT:
-                            message = json.loads(frame.data)
-                            if not await _answer_ourselves(message, line, endpoint):
-                                sink.send_nowait((frame.data, message))
-                    tasks.cancel_scope.cancel()
-
-                tasks.start_soon(read)
-                if token in self._endpoints:
-                    await endpoint.attend(line)
-                tasks.cancel_scope.cancel()
+        with anyio.CancelScope() as scope:
+            self._lines[scope] = token
+            try:
+                if endpoint := self._endpoints.get(token):
+                    await _converse(socket, endpoint)
+                else:
+                    await _dismiss(socket)
+            finally:
+                del self._lines[scope]
         return socket
+
+
+async def _dismiss(socket: web.WebSocketResponse) -> None:
+    """Codex believes this. After a 401 it would go on calling, ten times a second."""
+    with anyio.move_on_after(_PATIENCE), suppress(ConnectionError):
+        if (frame := await socket.receive()).type is WSMsgType.TEXT:
+            error = {"code": _INVALID, "message": "unknown session id"}
+            await socket.send_json({"id": json.loads(frame.data).get("id"), "error": error})
+            await socket.receive()
+
+
+async def _converse(socket: web.WebSocketResponse, endpoint: Endpoint) -> None:
+    """Until either side ends it."""
+    sink, requests = anyio.create_memory_object_stream[tuple[str, Json]](math.inf)
+    line = Line(socket, requests)
+
+    async def read() -> None:
+        async for frame in socket:
+            if frame.type is WSMsgType.TEXT:
+                message = json.loads(frame.data)
+                if not await _answer_ourselves(message, line, endpoint):
+                    sink.send_nowait((frame.data, message))
+        tasks.cancel_scope.cancel()
+
+    with sink, requests:
+        async with background() as tasks:
+            tasks.start_soon(read)
+            await endpoint.attend(line)
 
 
 async def _answer_ourselves(message: Json, line: Line, endpoint: Endpoint) -> bool:
@@ -125,7 +160,9 @@ async def _answer_ourselves(message: Json, line: Line, endpoint: Endpoint) -> bo
             _LOOKED_FOR
         ):
             await line.refuse(message, "No such file or directory", _NOT_FOUND)
-        case {"method": str(method)} if method.startswith(_PASSED_ON):
+        case {"method": str(method)} if method.startswith(_PASSED_ON) and not method.startswith(
+            _WATCHES
+        ):
             return False
         case {"method": _, "id": _}:
             await line.refuse(message, "not supported", _UNSUPPORTED)
