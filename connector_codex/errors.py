@@ -5,7 +5,12 @@ from contextlib import contextmanager
 
 
 class SetupError(Exception):
-    """The peer cannot run as configured. The text is one line: the cause, then the next step."""
+    """Something that a user can mend. The text is one line: the cause, then the next step."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        self.cause = " ".join(cause.split()).rstrip(".") if remedy else cause
+        self.remedy = remedy
+        super().__init__(f"{self.cause}. {remedy}" if remedy else cause)
 
 
 def first_of(error: BaseException) -> BaseException:

@@ -68,7 +68,8 @@ class StateFolder:
         path = self.path / "identity.json"
         with self._explained():
             if not path.exists():
-                _write_whole(path, json.dumps(asdict(Identity(_token(), _token(), _token()))))
+                drawn = Identity(_token(), _token(), _token())
+                write_whole(path, json.dumps(asdict(drawn)), durably=True)
             try:
                 return Identity(**json.loads(path.read_bytes()))
             except (TypeError, ValueError) as error:
@@ -87,10 +88,14 @@ class StateFolder:
             ) from error
 
 
-def _write_whole(path: Path, text: str) -> None:
-    draft = path.with_suffix(".new")
-    with draft.open("w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
+def write_whole(path: Path, content: str | bytes, *, durably: bool = False) -> None:
+    """Readers, and the next start after a crash, see the old content or the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.draft")
+    draft.touch(mode=0o600)
+    with draft.open("wb") as file:
+        file.write(os.fsencode(content))
+        if durably:  # Through a power cut too.
+            file.flush()
+            os.fsync(file.fileno())
     draft.replace(path)

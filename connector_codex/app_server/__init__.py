@@ -3,7 +3,7 @@
 from connector_codex.app_server.errors import AppServerError, Gone, Refused, RolloutGone
 from connector_codex.app_server.events import (
     AgentMessage,
-    Command,
+    CommandRun,
     Event,
     FileChange,
     Item,
@@ -32,7 +32,7 @@ __all__ = [
     "AgentMessage",
     "AppServer",
     "AppServerError",
-    "Command",
+    "CommandRun",
     "Environment",
     "Event",
     "FileChange",

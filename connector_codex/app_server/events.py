@@ -24,7 +24,7 @@ class AgentMessage:
 
 
 @dataclass(frozen=True)
-class Command:
+class CommandRun:
     command: str
 
 
@@ -38,7 +38,7 @@ class Other:
     type: str
 
 
-Item = UserMessage | AgentMessage | Command | FileChange | Other
+Item = UserMessage | AgentMessage | CommandRun | FileChange | Other
 
 
 @dataclass(frozen=True)
@@ -112,14 +112,14 @@ class PromptBlocked:
 
 
 @dataclass(frozen=True)
-class Request:
+class Pending:
     """The turn waits until this is answered. Only the first answer counts."""
 
     reply: Callable[[Json], None] = field(kw_only=True, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
-class ToolCall(Request):
+class ToolCall(Pending):
     turn: str
     tool: str
     arguments: Any
@@ -140,7 +140,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Question(Request):
+class Question(Pending):
     turn: str
     questions: tuple[Prompt, ...]
 

@@ -10,7 +10,7 @@ from pydantic.alias_generators import to_camel
 
 from connector_codex.app_server.events import (
     AgentMessage,
-    Command,
+    CommandRun,
     Event,
     FileChange,
     Item,
@@ -195,7 +195,7 @@ def _item(raw: Json) -> Item:
         case {"type": "agentMessage", "text": text}:
             return AgentMessage(text, "commentary" if raw.get("phase") else "unlabelled")
         case {"type": "commandExecution", "command": command}:
-            return Command(command)
+            return CommandRun(command)
         case {"type": "fileChange"}:
             return FileChange(raw.get("status") == "completed")
     return Other(raw["type"])

@@ -6,7 +6,7 @@ from connector_codex.runtime.doctor import Check, diagnose
 from connector_codex.runtime.faults import LoggedOut
 from connector_codex.runtime.sandbox.machine import Minder
 from connector_codex.runtime.threads import Thread
-from connector_codex.runtime.workspace.copied import Outcome, Person
+from connector_codex.runtime.workspace.copied import Person, Result
 from connector_codex.runtime.workspace.report import View
 from connector_codex.runtime.workspace.saved import Saved, saved_copy
 from connector_codex.runtime.workspace.scope import Workspace
@@ -17,8 +17,8 @@ __all__ = [
     "Codex",
     "LoggedOut",
     "Minder",
-    "Outcome",
     "Person",
+    "Result",
     "Saved",
     "Thread",
     "View",

@@ -11,13 +11,13 @@ import anyio
 
 from connector_codex import app_server
 from connector_codex.app_server import AppServer, Environment, Gone, Json, Refused
-from connector_codex.errors import first_of
+from connector_codex.errors import SetupError, ungrouped
 from connector_codex.runtime.config.account import Account, find_account
 from connector_codex.runtime.config.binary import Binary, find_binary
 from connector_codex.runtime.config.home import PrivateHome
 from connector_codex.runtime.config.hooks import Hooks, files_named
 from connector_codex.runtime.config.profile import Profile, read_profile
-from connector_codex.runtime.faults import Fault, writing
+from connector_codex.runtime.faults import writing
 from connector_codex.runtime.paths import real
 from connector_codex.runtime.sandbox.bridge import Bridge
 from connector_codex.runtime.sandbox.machine import Minder
@@ -89,6 +89,7 @@ class Codex:
         elif self.has_new_login():
             self.account = self._home.account = find_account(self._settings, self._profile)
             self._home.write()
+        self._home.delete_log()
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self.workspaces.sweep)
             await stack.enter_async_context(self._bridge.listening())
@@ -100,14 +101,13 @@ class Codex:
                     raise
                 raise self._home.explain(str(error)) from error
             self._has_run = True
-            self._home.quieten_log()
             yield server
 
     def has_new_login(self) -> bool:
         """Whether someone has logged in since the last launch. Only another launch takes it up."""
         try:
             return find_account(self._settings, self._profile) != self.account
-        except Fault:
+        except SetupError:
             return False
 
     def workspace(self, scope: str, saved: Path | None, minder: Minder) -> Workspace:
@@ -158,14 +158,12 @@ class Codex:
         if self.account.api_key:
             # First and alone: a login makes Codex refuse the commands that it is setting up.
             await server.log_in(self.account.api_key)
-        try:
+        with ungrouped():
             async with anyio.create_task_group() as checks:
                 checks.start_soon(prove_no_local_environment, server)
                 checks.start_soon(self._prove_sandbox)
                 if self._hooks:
                     checks.start_soon(trust, self._hooks)
-        except ExceptionGroup as failures:
-            raise first_of(failures) from None
 
     async def _prove_sandbox(self) -> None:
         """Under a scope's real rules, but with an empty folder for a project."""

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from connector_codex.errors import SetupError
 from connector_codex.runtime.codex import Codex
 from connector_codex.runtime.config.account import Account, find_account
 from connector_codex.runtime.config.binary import NEWEST_TESTED, Binary, dotted, find_binary
 from connector_codex.runtime.config.profile import Profile, read_profile
-from connector_codex.runtime.faults import BadProfile, Fault, writing
+from connector_codex.runtime.faults import BadProfile, writing
 from connector_codex.runtime.paths import real
 from connector_codex.runtime.workspace.guard import undo_a_crash
 from connector_codex.runtime.workspace.site import check_folders
@@ -34,7 +35,7 @@ async def diagnose(settings: CodexSettings) -> list[Check]:
     def checking(name: str) -> Iterator[None]:
         try:
             yield
-        except Fault as fault:
+        except SetupError as fault:
             # Some settings are found wanting only when Codex starts, for another check.
             name = "profile" if isinstance(fault, BadProfile) else name
             checks.append(Check(name, False, fault.cause, fault.remedy))

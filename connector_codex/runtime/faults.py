@@ -1,4 +1,4 @@
-"""Set-up errors whose cause and remedy `doctor` can show apart."""
+"""Set-up errors that a caller tells from the rest."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,18 +7,11 @@ from pathlib import Path
 from connector_codex.errors import SetupError
 
 
-class Fault(SetupError):
-    def __init__(self, cause: str, remedy: str) -> None:
-        self.cause = " ".join(cause.split()).rstrip(".")
-        self.remedy = remedy
-        super().__init__(f"{self.cause}. {remedy}")
-
-
-class LoggedOut(Fault):
+class LoggedOut(SetupError):
     """There is no login, key or provider for Codex to reach a model with."""
 
 
-class BadProfile(Fault):
+class BadProfile(SetupError):
     """The model settings, from the operator's `config.toml` or from `--opt`, cannot be used."""
 
 
@@ -28,6 +21,6 @@ def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Fault(
+        raise SetupError(
             f"Cannot write to {folder}: {error.strerror}", "Check the disk and --state-dir."
         ) from error

@@ -13,9 +13,9 @@ from typing import IO, Self
 
 import anyio
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.paths import joined, search_path, within
-from connector_codex.runtime.processes import Command, Finished, run, system
+from connector_codex.runtime.processes import Finished, Invocation, run, system
 
 OLDEST = (2, 38)
 """The first that can merge without a working tree."""
@@ -43,7 +43,7 @@ _VARIABLES = {
 }
 
 
-class GitFailed(Fault):
+class GitFailed(SetupError):
     def __init__(self, verb: str, complaint: str) -> None:
         super().__init__(f"git {verb} failed: {complaint}", "Try again, or tell the operator.")
 
@@ -53,7 +53,7 @@ class Git:
     program: Path
     cwd: Path = Path("/")
     env: Mapping[str, str] = field(default_factory=dict)
-    confine: Callable[[Command], AbstractContextManager[Command]] = nullcontext
+    confine: Callable[[Invocation], AbstractContextManager[Invocation]] = nullcontext
 
     @classmethod
     def find(cls, *, outside: Path) -> Self:
@@ -61,7 +61,9 @@ class Git:
         program = shutil.which("git", path=folders)
         if program is None or _version(program) < OLDEST:
             needed = ".".join(map(str, OLDEST))
-            raise Fault(f"The peer needs git {needed} or later", "Install it, and put it on PATH.")
+            raise SetupError(
+                f"The peer needs git {needed} or later", "Install it, and put it on PATH."
+            )
         return cls(Path(program))
 
     def using(self, cwd: Path | None = None, **env: object) -> Self:
@@ -92,10 +94,10 @@ class Git:
         with self.confine(command) as confined:
             await run(confined, stdin=stdin.encode())
 
-    def command(self, *arguments: str | Path) -> Command:
+    def command(self, *arguments: str | Path) -> Invocation:
         options = [word for setting in _SETTINGS for word in ("-c", setting)]
         env = {**_VARIABLES, "PATH": joined([self.program.parent]), **self.env}
-        return Command([self.program, *options, *arguments], env, self.cwd)
+        return Invocation([self.program, *options, *arguments], env, self.cwd)
 
     async def _run(
         self, arguments: tuple[str | Path, ...], stdin: str | IO[bytes], stdout: IO[bytes] | None

@@ -54,15 +54,6 @@ def read_plain_file(path: Path, limit: int = 32_768) -> str:
     return ""
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Readers, and the next start after a crash, see the old text or the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.draft")
-    draft.touch(mode=0o600)
-    draft.write_text(text, encoding="utf-8", errors="surrogateescape")
-    draft.replace(path)
-
-
 def search_path() -> list[Path]:
     """PATH's absolute entries. A relative one would find programs in the workspace."""
     entries = map(Path, os.get_exec_path())

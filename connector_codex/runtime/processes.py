@@ -14,7 +14,7 @@ import anyio
 import psutil
 from anyio.abc import ByteReceiveStream, Process
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from mesh.tasks import background
 
 Stream = IO[bytes] | int
@@ -25,7 +25,7 @@ Bubblewrap's own `--die-with-parent` misses a death in the instant that it start
 
 
 @dataclass(frozen=True)
-class Command:
+class Invocation:
     argv: Sequence[str | Path]
     env: Mapping[str, str]
     cwd: Path = Path("/")
@@ -42,17 +42,17 @@ class Finished:
     """The end of stderr."""
 
 
-def system(program: str, *arguments: str | Path, tethered: bool = False) -> Command:
+def system(program: str, *arguments: str | Path, tethered: bool = False) -> Invocation:
     """One of the POSIX utilities, which a sender's file on PATH must not stand in for."""
     path = shutil.which(program, path=f"{os.defpath}:/run/current-system/sw/bin")
     if path is None:
-        raise Fault(f"The program {program} is not installed", "Install it.")
-    return Command([path, *arguments], {"LC_ALL": "C"}, tethered=tethered)
+        raise SetupError(f"The program {program} is not installed", "Install it.")
+    return Invocation([path, *arguments], {"LC_ALL": "C"}, tethered=tethered)
 
 
 @asynccontextmanager
 async def spawn(
-    command: Command, *, stdin: Stream = subprocess.PIPE, stdout: Stream = subprocess.PIPE
+    command: Invocation, *, stdin: Stream = subprocess.PIPE, stdout: Stream = subprocess.PIPE
 ) -> AsyncIterator[Process]:
     """When the block is left, the process and all that it started are gone."""
     argv, descriptors = command.argv, command.descriptors
@@ -85,7 +85,7 @@ async def spawn(
 
 
 async def run(
-    command: Command, *, stdin: bytes | IO[bytes] = b"", stdout: Stream = subprocess.PIPE
+    command: Invocation, *, stdin: bytes | IO[bytes] = b"", stdout: Stream = subprocess.PIPE
 ) -> Finished:
     out, err = bytearray(), bytearray()
     source = (subprocess.PIPE if stdin else subprocess.DEVNULL) if type(stdin) is bytes else stdin
@@ -111,7 +111,7 @@ async def keep_tail(stream: ByteReceiveStream, tail: bytearray) -> None:
 async def remove(*paths: Path) -> None:
     """Delete trees that a sender arranged. If the caller is cancelled, the deleting goes on."""
 
-    def call(command: Command) -> int:
+    def call(command: Invocation) -> int:
         return subprocess.run(command.argv, env=command.env, capture_output=True).returncode
 
     def delete(present: list[Path]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from connector_codex.app_server import AppServer, Environment, Json, OpenedThread
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 
 APPROVALS = "on-request"
 """Under `never` Codex refuses any `rm -rf`. We approve all, since all of it runs in the sandbox."""
@@ -50,7 +50,7 @@ class ThreadSetup:
             opened = await server.start_thread(settings, tools)
         if drift := self._drift(opened, saved):
             await server.unsubscribe(opened.id)
-            raise Fault(
+            raise SetupError(
                 f"Codex opened this conversation with another {' and '.join(drift)} than asked for",
                 "Nothing was run. Send /new, or ask the operator to run `cotal-codex doctor`.",
             )

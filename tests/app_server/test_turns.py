@@ -4,7 +4,7 @@ import pytest
 
 from connector_codex.app_server import (
     AgentMessage,
-    Command,
+    CommandRun,
     ItemCompleted,
     PlanUpdated,
     Prompt,
@@ -65,7 +65,7 @@ async def test_a_turn_reports_its_steps_in_order_and_can_be_read_back(any_machin
     assert usage.total == 330
     asked, command, *said = completed_items(talk)
     assert asked == UserMessage("first")
-    assert isinstance(command, Command)
+    assert isinstance(command, CommandRun)
     assert "echo hi" in command.command
     assert said == [AgentMessage("Nearly.", "commentary"), AgentMessage("Done.", "answer")]
     assert (past.id, past.status, past.items) == (turn, "completed", completed_items(talk))

@@ -17,7 +17,7 @@ import anyio
 
 import mesh
 from connector_codex import app_server as codex
-from connector_codex.runtime import Outcome, Thread
+from connector_codex.runtime import Result, Thread
 from mesh.message import routed
 from mesh.tasks import Signal
 
@@ -192,7 +192,7 @@ class Files:
         return await self._work() or "No changes."
 
     async def sync(self):
-        return Outcome(await self._work() or "Synced", ["app.py"] * self.chance.of(0.5))
+        return Result(await self._work() or "Synced", ["app.py"] * self.chance.of(0.5))
 
     begin_turn = end_turn = status = start_afresh = _work
     stop = close = _stop

@@ -26,7 +26,5 @@ async def test_the_example_in_the_manual_answers_a_message(space):
 
 
 async def test_importing_it_loads_nothing_that_only_some_meshes_need():
-    program = (
-        "import sys, mesh; print(*{'nkeys', 'connector_codex'} & set(sys.modules), end='')"
-    )
+    program = "import sys, mesh; print(*{'nkeys', 'connector_codex'} & set(sys.modules), end='')"
     assert (await anyio.run_process([sys.executable, "-c", program])).stdout == b""

@@ -1,7 +1,5 @@
 """Opening and resuming threads: their folder, permissions and instructions."""
 
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -140,10 +138,7 @@ async def test_codex_gives_back_the_descriptors_of_threads_that_we_let_go(machin
         assert "heron" in (await again.chat()).everything
 
 
-async def test_codexs_own_log_keeps_no_trace_of_ordinary_turns(machine):
-    async with machine.running() as peer:
-        for number in range(12):  # Enough for Codex to write out a batch.
-            await (await peer.open(f"scope-{number}")).chat()
-    with closing(sqlite3.connect(next(machine.state.glob("codex/logs_*.sqlite")))) as log:
-        levels = log.execute("SELECT level FROM logs WHERE thread_id IS NOT NULL").fetchall()
-    assert set(levels) <= {("WARN",), ("ERROR",)}
+async def test_codexs_own_log_does_not_grow_from_launch_to_launch(machine):
+    old = put(machine.state / "codex/logs_1.sqlite", "traces")
+    await machine.run()
+    assert not old.exists()

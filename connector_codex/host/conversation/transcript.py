@@ -7,7 +7,7 @@ turn shows that it was read. A live turn and one recalled after a crash are read
 from dataclasses import dataclass, replace
 from typing import Self
 
-from connector_codex.app_server import AgentMessage, Command, FileChange, Item, UserMessage
+from connector_codex.app_server import AgentMessage, CommandRun, FileChange, Item, UserMessage
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Transcript:
             case AgentMessage():
                 return self
             case _:
-                worked = self.worked or isinstance(item, Command | FileChange)
+                worked = self.worked or isinstance(item, CommandRun | FileChange)
                 return replace(self, preamble=self.unlabelled, worked=worked)
 
     def exchanges(self, *, completed: bool) -> tuple[Exchange, ...]:

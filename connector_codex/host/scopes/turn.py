@@ -121,9 +121,9 @@ class Turn:
                 self._retrying = False
             case codex.ItemCompleted(item=codex.FileChange(applied=True)):
                 self.has_patched = True
-            case codex.ItemStarted(item=codex.Command(command)):
+            case codex.ItemStarted(item=codex.CommandRun(command)):
                 self._commands.append(command)
-            case codex.ItemCompleted(item=codex.Command(command)):
+            case codex.ItemCompleted(item=codex.CommandRun(command)):
                 with suppress(ValueError):  # It may be an earlier turn's.
                     self._commands.remove(command)
             case codex.ItemCompleted(item=codex.AgentMessage(text, "aside")):

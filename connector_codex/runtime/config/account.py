@@ -5,9 +5,10 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from connector_codex.errors import SetupError
 from connector_codex.runtime.config.binary import find_binary
 from connector_codex.runtime.config.profile import OPENAI, Profile
-from connector_codex.runtime.faults import Fault, LoggedOut, writing
+from connector_codex.runtime.faults import LoggedOut, writing
 from connector_codex.settings import CodexSettings
 
 KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
@@ -68,7 +69,7 @@ def _login_home(settings: CodexSettings) -> Path:
 def _provider(profile: Profile) -> Account:
     variable = profile.provider.get("env_key")
     if variable and not os.environ.get(variable):
-        raise Fault(
+        raise SetupError(
             f"The provider {profile.provider_id!r} takes its key from {variable}, which is not set",
             "Set it in the peer's environment.",
         )
@@ -79,7 +80,9 @@ def _profile_login(home: Path, store: str) -> Account | None:
     account = _saved_login(home) if store in ("file", "auto") else None
     if account is None and store in ("keyring", "auto"):
         # Going on to a key in the environment would bill someone who may have a subscription.
-        raise Fault(f"{home} keeps its login in the keyring, where only it can see it", _LOG_IN)
+        raise SetupError(
+            f"{home} keeps its login in the keyring, where only it can see it", _LOG_IN
+        )
     return account
 
 
@@ -90,7 +93,7 @@ def _saved_login(home: Path) -> Account | None:
     except FileNotFoundError:
         return None
     except (OSError, ValueError) as error:
-        raise Fault(f"Cannot read the login in {path}", _LOG_IN) from error
+        raise SetupError(f"Cannot read the login in {path}", _LOG_IN) from error
     match login:
         case {"tokens": dict()} if login.get("auth_mode") != "apikey":
             description = f"the ChatGPT login in {home}"

@@ -3,18 +3,18 @@
 import os
 import re
 import shutil
-import sqlite3
-from contextlib import closing, suppress
 from pathlib import Path
 
 import tomli_w
 
 from connector_codex.app_server import Json
+from connector_codex.errors import SetupError
 from connector_codex.runtime.config.account import Account
 from connector_codex.runtime.config.hooks import Hooks
 from connector_codex.runtime.config.profile import STAND_IN, Profile, merge
-from connector_codex.runtime.faults import Fault, writing
-from connector_codex.runtime.paths import joined, search_path, within, write_whole
+from connector_codex.runtime.faults import writing
+from connector_codex.runtime.paths import joined, search_path, within
+from connector_codex.state import write_whole
 
 UNLOAD_DELAY = 1
 """Seconds from `unsubscribe` until Codex frees the thread's memory and descriptors."""
@@ -49,11 +49,6 @@ _CONFIG: Json = {
 
 _NO_LOCAL_ENVIRONMENT = {"default": "none", "include_local": False}
 """What makes a mistake fail closed: a thread that names no sandbox has nowhere to run commands."""
-
-_KEEP_ONLY_WARNINGS = """
-CREATE TRIGGER IF NOT EXISTS only_warnings BEFORE INSERT ON logs
-WHEN NEW.level NOT IN ('WARN', 'ERROR') BEGIN SELECT RAISE(IGNORE); END
-"""
 
 _LOCALE = ("LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "TZ", "USER")
 _PROXIES = ("ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
@@ -107,7 +102,7 @@ class PrivateHome:
             "PATH": joined([self.path / "bin", *search_path()]),
         }
 
-    def explain(self, complaint: str) -> Fault:
+    def explain(self, complaint: str) -> SetupError:
         """Why Codex did not start, in terms of the operator's settings and not of our copy."""
         if found := re.search(r"config\.toml:(\d+):\d+: (.*)", complaint):
             lines = (self.path / "config.toml").read_text(encoding="utf-8").split("\n")
@@ -115,13 +110,12 @@ class PrivateHome:
             return self._profile.refusal(_last_setting(lines[: int(found[1])]), reason)
         if found := re.search(r"Model provider .* not found", complaint):
             return self._profile.refusal("model_provider", found[0])
-        return Fault(f"Codex did not start: {complaint}", f"Check {self._profile.origin}.")
+        return SetupError(f"Codex did not start: {complaint}", f"Check {self._profile.origin}.")
 
-    def quieten_log(self) -> None:
-        """Codex traces about 50 kB a thread into a database, and has no setting to stop it."""
-        for path in self.path.glob("logs_*.sqlite"):
-            with suppress(sqlite3.Error), closing(sqlite3.connect(path, timeout=2)) as database:
-                database.execute(_KEEP_ONLY_WARNINGS)
+    def delete_log(self) -> None:
+        """Codex traces every thread into a database, and has no setting to stop it."""
+        for path in self.path.glob("logs_*.sqlite*"):
+            path.unlink()
 
     def _write_config(self) -> None:
         ours = {
@@ -129,7 +123,7 @@ class PrivateHome:
             "features": {"hooks": self._hooks is not None},
         }
         config = merge(merge(self._provider_config(), _CONFIG), ours)
-        write_whole(self.path / "config.toml", tomli_w.dumps(config))
+        write_whole(self.path / "config.toml", tomli_w.dumps(config).encode())
 
     def _provider_config(self) -> Json:
         profile = self._profile

@@ -10,7 +10,7 @@ from pathlib import Path
 from string import Template
 
 from connector_codex.app_server import AppServer, Json
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.paths import joined, real, search_path
 
 _MEND = "Mend the file, or leave out --hooks."
@@ -33,9 +33,9 @@ class Hooks:
             hooks = cls(path, workspace, path.read_text(encoding="utf-8-sig"))
             declared = _handlers(json.loads(hooks.text))
         except (OSError, ValueError) as error:
-            raise Fault(f"Cannot read the hooks in {path}: {error}", _MEND) from error
+            raise SetupError(f"Cannot read the hooks in {path}: {error}", _MEND) from error
         if not declared:
-            raise Fault(f"{path} declares no hooks", _MEND)
+            raise SetupError(f"{path} declares no hooks", _MEND)
         for handler in declared:
             hooks._check_quoting(handler["command"])
         return hooks
@@ -79,7 +79,9 @@ class Hooks:
             why = re.sub(
                 r" at line \d+ column \d+", "", why.replace(str(installed), str(self.path))
             )
-            raise Fault(f"Codex takes {len(ours)} of {declared} hooks in {self.path}: {why}", _MEND)
+            raise SetupError(
+                f"Codex takes {len(ours)} of {declared} hooks in {self.path}: {why}", _MEND
+            )
         return {"state": {hook.key: {"trusted_hash": hook.current_hash} for hook in ours}}
 
     def _check_quoting(self, command: str) -> None:
@@ -87,7 +89,7 @@ class Hooks:
         for name, value in self._variables().items():
             spaced = Template(command).safe_substitute({name: "a b"})
             if " " in value and len(_split(spaced)) != len(_split(command)):
-                raise Fault(
+                raise SetupError(
                     f"A hook in {self.path} would break ${name} apart, since {value} has a space",
                     "Put the variable in double quotes.",
                 )

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from connector_codex.errors import SetupError
 from connector_codex.runtime.config.binary import Binary
-from connector_codex.runtime.faults import Fault
 from connector_codex.runtime.paths import real, within
-from connector_codex.runtime.processes import Command, system
+from connector_codex.runtime.processes import Invocation, system
 from connector_codex.runtime.sandbox import seccomp
 from connector_codex.runtime.sandbox.limits import MAX_TASKS
 from connector_codex.runtime.sandbox.plan import Mount, Plan
@@ -47,7 +47,7 @@ class Bubblewrap:
         return mount.target
 
     @contextmanager
-    def wrap(self, plan: Plan, argv: Sequence[str | Path]) -> Iterator[Command]:
+    def wrap(self, plan: Plan, argv: Sequence[str | Path]) -> Iterator[Invocation]:
         descriptors: list[int] = []
         with ExitStack() as files:
 
@@ -77,18 +77,20 @@ class Bubblewrap:
                     options += ["--perms", "0444", "--ro-bind-data", data(b""), mount.target]
             options += [word for folder in sealed for word in ("--remount-ro", folder)]
             command = [self._program, *options, "--chdir", plan.cwd, "--", *_limited(plan), *argv]
-            yield Command(command, plan.env, descriptors=descriptors, tethered=True)
+            yield Invocation(command, plan.env, descriptors=descriptors, tethered=True)
 
 
 def _find_bubblewrap(binary: Binary) -> str | Path:
     """The system's comes first: where AppArmor limits namespaces, it alone may be let through."""
-    with suppress(Fault):
+    with suppress(SetupError):
         program = Path(system("bwrap").argv[0])
         if b"--disable-userns" in program.read_bytes():
             return program
     if (bundled := binary.install / "codex-resources/bwrap").is_file():
         return bundled
-    raise Fault("Neither the system nor this Codex has a bubblewrap that is new enough", _REMEDY)
+    raise SetupError(
+        "Neither the system nor this Codex has a bubblewrap that is new enough", _REMEDY
+    )
 
 
 def _system() -> Iterator[str | Path]:
@@ -124,7 +126,7 @@ def _in_order(mounts: Sequence[Mount]) -> list[Mount]:
             if outer.source != outer.target:
                 _make_mount_point(outer.source, point, is_folder=mount.source.is_dir())
             elif real(point) != point:
-                raise Fault(f"{point} has become a link", "Put the real thing in its place.")
+                raise SetupError(f"{point} has become a link", "Put the real thing in its place.")
         above.append(mount)
     return ordered
 

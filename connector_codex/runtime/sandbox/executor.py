@@ -10,7 +10,7 @@ from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from connector_codex.app_server import Json
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.processes import keep_tail, spawn
 from connector_codex.runtime.sandbox.plan import Launcher, Plan
 from mesh.tasks import background
@@ -77,7 +77,7 @@ async def start(
                         await keep_tail(process.stderr, complaint)
             if not hasattr(executor, "greeting"):
                 cause = complaint.decode(errors="replace") or "it gave no answer"
-                raise Fault(f"The sandbox does not start: {cause}", launcher.remedy)
+                raise SetupError(f"The sandbox does not start: {cause}", launcher.remedy)
             tasks.start_soon(keep_tail, process.stderr, complaint)
             await executor.send(json.dumps({"method": "initialized", "params": {}}))
             yield executor

@@ -12,7 +12,7 @@ from pathlib import Path
 import anyio
 import psutil
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.processes import descendants_of, run, system
 
 MAX_TASKS = 1024
@@ -107,7 +107,7 @@ async def size_of(folders: Sequence[Path]) -> int:
     done = await run(count)
     if "Permission denied" in done.complaint:
         # As the root of a user namespace we can read whatever is ours, and need change no mode.
-        with suppress(Fault):
+        with suppress(SetupError):
             again = await run(replace(count, argv=system("unshare", "-r", *count.argv).argv))
             done = again if again.out else done
     return 1024 * sum(int(line.split()[0]) for line in done.out.splitlines() if line[:1].isdigit())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
-from connector_codex.runtime.processes import Command
+from connector_codex.runtime.processes import Invocation
 
 Access = Literal["read", "write", "deny"]
 
@@ -51,5 +51,5 @@ class Launcher(Protocol):
 
     def seen_at(self, mount: Mount) -> Path: ...
 
-    def wrap(self, plan: Plan, argv: Sequence[str | Path]) -> AbstractContextManager[Command]:
+    def wrap(self, plan: Plan, argv: Sequence[str | Path]) -> AbstractContextManager[Invocation]:
         """The command that runs `argv` in the sandbox. It is good for as long as the block runs."""

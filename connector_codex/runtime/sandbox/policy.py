@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from connector_codex.errors import SetupError
 from connector_codex.runtime.config.binary import Binary
-from connector_codex.runtime.faults import Fault
 from connector_codex.runtime.paths import joined, real, search_path, within
-from connector_codex.runtime.processes import Command
+from connector_codex.runtime.processes import Invocation
 from connector_codex.runtime.sandbox import imports
 from connector_codex.runtime.sandbox.plan import Launcher, Mount, Plan
 from connector_codex.runtime.sandbox.rules import Reach, Rules, access, rules_for
@@ -126,8 +126,8 @@ class Policy:
         )
 
     def confine(
-        self, mounts: Sequence[Mount], max_file: int | None, command: Command
-    ) -> AbstractContextManager[Command]:
+        self, mounts: Sequence[Mount], max_file: int | None, command: Invocation
+    ) -> AbstractContextManager[Invocation]:
         """For a program of ours that must look at a sender's files: it gets those and the tools."""
         tools = [path for path in self._tools.paths if not within(real(path), [self._top])]
         visible = [Mount(real(path), real(path), "read") for path in tools if path.exists()]
@@ -201,25 +201,25 @@ class Policy:
         settings = self._settings
         for path in (*settings.allow_read, *settings.allow_write, *settings.include):
             if within(real(path), map(real, self.secrets)):
-                raise Fault(
+                raise SetupError(
                     f"{path} holds the peer's own secrets and cannot be opened to senders",
                     "Take it out of --allow-read, --allow-write and --include.",
                 )
         for path in settings.allow_write:
             is_the_project = within(self._folder, [real(path)]) and within(real(path), [self._top])
             if is_the_project and not self.is_shared:
-                raise Fault(
+                raise SetupError(
                     f"--allow-write cannot open {path}, since each conversation has a copy of it",
                     "Use --workspace-mode shared, or name a folder inside it.",
                 )
             if access(self.rules, real(path)) == "write":
                 continue
             if within(real(path), map(real, [*self._protected, *imports.search_path()])):
-                raise Fault(
+                raise SetupError(
                     f"{path} is run or loaded outside the sandbox, so senders must not write to it",
                     "Take it out of --allow-write.",
                 )
-            raise Fault(
+            raise SetupError(
                 f"Outside a shared workspace, --allow-write takes only a folder, not {path}",
                 "Create it, or name the folder that holds it.",
             )
@@ -239,13 +239,13 @@ def _passed_on(names: Sequence[str]) -> dict[str, str]:
     for name in names:
         if not re.fullmatch(r"\w+", name, re.ASCII):
             shown = name.partition("=")[0]
-            raise Fault(
+            raise SetupError(
                 f"--env takes only a variable's name, as in --env {shown}", "Export it first."
             )
         if name in ("HOME", "PATH", "TMPDIR"):
-            raise Fault(f"The peer sets {name} for commands itself", "Take it out of --env.")
+            raise SetupError(f"The peer sets {name} for commands itself", "Take it out of --env.")
         if name not in os.environ:
-            raise Fault(f"--env names {name}, which is not set", "Export it, or leave it out.")
+            raise SetupError(f"--env names {name}, which is not set", "Export it, or leave it out.")
     return {name: os.environ[name] for name in names}
 
 

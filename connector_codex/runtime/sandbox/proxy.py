@@ -14,8 +14,8 @@ import psutil
 from anyio.abc import ByteReceiveStream, SocketListener, SocketStream, TaskStatus
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from connector_codex.runtime.faults import Fault
-from connector_codex.runtime.processes import Command, run
+from connector_codex.errors import SetupError
+from connector_codex.runtime.processes import Invocation, run
 
 PORT = 43128
 HTTPS = 443
@@ -67,10 +67,10 @@ async def listen_inside(pid: int) -> SocketListener:
     with ours, theirs:
         arguments = map(str, (pid, PORT, theirs.fileno()))
         argv = [sys.executable, "-I", "-S", "-c", _LISTEN_INSIDE, *arguments]
-        done = await run(Command(argv, {}, descriptors=[theirs.fileno()]))
+        done = await run(Invocation(argv, {}, descriptors=[theirs.fileno()]))
         if done.code:
             cause = f"The proxy cannot listen in the sandbox: {done.complaint}"
-            raise Fault(cause, "Run `cotal-codex doctor`.")
+            raise SetupError(cause, "Run `cotal-codex doctor`.")
         _, (descriptor,), *_ = socket.recv_fds(ours, 1, 1)
     listener = socket.socket(fileno=descriptor)
     listener.set_inheritable(False)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.paths import links_on_the_way, outermost, real, within
 from connector_codex.runtime.sandbox.plan import Access
 
@@ -54,7 +54,7 @@ def _pins(rules: Rules) -> set[Path]:
 def _refuse_replaceable_links(rules: Rules, path: Path) -> None:
     for link in links_on_the_way(path):
         if access(rules, link.parent) == "write":
-            raise Fault(
+            raise SetupError(
                 f"The peer relies on {path}, but a sender could replace the link {link}",
                 "Use the real path instead, or put the real thing in the link's place.",
             )

@@ -14,7 +14,7 @@ import tomli_w
 
 from connector_codex.app_server import Json
 from connector_codex.runtime.config.binary import Binary
-from connector_codex.runtime.processes import Command
+from connector_codex.runtime.processes import Invocation
 from connector_codex.runtime.sandbox.plan import Mount, Plan
 
 PROFILE = "scope"
@@ -35,12 +35,12 @@ class Seatbelt:
         return mount.source
 
     @contextmanager
-    def wrap(self, plan: Plan, argv: Sequence[str | Path]) -> Iterator[Command]:
+    def wrap(self, plan: Plan, argv: Sequence[str | Path]) -> Iterator[Invocation]:
         with tempfile.TemporaryDirectory(dir=self._drafts, ignore_cleanup_errors=True) as home:
             Path(home, "config.toml").write_text(tomli_w.dumps(self._config(plan)), "utf-8")
             blocks = "" if plan.max_file is None else str(plan.max_file // 512)
             launcher: list[str | Path] = [self._binary.path, "sandbox", "-P", PROFILE]
-            yield Command(
+            yield Invocation(
                 [*launcher, "-C", plan.cwd, "--", "/bin/sh", "-c", _ENTER, blocks, *argv],
                 {**plan.env, "CODEX_HOME": home},
                 cwd=Path(home),

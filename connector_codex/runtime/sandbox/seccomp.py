@@ -6,7 +6,7 @@ import socket
 import struct
 from dataclasses import dataclass
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def program() -> bytes:
     """Classic BPF. An instruction is a code, how far to jump if true and if false, and a value."""
     machine = _ARCHITECTURES.get(platform.machine())
     if machine is None:
-        raise Fault(f"The sandbox does not know {platform.machine()}", "Use x86-64 or arm64.")
+        raise SetupError(f"The sandbox does not know {platform.machine()}", "Use x86-64 or arm64.")
     refuse = (_RETURN, 0, 0, _REFUSE)
     instructions = [
         *((_LOAD, 0, 0, _AUDIT), (_IF_EQUAL, 1, 0, machine.audit), refuse),

@@ -6,12 +6,13 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.git import EMAIL
-from connector_codex.runtime.paths import read_plain_file, write_whole
+from connector_codex.runtime.paths import read_plain_file
 from connector_codex.runtime.workspace.copy import Copy
 from connector_codex.runtime.workspace.project import Snapshot
 from connector_codex.runtime.workspace.repository import PREFIX, short
+from connector_codex.state import write_whole
 
 
 class Branches:
@@ -50,13 +51,15 @@ class Branches:
             return current or next(each for each in numbered if not _rival(now, each))
         branch = PREFIX + name.removeprefix("codex/")
         if len(name) > 100 or not await self._store.git.holds("check-ref-format", branch):
-            raise Fault("That is not a branch's name", "Write it as in /commit --branch fix-login.")
+            raise SetupError(
+                "That is not a branch's name", "Write it as in /commit --branch fix-login."
+            )
         if branch == current or (rival := _rival(now, branch)) is None:
             return branch
         is_an_earlier_one = rival == branch and self._is_ours(branch)
         if is_an_earlier_one and await self._store.contains(commit, now.branches[branch]):
             return branch
-        raise Fault(
+        raise SetupError(
             f"There is a branch {short(rival)} already, with other work", "Choose another name."
         )
 

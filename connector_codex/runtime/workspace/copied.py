@@ -9,7 +9,7 @@ from pathlib import Path
 
 import anyio
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.git import GitFailed
 from connector_codex.runtime.processes import run, system
 from connector_codex.runtime.sandbox.machine import Provision
@@ -46,7 +46,7 @@ class Person:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Result:
     text: str
     conflicts: Sequence[str] = ()
     """Files that are left for the model to mend."""
@@ -94,9 +94,6 @@ class Copied:
         folders = [shelf.home, shelf.temp, shelf.copy]
         return Provision(self._site.policy.plan(quarters), folders, record.size if record else 0)
 
-    async def admit(self) -> None:
-        pass
-
     async def end_turn(self, people: Sequence[Person], *, patched: bool, patience: float) -> bool:
         """Whether the turn changed files. Unless it `patched` some, we have to look."""
         if self._is_read_only or not self._shelf.copy.exists():
@@ -105,7 +102,7 @@ class Copied:
         if patched:
             self._changed = None
         else:
-            with anyio.move_on_after(patience), suppress(Fault):
+            with anyio.move_on_after(patience), suppress(SetupError):
                 changed = await self._has_changed()
                 edited = bool(self._changed)
         if changed is not False:
@@ -143,12 +140,12 @@ class Copied:
                 work.copy.store, project, work.copy.footing.origin, files, view
             )
 
-    async def commit(self, name: str | None, message: str, by: Person) -> Outcome:
+    async def commit(self, name: str | None, message: str, by: Person) -> Result:
         if self._is_read_only:
             remedy = "The operator can change that with --workspace-mode copy."
-            raise Fault("The workspace is read-only, so there is no work to commit", remedy)
+            raise SetupError("The workspace is read-only, so there is no work to commit", remedy)
         if not await self._has_begun():
-            return Outcome(delivery.NOTHING_TO_COMMIT)
+            return Result(delivery.NOTHING_TO_COMMIT)
         async with self._opened() as (work, branches):
             now, record = await self._project.snapshot(), work.copy.record
             is_unrelated = await work.predates_history(now)
@@ -156,16 +153,16 @@ class Copied:
                 await self._make(work, branches)
                 onto = now if is_unrelated else work.unmoved(now)
                 if conflicts := await work.rebase(onto, await work.copy.capture()):
-                    return Outcome(_BRANCH_CONFLICTS, conflicts)
+                    return Result(_BRANCH_CONFLICTS, conflicts)
             record.people = [*dict.fromkeys([by.name, *record.people])]
             text = await delivery.commit(
                 work, branches, now, name=name, message=message, by=str(by)
             )
-            return Outcome(text)
+            return Result(text)
 
-    async def sync(self) -> Outcome:
+    async def sync(self) -> Result:
         if not await self._has_begun():
-            return Outcome("This conversation has no work of its own, so it is up to date.")
+            return Result("This conversation has no work of its own, so it is up to date.")
         async with self._opened() as (work, branches):
             await self._make(work, branches)
             copy, now = work.copy, work.as_seen(await self._project.snapshot())
@@ -175,10 +172,10 @@ class Copied:
             self._is_behind = False
             marked = await copy.store.unresolved(copy.footing.start, await copy.capture())
         if conflicts := sorted({*conflicts, *marked}):
-            return Outcome("The project's changes conflict with the work", conflicts)
+            return Result("The project's changes conflict with the work", conflicts)
         if was_current:
-            return Outcome("This conversation's copy is up to date.")
-        return Outcome(f"This conversation's work is now on the project's commit {now.commit[:7]}.")
+            return Result("This conversation's copy is up to date.")
+        return Result(f"This conversation's work is now on the project's commit {now.commit[:7]}.")
 
     async def start_afresh(self) -> str:
         """For `/new`. Returns what has become of the files."""

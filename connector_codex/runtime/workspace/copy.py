@@ -9,7 +9,8 @@ from pathlib import Path
 
 import structlog
 
-from connector_codex.runtime.faults import Fault, writing
+from connector_codex.errors import SetupError
+from connector_codex.runtime.faults import writing
 from connector_codex.runtime.git import GitFailed, terminated
 from connector_codex.runtime.paths import real
 from connector_codex.runtime.processes import remove, run, system
@@ -209,5 +210,7 @@ def _check_room(state: Path) -> None:
         raise _no_room()
 
 
-def _no_room() -> Fault:
-    return Fault("The peer's disk has no room for a copy", "Ask the operator to free some space.")
+def _no_room() -> SetupError:
+    return SetupError(
+        "The peer's disk has no room for a copy", "Ask the operator to free some space."
+    )

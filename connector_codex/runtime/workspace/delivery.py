@@ -7,7 +7,7 @@ from pathlib import Path
 
 import anyio
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.git import GitFailed
 from connector_codex.runtime.paths import real, within
 from connector_codex.runtime.workspace import names
@@ -30,12 +30,12 @@ async def commit(
     copy, store, record = work.copy, work.copy.store, work.copy.record
     footing, repository = copy.footing, copy.project.repository
     if repository is None:
-        raise Fault("The project is not in a git repository, so it has no branches", _OR_APPLY)
+        raise SetupError("The project is not in a git repository, so it has no branches", _OR_APPLY)
     captured = await copy.capture()
     await work.refuse_markers(captured)
     own = await work.own(captured)
     if own.conflicts:
-        raise Fault(
+        raise SetupError(
             f"The work in {names.listed(own.conflicts)} builds on changes that the operator has "
             "not committed, so it cannot go on a branch without them",
             f"Once they are committed, send /sync and /commit. {_OR_APPLY}",
@@ -87,7 +87,7 @@ async def _publish(
         copy.save()
     try:
         await repository.put(copy.store, branch, tip, was=was)
-    except Fault:
+    except SetupError:
         copy.record.branch = before
         copy.save()
         raise
@@ -106,7 +106,7 @@ async def _as_git_keeps_it(work: Work, repository: Repository, tree: str, large:
                 changes[path] = f"{mode} {await repository.put_large_file(store, blob)}"
         elif beneath(path, footing.quiet) or "crypt" in filters.get(path, ""):
             cause = f"{names.listed([path])} is in a submodule or behind a git filter"
-            raise Fault(f"{cause}, where the peer cannot commit", _OR_APPLY)
+            raise SetupError(f"{cause}, where the peer cannot commit", _OR_APPLY)
     return await store.write(changes, await store.tree_of(footing.base))
 
 
@@ -127,7 +127,7 @@ async def apply(work: Work, protected: Sequence[Path]) -> list[str]:
     merged = await store.merge(await _ancestor(work, now), files, now)
     if merged.conflicts:
         clashes = names.listed(merged.conflicts)
-        raise Fault(
+        raise SetupError(
             f"Nothing was applied: your folder has other changes to {clashes}",
             "Send /sync in that conversation, and then apply again.",
         )
@@ -163,7 +163,7 @@ def _refuse_obstacles(project: Project, changes: Entries) -> None:
             obstacles.append(place)
         if left := [project.relative(each) for each in obstacles if each not in gone]:
             cause = f"Nothing was applied: {names.listed(left, 3)} is in the way"
-            raise Fault(cause, "Move it, or use /commit.")
+            raise SetupError(cause, "Move it, or use /commit.")
 
 
 def _refuse_places(project: Project, paths: Iterable[str], protected: Sequence[Path]) -> None:
@@ -181,7 +181,9 @@ def _refuse_places(project: Project, paths: Iterable[str], protected: Sequence[P
             why = "is in a folder that you cannot write to"
         else:
             continue
-        raise Fault(f"Nothing was applied: {names.listed([path])} {why}", "Use /commit instead.")
+        raise SetupError(
+            f"Nothing was applied: {names.listed([path])} {why}", "Use /commit instead."
+        )
 
 
 async def _patch(work: Work, old: str, new: str) -> None:
@@ -196,4 +198,4 @@ async def _patch(work: Work, old: str, new: str) -> None:
                 await git("apply", "--whitespace=nowarn", stdin=patch)
         except GitFailed as error:
             remedy = "Move what is in the way, or use /commit."
-            raise Fault(f"Nothing was applied: {error.cause}", remedy) from error
+            raise SetupError(f"Nothing was applied: {error.cause}", remedy) from error

@@ -9,10 +9,11 @@ import anyio
 import structlog
 
 from connector_codex.app_server import Json
+from connector_codex.errors import SetupError
 from connector_codex.runtime.config.binary import Binary
 from connector_codex.runtime.config.hooks import Hooks
 from connector_codex.runtime.config.profile import Profile
-from connector_codex.runtime.faults import Fault, writing
+from connector_codex.runtime.faults import writing
 from connector_codex.runtime.paths import real, within
 from connector_codex.runtime.processes import remove
 from connector_codex.runtime.sandbox.bubblewrap import Bubblewrap
@@ -95,20 +96,20 @@ class Directory:
             if store.path.exists():
                 try:
                     await store.tidy()
-                except Fault as fault:
+                except SetupError as fault:
                     log.warning("store.not_tidied", cause=str(fault))
 
     def _check_saved(self, folder: Path) -> None:
         remedy = "Send /new, or ask the operator to start the peer with --workspace."
         try:
             check_workspace(folder, self.state)
-        except Fault as fault:
-            raise Fault(
+        except SetupError as fault:
+            raise SetupError(
                 f"This conversation's folder is gone or unsafe: {folder}", remedy
             ) from fault
         # Other scopes could swap such a folder for a link, and so open any place to this one.
         if real(folder) != folder or access(self.usual.policy.rules, folder.parent) == "write":
-            raise Fault(f"This conversation's folder may have been replaced: {folder}", remedy)
+            raise SetupError(f"This conversation's folder may have been replaced: {folder}", remedy)
 
 
 def _set_aside(shelf: Shelf) -> None:

@@ -16,14 +16,14 @@ from pathlib import Path
 import anyio
 import structlog
 
-from connector_codex.runtime.faults import Fault, writing
+from connector_codex.errors import SetupError
+from connector_codex.runtime.faults import writing
 from connector_codex.runtime.git import Git
 from connector_codex.runtime.paths import (
     links_on_the_way,
     read_plain_file,
     real,
     within,
-    write_whole,
 )
 from connector_codex.runtime.processes import run, system
 from connector_codex.runtime.sandbox.plan import Access, Mount
@@ -214,7 +214,7 @@ def _is_a_file(path: Path) -> bool:
         return stat.S_ISREG(path.lstat().st_mode)
     except OSError as error:
         if error.errno == errno.ENAMETOOLONG:  # A command could still get there, step by step.
-            raise Fault(
+            raise SetupError(
                 f"A file named {path.name!a} lies too deep in the shared folder to be hidden",
                 "Ask the operator to move it or delete it.",
             ) from error

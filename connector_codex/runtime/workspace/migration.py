@@ -5,7 +5,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.git import EMAIL
 from connector_codex.runtime.workspace.branches import Branches
 from connector_codex.runtime.workspace.copy import Copy
@@ -60,7 +60,9 @@ async def adopt(copy: Copy, branches: Branches) -> None:
         base = base or await copy.history.fetch("HEAD", since=None)
         if base is None:
             cause = "This conversation's copy has lost both its record and its history"
-            raise Fault(cause, "Ask the operator to move it out of the state folder's copies/.")
+            raise SetupError(
+                cause, "Ask the operator to move it out of the state folder's copies/."
+            )
     elif is_ours:
         base = now.branches[branch]
     else:

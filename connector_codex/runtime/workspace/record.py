@@ -1,17 +1,17 @@
 """What we know of a scope's copy. It is kept beside the copy, where no command can change it."""
 
-import fcntl
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import anyio
 from pydantic import BaseModel
 
-from connector_codex.runtime.faults import Fault, writing
-from connector_codex.runtime.paths import write_whole
+from connector_codex import locks
+from connector_codex.errors import SetupError
+from connector_codex.runtime.faults import writing
+from connector_codex.state import write_whole
 
 
 class Footing(BaseModel, frozen=True, defer_build=True):
@@ -95,7 +95,7 @@ class Shelf:
             return None
         except ValueError as error:
             remedy = "Restore it, or delete it. The copy's files stay either way."
-            raise Fault(f"{path} is damaged", remedy) from error
+            raise SetupError(f"{path} is damaged", remedy) from error
 
     def write(self, record: Record) -> None:
         with writing(self.notes):
@@ -105,13 +105,6 @@ class Shelf:
     async def locked(self) -> AsyncIterator[None]:
         """`cotal-codex apply` is another process."""
         with writing(self.notes):
-            self.notes.mkdir(parents=True, exist_ok=True)
-            file = (self.notes / "lock").open("w")
-        with file:
-            while True:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    await anyio.sleep(0.02)
+            lock = await locks.wait_to_claim(self.notes / "lock")
+        with lock:
             yield

@@ -5,7 +5,7 @@ import re
 import tempfile
 from dataclasses import dataclass
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.workspace.project import Project
 from connector_codex.runtime.workspace.store import Store
 
@@ -24,7 +24,7 @@ async def show(store: Store, project: Project, old: str, new: str, view: View) -
     """Paths start at the workspace, unless something outside it has changed."""
     path = os.path.normpath(project.folder / view.path.replace("\0", "")[:4096])
     if not f"{path}/".startswith(f"{project.top}/"):
-        raise Fault("That path is outside the project", "Give one as in /diff src/app.py.")
+        raise SetupError("That path is outside the project", "Give one as in /diff src/app.py.")
     inner = f"{project.inner}/"
     is_inside = all(each.startswith(inner) for each in await store.changes(old, new))
     options = [

@@ -14,10 +14,11 @@ from pathlib import Path
 
 import anyio
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.git import Git, terminated
-from connector_codex.runtime.paths import read_plain_file, real, within, write_whole
+from connector_codex.runtime.paths import read_plain_file, real, within
 from connector_codex.runtime.workspace.store import Store, quoted
+from connector_codex.state import write_whole
 
 PREFIX = "refs/heads/codex/"
 
@@ -109,12 +110,12 @@ class Repository:
     async def put(self, store: Store, branch: str, commit: str, *, was: str | None) -> None:
         """Move the branch, unless someone else has since we looked."""
         if await self._is_in_use(branch):
-            raise Fault(
+            raise SetupError(
                 f"{short(branch)} is checked out in the operator's folder, so it cannot move",
                 "Ask them to switch away from it, or send /commit --branch ANOTHER-NAME.",
             )
         if await self.git.holds("show-ref", "--verify", PREFIX.rstrip("/")):
-            raise Fault(
+            raise SetupError(
                 f"The project has a branch named codex, so git cannot make {short(branch)}",
                 "Ask the operator to rename it.",
             )

@@ -7,7 +7,8 @@ from pathlib import Path
 import anyio
 
 from connector_codex.app_server import Json
-from connector_codex.runtime.faults import Fault, writing
+from connector_codex.errors import SetupError
+from connector_codex.runtime.faults import writing
 from connector_codex.runtime.git import EMAIL, NAME
 from connector_codex.runtime.sandbox.machine import Fleet, Machine, Minder, Provision
 from connector_codex.runtime.sandbox.plan import Mount
@@ -113,7 +114,7 @@ class Workspace:
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
             await self.machine.close()
-            with suppress(Fault, OSError):
+            with suppress(SetupError, OSError):
                 await self.stop()
 
     async def provide(self) -> Provision:

@@ -5,16 +5,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.git import GitFailed
-from connector_codex.runtime.paths import read_plain_file, real, within, write_whole
+from connector_codex.runtime.paths import read_plain_file, real, within
 from connector_codex.runtime.sandbox.limits import size_of
 from connector_codex.runtime.sandbox.machine import Provision
 from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import Quarters
 from connector_codex.runtime.sandbox.rules import access
 from connector_codex.runtime.workspace import names, report
-from connector_codex.runtime.workspace.copied import Outcome, Person
+from connector_codex.runtime.workspace.copied import Person, Result
 from connector_codex.runtime.workspace.copy import tags_of
 from connector_codex.runtime.workspace.files import Files
 from connector_codex.runtime.workspace.history import History
@@ -22,6 +22,7 @@ from connector_codex.runtime.workspace.project import Snapshot
 from connector_codex.runtime.workspace.record import Shelf
 from connector_codex.runtime.workspace.site import Site
 from connector_codex.runtime.workspace.store import beneath
+from connector_codex.state import write_whole
 
 _OWN_GIT = Path("/run/git")
 
@@ -76,7 +77,9 @@ class Shared:
         """What is not committed, whoever wrote it."""
         project, policy = self._project, self._site.policy
         if await self._site.guard.repository() is None:
-            raise Fault("The workspace is not in a git repository", "There is no diff to show.")
+            raise SetupError(
+                "The workspace is not in a git repository", "There is no diff to show."
+            )
         now, covers = await project.snapshot(), await self._site.guard.mounts()
         hidden = [
             *project.withheld,
@@ -96,14 +99,14 @@ class Shared:
             tree = await files.capture(now.tree, [p for p in paths if filtered.get(p) != "lfs"])
             return await report.show(store, project, now.tree, tree, view)
 
-    async def commit(self, name: str | None, message: str, by: Person) -> Outcome:
-        raise Fault(
+    async def commit(self, name: str | None, message: str, by: Person) -> Result:
+        raise SetupError(
             "Only a conversation with a copy of its own can commit",
             "The operator can give it one with --workspace-mode copy.",
         )
 
-    async def sync(self) -> Outcome:
-        return Outcome("The folder is shared, so it is always up to date.")
+    async def sync(self) -> Result:
+        return Result("The folder is shared, so it is always up to date.")
 
     async def start_afresh(self) -> str:
         return "Files are as they were."

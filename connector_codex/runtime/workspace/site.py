@@ -9,10 +9,10 @@ from typing import Self
 
 import structlog
 
+from connector_codex.errors import SetupError
 from connector_codex.runtime.config.binary import Binary
 from connector_codex.runtime.config.hooks import Hooks
 from connector_codex.runtime.config.profile import Profile
-from connector_codex.runtime.faults import Fault
 from connector_codex.runtime.git import Git
 from connector_codex.runtime.paths import real, within
 from connector_codex.runtime.sandbox.plan import Launcher
@@ -76,11 +76,11 @@ class Site:
 def check_workspace(folder: Path, state_dir: Path) -> None:
     remedy = "Name the project's folder with --workspace."
     if not os.path.isdir(folder):  # noqa: PTH112 - `Path.is_dir` raises if it may not look.
-        raise Fault(f"The workspace {folder} is not a folder", remedy)
+        raise SetupError(f"The workspace {folder} is not a folder", remedy)
     if within(real(Path.home()), [folder]):
-        raise Fault(f"The workspace {folder} would open your home folder to senders", remedy)
+        raise SetupError(f"The workspace {folder} would open your home folder to senders", remedy)
     if within(real(state_dir), [folder]) or within(folder, [real(state_dir)]):
-        raise Fault(
+        raise SetupError(
             f"The workspace {folder} and the state folder {state_dir} overlap",
             "Keep them apart with --state-dir or --workspace.",
         )
@@ -91,15 +91,17 @@ def check_folders(settings: CodexSettings) -> None:
     check_workspace(folder, settings.state_dir)
     top = top_of(folder, Git.find(outside=folder))
     if settings.workspace_mode is WorkspaceMode.ISOLATED and not (top / ".git").exists():
-        raise Fault(
+        raise SetupError(
             f"--workspace-mode isolated copies what is committed, but {folder} has no .git",
             "Name a git repository with --workspace, or leave the mode out.",
         )
     for path in settings.include:
         if not within(real(path.parent) / path.name, [top]):
-            raise Fault(f"--include {path} is outside the project", "Use --allow-read for that.")
+            raise SetupError(
+                f"--include {path} is outside the project", "Use --allow-read for that."
+            )
         if not os.path.lexists(path):
-            raise Fault(f"--include {path} does not exist", "Check the path.")
+            raise SetupError(f"--include {path} does not exist", "Check the path.")
 
 
 def _check_reach(folder: Path, policy: Policy, hook_files: Sequence[Path]) -> None:
@@ -107,7 +109,7 @@ def _check_reach(folder: Path, policy: Policy, hook_files: Sequence[Path]) -> No
         log.warning("workspace.top_read_only", why="it is on PATH, or on the peer's sys.path")
     for path in hook_files:
         if real(path) in policy.reserved and not path.exists():
-            raise Fault(
+            raise SetupError(
                 f"A hook names {path}, which does not exist, so a sender could write it",
                 "Create it, if only as an empty file.",
             )

@@ -6,7 +6,7 @@ A copy holds the operator's uncommitted work as well. Merging takes it out, and 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.git import EMAIL
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.branches import Branches
@@ -57,7 +57,7 @@ class Work:
     async def refuse_markers(self, files: str) -> None:
         if marked := await self._store.unresolved(self.copy.footing.start, files):
             cause = f"Conflicts are still marked in {names.listed(marked)}"
-            raise Fault(cause, "Send /sync to have Codex resolve them.")
+            raise SetupError(cause, "Send /sync to have Codex resolve them.")
 
     def as_seen(self, now: Snapshot) -> Snapshot:
         """An operator who has checked our branch out to review it has not moved the project on."""

@@ -6,7 +6,7 @@ import tracemalloc
 import aiohttp
 import pytest
 
-from connector_codex.runtime.faults import Fault
+from connector_codex.errors import SetupError
 from connector_codex.runtime.sandbox import executor
 from tests.runtime.sandbox.watching import (
     TAKE_OVER,
@@ -142,7 +142,7 @@ async def test_a_launcher_that_fails_gives_the_model_an_error_and_the_scope_a_no
 
 async def test_a_turn_that_cannot_be_admitted_runs_nothing_and_is_told_why(machine):
     async def refuse():
-        raise Fault("The notes cannot be written", "Free some space.")
+        raise SetupError("The notes cannot be written", "Free some space.")
 
     async with machine.running() as peer:
         talk = await peer.open()

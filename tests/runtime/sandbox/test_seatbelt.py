@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from connector_codex.errors import SetupError
 from connector_codex.runtime.processes import run
 from connector_codex.runtime.sandbox import seatbelt
 from connector_codex.runtime.sandbox.plan import Plan
@@ -106,3 +107,12 @@ async def test_what_a_command_leaves_in_the_copy_does_not_widen_the_next_sandbox
         output = await attempt(talk, f"cat {canary}; echo changed >{canary}")
     assert "operators-secret" not in output
     assert canary.read_text() == "operators-secret"
+
+
+async def test_a_codex_that_ignores_the_list_of_hosts_is_refused_at_the_start(machine, monkeypatch):
+    def unfiltered(launcher, plan, config=Seatbelt._config):
+        return config(launcher, plan) | {"features": {"network_proxy": False}}
+
+    monkeypatch.setattr(Seatbelt, "_config", unfiltered)
+    with pytest.raises(SetupError, match="loopback"):
+        await machine.run(allow_hosts=("files.test",))
