@@ -32,6 +32,7 @@ from connector_codex.runtime.sandbox.rules import Rules, access
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.instructions import Instructions
 from connector_codex.runtime.workspace.repository import Repository
+from connector_codex.state import write_whole
 
 log = structlog.get_logger()
 
