@@ -1,6 +1,7 @@
 """`cotal-codex apply`, and `/apply` in the chat of `up`."""
 
 from tests.support.machine import git, put, repository
+from tests.support.waiting import eventually
 
 
 async def test_the_chat_says_where_changes_are_and_apply_brings_them_home(user):
@@ -43,3 +44,17 @@ async def test_apply_takes_a_named_conversations_work_when_the_peer_has_stopped(
     assert (await user.runs("apply", "ada")).code == 0
     assert git(repo, "status", "--short").split() == ["M", "app.py", "??", "new"]
     assert "other" in (await user.runs("apply", "#general")).out
+
+
+async def test_apply_waits_for_a_conversation_that_is_still_working(user):
+    repo = repository(user.workspace)
+    async with user.starts("up") as up:
+        await up.types("!echo half > app.py; : > written; sleep 600\n")
+        await eventually(lambda: any(user.home.glob("**/copies/*/written")))
+        refused = await user.runs("apply")
+        assert refused.code != 0
+        assert "still working" in refused.err
+        assert (repo / "app.py").read_text() == "one\n"
+
+    assert (await user.runs("apply")).code == 0
+    assert (repo / "app.py").read_text() == "half\n"
