@@ -9,6 +9,7 @@ import json
 import os
 import secrets
 import stat
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -40,6 +41,8 @@ Identity = str | None
 """Where a link leads. Empty for anything else, and None for nothing."""
 
 NOTES = "guards"
+MAX_ENV_FILES = 500
+"""Hiding one takes a descriptor, and five of the 9,000 arguments that bubblewrap allows."""
 
 _HIDDEN = (".git", ".cotal")
 _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -132,6 +135,7 @@ class Guard:
         # Renaming a folder would carry a guarded name off, and leave its place to a sender.
         cover({folder for path in covers for folder in path.parents}, "write")
         env_files = [p for p in map(real, env_files) if p not in self._lifted and _is_a_file(p)]
+        self._check_number(env_files)
         cover((path for path in env_files if path in self._readable), "read")
         for path in env_files:
             is_committed = repository and await self._is_committed(repository.git, path)
@@ -142,6 +146,16 @@ class Guard:
             with suppress(OSError):
                 inodes[Mount(path, path, granted)] = path.lstat().st_ino
         return inodes
+
+    def _check_number(self, env_files: Sequence[Path]) -> None:
+        if len(env_files) > MAX_ENV_FILES:
+            tops = Counter(os.path.relpath(p.parent, self._folder).split("/")[0] for p in env_files)
+            where = names.listed([f"{top}/" for top, _ in tops.most_common(3)])
+            raise SetupError(
+                f"The shared folder has {len(env_files):,} .env files, in {where}, and only "
+                f"{MAX_ENV_FILES} can be hidden",
+                "Ask the operator to move them or delete them, or to use --workspace-mode copy.",
+            )
 
     def _obeyed(self) -> list[Path]:
         return [*self._instructions.sources(), self._folder / ".gitmodules"]

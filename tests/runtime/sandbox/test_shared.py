@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from connector_codex.errors import SetupError
+from connector_codex.runtime.workspace import guard
 from connector_codex.settings import WorkspaceMode
 from tests.support.machine import git, link, names_in, program, put, repository
 from tests.support.waiting import eventually
@@ -76,6 +77,19 @@ async def test_an_env_file_that_is_moved_too_deep_to_hide_stops_commands(shared)
         request = await bob.call("exec_command", cmd=f"{descend}; cat api/.env")
     assert "CANARY" not in request.everything
     assert "too deep" in bob.minder.told[0]
+
+
+async def test_more_env_files_than_can_be_hidden_stop_commands_until_they_are_gone(shared):
+    files = [put(shared.workspace / f"cases/.env.{n}", "CANARY") for n in range(3000)]
+    async with shared.running() as peer:
+        talk = await peer.open()
+        await talk.call("exec_command", cmd="cat cases/.env*")
+        assert "3,000 .env files" in talk.minder.told[0]
+        assert "cases" in talk.minder.told[0]
+        for file in files[guard.MAX_ENV_FILES :]:
+            file.unlink()
+        assert "all opened" in await talk.run("cat cases/.env* && echo all opened")
+    assert "CANARY" not in shared.model.requests[-1].everything
 
 
 async def test_each_scope_has_its_own_git_which_follows_the_operators_commits(shared):
