@@ -15,7 +15,7 @@ from connector_codex.runtime.processes import run, system
 from connector_codex.runtime.sandbox.machine import Provision
 from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import Quarters
-from connector_codex.runtime.workspace import delivery, migration, names, report
+from connector_codex.runtime.workspace import delivery, migration, names, recovery, report
 from connector_codex.runtime.workspace.branches import Branches
 from connector_codex.runtime.workspace.copy import Copy
 from connector_codex.runtime.workspace.files import TooMuch
@@ -216,6 +216,8 @@ class Copied:
             branches = Branches(copy)
             if copy.record.footing is None:
                 await migration.adopt(copy, branches)
+            elif not copy.is_kept:
+                await recovery.recover(copy, branches)
             await copy.finish_moving()
             footing = copy.record.footing
             yield Work(copy, branches), branches

@@ -58,6 +58,11 @@ class Copy:
     def exists(self) -> bool:
         return self._shelf.copy.exists()
 
+    @property
+    def is_kept(self) -> bool:
+        """Whether the store holds what the footing names."""
+        return self.store.keeps(f"scope-{self.scope}")
+
     async def make(self, footing: Footing, now: Snapshot) -> None:
         """It appears whole or not at all."""
         shelf, store, record = self._shelf, self.project.store, self.record
@@ -117,6 +122,14 @@ class Copy:
         await self._keep()
         self.save()
         await self.finish_moving()
+
+    async def start_over(self, footing: Footing) -> None:
+        """In place of a footing that is lost. Keeping it comes last, since that marks the end."""
+        self.record.footing, self.record.pending, self.record.applied = footing, None, None
+        if self.exists:
+            await self.files.compare_to(footing.start)
+        self.save()
+        await self._keep()
 
     async def finish_moving(self) -> None:
         """Also after a crash or a cancel, before anything else looks at the copy."""

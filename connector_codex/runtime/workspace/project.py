@@ -98,7 +98,7 @@ class Project:
     async def snapshot(self) -> Snapshot:
         """Quick if nothing has changed."""
         async with self._lock:
-            if self._latest is None or await self._has_changed():
+            if self._latest is None or not self.store.keeps("project") or await self._has_changed():
                 self._latest = None
                 began = time.time() - CLOCK_SLACK
                 await self.open()
@@ -121,8 +121,7 @@ class Project:
         await git("update-index", "-z", "--force-remove", "--stdin", stdin=terminated(stale))
         options = ("--add", "--remove", "--replace", "-z", "--stdin")
         await git("update-index", *options, stdin=terminated(present))
-        rows = (line.split("\t", 1) for line in await git.fields("ls-files", "-s"))
-        return {path: about.rpartition(" ")[0] for about, path in rows}
+        return await store.staged(index)
 
     async def on_its_files(self, store: Store) -> Git:
         """Our repository's git, which has no filters, with the operator's files as its own."""

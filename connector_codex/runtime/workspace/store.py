@@ -110,6 +110,9 @@ class Store:
         draft.write_text(f"{anchor}\n")
         draft.replace(self.path / "refs/heads" / name)
 
+    def keeps(self, name: str) -> bool:
+        return (self.path / "refs/heads" / name).exists()
+
     async def pack(self, wanted: Iterable[str], known: Iterable[str], to: Path | IO[bytes]) -> None:
         """The objects that `wanted` needs and `known` lacks, into a repository or a file."""
         plain = replace(self, git=self.git.using(GIT_NO_REPLACE_OBJECTS=1))
@@ -150,6 +153,11 @@ class Store:
         listing = await self.git.fields("ls-tree", "-r", tree)
         rows = (line.split("\t", 1) for line in listing)
         return {path: " ".join(about.split()[::2]) for about, path in rows}
+
+    async def staged(self, index: Path) -> dict[str, str]:
+        listing = await self.git.using(GIT_INDEX_FILE=index).fields("ls-files", "-s")
+        rows = (line.split("\t", 1) for line in listing)
+        return {path: about.rpartition(" ")[0] for about, path in rows}
 
     async def changes(self, old: str, new: str) -> dict[str, str | None]:
         """What differs, as it is in `new`."""
