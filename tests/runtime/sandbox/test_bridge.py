@@ -1,9 +1,11 @@
 """The bridge admits only Codex, and an executor that a command has taken over harms nobody else."""
 
 import json
+import sys
 import tracemalloc
 
 import aiohttp
+import anyio
 import pytest
 
 from connector_codex.errors import SetupError
@@ -94,6 +96,15 @@ async def test_an_executor_that_talks_nonsense_is_ended_at_little_cost_to_the_pe
             assert peak < 3 * executor.MAX_LINE, name
         assert await works(alice)
         assert set(alive(his)) == his
+
+
+@pytest.mark.parametrize("excess", [-(2**20), 2**20])
+async def test_a_line_over_the_cap_is_not_read_however_well_formed(excess):
+    """In a sandbox, a line of the executor's own can cut an endless one short of the cap."""
+    script = f"import json; print(json.dumps(dict(text='x' * {executor.MAX_LINE + excess})))"
+    async with await anyio.open_process([sys.executable, "-c", script]) as process:
+        is_read = await executor.Executor(process).receive() is not None
+    assert is_read == (excess < 0)
 
 
 async def test_a_flood_of_well_formed_reports_holds_up_no_other_scope(machine):
