@@ -43,6 +43,8 @@ class CodexSettings:
     """More of the project for each copy."""
     codex_bin: Path | None = None
     codex_home: Path
+    profile: str | None = None
+    """Lays `NAME.config.toml` in `codex_home` over its `config.toml`."""
     model: str | None = None
     effort: str | None = None
     options: tuple[str, ...] = ()

@@ -1,18 +1,22 @@
 """The operator's Codex, set up so that strangers can be allowed to talk to it."""
 
+import json
+import re
 import tempfile
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from subprocess import DEVNULL
 
 import anyio
 
 from connector_codex import app_server
 from connector_codex.app_server import AppServer, Environment, Gone, Json, Refused
 from connector_codex.errors import SetupError, ungrouped
-from connector_codex.runtime.config.account import Account, find_account
+from connector_codex.runtime.config import secrets, system
+from connector_codex.runtime.config.account import Account, find_account, login_files
 from connector_codex.runtime.config.binary import Binary, find_binary
 from connector_codex.runtime.config.home import PrivateHome
 from connector_codex.runtime.config.hooks import Hooks, files_named
@@ -34,6 +38,10 @@ from connector_codex.settings import CodexSettings
 
 CLIENT = {"name": "cotal-codex", "version": "1"}
 
+_CHECK_TIMEOUT = 30
+"""Seconds. Codex may first fetch an organisation's requirements."""
+_UNKNOWN = re.compile(r"unknown configuration field `(.+?)`")
+
 
 class Codex:
     def __init__(
@@ -41,6 +49,11 @@ class Codex:
     ) -> None:
         self.account = account
         self.model = profile.model
+        self.lists_models = profile.lists_models
+        """Whether Codex's list of models describes the provider in use."""
+        self._secrets = frozenset(secrets.of_profile(profile)).union(
+            *map(secrets.of_login, login_files(settings))
+        )
         self._settings = settings
         self._binary = binary
         self._profile = profile
@@ -54,11 +67,22 @@ class Codex:
         self._bridge = Bridge()
         self._environment_ids = (f"sandbox-{number}" for number in count(1))
         self._home = PrivateHome(self._state / "codex", profile, account, self._hooks)
-        token_files = files_named(profile.token_command, self._home.path)
+        helper_files = [
+            file
+            for place, words in profile.helpers.items()
+            for file in files_named(
+                words, Path(profile.provider[place[0]].get("cwd", self._home.path))
+            )
+        ]
+        credentials = [
+            account.auth_file,
+            profile.provider.get("credential_file"),
+            Path.home() / profile.cloud.folder if profile.cloud else None,
+        ]
         guarded = replace(
             settings,
-            secrets=(*settings.secrets, *filter(None, [account.auth_file])),
-            trusted=(*settings.trusted, *profile.catalog, *token_files),
+            secrets=(*settings.secrets, *profile.files, *map(Path, filter(None, credentials))),
+            trusted=(*settings.trusted, *profile.catalog, *helper_files),
         )
         self.workspaces = Directory(guarded, binary, profile, self._hooks)
         with writing(self._state):
@@ -78,6 +102,18 @@ class Codex:
         check_folders(settings)
         return cls(settings, binary, profile, find_account(settings, profile))
 
+    @property
+    def secrets(self) -> frozenset[str]:
+        """Every secret value that we know of. One that has been replaced may still be valid."""
+        # Read each time, since Codex renews a login's tokens by itself.
+        self._secrets = self._secrets.union(*map(secrets.of_login, login_files(self._settings)))
+        return self._secrets
+
+    @property
+    def unknown_settings(self) -> list[str]:
+        """Those of the profile that a launch found Codex not to know, and left out."""
+        return self._home.unknown
+
     @asynccontextmanager
     async def launch(self) -> AsyncIterator[AppServer]:
         """Run an app-server that is logged in, trusts our hooks, and has proved its sandbox.
@@ -89,12 +125,13 @@ class Codex:
         elif self.has_new_login():
             self.account = self._home.account = find_account(self._settings, self._profile)
             self._home.write()
+        self._home.follow_the_machine()
         self._home.delete_log()
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self.workspaces.sweep)
             await stack.enter_async_context(self._bridge.listening())
             try:
-                server = await stack.enter_async_context(self._start())
+                server = await self._start(stack)
                 await self._get_ready(server)
             except (Gone, Refused) as error:
                 if self._has_run:
@@ -125,6 +162,7 @@ class Codex:
         model: str | None = None,
     ) -> Thread:
         """Start a thread in the workspace, or resume `thread_id` there."""
+        self._home.follow_the_machine()
         # A new id each time, since adding an old one again does not reach a loaded thread.
         environment = Environment(next(self._environment_ids), workspace.cwd)
         setup = ThreadSetup(
@@ -147,9 +185,26 @@ class Codex:
         """Or else Codex would start the sandbox again as soon as it is closed."""
         self._bridge.revoke(thread.token)
 
-    def _start(self) -> AbstractAsyncContextManager[AppServer]:
-        argv = [str(self._binary.path), "app-server", "--strict-config"]
-        return app_server.launch(argv, env=self._home.environment(), cwd=self._home.path, **CLIENT)
+    async def _start(self, stack: AsyncExitStack) -> AppServer:
+        """Strictly, or Codex would answer a mistake by running on its defaults.
+
+        That also makes it stop at a setting that it does not know, where it would only warn.
+        """
+        argv = [str(self._binary.path), "app-server"]
+        env, cwd = self._home.environment(), self._home.path
+        flags = ["--strict-config"]
+        while True:
+            try:
+                launch = app_server.launch([*argv, *flags], env=env, cwd=cwd, **CLIENT)
+                return await stack.enter_async_context(launch)
+            except Gone as error:
+                if not (flags and (unknown := _UNKNOWN.search(str(error)))):
+                    raise
+                if f"{system.FOLDER}/" in str(error):
+                    await _check_config(argv, env, cwd)  # That file is not ours to trim.
+                    flags = []
+                elif not self._home.leave_out(unknown[1]):
+                    raise
 
     async def _get_ready(self, server: AppServer) -> None:
         async def trust(hooks: Hooks) -> None:
@@ -176,3 +231,15 @@ class Codex:
             plan = site.policy.plan(Quarters(home=home, temp=temp, project=project, env={}))
             launcher = site.policy.launcher
             self._greeting |= await prove_sandbox(launcher, plan, home, self._state / "canary")
+
+
+async def _check_config(argv: Sequence[str], env: dict[str, str], cwd: Path) -> None:
+    """Have Codex load its settings, and fail on any mistake but an unknown name."""
+    with anyio.move_on_after(_CHECK_TIMEOUT):
+        command = [*argv, "--print-startup-config"]
+        done = await anyio.run_process(command, env=env, cwd=cwd, stdin=DEVNULL, check=False)
+        if done.returncode == 0:
+            return
+        with suppress(ValueError, LookupError):
+            raise Gone(json.loads(done.stdout)["error"]["message"])
+    raise Gone("it cannot load its settings")

@@ -1,22 +1,37 @@
 """The checks of a start, each reported by itself. No model is asked anything."""
 
+import json
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
+
+import anyio
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.codex import Codex
-from connector_codex.runtime.config.account import Account, find_account
+from connector_codex.runtime.config import system
+from connector_codex.runtime.config.account import KEY_VARIABLES, Account, find_account
 from connector_codex.runtime.config.binary import NEWEST_TESTED, Binary, dotted, find_binary
-from connector_codex.runtime.config.profile import Profile, read_profile
+from connector_codex.runtime.config.files import table
+from connector_codex.runtime.config.profile import OPENAI, Profile, read_profile
 from connector_codex.runtime.faults import BadProfile, writing
 from connector_codex.runtime.paths import real
 from connector_codex.runtime.workspace.guard import undo_a_crash
 from connector_codex.runtime.workspace.site import check_folders
 from connector_codex.settings import CodexSettings
+
+_PRIVATE = {
+    "AGENTS.md": "your private instructions; use --agent-file",
+    "AGENTS.override.md": "your private instructions; use --agent-file",
+    "hooks.json": "use --hooks",
+    "rules": "the sandbox decides what commands may do",
+    "skills": "only the project's are listed",
+}
+"""What a Codex home can hold beside its settings."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +63,11 @@ async def diagnose(settings: CodexSettings) -> list[Check]:
         checks += [Check("codex", True, str(binary.path)), _version(binary)]
     with checking("login"):
         profile = read_profile(settings)
+        checks += [Check("left out", True, each) for each in _left_out(settings, profile)]
         account = find_account(settings, profile)
         checks.append(Check("login", True, account.description))
+    if binary and (effort := profile.config.get("model_reasoning_effort")):
+        checks.append(await _effort(str(effort), binary, profile))
     with checking("workspace"):
         check_folders(settings)
         checks.append(Check("workspace", True, f"{settings.workspace} ({settings.workspace_mode})"))
@@ -57,7 +75,9 @@ async def diagnose(settings: CodexSettings) -> list[Check]:
     if not (binary and usable):
         return checks
     with checking("sandbox"):
-        await _trial_run(replace(settings, hooks=None), binary, profile, account)
+        codex = await _trial_run(replace(settings, hooks=None), binary, profile, account)
+        if unknown := ", ".join(codex.unknown_settings):
+            checks.append(Check("left out", True, f"unknown to this Codex: {unknown}"))
         checks.append(
             Check(
                 "sandbox", True, "Codex runs commands only there, out of reach of the state folder"
@@ -75,9 +95,60 @@ def _version(binary: Binary) -> Check:
     return Check("version", True, dotted(binary.version) + note * (binary.version > NEWEST_TESTED))
 
 
+def _left_out(settings: CodexSettings, profile: Profile) -> list[str]:
+    """What the operator's own Codex would use and the peer's does not, a line for each place."""
+    home, machine = settings.codex_home, system.System.read()
+    off = machine.switched_off()
+    used = {*profile.passed_on, *KEY_VARIABLES}
+    found = {
+        **profile.left_out,
+        home: [f"{name} ({why})" for name, why in _PRIVATE.items() if os.path.exists(home / name)],  # noqa: PTH110
+        system.FOLDER: [
+            *(f"{key}.{name}" for key in ("features", "mcp_servers") for name in table(off, key)),
+            *(key for key in ("hooks", "notify") if key in machine.defaults | machine.managed),
+            *(f"skills/{skill.parent.name}" for skill in machine.skills),
+        ],
+    }
+    found[home / ".env"] = [*sorted(profile.dotenv.keys() - used), *found.get(home / ".env", [])]
+    lines = [f"{place}: {', '.join(names)}" for place, names in found.items() if names]
+    if profile.provider_id == OPENAI and profile.environment.get("OPENAI_BASE_URL"):
+        lines.append("OPENAI_BASE_URL, which Codex does not read (set openai_base_url)")
+    return lines
+
+
+async def _effort(effort: str, binary: Binary, profile: Profile) -> Check:
+    """Codex sends any word, and the provider then refuses every request."""
+    known = await _efforts(binary, profile)
+    close = get_close_matches(effort.lower(), known, n=1)
+    # Another provider may have levels of its own.
+    if not known or effort in known or not (close or profile.lists_models):
+        return Check("effort", True, effort)
+    choice = repr(close[0]) if close else f"one of {', '.join(known)}"
+    remedy = f"Give --effort or model_reasoning_effort {choice}."
+    return Check("effort", False, f"No model has the effort {effort!r}", remedy)
+
+
+async def _efforts(binary: Binary, profile: Profile) -> list[str]:
+    """Of all models, since a sender can change the model. Empty if Codex does not tell."""
+    with (
+        suppress(OSError, ValueError, LookupError, TypeError),
+        tempfile.TemporaryDirectory() as home,
+        anyio.move_on_after(10),
+    ):
+        command = [str(binary.path), "debug", "models", "--bundled"]
+        done = await anyio.run_process(command, env={"CODEX_HOME": home}, check=False)
+        catalogs = [done.stdout, *(path.read_bytes() for path in profile.catalog)]
+        models = [model for catalog in catalogs for model in json.loads(catalog)["models"]]
+        levels = [
+            each["effort"] for model in models for each in model["supported_reasoning_levels"]
+        ]
+        return [*dict.fromkeys(["none", "minimal", *levels])]
+    return []
+
+
 async def _trial_run(
     settings: CodexSettings, binary: Binary, profile: Profile, account: Account
-) -> None:
+) -> Codex:
     """Start Codex in a state folder of its own, since a peer may be running in the real one."""
     inside = settings.state_dir if os.access(settings.state_dir, os.W_OK) else None
     with (
@@ -88,5 +159,6 @@ async def _trial_run(
     ):
         secrets = (*settings.secrets, settings.state_dir)
         trial = replace(settings, state_dir=Path(state), secrets=secrets)
-        async with Codex(trial, binary, profile, account).launch():
-            pass
+        codex = Codex(trial, binary, profile, account)
+        async with codex.launch():
+            return codex

@@ -90,3 +90,39 @@ async def test_a_bad_setting_is_named_with_the_operators_file(machine, before, a
     assert setting in failed.detail
     assert "config.toml" not in failed.detail
     assert "CANARY" not in failed.detail
+
+
+async def test_what_does_not_carry_over_is_listed_by_name(machine):
+    config = machine.profile / "config.toml"
+    more = (
+        'sandbox_mode = "read-only"\nmcp_servers.docs.url = "CANARY"\nfeatures.fast_mode = true\n'
+    )
+    put(config, more + config.read_text())
+    put(machine.profile / "AGENTS.md", "CANARY")
+    put(machine.profile / ".env", "DEPLOY_TOKEN=CANARY\n\nCANARY and more")
+    checks = await diagnose(machine.settings())
+    assert [check.detail for check in checks if check.name == "left out"] == [
+        f"{config}: mcp_servers.docs, sandbox_mode (use --workspace-mode)",
+        f"{machine.profile}/.env: DEPLOY_TOKEN, line 3 (not NAME=VALUE)",
+        f"{machine.profile}: AGENTS.md (your private instructions; use --agent-file)",
+    ]
+    assert all(outcomes(checks).values())
+    async with machine.running() as peer:
+        assert "CANARY" not in (await (await peer.open()).chat()).everything
+
+
+@pytest.mark.parametrize(
+    ("effort", "provider", "remedy"),
+    [
+        ("xhigh", "openai", None),
+        ("hihg", "scripted", "'high'."),
+        ("High", "openai", "'high'."),
+        ("adaptive", "scripted", None),
+        ("adaptive", "openai", "one of none, minimal, low"),
+    ],
+)
+async def test_a_mistyped_effort_is_caught(machine, effort, provider, remedy):
+    # With no usable workspace, doctor starts no Codex.
+    machine.use(workspace=machine.home, effort=effort, options=(f"model_provider={provider}",))
+    [check] = [check for check in await diagnose(machine.settings()) if check.name == "effort"]
+    assert check.ok if remedy is None else remedy in check.remedy

@@ -2,17 +2,25 @@
 
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import tomli_w
+
 from connector_codex.errors import SetupError
 from connector_codex.runtime.config.binary import find_binary
-from connector_codex.runtime.config.profile import OPENAI, Profile
+from connector_codex.runtime.config.profile import AWS, OPENAI, Profile, read_profile
+from connector_codex.runtime.config.system import REQUIREMENTS, System
 from connector_codex.runtime.faults import LoggedOut, writing
 from connector_codex.settings import CodexSettings
 
 KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
 
+_OTHER_LOGINS = ("CODEX_ACCESS_TOKEN", "OPENAI_FEDERATION_RULE_ID", "OPENAI_IDENTITY_TOKEN_FILE")
+"""Variables that Codex would log in with, ahead of a saved login."""
+
+_METHOD, _WORKSPACES = "forced_login_method", "forced_chatgpt_workspace_id"
 _BILLED = "billed per token"
 _LOG_IN = "Run `cotal-codex login`."
 
@@ -27,24 +35,36 @@ class Account:
     """Handed to Codex over its pipe, and kept only in its memory."""
     saved_at: float | None = None
     """When `auth_file` was last written."""
+    kind: str = "api"
+    """Or `chatgpt`, or `bedrock`."""
+    workspace: str | None = None
+    """A ChatGPT login's."""
 
 
 def find_account(settings: CodexSettings, profile: Profile) -> Account:
     if settings.stand_in_url:
         return Account("the stand-in model, with no account")
-    if profile.provider_id != OPENAI and not profile.provider.get("requires_openai_auth"):
-        return _provider(profile)
-    account = (
-        _saved_login(_login_home(settings))
-        or _profile_login(settings.codex_home, profile.login_store)
-        or _environment_key()
+    provider = profile.provider
+    has_a_key = provider.keys() & {"env_key", "experimental_bearer_token"}
+    if profile.provider_id != OPENAI and (has_a_key or not provider.get("requires_openai_auth")):
+        return _provider(settings, profile)
+    refusals = []
+    for account in _accounts(settings, profile):
+        if not (rule := _rule_against(account, profile)):
+            return account
+        refusals.append(f"{rule} rules out {account.description}")
+        if account.kind == "chatgpt" and "workspace" in rule:
+            break  # The wrong workspace is no reason to bill a key instead.
+    if refusals:
+        raise SetupError(refusals[0], "Run `cotal-codex login` with an account that it allows.")
+    raise LoggedOut(
+        f"Codex is not logged in at {settings.codex_home}",
+        "Run `codex login` or `cotal-codex login`, or set OPENAI_API_KEY.",
     )
-    if account is None:
-        raise LoggedOut(
-            f"Codex is not logged in at {settings.codex_home}",
-            "Run `codex login` or `cotal-codex login`, or set OPENAI_API_KEY.",
-        )
-    return account
+
+
+def login_files(settings: CodexSettings) -> list[Path]:
+    return [home / "auth.json" for home in (_login_home(settings), settings.codex_home)]
 
 
 def login_command(settings: CodexSettings) -> tuple[list[str], dict[str, str]]:
@@ -54,26 +74,71 @@ def login_command(settings: CodexSettings) -> tuple[list[str], dict[str, str]]:
     operator's, and a login would write through it.
     """
     binary = find_binary(settings.codex_bin)
-    home = _login_home(settings)
+    home, profile = _login_home(settings), read_profile(settings)
+    config = {key: profile.config[key] for key in (_METHOD, _WORKSPACES) if key in profile.config}
     with writing(home):
         settings.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         home.mkdir(mode=0o700, exist_ok=True)
-        (home / "config.toml").write_text('cli_auth_credentials_store = "file"\n')
-    return [str(binary.path), "login"], {**os.environ, "CODEX_HOME": str(home)}
+        (home / "config.toml").write_text(
+            tomli_w.dumps(config | {"cli_auth_credentials_store": "file"})
+        )
+    return [str(binary.path), "login"], {**os.environ, **profile.passed_on, "CODEX_HOME": str(home)}
 
 
 def _login_home(settings: CodexSettings) -> Path:
     return settings.state_dir / "login"
 
 
-def _provider(profile: Profile) -> Account:
+def _accounts(settings: CodexSettings, profile: Profile) -> Iterator[Account]:
+    """The best first. One that cannot be read is an error only if its turn comes."""
+    environment = profile.environment
+    if account := _saved_login(_login_home(settings)):
+        yield account
+    for name in filter(environment.get, _OTHER_LOGINS):
+        raise SetupError(
+            f"Codex would log in with {name}, which the peer cannot use",
+            "Unset it, or run `cotal-codex login`.",
+        )
+    if account := _profile_login(settings.codex_home, profile.login_store):
+        yield account
+    for name in KEY_VARIABLES:
+        if key := environment.get(name, "").strip():
+            place = f" of {settings.codex_home / '.env'}" if name in profile.dotenv else ""
+            yield Account(f"the API key in {name}{place}, {_BILLED}", api_key=key)
+
+
+def _rule_against(account: Account, profile: Profile) -> str | None:
+    """Codex would start all the same, and send its requests with no login."""
+    system, method = System.read(), "chatgpt" if account.kind == "chatgpt" else "api"
+    if (forced := profile.config.get(_METHOD, method)) != method:
+        return f'{_METHOD} = "{forced}"'
+    if not system.allows("allowed_login_methods", method):
+        return f"allowed_login_methods in {REQUIREMENTS}"
+    if account.workspace is None:
+        return None
+    ids = profile.config.get(_WORKSPACES, [])
+    ids = [
+        text for each in (ids if isinstance(ids, list) else [ids]) if (text := str(each).strip())
+    ]
+    if ids and account.workspace not in ids:
+        return _WORKSPACES
+    if not system.allows("allowed_chatgpt_workspaces", account.workspace):
+        return f"allowed_chatgpt_workspaces in {REQUIREMENTS}"
+    return None
+
+
+def _provider(settings: CodexSettings, profile: Profile) -> Account:
     variable = profile.provider.get("env_key")
-    if variable and not os.environ.get(variable):
+    if variable and not profile.environment.get(variable, "").strip():
         raise SetupError(
             f"The provider {profile.provider_id!r} takes its key from {variable}, which is not set",
-            "Set it in the peer's environment.",
+            f"Set it in the peer's environment, or in {settings.codex_home / '.env'}.",
         )
-    return Account(f"the provider {profile.provider_id!r}")
+    saved = _saved_login(settings.codex_home) if profile.cloud is AWS else None
+    if saved and saved.kind == "bedrock":
+        return saved
+    how = f", with whatever {profile.cloud.name} credentials Codex finds" if profile.cloud else ""
+    return Account(f"the provider {profile.provider_id!r}{how}")
 
 
 def _profile_login(home: Path, store: str) -> Account | None:
@@ -94,20 +159,16 @@ def _saved_login(home: Path) -> Account | None:
         return None
     except (OSError, ValueError) as error:
         raise SetupError(f"Cannot read the login in {path}", _LOG_IN) from error
+    kind, workspace = "api", None
     match login:
-        case {"tokens": dict()} if login.get("auth_mode") != "apikey":
+        case {"tokens": dict(tokens)} if login.get("auth_mode") != "apikey":
             description = f"the ChatGPT login in {home}"
+            kind, workspace = "chatgpt", tokens.get("account_id")
         case {"OPENAI_API_KEY": str()}:
             description = f"the API key in {home}, {_BILLED}"
         case {"auth_mode": str(mode)} if mode not in ("apikey", "chatgpt"):
             description = f"the login in {home}"
+            kind = "bedrock" if "bedrock" in mode.lower() else "chatgpt"
         case _:
             return None
-    return Account(description, path, saved_at=saved_at)
-
-
-def _environment_key() -> Account | None:
-    for name in KEY_VARIABLES:
-        if key := os.environ.get(name, "").strip():
-            return Account(f"the API key in {name}, {_BILLED}", api_key=key)
-    return None
+    return Account(description, path, saved_at=saved_at, kind=kind, workspace=workspace)

@@ -3,26 +3,35 @@
 import os
 import re
 import shutil
+from functools import reduce
 from pathlib import Path
 
+import structlog
 import tomli_w
 
 from connector_codex.app_server import Json
 from connector_codex.errors import SetupError
 from connector_codex.runtime.config.account import Account
+from connector_codex.runtime.config.files import merge, without
 from connector_codex.runtime.config.hooks import Hooks
-from connector_codex.runtime.config.profile import STAND_IN, Profile, merge
-from connector_codex.runtime.faults import writing
+from connector_codex.runtime.config.profile import CLOUDS, Profile
+from connector_codex.runtime.config.system import ASK, FOLDER, System
+from connector_codex.runtime.faults import BadProfile, writing
 from connector_codex.runtime.paths import joined, search_path, within
+from connector_codex.runtime.threads import APPROVALS
 from connector_codex.state import write_whole
+
+log = structlog.get_logger()
 
 UNLOAD_DELAY = 1
 """Seconds from `unsubscribe` until Codex frees the thread's memory and descriptors."""
 
 _CONFIG: Json = {
     "allow_login_shell": False,
+    "approvals_reviewer": "user",  # Another model would be paid to review each command.
     "check_for_update_on_startup": False,
     "include_permissions_instructions": False,  # They would have the model ask to escalate.
+    "notify": [],  # It would run outside the sandbox, with a sender's text.
     "project_doc_max_bytes": 0,  # We read AGENTS.md ourselves, where no sender writes.
     "project_root_markers": [],
     "suppress_unstable_features_warning": True,
@@ -51,13 +60,6 @@ _NO_LOCAL_ENVIRONMENT = {"default": "none", "include_local": False}
 """What makes a mistake fail closed: a thread that names no sandbox has nowhere to run commands."""
 
 _LOCALE = ("LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "TZ", "USER")
-_PROXIES = ("ALL_PROXY", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
-_REACHING_THE_MODEL = (
-    *_PROXIES,
-    *(name.lower() for name in _PROXIES),
-    *("CODEX_CA_CERTIFICATE", "SSL_CERT_DIR", "SSL_CERT_FILE"),
-    *("CODEX_OSS_BASE_URL", "CODEX_OSS_PORT", "OPENAI_ORGANIZATION", "OPENAI_PROJECT"),
-)
 
 
 class PrivateHome:
@@ -67,6 +69,9 @@ class PrivateHome:
         self._profile = profile
         self.account = account
         self._hooks = hooks
+        self._system: System | None = None
+        self.unknown: list[str] = []
+        """The profile's settings that this Codex does not know."""
 
     @property
     def is_from_the_first_release(self) -> bool:
@@ -82,17 +87,37 @@ class PrivateHome:
             _link(self.path / "auth.json", self.account.auth_file)
             # Codex runs git a dozen times a turn, unsandboxed, only to label its requests.
             _link(self.path / "bin/git", Path(shutil.which("false", path=os.defpath) or "false"))
+            for cloud in CLOUDS.values():
+                in_use = cloud is self._profile.cloud
+                _link(self.path / cloud.folder, Path.home() / cloud.folder if in_use else None)
             if self._hooks:
                 self.hooks_file.write_text(self._hooks.for_codex())
             else:
                 self.hooks_file.unlink(missing_ok=True)
 
+    def follow_the_machine(self) -> None:
+        """Codex reads the machine's configuration again for every thread."""
+        if System.read() != self._system:
+            with writing(self.path):
+                self._write_config()
+
+    def leave_out(self, setting: str) -> bool:
+        """Go on without a setting that Codex does not know, if it is the profile's."""
+        if (
+            setting in self.unknown
+            or without(self._profile.config, setting) == self._profile.config
+        ):
+            return False
+        log.warning("profile.unknown_setting", setting=setting)
+        self.unknown.append(setting)
+        with writing(self.path):
+            self._write_config()
+        return True
+
     def environment(self) -> dict[str, str]:
         """All that the app-server gets. Commands get none of it."""
-        names = [*_LOCALE, *self._profile.variables]
-        if self._profile.provider_id != STAND_IN:
-            names += _REACHING_THE_MODEL
-        environment = {name: os.environ[name] for name in names if name in os.environ}
+        environment = {name: os.environ[name] for name in _LOCALE if name in os.environ}
+        environment |= self._profile.passed_on
         if within(self.path, [Path("/tmp").resolve()]):
             # Codex will not keep its helper programs beneath its temporary folder.
             environment["TMPDIR"] = str(self.path / "temp")
@@ -104,6 +129,9 @@ class PrivateHome:
 
     def explain(self, complaint: str) -> SetupError:
         """Why Codex did not start, in terms of the operator's settings and not of our copy."""
+        if found := re.search(rf"{FOLDER}/[\w.]+:.*", complaint):
+            reason = re.sub(r'string ".*"', "text", found[0])
+            return BadProfile(f"Codex cannot use {reason}", ASK)
         if found := re.search(r"config\.toml:(\d+):\d+: (.*)", complaint):
             lines = (self.path / "config.toml").read_text(encoding="utf-8").split("\n")
             reason = re.sub(r'string ".*"', "text", found[2])  # It may be a token.
@@ -122,16 +150,23 @@ class PrivateHome:
             "cli_auth_credentials_store": "file" if self.account.auth_file else "ephemeral",
             "features": {"hooks": self._hooks is not None},
         }
-        config = merge(merge(self._provider_config(), _CONFIG), ours)
+        system = System.read()
+        fixed = merge(merge(system.switched_off(), _CONFIG), ours)
+        system.check(fixed)
+        system.require("allowed_approval_policies", APPROVALS)
+        config = merge(reduce(without, self.unknown, self._provider_config()), fixed)
         write_whole(self.path / "config.toml", tomli_w.dumps(config).encode())
+        self._system = system
 
     def _provider_config(self) -> Json:
-        profile = self._profile
-        if not profile.token_command:
-            return profile.config
+        profile, config = self._profile, self._profile.config
         surroundings = [f"HOME={Path.home()}", f"PATH={joined(search_path())}"]
-        auth = {"command": "/usr/bin/env", "args": [*surroundings, *profile.token_command]}
-        return merge(profile.config, {"model_providers": {profile.provider_id: {"auth": auth}}})
+        for place, words in profile.helpers.items():
+            change: Json = {"command": "/usr/bin/env", "args": [*surroundings, *words]}
+            for key in reversed(("model_providers", profile.provider_id, *place)):
+                change = {key: change}
+            config = merge(config, change)
+        return config
 
 
 def _last_setting(lines: list[str]) -> str:
@@ -149,4 +184,5 @@ def _last_setting(lines: list[str]) -> str:
 def _link(path: Path, target: Path | None) -> None:
     path.unlink(missing_ok=True)
     if target:
+        path.parent.mkdir(exist_ok=True)
         path.symlink_to(target)

@@ -71,7 +71,15 @@ class Hooks:
     async def trust(self, server: AppServer, installed: Path) -> Json:
         """The setting that makes Codex run exactly these hooks. It skips others in silence."""
         listed = await server.hooks(installed.parent)
-        ours = [hook for hook in listed.hooks if hook.source_path == installed]
+        for hook in listed.hooks:
+            if hook.source_path != installed:
+                # Codex trusts an administrator's hooks, and has one switch for theirs and ours.
+                raise SetupError(
+                    f"With --hooks, Codex would also run the hooks in {hook.source_path} on what "
+                    "senders write, outside the sandbox",
+                    "Leave out --hooks, or ask this machine's administrator to remove them.",
+                )
+        ours = listed.hooks
         declared = len(_handlers(json.loads(self.text)))
         if len(ours) != declared:
             why = "; ".join(listed.problems) or "check the names of the events"

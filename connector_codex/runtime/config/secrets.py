@@ -1,0 +1,63 @@
+"""The secret values among an account's and a provider's settings."""
+
+import base64
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote
+
+from connector_codex.app_server import Json
+from connector_codex.runtime.config.account import KEY_VARIABLES
+from connector_codex.runtime.config.files import leaves, table
+from connector_codex.runtime.config.profile import Profile
+
+SHORTEST = 4
+"""Characters. Hiding a value such as `1` would garble every text and protect nothing."""
+
+_SECRET_NAME = re.compile(r"key|token|secret|passw|credential|auth(?!_mode)|_pat$|_pass$", re.I)
+_USER_INFO = re.compile(r"(?:^|://)([^/\s]+)@")
+_QUERY_VALUE = re.compile(r"[?&][^=&]+=([^&#]+)")
+
+
+def of_profile(profile: Profile) -> set[str]:
+    provider, environment = profile.provider, profile.environment
+    variables = profile.dotenv | profile.passed_on
+    found = [
+        *(environment.get(name) for name in (*KEY_VARIABLES, *profile.variables)),
+        provider.get("experimental_bearer_token"),
+        *table(provider, "http_headers").values(),
+        *table(provider, "query_params").values(),
+        *_named_like_secrets(variables),
+    ]
+    urls = [value for name, value in leaves(profile.config).items() if name.endswith("_url")]
+    urls += [v for name, v in variables.items() if "://" in v or name.upper().endswith("_PROXY")]
+    return _spellings([*found, *(part for url in urls for part in _in_url(str(url)))])
+
+
+def of_login(path: Path) -> set[str]:
+    with suppress(OSError, ValueError):
+        if isinstance(login := json.loads(path.read_bytes()), dict):
+            return _spellings(_named_like_secrets(leaves(login)))
+    return set()
+
+
+def _named_like_secrets(values: Json) -> Iterator[object]:
+    return (value for name, value in values.items() if _SECRET_NAME.search(name))
+
+
+def _in_url(url: str) -> Iterator[str]:
+    for user_info in _USER_INFO.findall(url):
+        user, _, password = user_info.partition(":")
+        yield from (user_info, password or user, unquote(password or user))
+        yield base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()
+    for value in _QUERY_VALUE.findall(url):
+        yield from (value, unquote(value))
+
+
+def _spellings(values: Iterable[object]) -> set[str]:
+    """A provider that quotes `Bearer abc` may quote only `abc`."""
+    whole = {value.strip() for value in values if isinstance(value, str)}
+    bare = {re.sub(r"(?i)^(bearer|basic|token) +", "", value) for value in whole}
+    return {value for value in whole | bare if len(value) >= SHORTEST}
