@@ -37,6 +37,10 @@ def material(folder, monkeypatch):
     return write
 
 
+def test_a_profile_is_named_as_for_codex(join):
+    assert (join().codex.profile, join("--profile", "work").codex.profile) == (None, "work")
+
+
 def test_with_nothing_said_the_peer_is_codex_in_main_and_confined(join, user):
     settings = join()
     codex = settings.codex

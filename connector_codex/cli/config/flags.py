@@ -181,6 +181,9 @@ class CodexFlags:
         Path | None,
         _codex("DIR", "Your profile: login, model.", parser=absolute, show_default="~/.codex"),
     ] = None
+    profile: Annotated[
+        str | None, _codex("NAME", "Lay NAME.config.toml over config.toml, as Codex does.")
+    ] = None
     model: Annotated[str | None, _codex("NAME", "Replaces the profile's model.")] = None
     effort: Annotated[str | None, _codex("LEVEL", "Reasoning effort, such as low or high.")] = None
     opt: Annotated[

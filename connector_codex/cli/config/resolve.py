@@ -138,6 +138,7 @@ def _codex_settings(
         workspace_mode=flags.workspace_mode,
         codex_bin=flags.codex_bin or variables.path("COTAL_CODEX_BIN"),
         codex_home=home,
+        profile=flags.profile,
         model=flags.model or persona.model,
         effort=flags.effort or persona.variant,
         options=(*(f"{k}={v}" for k, v in persona.options.items()), *(flags.opt or ())),
