@@ -99,8 +99,6 @@ class Timing:
     """For an approval, or the answer to a question."""
     pause: float = 600
     """Of silence, to end a scope's pause."""
-    stall: float = 20
-    """With a full inbox and nothing finished, before refusing what blocks it."""
     unload: float = 600
     """Before an idle scope is unloaded."""
     tidy: float = 3600

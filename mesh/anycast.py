@@ -40,7 +40,9 @@ class Anycasts(Durable):
     async def next(self) -> Delivery:
         while True:
             delivery = await insist("mesh.anycast_stalled", self._pull)
-            if delivery and await self._may_start(delivery):
+            if delivery and delivery.lost:
+                delivery.release()
+            elif delivery and await self._may_start(delivery):
                 return delivery
 
     async def _pull(self) -> Delivery | None:

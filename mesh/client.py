@@ -30,6 +30,7 @@ from mesh.tasks import background, log
 from mesh.wire import encode, now_ms
 
 PUBLISH_TIMEOUT = 10
+"""For an outage to end. A link that is only slow takes as long as it takes."""
 LEAVE_TIMEOUT = 1
 MAX_SUBJECT = 3900
 """By default the server hangs up on a protocol line of 4096 bytes, reply subject included."""
@@ -80,12 +81,19 @@ class Client:
         self._backstop: Backstop | None = None
         self.principal = identity.principal
         self.member = identity.member
-        self.roster = Roster()
+        self.roster = Roster(connection.clock.now)
 
     @property
     def connected(self) -> bool:
         """False during an outage, while the client dials again."""
         return not self._connection.latest.lost.is_set()
+
+    async def until_connected(self) -> None:
+        await self._connection.session()
+
+    def broker_time(self) -> float:
+        """Epoch seconds by the broker's clock, for comparing with a stored message's `sent_at`."""
+        return self._connection.clock.now()
 
     # Sending
 
@@ -123,8 +131,11 @@ class Client:
         size = wire_size(encode(message.to_wire()), headers_for(message))
         return self._connection.latest.max_payload - size
 
-    async def publish(self, message: Message) -> None:
-        """Return once the broker has stored it. After `Unavailable`, it may have all the same."""
+    async def publish(self, message: Message, *, now_or_never: bool = False) -> None:
+        """Return once the broker has stored it. After `Unavailable`, it may have all the same.
+
+        It waits out a short outage, unless `now_or_never`.
+        """
         space, address = self._connection.space, message.address
         if isinstance(address, Channel) and not self.may_post(address.name):
             raise Denied(f"{self.member.name} may not post to #{address.name}. Have it granted.")
@@ -132,12 +143,16 @@ class Client:
         if len(subject) > MAX_SUBJECT:
             raise TooLarge("The address is longer than the broker allows.")
         body, headers = encode(message.to_wire()), headers_for(message)
-        with anyio.move_on_after(PUBLISH_TIMEOUT):
-            while True:
+        deadline = anyio.current_time() + (0 if now_or_never else PUBLISH_TIMEOUT)
+        while True:
+            with anyio.CancelScope(deadline=deadline):
+                await self.until_connected()
+            if self.connected:
                 with suppress(Disconnected):
                     stream = space.stream(address)
                     return await layout.store(self._connection, stream, subject, body, headers)
-        raise Unavailable("The broker is away. Try again when it is back.")
+            if anyio.current_time() >= deadline:
+                raise Unavailable("The broker is away. Try again when it is back.")
 
     # Direct messages and anycasts
 
@@ -178,6 +193,15 @@ class Client:
     def joined_at(self) -> int:
         """The sequence of the last post, on any channel, before we joined."""
         return self._feed.joined_at
+
+    @property
+    def last_post_at(self) -> float:
+        """By the broker's clock, and no earlier than the post that any mark so far stands for."""
+        return self._feed.last_post_at
+
+    def still_counts(self, mark: int, last_post_at: float) -> bool:
+        """Whether a mark, saved with that date, is of the broker's present store. If not, use 0."""
+        return mark <= self.joined_at and self._feed.created_at <= last_post_at
 
     def posts(self, since: int | None = None) -> AsyncIterator[Delivery]:
         """Others' posts after the sequence `since`, else from where the replay policy starts.

@@ -6,17 +6,21 @@ some server errors, and sends stale requests when it is back.
 
 import ipaddress
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from urllib.parse import urlsplit
 
 import anyio
 
 from mesh.access import Access
+from mesh.clock import BrokerClock
 from mesh.errors import Denied, MeshError
 from mesh.login import Login
 from mesh.session import Session
 from mesh.subjects import Space
 from mesh.tasks import FIRST_PAUSE, Signal, background, insist, log
+
+BULK = 128 * 1024
+"""Bytes. On a slow link a larger message would hold up our heartbeat, acks and other messages."""
 
 
 class Connection:
@@ -27,6 +31,8 @@ class Connection:
         self.access = access
         self.login = login
         self.space = Space(access.space)
+        self.clock = BrokerClock()
+        self._sending_bulk = anyio.Lock()
         self._announced: list[str] = []
         self._replaced = Signal()
 
@@ -46,6 +52,22 @@ class Connection:
         while self.latest.lost.is_set():
             await self._replaced.wait()
         return self.latest
+
+    @asynccontextmanager
+    async def carrying(self, size: int) -> AsyncIterator[Session]:
+        """A session for one message. A large one gets its own, if the broker allows us another."""
+        if size > BULK:
+            async with self._sending_bulk:
+                own = None
+                with suppress(MeshError):
+                    own = await self._dial()
+                try:
+                    yield own or self.latest
+                finally:
+                    if own:
+                        await own.close()
+        else:
+            yield self.latest
 
     async def _maintain(self) -> None:
         while True:

@@ -1,14 +1,14 @@
 """A received message, and the checks that it has passed."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from mesh.errors import Invalid
 from mesh.jetstream import Receipt
 from mesh.ledger import ACK, TERM, Lease, nak_after
 from mesh.member import Identity
-from mesh.message import Message, routed
+from mesh.message import Message, Sender, routed
 from mesh.names import Address, Channel, Direct, Role, as_mentions, is_principal
 from mesh.subjects import Route, Space
 from mesh.tasks import log
@@ -40,12 +40,19 @@ class Delivery:
     count: int = 1
     """How many times the broker has delivered it."""
     mentions_us: bool = False
+    size: int = 0
+    """Bytes on the wire."""
     _lease: Lease | None = field(default=None, repr=False)
 
     @property
     def lost(self) -> bool:
         """Whether an anycast's renewal came too late, so that another holder may have it."""
         return self._lease is not None and self._lease.lost
+
+    def emptied(self) -> "Delivery":
+        """One that settles the same delivery, and keeps nothing of its message in memory."""
+        blank = Message.model_construct(id="", sender=Sender(id=self.sender), parts=())
+        return replace(self, message=blank)
 
     async def ack(self) -> None:
         """It is done."""
@@ -107,6 +114,7 @@ class Gate:
             sent_at=receipt.stored_at if receipt else time.time(),
             count=receipt.count if receipt else 1,
             mentions_us=on_channel and named,
+            size=len(packet.body),
             _lease=lease,
         )
         if on_channel and route.sender == self.identity.principal:

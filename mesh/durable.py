@@ -1,5 +1,6 @@
 """A durable pull consumer, kept bound across sessions."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -92,15 +93,15 @@ class Durable(ABC):
 
     async def _fetch(self, batch: int, deliver: Callable[[Delivery], None]) -> None:
         def admit(packet: Packet, receipt: Receipt) -> None:
-            lease = self._ledger.hold(receipt)
+            lease = self._ledger.hold(receipt, asked_at=asked_at)
             if delivery := self._gate.admit(packet, self.source, receipt, lease):
                 deliver(delivery)
 
         with self._rebinding_on_failure():
             session = await self._session()
-            await jetstream.pull(
-                session, self._stream, self._name, admit, batch=batch, wait=PULL_WAIT
-            )
+            # A lease counts from here, so the pull must not use up its time.
+            asked_at, wait = time.time(), min(PULL_WAIT, self._ledger.renewal_interval)
+            await jetstream.pull(session, self._stream, self._name, admit, batch=batch, wait=wait)
 
     async def _flush(self, session: Session) -> None:
         if self._ledger.returning:

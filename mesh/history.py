@@ -1,6 +1,5 @@
 """Reading a channel's stored posts."""
 
-import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
@@ -87,6 +86,7 @@ class History:
                 break
         page = [(packet, receipt) for packet, receipt in read if receipt.sequence <= self._until]
         self._finished = len(page) < len(read)
+        read.clear()  # The session keeps the pull's handler, and so this list, for a while.
         if page:
             self._after = page[-1][1].sequence
         return page
@@ -119,7 +119,7 @@ class History:
             return None
         if policy.replay_window is None:
             return {"deliver_policy": "all"}
-        return jetstream.from_time(time.time() - policy.replay_window)
+        return jetstream.from_time(self._connection.clock.now() - policy.replay_window)
 
     async def _delete(self, session: Session) -> None:
         with suppress(NotFound):

@@ -20,6 +20,8 @@ from mesh.wire import decode, encode
 Json = dict[str, Any]
 
 MESSAGE_EXCEEDS_MAXIMUM = 10054
+SUBJECTS_SIZE = 16 * 1024
+"""Bytes that a pull allows beyond the largest message, since it counts subjects too."""
 _ACK_SUBJECT = re.compile(
     r"\$JS\.ACK\.(?:[^.]+\.[^.]+\.)?([^.]+)\.([^.]+)"
     r"\.(\d{1,20})\.(\d{1,20})\.\d+\.(\d{1,20})\.(\d{1,20})(?:\.[^.]+)?"
@@ -101,8 +103,13 @@ async def pull(
     batch: int,
     wait: float,
 ) -> None:
-    """Ask for `batch` messages, and pass on each as it comes, for up to `wait` seconds."""
+    """Ask for `batch` messages, and pass on each as it comes, for up to `wait` seconds.
+
+    Together they are no larger than one message can be, which bounds our memory and the time for
+    which they fill the link.
+    """
     left = batch
+    window = {"max_bytes": session.max_payload + SUBJECTS_SIZE} if batch > 1 else {}
 
     def take(packet: Packet) -> bool:
         nonlocal left
@@ -115,12 +122,15 @@ async def pull(
 
     last = await session.converse(
         f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}",
-        encode({"batch": batch, "expires": nanoseconds(wait)}),
+        encode({"batch": batch, "expires": nanoseconds(wait)} | window),
         reply=session.new_inbox(),
         take=take,
         wait=wait,
     )
-    if left and not last.status.startswith(("404", "408")):
+    if "exceeds maxbytes" in last.status.lower():
+        if left == batch:  # It was stored under a higher limit.
+            await pull(session, stream, consumer, deliver, batch=1, wait=wait)
+    elif left and not last.status.startswith(("404", "408")):
         raise Unavailable(f"The broker ended a read of {stream}: {last.status}.")
 
 

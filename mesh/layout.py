@@ -70,12 +70,12 @@ async def create_space(access: Access) -> str:
 async def store(
     connection: Connection, stream: str, subject: str, body: bytes, headers: dict[str, str]
 ) -> None:
-    """Publish to `stream` once there is a session, even if the broker came back without it."""
-    session = await connection.session()
-    try:
-        await jetstream.store(session, subject, body, headers)
-    except NoResponders:
-        if connection.access.authenticated:
-            raise
-        await stream_info(connection, session, stream)
-        await jetstream.store(session, subject, body, headers)
+    """Publish to `stream`, even if the broker came back without it."""
+    async with connection.carrying(len(body)) as session:
+        try:
+            await jetstream.store(session, subject, body, headers)
+        except NoResponders:
+            if connection.access.authenticated:
+                raise
+            await stream_info(connection, session, stream)
+            await jetstream.store(session, subject, body, headers)

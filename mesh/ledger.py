@@ -7,7 +7,7 @@ does not lose it.
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from mesh.jetstream import Receipt, nanoseconds
 from mesh.session import Session
@@ -26,8 +26,8 @@ def nak_after(delay: float | None) -> bytes:
 class Lease:
     ledger: "Ledger"
     receipt: Receipt
-    # The wall clock, because the broker's goes on while this machine sleeps.
-    renewed_at: float = field(default_factory=time.time)
+    renewed_at: float
+    """No later than the broker last started its count. The wall clock outlasts a sleep."""
 
     @property
     def lost(self) -> bool:
@@ -53,17 +53,23 @@ class Ledger:
         return {lease.receipt.sequence for lease in (*self._held, *self._verdicts)}
 
     @property
+    def renewal_interval(self) -> float:
+        return self.ack_wait / RENEWALS_PER_WAIT
+
+    @property
     def returning(self) -> bool:
         """Whether a nak is waiting to be sent."""
         return any(verdict.startswith(NAK) for verdict in self._verdicts.values())
 
-    def hold(self, receipt: Receipt) -> Lease:
-        if not self._held:
-            self._plan_renewal()
+    def hold(self, receipt: Receipt, *, asked_at: float) -> Lease:
+        """It dates from the pull, since it may have lain unread for as long as we were frozen."""
+        due = time.monotonic() + self.renewal_interval - (time.time() - asked_at)
+        if not self._held or due < self._renew_at:
+            self._renew_at = due
             self._changed.fire()
         if not self.shared:
             self.unfinished.add(receipt.sequence)
-        self._held.add(lease := Lease(self, receipt))
+        self._held.add(lease := Lease(self, receipt, asked_at))
         return lease
 
     def settle(self, lease: Lease, verdict: bytes) -> None:
@@ -110,14 +116,11 @@ class Ledger:
             if not lease.lost:
                 lease.renewed_at = started
         if renewing:
-            self._plan_renewal()
+            self._renew_at = time.monotonic() + self.renewal_interval
 
     @property
     def _renewal_due(self) -> bool:
         return bool(self._held) and time.monotonic() >= self._renew_at
-
-    def _plan_renewal(self) -> None:
-        self._renew_at = time.monotonic() + self.ack_wait / RENEWALS_PER_WAIT
 
 
 async def tell(session: Session, words: Sequence[tuple[str, bytes]]) -> None:

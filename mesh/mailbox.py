@@ -24,6 +24,7 @@ class Mailbox(Durable):
         self._waiting: deque[Delivery] = deque()
         self._pumping = False
         self._last_seen = 0
+        self._redelivering = False
 
     def open(self, start_soon: Callable[..., object]) -> None:
         """Start reading, unless that has begun."""
@@ -52,10 +53,13 @@ class Mailbox(Durable):
     async def _refill(self) -> None:
         while self._waiting:
             await self.changed.wait()
-        await self._fetch(BATCH, self._deliver)
+        # An older server withholds, for another `ack_wait`, a redelivery that overflows a pull.
+        is_older = (await self._session()).server_version < (2, 11)
+        await self._fetch(1 if is_older and self._redelivering else BATCH, self._deliver)
 
     def _deliver(self, delivery: Delivery) -> None:
         self._last_seen = max(self._last_seen, delivery.sequence or 0)
+        self._redelivering = delivery.count > 1
         self._waiting.append(delivery)
         self.changed.fire()
 
@@ -73,6 +77,7 @@ class Mailbox(Durable):
         ours = self._ledger.sequences
         if not info["num_ack_pending"]:
             return
+        self._redelivering = True
         last, delivery = info["delivered"]["stream_seq"], info["delivered"]["consumer_seq"]
         first = max(info["ack_floor"]["stream_seq"], last - RECLAIM_SPAN) + 1
         naks = [

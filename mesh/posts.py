@@ -6,12 +6,14 @@ join, between sessions, or because the reader fell behind) it reads on from ther
 
 The cursor advances by marks. A mark is the stream's last sequence, queued behind the live copies
 that had arrived by then; when it reaches the front, they have all been given out.
+
+The stream keeps only each sender's latest posts, so a burst can push a mention out of it as well as
+out of the live queue. Mentions that overflow the queue are therefore set aside, and not dropped.
 """
 
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from datetime import datetime
 
 from mesh.connection import Connection
 from mesh.delivery import Delivery, Gate
@@ -28,8 +30,40 @@ from mesh.tasks import Signal, insist, log, repeat
 from mesh.transport import Packet
 
 LIVE_BUFFER = 1024
+MENTIONS_BUFFER = 8192
+BUFFER_BYTES = 8 * 2**20
+"""For each of the two."""
 MARK_INTERVAL = 10
 """How much talk, in seconds, a reconnect may bring a second time."""
+
+
+class Queue:
+    """Live copies and marks, up to a number and a size."""
+
+    def __init__(self, length: int) -> None:
+        self.items: deque[Delivery | int] = deque()
+        self._length = length
+        self._bytes = 0
+
+    def push(self, item: Delivery | int) -> list[Delivery | int]:
+        """Returns the oldest, for which there is no room now."""
+        self.items.append(item)
+        self._bytes += item.size if isinstance(item, Delivery) else 0
+        pushed_out = []
+        while len(self.items) > self._length or self._bytes > BUFFER_BYTES:
+            pushed_out.append(self.pop())
+        return pushed_out
+
+    def pop(self) -> Delivery | int:
+        item = self.items.popleft()
+        self._bytes -= item.size if isinstance(item, Delivery) else 0
+        return item
+
+    def next_post(self) -> Delivery | None:
+        while self.items:
+            if isinstance(item := self.pop(), Delivery):
+                return item
+        return None
 
 
 class Feed:
@@ -41,12 +75,15 @@ class Feed:
         backstop: Backstop | None,
     ) -> None:
         self.joined_at = 0
+        self.created_at = self.last_post_at = 0.0
+        """The stream's dates. A stream made after a post is not the one that held it."""
         self._connection = connection
         self._gate = gate
         self._memberships = memberships
         self._backstop = backstop
         self._changed = backstop.changed if backstop else Signal()
-        self._live: deque[Delivery | int] = deque(maxlen=LIVE_BUFFER)
+        self._live = Queue(LIVE_BUFFER)
+        self._mentions = Queue(MENTIONS_BUFFER)
         self._subscribed_on: Session | None = None
         self._joined_on: Session | None = None
         self._reading = False
@@ -54,7 +91,6 @@ class Feed:
         self._missed_until = 0
         self._overflowed = False
         self._unmarked = False
-        self._last_stored: datetime | None = None
         self._restarts = 0
 
     async def join(self) -> None:
@@ -104,16 +140,17 @@ class Feed:
     async def _last_sequence(self, session: Session) -> int:
         info = await stream_info(self._connection, session, self._connection.space.chat_stream)
         last = int(info["state"]["last_seq"])
-        if self._last_stored and moment(info["created"]) > self._last_stored:
+        self.created_at = moment(info["created"]).timestamp()
+        if 0 < self.last_post_at < self.created_at:
             self._start_over(last)
-        self._last_stored = moment(info["state"]["last_ts"]) if last else None
+        self.last_post_at = moment(info["state"]["last_ts"]).timestamp() if last else 0
         return last
 
     def _start_over(self, last: int) -> None:
         """The stream is a new one, and counts from 1 again."""
         self._restarts += 1
         self._cursor, self._missed_until = 0, last
-        self._live = deque((d for d in self._live if not isinstance(d, int)), maxlen=LIVE_BUFFER)
+        self._live.items = deque(item for item in self._live.items if isinstance(item, Delivery))
 
     def _hear(self, packet: Packet) -> None:
         self._unmarked = True
@@ -121,15 +158,17 @@ class Feed:
             self._enqueue(delivery)
 
     def _enqueue(self, item: Delivery | int) -> None:
-        self._overflowed |= len(self._live) == LIVE_BUFFER
-        self._live.append(item)
+        for oldest in self._live.push(item):
+            self._overflowed = True
+            if isinstance(oldest, Delivery) and oldest.mentions_us:
+                self._mentions.push(oldest)
         self._changed.fire()
 
     def _pass_marks(self) -> None:
         if self._cursor >= self._missed_until and not self._overflowed:
-            while self._live and isinstance(mark := self._live[0], int):
+            while self._live.items and isinstance(mark := self._live.items[0], int):
                 self._cursor = max(self._cursor, mark)
-                self._live.popleft()
+                self._live.pop()
 
     async def _read(self, *, replay: bool) -> AsyncIterator[Delivery]:
         if replay and self.joined_at:
@@ -137,14 +176,16 @@ class Feed:
                 yield stored
         while True:
             self._pass_marks()
-            if self._overflowed:
-                await insist("mesh.channels_stalled", self._measure_overflow)
-            elif self._cursor < self._missed_until:
+            if self._cursor < self._missed_until:
                 until, restarts = self._missed_until, self._restarts
                 async for stored in self._history(self._cursor, until):
                     yield stored
                 if restarts == self._restarts:
                     self._cursor = until
+            elif mention := self._mentions.next_post():  # Older than all that is left in the queue.
+                yield mention
+            elif self._overflowed:
+                await insist("mesh.channels_stalled", self._measure_overflow)
             elif delivery := self._next_live() or self._next_copy():
                 yield delivery
             else:
@@ -167,10 +208,9 @@ class Feed:
 
     def _next_live(self) -> Delivery | None:
         # While a join is under way, what was missed before these is not yet known.
-        while self._live and self._subscribed_on is self._joined_on:
-            if isinstance(item := self._live.popleft(), Delivery):
-                return item
-        return None
+        if self._subscribed_on is not self._joined_on:
+            return None
+        return self._mentions.next_post() or self._live.next_post()
 
     def _next_copy(self) -> Delivery | None:
         while self._backstop and (copy := self._backstop.take()):

@@ -11,7 +11,7 @@ import anyio
 from mesh import jetstream
 from mesh.connection import Connection
 from mesh.errors import Invalid
-from mesh.jetstream import Receipt, nanoseconds
+from mesh.jetstream import Receipt, moment, nanoseconds
 from mesh.layout import PRESENCE_TTL, stream_info
 from mesh.names import is_principal
 from mesh.presence import HEARTBEAT, Presence
@@ -31,7 +31,8 @@ class Sighting(NamedTuple):
 class Roster:
     """Members stay listed while their last record is fresh, even one that says `offline`."""
 
-    def __init__(self) -> None:
+    def __init__(self, broker_time: Callable[[], float] = time.time) -> None:
+        self._now = broker_time
         self._sightings: dict[str, Sighting] = {}
         self._changed = Signal()
 
@@ -43,7 +44,7 @@ class Roster:
 
     def get(self, principal: str) -> Presence | None:
         sighting = self._sightings.get(principal)
-        return sighting.presence if sighting and sighting.expires > time.time() else None
+        return sighting.presence if sighting and sighting.expires > self._now() else None
 
     def resolve(self, target: str) -> str:
         """The principal meant by a display name. A principal stands for itself, present or not."""
@@ -63,18 +64,18 @@ class Roster:
         """Return when someone has come, gone or changed. A mere heartbeat is no change."""
         before = self._snapshot()
         while self._snapshot() == before:
-            expiries = (sighting.expires - time.time() for sighting in self._sightings.values())
+            expiries = (sighting.expires - self._now() for sighting in self._sightings.values())
             await self._changed.wait(min(expiries, default=None))
 
-    def note(self, key: str, record: bytes) -> None:
+    def note(self, key: str, record: bytes, stored_at: float) -> None:
         """Take in a bucket entry. One that is deleted, malformed or another's means absence."""
         before = self.get(key)
         self._sightings.pop(key, None)
         with suppress(Invalid):
             presence = Presence.from_json(record)
             if presence.card.id == key and is_principal(key):
-                expires = min(presence.ts / 1000, time.time()) + PRESENCE_TTL
-                self._sightings[key] = Sighting(presence, expires)
+                # Not by the record's own date, which is only as good as its writer's clock.
+                self._sightings[key] = Sighting(presence, stored_at + PRESENCE_TTL)
         if _undated(before) != _undated(self.get(key)):
             self._forget_expired()
             self._changed.fire()
@@ -83,7 +84,7 @@ class Roster:
         return [_undated(peer) for peer in self.peers()]
 
     def _forget_expired(self) -> None:
-        now = time.time()
+        now = self._now()
         self._sightings = {key: s for key, s in self._sightings.items() if s.expires > now}
 
 
@@ -92,7 +93,10 @@ def _undated(peer: Presence | None) -> object:
 
 
 class Watch:
-    """Feeds a roster from a push consumer. We may not delete one, so each expires by itself."""
+    """Feeds a roster from a push consumer. We may not delete one, so each expires by itself.
+
+    It sets the broker's clock too: by the consumer's date, and then by each new record's.
+    """
 
     def __init__(self, connection: Connection, roster: Roster) -> None:
         self.loaded = anyio.Event()
@@ -101,6 +105,9 @@ class Watch:
         self._bucket = connection.space.presence
         self._roster = roster
         self._heard = False
+        self._began: float | None = None
+        self._early: list[tuple[Packet, Receipt]] = []
+        """Records that overtook the consumer's date, without which their age is not known."""
 
     async def run(self) -> None:
         await repeat("mesh.roster_stalled", self._watch)
@@ -133,15 +140,28 @@ class Watch:
             "idle_heartbeat": nanoseconds(HEARTBEAT),
             "inactive_threshold": nanoseconds(PRESENCE_TTL),
         }
+        self._began, self._early = None, []
         info = await jetstream.create_consumer(session, self._bucket.stream, config)
+        self._began = moment(info["created"]).timestamp()
+        self._connection.clock.set(self._began)
+        for early in self._early:
+            self._note(*early)
         return int(info["num_pending"] + info["delivered"]["consumer_seq"])
 
     def _reader(self, name: str) -> Callable[[Packet], None]:
         def read(packet: Packet) -> None:
             self._heard = True
             if (receipt := Receipt.of(packet)) and receipt.consumer == name:
-                self._roster.note(self._bucket.key(packet.subject), packet.body)
-                if not receipt.pending:
-                    self.loaded.set()
+                self._note(packet, receipt)
 
         return read
+
+    def _note(self, packet: Packet, receipt: Receipt) -> None:
+        if self._began is None:
+            self._early.append((packet, receipt))
+            return
+        if receipt.stored_at > self._began:
+            self._connection.clock.set(receipt.stored_at)
+        self._roster.note(self._bucket.key(packet.subject), packet.body, receipt.stored_at)
+        if not receipt.pending:
+            self.loaded.set()

@@ -20,6 +20,9 @@ from mesh.errors import Denied, Disconnected, MeshError, NoResponders, TooLarge,
 from mesh.transport import Packet, Transport
 
 REQUEST_TIMEOUT = 5
+"""The broker's time for an answer. The link's time, either way, does not count."""
+PROMPT = 0.5
+"""Most answers come within this, and so cost no ping."""
 CLOSE_TIMEOUT = 0.2
 LINGERING_HANDLERS = 32
 
@@ -37,11 +40,17 @@ class Call:
         if not self._outcome.done():
             self._outcome.set_result(outcome)
 
-    async def answer(self, timeout: float) -> Packet:
+    async def answer(self, transport: Transport, timeout: float) -> Packet:
+        # The first pong shows that the request has arrived, the second that no answer is under way.
+        for patience in (PROMPT, timeout):
+            if not self._outcome.done():
+                await asyncio.wait([self._outcome], timeout=patience)
+            if not self._outcome.done():
+                either: list[asyncio.Future[Any]] = [self._outcome, await transport.ping()]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         subject = self.subjects[0]
-        outcome: Packet | MeshError = Unavailable(f"The broker gave no answer on {subject}.")
-        with anyio.move_on_after(timeout):
-            outcome = await self._outcome
+        self.end(Unavailable(f"The broker gave no answer on {subject}."))
+        outcome = self._outcome.result()
         if isinstance(outcome, MeshError):
             raise outcome
         if outcome.status.startswith("503") and not outcome.reply:
@@ -105,16 +114,22 @@ class Session:
         reply = f"{self._inbox}.{next(self._numbers)}"
         with self._call(subject, reply) as call:
             await self.send(subject, body, reply, headers)
-            return await call.answer(REQUEST_TIMEOUT)
+            return await call.answer(self._transport, REQUEST_TIMEOUT)
 
     async def converse(
         self, subject: str, body: bytes, *, reply: str, take: Callable[[Packet], bool], wait: float
     ) -> Packet:
         """Send a request, and give its answers to `take` until it says that one was the last."""
+
+        def hear(packet: Packet) -> None:
+            # Looked up, since this handler lingers and must not keep the last answer's body.
+            if take(packet) and (waiting := self._calls.get(reply)):
+                waiting.end(packet)
+
         with self._call(subject, reply) as call:
-            async with self.subscription(reply, lambda p: call.end(p) if take(p) else None):
+            async with self.subscription(reply, hear):
                 await self.send(subject, body, reply)
-                return await call.answer(wait + REQUEST_TIMEOUT)
+                return await call.answer(self._transport, wait + REQUEST_TIMEOUT)
 
     async def subscribe(self, subject: str, handler: Handler) -> Any:
         self._check_alive()

@@ -1,11 +1,13 @@
 """nats-py, narrowed to one connection whose traffic is handed over in arrival order.
 
-This is the only module that imports nats-py, and it overrides two of its private methods.
+This is the only module that imports nats-py, and it overrides some of its private methods.
 `_process_msg` would give each subscription a queue and a task, which loses the order between
 them, and would end the reader for good on a subject or header that is not UTF-8. `_close` would
-fail half-way on a dead socket, before it had told anyone.
+fail half-way on a dead socket, before it had told anyone. `_ping_interval` would give up a link
+whose pong is only queued behind a large message.
 """
 
+import asyncio
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,13 +15,16 @@ from typing import Any, Self
 
 import anyio
 from nats.aio.client import Client
-from nats.errors import SecureConnWantedError
+from nats.errors import SecureConnWantedError, StaleConnectionError
+from nats.protocol.parser import Parser
 
 from mesh.errors import Denied, MeshError, Unreachable
 
 DIAL_TIMEOUT = 5
 PING_INTERVAL = 5
 """A link that stays silent through three of these is given up."""
+SLOWEST_LINK = 10_000
+"""Bytes a second. Nothing shows how far an upload has got, so it may add silence at this rate."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +50,15 @@ class Packet:
         )
 
 
+class _Listener(Parser):
+    silences = 0
+    """Ping intervals since any byte came, even of a message that is not whole yet."""
+
+    async def parse(self, data: bytes = b"") -> None:
+        self.silences = 0
+        await super().parse(data)
+
+
 class Transport(Client):
     def __init__(
         self,
@@ -55,6 +69,8 @@ class Transport(Client):
         super().__init__()
         self._on_packet, self._on_error, self._on_close = on_packet, on_error, on_close
         self._dialling = False
+        self._ps = self._listener = _Listener(self)
+        self._bytes_sent = self._bytes_confirmed = 0
 
     async def dial(self, server: str, *, tls: bool, **options: Any) -> None:
         self._dialling = True
@@ -66,7 +82,6 @@ class Transport(Client):
                     error_cb=self._report,
                     allow_reconnect=False,
                     connect_timeout=DIAL_TIMEOUT,
-                    ping_interval=PING_INTERVAL,
                     # With no limits here, sending never waits. Callers wait for answers instead.
                     pending_size=0,
                     flusher_queue_size=0,
@@ -76,6 +91,33 @@ class Transport(Client):
             raise _explain(server, error) from None
         finally:
             self._dialling = False
+
+    async def ping(self) -> asyncio.Future[bool]:
+        """Done once the server has read all that we sent, and we all that it had sent by then."""
+        pong, sent = asyncio.Future[bool](), self._bytes_sent
+
+        def confirm(_: object) -> None:
+            self._bytes_confirmed = sent
+
+        pong.add_done_callback(confirm)
+        self._pongs.append(pong)
+        await self._send_command(b"PING\r\n")  # nats-py's own would overtake what is buffered.
+        await self._flush_pending()
+        return pong
+
+    async def _ping_interval(self) -> None:
+        while True:
+            await asyncio.sleep(PING_INTERVAL)
+            self._listener.silences += 1
+            uploading = (self._bytes_sent - self._bytes_confirmed) / SLOWEST_LINK
+            if (self._listener.silences - 2) * PING_INTERVAL > uploading:
+                await self._process_op_err(StaleConnectionError())
+                return
+            await self.ping()
+
+    async def _send_command(self, cmd: bytes) -> None:
+        self._bytes_sent += len(cmd)
+        await super()._send_command(cmd)
 
     async def _report(self, error: Exception) -> None:
         if self._dialling:

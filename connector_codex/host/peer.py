@@ -101,11 +101,12 @@ def start(
 ) -> None:
     """Build each part from those that it may touch, and set it going among `tasks`."""
     timing, name = settings.timing, client.member.name
-    requests, background, positions = Requests(db), Background(db), Positions(db)
+    requests, positions = Requests(db), Positions(db)
+    background = Background(db, client.broker_time)
     positions.save_peer(name, client.principal)
     people = People(client.roster, settings.allow_from, settings.operators)
     loop_guard = LoopGuard(Loops(db), db.now, quiet=timing.pause)
-    deliveries = Deliveries(Parking(db))
+    deliveries = Deliveries(Parking(db), db.flush)
     outbox = Outbox(Outcomes(db), deliveries, Composer(client, signer), db.now)
     asks = Asks(client, Sent(db), background, signer)
     approvals = Approvals(people, outbox, patience=timing.decision)
@@ -166,10 +167,10 @@ def start(
         muted=settings.muted,
     )
     admission.resume()
-    inbox = Inbox(client, router, deliveries, positions, began=db.now(), patience=timing.stall)
+    inbox = Inbox(client, router, deliveries, outbox, positions)
     tasks.start_soon(outbox.run)
     tasks.start_soon(inbox.run)
-    tasks.start_soon(Channels(client, router, positions, db.now, floor=settings.backfill_floor).run)
+    tasks.start_soon(Channels(client, router, positions, floor=settings.backfill_floor).run)
     if client.member.role:
         tasks.start_soon(Anycasts(client, router, deliveries, gate).run)
     tasks.start_soon(show_presence, client, gate)

@@ -78,7 +78,8 @@ class Broker:
         self.requests = {}
         self.replies = {}
         self.changes = Signal()
-        self.principal, self.joined_at = US, 0
+        self.principal, self.joined_at, self.last_post_at = US, 0, 0
+        self.connected, self.broker_time = True, anyio.current_time
         self.member = mesh.Member(name="codex", role="coder")
         self.roster = mesh.Roster()
 
@@ -108,7 +109,10 @@ class Broker:
     def set_presence(self, *_):
         pass
 
-    async def publish(self, message):
+    async def until_connected(self):
+        pass
+
+    async def publish(self, message, **_):
         await self.chance.pause()
         if not self.is_up:
             raise mesh.Unavailable("away")

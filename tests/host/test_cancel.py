@@ -107,13 +107,13 @@ async def test_on_a_channel_a_cancel_must_mention_us(team, model):
     assert (await alice.outcome_of(ask)).outcome == "cancelled"
 
 
-async def test_a_channels_cancel_is_never_too_old_for_work_that_resumes(team, model):
+async def test_a_channels_cancel_is_never_too_old_for_work_that_resumes(team, model, monkeypatch):
     peer, alice = await team.peer(), await team.person()
     ask = await alice.mentions("Drop the tables.")
     await model.asked()
     await peer.stop()
     await alice.mentions("@codex /cancel")
-    peer.clock = lambda: time.time() + 3601
+    monkeypatch.setattr("connector_codex.host.inbound.sources.MENTION_LIFE", 0)
 
     await peer.start()
 

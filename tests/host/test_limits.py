@@ -1,16 +1,22 @@
 """Floods, loops, and messages that are too large, odd or bad."""
 
+import sqlite3
 from collections import Counter
 from dataclasses import replace
 
+import anyio
 import pytest
 from structlog.testing import capture_logs
 
+from connector_codex.errors import SetupError
 from connector_codex.host.loops import MAX_IDLE_TURNS
+from connector_codex.host.outbound.outbox import Outbox
+from connector_codex.host.peer import serve
+from connector_codex.host.store.database import Database
 from connector_codex.settings import WorkspaceMode
 from tests.support.machine import repository
 from tests.support.peer import answering
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE, eventually
 
 
 def outcomes(people):
@@ -24,6 +30,8 @@ async def test_500_dms_are_answered_once_each_in_few_turns(team, model):
 
     sent = [(person, await person.says(f"Job {n}.")) for n in range(100) for person in people]
 
+    for person, message in sent:
+        await person.outcome_of(message)
     await peer.has_settled_all()
     for person in people:
         await person.catches_up()
@@ -42,39 +50,85 @@ async def test_the_201st_open_request_is_refused_and_a_cancel_is_not(team, model
     assert len((await alice.outcome_of(await alice.says("/cancel"))).covers) == 201
 
 
-async def test_a_stuck_backlog_does_not_shut_out_a_cancel(team, model):
-    peer = await team.peer(max_turns=1, stall=0.3)
-    people = [await team.person(f"person{number}") for number in range(6)]
-    await people[0].says("Hold the slot.")
+async def narrow_window(team, peer, monkeypatch):
+    """The broker's window for the peer's DMs, and the peer's mark, at a hundredth of their size."""
+    monkeypatch.setattr("connector_codex.host.inbound.sources.MAX_UNACKED", 5)
+    stream, name = team.space.consumer("dm", peer.settings.member)
+    config = (await team.space.api(f"CONSUMER.INFO.{stream}.{name}"))["config"]
+    update = {"stream_name": stream, "config": config | {"max_ack_pending": 10}}
+    assert "error" not in await team.space.api(f"CONSUMER.DURABLE.CREATE.{stream}.{name}", update)
+
+
+async def test_a_backlog_shuts_out_no_cancel_and_outlives_the_peer(team, model, monkeypatch):
+    peer = await team.peer(start=False, max_turns=1)
+    await narrow_window(team, peer, monkeypatch)
+    await peer.start()
+    alice, bob = await team.person(), await team.person("bob")
+    first = await alice.says("Hold the slot.")
     await model.asked()
 
-    sent = [await person.says("Job.") for _ in range(170) for person in people]
-    await people[0].outcome_of(await people[0].says("/cancel"))
+    sent = [await bob.says("Job.") for _ in range(30)]
+    await alice.says("/cancel")
 
+    assert (await alice.outcome_of(first)).outcome == "cancelled"
+    await peer.stop()
+    assert await peer.unacked() < 5
     model.script = answering("Done.")
-    for request in model.requests[1:]:
-        if not request.response:
-            request.says("Done.")
-    await peer.has_settled_all()
-    for person in people:
-        await person.catches_up()
-    closed = dict(outcomes(people))
-    assert Counter(closed[message.id] for message in sent)["refused"] == 1021 - 999
-
-
-async def test_a_backlog_that_moves_waits_in_the_broker(team, model):
-    peer = await team.peer(start=False)
-    people = [await team.person(f"person{number}") for number in range(8)]
-    sent = [await person.says("Job.") for _ in range(150) for person in people]
-    model.script = answering("Done.")
-
     await peer.start()
+    assert {(await bob.outcome_of(ask)).outcome for ask in sent} == {"completed"}
+    assert len(outcomes([bob])) == 30
 
-    await peer.has_settled_all()
-    for person in people:
-        await person.catches_up()
-    closed = dict(outcomes(people))
-    assert {closed[message.id] for message in sent} == {"completed"}
+
+async def test_no_dm_is_acked_early_unless_the_journal_is_on_the_disk(team, monkeypatch):
+    def fail(_):
+        raise sqlite3.OperationalError("disk I/O error")
+
+    monkeypatch.setattr(Database, "flush", fail)
+    peer, alice = await team.peer(start=False), await team.person()
+    await narrow_window(team, peer, monkeypatch)
+    for _ in range(5):
+        await alice.says("Job.")
+
+    with anyio.fail_after(PATIENCE), pytest.raises(SetupError):
+        await serve(peer.settings)
+
+    assert await peer.unacked() == 5
+
+
+async def test_the_backlog_of_all_scopes_together_is_bounded(team, monkeypatch):
+    monkeypatch.setattr("connector_codex.host.inbound.admission.MAX_BACKLOG", 2)
+    await team.peer()
+    alice, bob = await team.person(), await team.person("bob")
+    for _ in range(2):
+        await alice.says("Job.")
+
+    assert (await bob.outcome_of(await bob.says("Job."))).outcome == "refused"
+    assert len((await alice.outcome_of(await alice.says("/cancel"))).covers) == 3
+
+
+async def test_a_floods_refusals_hold_up_nobody_else_and_are_bounded(team, monkeypatch):
+    monkeypatch.setattr("connector_codex.host.inbound.admission.MAX_OPEN", 0)
+    monkeypatch.setattr("connector_codex.host.outbound.outbox.MAX_UNSENT", 30)
+    peer, flooder, bob = await team.peer(start=False), await team.person(), await team.person("bob")
+    await narrow_window(team, peer, monkeypatch)
+    free, publish = anyio.Event(), Outbox._publish
+
+    async def slow_for_the_flooder(outbox, queued):
+        if queued.reply.to == flooder.principal:
+            await free.wait()
+        return await publish(outbox, queued)
+
+    monkeypatch.setattr(Outbox, "_publish", slow_for_the_flooder)
+    await peer.start()
+    sent = [await flooder.says("Job.") for _ in range(20)]
+    await bob.catches_up()
+
+    with capture_logs() as logs:
+        sent += [await flooder.says("Job.") for _ in range(40)]
+        await eventually(lambda: sum(line["event"] == "requests.closed" for line in logs) >= 10)
+        assert await peer.unacked() >= 25
+    free.set()
+    assert {(await flooder.outcome_of(ask)).outcome for ask in sent} == {"refused"}
 
 
 async def test_turns_per_hour_hold_across_origins_and_restarts(team, model):

@@ -360,10 +360,10 @@ async def test_creds_that_are_signed_anew_cost_no_running_turn(team, model):
 
 
 async def test_a_reply_that_the_broker_denies_is_given_up(team, model, monkeypatch):
-    async def deny_alice(client, message, publish=mesh.Client.publish):
+    async def deny_alice(client, message, publish=mesh.Client.publish, **how):
         if message.to == alice.principal:
             raise mesh.Denied("The broker refused it.")
-        await publish(client, message)
+        await publish(client, message, **how)
 
     peer, alice = await team.peer(), await team.person()
     monkeypatch.setattr(mesh.Client, "publish", deny_alice)

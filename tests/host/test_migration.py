@@ -22,7 +22,7 @@ from connector_codex.host.request import ScopeId, Signer
 from connector_codex.host.scopes.prompt import entry
 from connector_codex.host.store.background import Background, Sent
 from connector_codex.host.store.database import open_database
-from connector_codex.host.store.positions import Positions
+from connector_codex.host.store.positions import Cursor, Positions
 from connector_codex.host.store.requests import Outcomes, Requests
 from connector_codex.host.store.scopes import Threads
 from connector_codex.host.store.status import read_status
@@ -67,18 +67,18 @@ def test_every_table_comes_through(tmp_path):
         (job,) = requests.open_jobs()
         assert entry(requests.whole(job.request.key)) == "[DM from ada] Work."
         assert (job.batch, job.past, job.thread) == ("batch", Past.UNKNOWN, "thread")
-        assert Outcomes(db).next_reply(after=0).reply.closes == ["answered"]
+        assert next(Outcomes(db).unsent()).reply.closes == ["answered"]
         assert requests.find("answered").outcome == "completed"
         assert Threads(db).of(ada).id == "thread"
         assert [*map(entry, Background(db).unread(ScopeId("channel", "general")))] == ["Talk."]
         assert Sent(db).scope_of("sent", ["local.bot"]) == ada
-        assert Positions(db).cursors() == {"general": 7}
+        assert Positions(db).cursors() == {"general": Cursor(7, None)}
         assert Positions(db).inbox_read_to("uid") == 5
 
 
 async def test_an_unsent_reply_keeps_the_id_that_the_first_release_gave_it(space, tmp_path):
     with open_database(restore("journal-format-1", tmp_path)) as db:
-        reply = Outcomes(db).next_reply(after=0).reply
+        reply = next(Outcomes(db).unsent()).reply
     async with mesh.connect(*await space.admit("codex")) as client:
         message = Composer(client, Signer("secret")).part(reply, 0)
     assert UUID(message.id) == UUID("258b9403-06b1-478f-b4e1-a486b0fff1a5")

@@ -6,6 +6,7 @@ from dataclasses import replace
 import anyio
 import psutil
 import pytest
+from structlog.testing import capture_logs
 
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.scopes.thread import ScopeThread
@@ -15,6 +16,7 @@ from connector_codex.host.store.requests import Outcomes
 from connector_codex.protocol import Mark
 from connector_codex.state import StateFolder
 from mesh.jetstream import moment
+from tests.mesh.relay import relay_to
 from tests.support.peer import answering, forget_duplicates, hang, is_dead
 from tests.support.waiting import eventually, suspend
 
@@ -230,13 +232,13 @@ async def test_a_first_join_of_a_channel_answers_none_of_its_history(open_team, 
     assert all("Before your time." in r.prompt.partition("📨")[0] for r in model.requests)
 
 
-async def test_a_mention_missed_for_an_hour_is_only_context(team, model):
+async def test_a_mention_missed_for_an_hour_is_only_context(team, model, monkeypatch):
     peer, alice = await team.peer(), await team.person()
     await eventually(lambda: (peer.principal, "general") in team.space.daemon.memberships)
     await peer.stop()
     await alice.mentions("Too long ago.")
     await eventually(peer.unacked)
-    peer.clock = lambda: time.time() + 3601
+    monkeypatch.setattr("connector_codex.host.inbound.sources.MENTION_LIFE", 0)
 
     await peer.start()
     await alice.mentions("Now.")
@@ -254,7 +256,7 @@ async def test_a_missed_mention_is_found_by_its_cursor_when_a_channel_is_added(
 
         async def has_moved():
             await alice.posts("Talk.")
-            return Positions(db).cursors()["general"]
+            return Positions(db).cursors()["general"].sequence
 
         await eventually(has_moved)
     await peer.stop()
@@ -264,6 +266,70 @@ async def test_a_missed_mention_is_found_by_its_cursor_when_a_channel_is_added(
     await peer.start(member=replace(peer.settings.member, channels=("general", "new")))
 
     assert "Missed." in (await model.asked()).prompt.partition("📨")[2]
+
+
+@pytest.mark.parametrize("stopped", [True, False], ids=["stopped", "cut off"])
+async def test_a_mention_in_a_new_store_is_not_taken_for_an_old_one(open_team, model, stopped):
+    space, model.script = open_team.space, answering("Here.")
+    alice = await open_team.person()
+    for _ in range(2):
+        await alice.posts("Talk.")
+    peer = await open_team.peer(start=False, backfill_floor=2)
+    async with relay_to(space.broker) as relay:
+        await peer.start(access=relay.reroute(peer.settings.access))
+        if stopped:
+            await peer.stop()
+        relay.accepting = False
+        relay.cut()
+        await space.api("STREAM.DELETE.CHAT_main")
+        await space.create()
+        ask = await alice.mentions("Are you there?")
+        for _ in range(2):
+            await alice.posts("Talk.")
+
+        relay.accepting = True
+        if stopped:
+            await peer.start()
+
+        assert (await alice.outcome_of(ask)).text == "Here."
+
+
+async def test_a_progress_note_that_an_outage_has_made_stale_is_dropped(open_team, model):
+    space, alice = open_team.space, await open_team.person()
+    peer = await open_team.peer(start=False, progress=0.05)
+    async with relay_to(space.broker) as relay:
+        await peer.start(access=relay.reroute(peer.settings.access))
+        held, free = relay.choke(b"Still working")
+        ask = await alice.says("Work.")
+        request = await model.asked()
+        await held.wait()
+        relay.accepting = False
+        relay.cut()
+        free.set()
+        with open_database(StateFolder(peer.state_dir).journal, read_only=True) as db:
+            await eventually(lambda: len([*Outcomes(db).unsent()]) > 3)
+        request.says("Done.")
+        await eventually(lambda: not peer.scopes()[f"dm:{alice.principal}"].open_requests)
+
+        relay.accepting = True
+
+        await alice.outcome_of(ask)
+        assert [heard.text for heard in alice.heard] == ["Done."]
+
+
+async def test_even_the_latest_progress_note_is_dropped_once_it_is_old(team, model, monkeypatch):
+    monkeypatch.setattr("connector_codex.host.outbound.outbox.NOTE_LIFE", -1)
+    await team.peer(max_turns=1, slot_notice=0)
+    alice, bob = await team.person(), await team.person("bob")
+    await alice.says("Hold the slot.")
+    await model.asked()
+
+    with capture_logs() as logs:
+        ask = await bob.says("Work.")
+        await eventually(lambda: any(line["event"] == "reply.stale" for line in logs))
+
+    await bob.catches_up()
+    assert not bob.about(ask)
 
 
 async def test_history_below_the_launchers_floor_is_not_even_context(team, model):

@@ -4,12 +4,14 @@ from collections import Counter
 from dataclasses import replace
 
 import anyio
+import psutil
 
 from connector_codex.host.outbound.outbox import Outbox
 from mesh.tasks import insist
+from tests.mesh.relay import relay_to
 from tests.support.cluster import FAILOVER, ReplicatedSpace
 from tests.support.peer import answering, gather, hang
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, suspend
 
 
 async def test_peers_split_anycasts_evenly_and_none_hoards(any_team, model):
@@ -58,6 +60,62 @@ async def test_another_peer_finishes_a_dead_ones_work_which_is_not_answered_agai
     assert len(alice.about(ask)) == 1
     assert first.scopes()[f"dm:{alice.principal}"].open_requests == 0
     assert "Work." not in model.requests[-1].prompt.rpartition("📨")[2]
+
+
+async def test_a_frozen_peer_that_wakes_closes_only_what_is_still_its_own(open_team, model):
+    first = await open_team.process("one", role="coder", ack_wait=2)
+    alice = await open_team.person()
+    ask = await alice.anycasts("Work.")
+    request = await model.asked()
+    dm = await alice.says("And this.")
+    await alice.has_steered()
+    model.script = answering("Done.")
+
+    await suspend(frozen := psutil.Process(first.pid))
+    second = await open_team.peer("two", role="coder")
+    await alice.outcome_of(ask)
+    frozen.resume()
+    request.says("Late.")
+
+    await alice.outcome_of(dm)
+    await alice.catches_up(first)
+    assert [heard.sender for heard in alice.about(ask) if heard.outcome] == [second.principal]
+
+
+async def test_the_rest_of_a_long_answer_stays_unsent_once_it_has_lapsed(team, model):
+    first = await team.peer("one", role="coder", ack_wait=2, max_turns=1, start=False)
+    alice = await team.person()
+    async with relay_to(team.space.broker) as relay:
+        await first.start(access=relay.reroute(first.settings.access))
+        held, free = relay.choke(b"walrus")
+        ask = await alice.anycasts("Work.")
+        (await model.asked()).says("walrus " * 160_000)
+        await held.wait()
+        relay.pause()
+        model.script = answering("Done.")
+        second = await team.peer("two", role="coder")
+        await alice.outcome_of(ask)
+
+        relay.resume()
+        free.set()
+
+        await alice.catches_up(first)
+    assert [heard.sender for heard in alice.about(ask) if heard.outcome] == [second.principal]
+
+
+async def test_dms_that_only_the_journal_has_still_keep_anycasts_away(team, model, monkeypatch):
+    monkeypatch.setattr("connector_codex.host.inbound.sources.MAX_UNACKED", 1)
+    peer, alice = await team.peer(role="coder", max_turns=1), await team.person()
+    await alice.says("Work.")
+    await model.asked()
+    await peer.has_settled_all()
+    await peer.stop()
+    await alice.anycasts("More.")
+
+    await peer.start()
+
+    await model.asked("may be partly done")
+    assert not team.space.daemon.takes
 
 
 async def unsent_answer(team, model, monkeypatch):

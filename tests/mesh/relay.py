@@ -9,6 +9,7 @@ from anyio.abc import SocketAttribute
 from mesh.tasks import background
 
 BROKEN = (anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
+SLICE = 4096
 
 
 class Relay:
@@ -19,6 +20,10 @@ class Relay:
         self.received = bytearray()
         self.swallowed = bytearray()
         self.accepting = True
+        self.rate = None
+        """Bytes a second, which all links share in each direction."""
+        self._turns = {True: anyio.Lock(), False: anyio.Lock()}
+        self._choke = None
         self._target = target
         self._links = []
         self._silenced = set()
@@ -43,6 +48,11 @@ class Relay:
     def resume(self):
         self._paused.set()
 
+    def choke(self, marker):
+        """Hold back each link from where it carries `marker`. Returns the events held and free."""
+        self._choke = marker, anyio.Event(), anyio.Event()
+        return self._choke[1:]
+
     async def serve(self, client):
         with suppress(*BROKEN):
             async with client:
@@ -61,13 +71,26 @@ class Relay:
             async for chunk in source:
                 if self._paused:
                     await self._paused.wait()
+                if self._choke and self._choke[0] in chunk:
+                    self._choke[1].set()
+                    await self._choke[2].wait()
                 if link in self._silenced:
                     self.swallowed += chunk
                 else:
                     record += chunk
-                    await sink.send(chunk)
+                    await self._send(chunk, sink, upward=record is self.sent)
         if link not in self._silenced:
             link.cancel()
+
+    async def _send(self, chunk, sink, *, upward):
+        if not self.rate:
+            await sink.send(chunk)
+            return
+        for start in range(0, len(chunk), SLICE):
+            piece = chunk[start : start + SLICE]
+            async with self._turns[upward]:
+                await anyio.sleep(len(piece) / self.rate)
+            await sink.send(piece)
 
 
 @asynccontextmanager

@@ -1,5 +1,7 @@
 """Holders of a role share its queue."""
 
+import asyncio
+
 import anyio
 import pytest
 
@@ -117,6 +119,33 @@ async def test_a_cut_off_holder_loses_its_request_and_cannot_take_it_from_the_ne
         await eventually(lambda: b"+ACK" in relay.sent)
         assert b"-NAK" not in relay.sent
         assert (first.lost, second.lost, second.count) == (True, False, 2)
+
+
+async def test_a_request_that_lay_unread_until_it_was_anothers_is_not_given_out(space):
+    access, member = await space.admit("ada", role="reviewer", ack_wait=1.5)
+    async with (
+        relay_to(space.broker) as relay,
+        mesh.connect(relay.reroute(access), member) as ada,
+        joined(space, "bob", role="reviewer") as bob,
+    ):
+        held, free = relay.choke(b"walrus")
+        taking = asyncio.create_task(soon(ada.next_anycast()))
+        await say(bob, REVIEWERS, "walrus")
+        await soon(held.wait())
+        await (await soon(bob.next_anycast())).ack()
+
+        free.set()
+        await say(bob, REVIEWERS, "next")
+
+        assert (await taking).message.text == "next"
+
+
+async def test_a_request_that_comes_after_a_long_wait_is_kept_from_the_first(space):
+    async with joined(space, "ada", role="reviewer", ack_wait=1.5) as ada:
+        taking = asyncio.create_task(soon(ada.next_anycast()))
+        await anyio.sleep(1.6)  # Longer than a lease.
+        await say(ada, REVIEWERS, "review")
+        assert (await taking).count == 1
 
 
 async def test_a_member_without_a_role_is_told_that_it_gets_none(space):

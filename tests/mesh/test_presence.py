@@ -92,7 +92,6 @@ async def test_the_roster_is_whole_on_connecting_and_holds_only_sound_records(sp
     await put(space, "a", record("a", 7))
     await put(space, "b", record("b", "b", status="asleep"))
     await put(space, "c", record("c", "c", condition={"message": "no code"}))
-    await put(space, "d", record("d", "stale", ts=0))
     await put(space, "e", record("e", "e", ts=float("inf")))
     await put(space, "bob", record("bob", "Bob \ud800", condition={"code": "auth", "since": 1}))
     async with joined(space, "ada") as ada:
@@ -106,7 +105,7 @@ async def test_a_peer_leaves_the_roster_when_its_record_lapses_or_is_deleted(spa
         await space.publish_raw("$KV.cotal_presence_main.local.bob", b"", {"KV-Operation": "DEL"})
         await sees(ada, lambda roster: not roster.peers())
 
-        ada.roster.note("local.bob", json.dumps(record("bob", "bob", ts=time.time() * 1000 - 5700)))
+        ada.roster.note("local.bob", json.dumps(record("bob", "bob")), ada.broker_time() - 5.7)
         await sees(ada, lambda roster: not roster.peers())
 
 

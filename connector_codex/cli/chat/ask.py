@@ -79,7 +79,8 @@ def _compose(client: Client, target: str, text: str) -> Question:
         raise SetupError("`ask` takes a teammate or role:NAME. For a channel, use `chat`.")
     address = address_of(client, target)
     assert not isinstance(address, Channel)
-    return Question(client.compose(address, text, context_id=secrets.token_hex(16)), address)
+    message = client.compose(address, text, context_id=secrets.token_hex(16))
+    return Question(message, address, client.broker_time())
 
 
 async def _collect(inbox: AsyncIterator[Delivery], question: Question, reply: Reply) -> None:

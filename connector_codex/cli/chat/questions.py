@@ -20,6 +20,8 @@ EXIT_CODES: dict[Outcome, ExitCode] = {
 class Question:
     message: Message
     asked: Direct | Role
+    asked_at: float
+    """By the broker's clock, which dates the replies."""
 
     def is_replied_to_by(self, delivery: Delivery) -> bool:
         reply = delivery.message
@@ -34,7 +36,7 @@ class Question:
         return (
             isinstance(self.asked, Direct)
             and _channel(delivery.address) == _channel(self.message.address)
-            and delivery.sent_at >= self.message.ts / 1000
+            and (delivery.source == "live" or delivery.sent_at >= self.asked_at)
         )
 
     def _is_from_the_asked(self, delivery: Delivery) -> bool:

@@ -102,14 +102,15 @@ class Chat:
     async def _send(self, text: str) -> None:
         # A name is looked up once, so that a newcomer who takes it does not take the conversation.
         self._address = self._address or address_of(self.client, self.target)
+        now = self.client.broker_time()
         if isinstance(self._address, Channel):
             message = self.client.compose(self._address, text, mentions=self._mentions(text))
             agents = self._agents_named(message)
             self._last_asked = [agent.name for agent in agents] or self._last_asked
-            questions = [Question(message, Direct(agent.id)) for agent in agents]
+            questions = [Question(message, Direct(agent.id), now) for agent in agents]
         else:
             message = self.client.compose(self._address, text)
-            questions = [Question(message, self._address)]
+            questions = [Question(message, self._address, now)]
         # Noted first, since a reply can overtake the broker's receipt.
         self._questions += questions
         try:

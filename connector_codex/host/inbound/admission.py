@@ -1,4 +1,4 @@
-"""Takes a request on, from any source: journals it, then refuses it or passes it to its scope."""
+"""Takes a request on, from any source: refuses it, or journals it and passes it to its scope."""
 
 from dataclasses import dataclass
 
@@ -23,11 +23,13 @@ log = structlog.get_logger()
 
 MAX_OPEN = 200
 """Requests in one scope."""
+MAX_BACKLOG = 5_000
+"""Requests in all scopes together."""
 
 _STRANGER = "This peer takes no requests from you. Its operator can add you to --allow-from."
 _TOO_LONG = f"That is over the limit of {MAX_TEXT:,} characters. Send less, or name a file."
 _CROWDED = f"{MAX_OPEN} requests are open here already. Wait for them, or /cancel."
-_STUCK = "This peer's inbox is full, and its work is not moving. Ask again later."
+_SWAMPED = f"This peer has {MAX_BACKLOG:,} requests open already. Ask again later."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,13 +54,14 @@ class Admission:
     def resume(self) -> None:
         """Take up what was open when the peer last ran, in order, so a cancel finds its work."""
         for job in self.requests.open_jobs():
+            self.deliveries.expect(job.request.key, job.request.scope)
             self._dispatch(job)
 
-    def admit(self, request: Request, delivery: Delivery, *, stuck: bool = False) -> None:
-        self.requests.record(request)
+    def admit(self, request: Request, delivery: Delivery) -> None:
+        if not (refusal := self._refusal(request)):  # A refusal needs none of the text.
+            self.requests.record(request)
         self.deliveries.hold(request.key, request.scope, delivery)
         log.info("request.received", key=request.key, scope=str(request.scope), size=request.size)
-        refusal = self._refusal(request, stuck)
         gets_no_turn = bool(refusal or request.command)
         if self._is_a_loop(request, is_an_echo=gets_no_turn and bool(delivery.message.reply_to)):
             return
@@ -80,16 +83,16 @@ class Admission:
             self.deliveries.take_back(request.key)
             self._dispatch(self.requests.job(request.key))
 
-    def _refusal(self, request: Request, stuck: bool) -> str | None:
+    def _refusal(self, request: Request) -> str | None:
         if self._is_from_a_stranger(request):
             return _STRANGER
         if request.immediate:
             return None
         if request.size > MAX_TEXT:
             return _TOO_LONG
-        if self.requests.open_count(request.scope) > MAX_OPEN:
+        if self.requests.open_count(request.scope) >= MAX_OPEN:
             return _CROWDED
-        return _STUCK if stuck else None
+        return _SWAMPED if self.requests.backlog() >= MAX_BACKLOG else None
 
     def _is_a_loop(self, request: Request, *, is_an_echo: bool) -> bool:
         """Close the request if its scope is paused. A notice draws a bot's reply as answers do."""

@@ -27,11 +27,6 @@ class Reading:
     is_request: bool
     answers: Asked | None
 
-    @property
-    def is_new_work(self) -> bool:
-        """Whether it could stay open for as long as a turn takes."""
-        return self.is_request and not (self.known or self.request.immediate)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Router:
@@ -44,19 +39,19 @@ class Router:
     quiet: frozenset[str]
     muted: frozenset[str]
 
-    def route(self, delivery: Delivery, *, stale: bool = False, stuck: bool = False) -> None:
-        """A `stale` mention is only talk. While we are `stuck`, new work is refused."""
-        reading = self.read(delivery, stale=stale)
+    def route(self, delivery: Delivery, *, stale: bool = False) -> None:
+        """A `stale` mention is only talk."""
+        reading = self._read(delivery, stale=stale)
         if reading.known:
             self.admission.admit_copy(reading.known, reading.request, delivery)
         elif reading.is_request:
             self._share_answer(reading)
-            self.admission.admit(reading.request, delivery, stuck=stuck)
+            self.admission.admit(reading.request, delivery)
         else:
             self._overhear(reading)
             delivery.settle(ACK)
 
-    def read(self, delivery: Delivery, *, stale: bool = False) -> Reading:
+    def _read(self, delivery: Delivery, *, stale: bool) -> Reading:
         mark = Mark.of(delivery.message)
         request = self.reader.request(delivery, mark)
         channel, answers = request.asker.route.channel, None

@@ -1,29 +1,33 @@
 """The three ways in: DMs, anycasts and channels. Each decides when to take its next message."""
 
+import math
 from contextlib import suppress
 
 import anyio
+from anyio.lowlevel import checkpoint
 
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.inbound.router import Router
 from connector_codex.host.outbound.deliveries import Deliveries
-from connector_codex.host.store.database import HOUR, Clock
-from connector_codex.host.store.positions import Positions
+from connector_codex.host.outbound.outbox import Outbox
+from connector_codex.host.store.database import HOUR
+from connector_codex.host.store.positions import Cursor, Positions
 from mesh import Channel, Client, Delivery, MeshError, channel_matches
 from mesh.tasks import Signal, background
 
-INBOX_WINDOW = 1000
-"""The broker gives us no further DM while this many are unacked."""
+MAX_UNACKED = 500
+"""Half of the number of unacked DMs at which the broker gives us no further one."""
+MENTION_LIFE = HOUR
 CURSOR_DELAY = 30
 """Seconds between saves of the channel cursor. A late save only means more copies to skip."""
+ROUNDING = 1e-5
+"""Seconds by which two readings of one date of the broker's can differ."""
 
 
 class Inbox:
-    """A backlog waits in the broker, unless it has stopped moving.
+    """A DM is acked when it is done, unless so many are open that they could shut out a `/cancel`.
 
-    A `/cancel` behind a full window would then never reach us, and it may be the only thing that
-    can get the work moving. So the last place in the window is kept turning: whoever needs it
-    waits for room, and is refused if none comes within `patience`.
+    Then the journal takes them over, and they resume from there as a mention does.
     """
 
     def __init__(
@@ -31,18 +35,15 @@ class Inbox:
         client: Client,
         router: Router,
         deliveries: Deliveries,
+        outbox: Outbox,
         positions: Positions,
-        *,
-        began: float,
-        patience: float,
     ) -> None:
         self._client = client
         self._router = router
         self._deliveries = deliveries
+        self._outbox = outbox
         self._positions = positions
-        self._patience = patience
-        self._stalled = False
-        self._save_place(client.member.inbox_since or began)
+        self._save_place(client.member.inbox_since or client.broker_time())
 
     async def run(self) -> None:
         await self._client.reclaim_inbox()
@@ -50,26 +51,15 @@ class Inbox:
             if await self._client.is_daemon_notice(delivery):
                 await delivery.ack()
             else:
-                self._router.route(delivery, stuck=not await self._wait_for_room(delivery))
+                self._router.route(delivery)
             self._save_place(delivery.sent_at)
+            if self._deliveries.unacked_dms >= MAX_UNACKED:
+                self._deliveries.take_over_dms()
+                await self._outbox.until_there_is_room()
 
     def _save_place(self, read_to: float) -> None:
         """For the next start, should an open mesh lose the inbox before it."""
         self._positions.save_inbox(self._client.member.lifecycle_uid, read_to=read_to)
-
-    def _has_room(self) -> bool:
-        return self._deliveries.counts["inbox"] < INBOX_WINDOW - 1
-
-    async def _wait_for_room(self, delivery: Delivery) -> bool:
-        if self._has_room():
-            self._stalled = False
-        elif not self._router.read(delivery).is_new_work:
-            return True
-        elif not self._stalled:
-            with anyio.move_on_after(self._patience) as patience:
-                await self._deliveries.changes.until(self._has_room)
-            self._stalled = patience.cancelled_caught
-        return not self._stalled
 
 
 class Anycasts:
@@ -122,20 +112,22 @@ class Anycasts:
 class Channels:
     """Reads on from where the last run stopped. What is older than a first join is only talk."""
 
-    def __init__(
-        self, client: Client, router: Router, positions: Positions, clock: Clock, *, floor: int
-    ) -> None:
+    def __init__(self, client: Client, router: Router, positions: Positions, *, floor: int) -> None:
         self._client = client
         self._router = router
         self._positions = positions
-        self._now = clock
-        self._floor = floor
         self._posted = Signal()
-        # A cursor past the stream's end belongs to a stream that has been replaced.
-        saved = {name: at * (at <= client.joined_at) for name, at in positions.cursors().items()}
-        patterns = client.member.channels
-        self._cursors = {name: saved.get(name, client.joined_at) for name in patterns}
-        self._since = min((saved[name] for name in patterns if name in saved), default=None)
+        patterns, saved = client.member.channels, positions.cursors()
+        if not all(client.still_counts(at.sequence, at.as_of or math.inf) for at in saved.values()):
+            saved, floor = dict.fromkeys(saved, Cursor(0, None)), 0  # The store has been replaced.
+        self._floor = self._dated(floor)
+        self._since = min(
+            (saved[name].sequence for name in patterns if name in saved), default=None
+        )
+        self._cursors = {
+            name: self._dated(saved[name].sequence if name in saved else client.joined_at)
+            for name in patterns
+        }
         positions.save_cursors(self._cursors)
 
     async def run(self) -> None:
@@ -145,22 +137,34 @@ class Channels:
                 if not self._is_below(delivery, self._floor):
                     self._router.route(delivery, stale=self._is_stale(delivery))
                 self._posted.fire()
+                await checkpoint()  # A burst is already in memory, and would hold up all else.
 
     def _is_stale(self, delivery: Delivery) -> bool:
         assert isinstance(delivery.address, Channel)
         name = delivery.address.name
         marks = (mark for pattern, mark in self._cursors.items() if channel_matches(pattern, name))
-        too_old = delivery.source != "live" and delivery.sent_at < self._now() - HOUR
-        return too_old or self._is_below(delivery, min(marks, default=0))
+        age = 0 if delivery.source == "live" else self._client.broker_time() - delivery.sent_at
+        oldest = min(marks, key=lambda mark: mark.sequence, default=Cursor(0, None))
+        return age > MENTION_LIFE or self._is_below(delivery, oldest)
+
+    def _dated(self, sequence: int) -> Cursor:
+        return Cursor(sequence, self._client.last_post_at)
 
     @staticmethod
-    def _is_below(delivery: Delivery, sequence: int) -> bool:
-        return delivery.source == "history" and (delivery.sequence or 0) <= sequence
+    def _is_below(delivery: Delivery, cursor: Cursor) -> bool:
+        """The date rules out a store that has been replaced while we run, and counts anew."""
+        is_as_old = delivery.sent_at <= (cursor.as_of or 0) + ROUNDING
+        return (
+            delivery.source == "history"
+            and is_as_old
+            and (delivery.sequence or 0) <= cursor.sequence
+        )
 
     async def _keep_cursors(self) -> None:
         while True:
             await self._posted.wait()
             await anyio.sleep(CURSOR_DELAY)
             with suppress(MeshError):
-                self._cursors = dict.fromkeys(self._cursors, await self._client.channel_mark())
+                mark = self._dated(await self._client.channel_mark())
+                self._cursors = dict.fromkeys(self._cursors, mark)
                 self._positions.save_cursors(self._cursors)

@@ -1,7 +1,7 @@
 """The broker's copies of the requests that are not settled yet."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from connector_codex.host.request import ScopeId
@@ -19,24 +19,36 @@ class _Held:
 
 
 class Deliveries:
-    def __init__(self, parking: Parking) -> None:
+    def __init__(self, parking: Parking, flush_journal: Callable[[], None]) -> None:
         self.changes = Signal()
-        self.counts: Counter[str] = Counter()
-        """By source."""
+        self.unacked_dms = 0
+        self._flush_journal = flush_journal
         self._parking = parking
         self._held: dict[str, _Held] = {}
         parking.park_all()  # Another peer may have them by now, so the broker must give them again.
 
+    def expect(self, key: str, scope: ScopeId) -> None:
+        """Work that resumes is owed a slot, though the broker may have no copy left to give."""
+        self._held.setdefault(key, _Held(scope))
+
     def hold(self, key: str, scope: ScopeId, delivery: Delivery) -> None:
         """A redelivery takes the place of the delivery that it repeats."""
-        copies = self._held.setdefault(key, _Held(scope)).copies
-        place = (delivery.source, delivery.sequence)
+        self.expect(key, scope)
+        copies, place = self._held[key].copies, (delivery.source, delivery.sequence)
         if place in copies:
             copies[place].release()
         else:
-            self.counts[delivery.source] += 1
-        copies[place] = delivery
+            self.unacked_dms += delivery.source == "inbox"
+        copies[place] = delivery.emptied()
         self.changes.fire()
+
+    def take_over_dms(self) -> None:
+        """Ack them all. The journal then has the only copy, so it goes to the disk first."""
+        self._flush_journal()
+        for held in self._held.values():
+            for place in [place for place in held.copies if place[0] == "inbox"]:
+                held.copies.pop(place).settle(ACK)
+        self.unacked_dms = 0
 
     def take_back(self, key: str) -> None:
         """The broker has given us again an anycast that we had handed back."""
@@ -45,6 +57,10 @@ class Deliveries:
     def owns(self, key: str) -> bool:
         """Whether the broker still counts the request as ours."""
         return key in self._held and not all(copy.lost for copy in self._held[key].copies.values())
+
+    def has_lapsed(self, key: str) -> bool:
+        """Whether we held it in this run, and it may have gone to another peer since."""
+        return key in self._held and not self.owns(key)
 
     def load(self) -> int:
         """The slots that we owe work for: one for each scope, but one for each of its anycasts."""
@@ -70,6 +86,6 @@ class Deliveries:
     def _take(self, keys: Iterable[str]) -> list[Delivery]:
         held = [self._held.pop(key) for key in keys if key in self._held]
         taken = [copy for each in held for copy in each.copies.values()]
-        self.counts.subtract(copy.source for copy in taken)
+        self.unacked_dms -= sum(copy.source == "inbox" for copy in taken)
         self.changes.fire()
         return taken

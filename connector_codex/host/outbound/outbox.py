@@ -1,7 +1,7 @@
 """The one way out for a request: journal its reply, publish that, and only then settle it."""
 
-import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 
 import anyio
 import structlog
@@ -13,16 +13,24 @@ from connector_codex.host.request import Asker, Reply
 from connector_codex.host.store.database import RETENTION, Clock
 from connector_codex.host.store.requests import Outcomes, Queued
 from connector_codex.protocol import Outcome, ReplyType
-from mesh import Address, Denied, MeshError, TooLarge
-from mesh.tasks import Signal
+from mesh import Address, Denied, Direct, MeshError, TooLarge, Unavailable
+from mesh.tasks import Signal, background
 
 log = structlog.get_logger()
 
 RETRY = 2
 """Seconds between attempts to publish."""
+AT_ONCE = 32
+"""Replies that are in memory and on their way."""
+MAX_UNSENT = 10_000
+"""Replies by DM, past which no more DMs should be taken off the broker's hands."""
+NOTE_LIFE = 60
+"""Seconds for which a progress note is worth sending."""
 
 
 class Outbox:
+    """Each audience has a lane: it gets its replies in order, and holds up no other."""
+
     def __init__(
         self, outcomes: Outcomes, deliveries: Deliveries, composer: Composer, clock: Clock
     ) -> None:
@@ -31,7 +39,13 @@ class Outbox:
         self._composer = composer
         self._now = clock
         self._changes = Signal()
-        self._look_again_at = math.inf
+        self._sending = anyio.Semaphore(AT_ONCE, fast_acquire=True)
+        self._lanes: dict[Address, deque[int]] = {}
+        self._unserved: deque[Address] = deque()
+        self._withheld: list[int] = []
+        self._latest_notes: dict[str, str] = {}
+        """By open request, the nonce of the one progress note that is still true."""
+        self._line_up(outcomes.unsent())
 
     def answer(self, askers: Sequence[Asker], text: str, *, changed_files: bool = False) -> None:
         reply = _closing(askers, "answer", text, "completed").but(changed_files=changed_files)
@@ -55,61 +69,96 @@ class Outbox:
     def remark(self, askers: Sequence[Asker], type: ReplyType, text: str) -> None:
         """Say something about requests that stay open."""
         if askers:
-            self._say(replies.remark(askers[-1].sender.principal, askers, type, text))
+            reply = replies.remark(askers[-1].sender.principal, askers, type, text)
+            if type == "progress":
+                self._latest_notes |= {asker.key: reply.nonce for asker in askers}
+            self._line_up(self._outcomes.enqueue([reply]))
 
     def notify(self, principal: str, text: str) -> None:
         """Write to someone who has asked nothing."""
-        self._say(replies.remark(principal, (), "notice", text))
+        self._line_up(self._outcomes.enqueue([replies.remark(principal, (), "notice", text)]))
 
     def look_again(self) -> None:
         """A reply that was withheld may go now."""
-        self._look_again_at = 0
-        self._changes.fire()
+        withheld, self._withheld = self._withheld, []
+        self._line_up(map(self._outcomes.queued, withheld))
+
+    async def until_there_is_room(self) -> None:
+        def unsent() -> int:
+            return sum(len(lane) for to, lane in self._lanes.items() if isinstance(to, Direct))
+
+        await self._changes.until(lambda: unsent() < MAX_UNSENT)
 
     async def run(self) -> None:
-        """Each audience gets its replies in order, and one that is stuck holds up no other."""
-        done_to, stuck = 0, set[Address]()
-        while True:
-            if queued := self._outcomes.next_reply(after=done_to):
-                done_to, audience = queued.place, replies.audience(queued.reply)
-                try:
-                    if audience not in stuck:
-                        await self._attend(queued)
-                except MeshError as error:
-                    log.warning("reply.delayed", cause=str(error))
-                    stuck.add(audience)
-                    self._look_again_at = min(self._look_again_at, anyio.current_time() + RETRY)
-            elif (patience := self._look_again_at - anyio.current_time()) > 0:
-                await self._changes.wait(patience)
-            else:
-                done_to, stuck, self._look_again_at = 0, set(), math.inf
+        async with background() as tasks:
+            while True:
+                await self._changes.until(lambda: self._unserved)
+                tasks.start_soon(self._serve, self._unserved.popleft())
 
-    def _say(self, reply: Reply) -> None:
-        self._outcomes.enqueue([reply])
-        self._changes.fire()
+    def _line_up(self, waiting: Iterable[Queued]) -> None:
+        for queued in waiting:
+            if (audience := replies.audience(queued.reply)) not in self._lanes:
+                self._unserved.append(audience)
+                self._changes.fire()
+            self._lanes.setdefault(audience, deque()).append(queued.place)
 
     def _commit(self, keys: Sequence[str], outcome: Outcome, saying: Sequence[Reply]) -> None:
-        self._outcomes.close(keys, outcome, saying)
-        self._changes.fire()
+        self._line_up(self._outcomes.close(keys, outcome, saying))
+        for key in keys:
+            self._latest_notes.pop(key, None)
         log.info("requests.closed", keys=keys, outcome=outcome)
+
+    async def _serve(self, audience: Address) -> None:
+        lane = self._lanes[audience]
+        while lane:
+            # Whether a reply should still go is judged after an outage, and never before one.
+            await self._composer.client.until_connected()
+            try:
+                async with self._sending:
+                    await self._attend(self._outcomes.queued(lane[0]))
+            except MeshError as error:
+                log.warning("reply.delayed", cause=str(error))
+                await anyio.sleep(RETRY if self._composer.client.connected else 0)
+            else:
+                lane.popleft()
+                self._changes.fire()
+        del self._lanes[audience]
 
     async def _attend(self, queued: Queued) -> None:
         reply, outcome = queued.reply, queued.reply.outcome
-        if self._is_ours(reply):
+        if self._is_stale(queued):
+            log.info("reply.stale")
+        elif self._is_ours(reply):
             try:
-                instead = await self._publish(queued)
+                instead = self._without_lapsed(queued) or await self._publish(queued)
             except (TooLarge, Denied) as error:  # Neither will pass.
                 log.error("reply.undeliverable", keys=reply.closes, cause=str(error))
                 instead = replies.apology(reply) if isinstance(error, TooLarge) else []
                 outcome = "failed"
             if instead:
-                self._outcomes.enqueue(instead, instead_of=queued.place)
+                self._line_up(self._outcomes.enqueue(instead, instead_of=queued.place))
                 return
         elif queued.since > self._now() - RETENTION:
             self._deliveries.let_go(reply.closes)
+            self._withheld.append(queued.place)
             return
         self._outcomes.finish(queued.place, reply.closes)
         self._deliveries.settle(reply.closes, outcome)
+
+    def _is_stale(self, queued: Queued) -> bool:
+        reply = queued.reply
+        is_latest = any(self._latest_notes.get(asker.key) == reply.nonce for asker in reply.askers)
+        is_recent = queued.since > self._now() - NOTE_LIFE
+        return reply.type == "progress" and not (is_latest and is_recent)
+
+    def _without_lapsed(self, queued: Queued) -> list[Reply]:
+        """The reply in two, if it would close a lapsed anycast along with what is still ours."""
+        reply, has_lapsed = queued.reply, self._deliveries.has_lapsed
+        lapsed = tuple(each for each in reply.askers if each.is_anycast and has_lapsed(each.key))
+        if queued.sent or not (lapsed and reply.outcome):
+            return []
+        ours = tuple(each for each in reply.askers if each not in lapsed)
+        return [reply.about(askers) for askers in (ours, lapsed) if askers]
 
     def _is_ours(self, reply: Reply) -> bool:
         """An anycast that we no longer hold may have been answered by another peer of the role."""
@@ -124,7 +173,7 @@ class Outbox:
             return replies.by_dm(reply)
         while message := self._composer.part(reply, sent):
             try:
-                await client.publish(message)
+                await client.publish(message, now_or_never=True)
             except Denied:
                 if reply.channel is None:
                     raise
@@ -133,6 +182,8 @@ class Outbox:
             if sent == len(reply.text):
                 return []
             self._outcomes.advance(queued.place, sent)
+            if not self._is_ours(reply):
+                raise Unavailable("The request lapsed while its answer was being sent.")
         return replies.slimmed(reply)
 
 

@@ -1,10 +1,11 @@
 """What a scope has heard without being asked, and what it has sent that may yet be answered."""
 
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from connector_codex.host.request import Said, ScopeId, Text, clip
-from connector_codex.host.store.database import Database
+from connector_codex.host.store.database import Clock, Database
 
 KEPT = 30
 KEYS_KEPT = 300
@@ -15,6 +16,7 @@ MAX_NOTE = 8_000
 @dataclass(frozen=True)
 class Background:
     _db: Database
+    _broker_time: Clock = time.time
 
     def keep(self, scope: ScopeId, said: Said) -> bool:
         """Keep it among the scope's latest. False if it is a copy."""
@@ -24,19 +26,28 @@ class Background:
         note = Said(
             asker=said.asker, parts=parts, mentions_us=said.mentions_us, sent_at=said.sent_at
         )
-        newest = (
-            "SELECT rowid FROM background WHERE scope = ?1 ORDER BY at DESC, rowid DESC LIMIT ?2"
-        )
-        older = f"scope = ?1 AND rowid NOT IN ({newest})"
+        older = """rowid IN (SELECT rowid FROM background WHERE scope = ?
+            ORDER BY at DESC, rowid DESC LIMIT -1 OFFSET ?)"""
         db, name, now = self._db, str(scope), self._db.now()
         with db.transaction():
-            row = (name, said.key, said.sent_at or now, now, note.to_json())
+            row = (
+                name,
+                said.key,
+                said.sent_at or self._date_of_live_talk(name),
+                now,
+                note.to_json(),
+            )
             added = db.all("INSERT OR IGNORE INTO background VALUES (?, ?, ?, ?, ?)", *row).rowcount
             db.write(f"DELETE FROM background WHERE {older}", name, KEYS_KEPT)
             db.write(
                 f"UPDATE background SET body = NULL WHERE body NOTNULL AND {older}", name, KEPT
             )
         return added > 0
+
+    def _date_of_live_talk(self, scope: str) -> float:
+        """By the clock that dates stored talk. Our reading of that can step back a little."""
+        (latest,) = self._db.one("SELECT max(at) FROM background WHERE scope = ?", scope)
+        return max(self._broker_time(), float(latest or 0))
 
     def unread(self, scope: ScopeId) -> list[Said]:
         """Oldest first."""

@@ -26,7 +26,7 @@ _PRUNING = (
         AND place <= (SELECT max(place) - {KEYS_KEPT} FROM outcomes)""",
     # An anycast that the broker has not given back in a week was finished by another peer.
     "DELETE FROM requests WHERE key IN (SELECT key FROM parked WHERE at < :old)",
-    "DELETE FROM background WHERE at < :old",
+    "DELETE FROM background WHERE heard_at < :old",
     "DELETE FROM sent WHERE at < :old",
     "DELETE FROM loops WHERE heard_at < :old",
     "DELETE FROM cancels WHERE at < :old AND scope NOT IN (SELECT scope FROM threads)",
@@ -60,6 +60,12 @@ class Database:
         with self.connection:
             self.connection.execute("BEGIN")
             yield
+
+    def flush(self) -> None:
+        """Wait until every commit so far would outlast a power cut."""
+        self.connection.execute("PRAGMA synchronous=FULL")
+        self.connection.execute(f"PRAGMA user_version={migrations.FORMAT}")  # Any write would do.
+        self.connection.execute("PRAGMA synchronous=NORMAL")
 
     def prune(self) -> None:
         """Forget what can no longer matter."""

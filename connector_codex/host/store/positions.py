@@ -7,16 +7,26 @@ from connector_codex.host.store.database import Database
 
 
 @dataclass(frozen=True)
+class Cursor:
+    sequence: int
+    as_of: float | None
+    """When the broker had stored its last post. This tells the stream from one that replaces it."""
+
+
+@dataclass(frozen=True)
 class Positions:
     _db: Database
 
-    def cursors(self) -> dict[str, int]:
-        return dict(self._db.all("SELECT pattern, sequence FROM cursors"))
+    def cursors(self) -> dict[str, Cursor]:
+        return {
+            pattern: Cursor(*place) for pattern, *place in self._db.all("SELECT * FROM cursors")
+        }
 
-    def save_cursors(self, cursors: Mapping[str, int]) -> None:
+    def save_cursors(self, cursors: Mapping[str, Cursor]) -> None:
+        rows = [(pattern, at.sequence, at.as_of) for pattern, at in cursors.items()]
         with self._db.transaction():
             self._db.write("DELETE FROM cursors")
-            self._db.write_each("INSERT INTO cursors VALUES (?, ?)", cursors.items())
+            self._db.write_each("INSERT INTO cursors VALUES (?, ?, ?)", rows)
 
     def inbox_read_to(self, lifecycle_uid: str | None) -> float | None:
         row = self._db.one("SELECT read_to FROM inbox WHERE lifecycle_uid = ?", lifecycle_uid)

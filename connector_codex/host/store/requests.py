@@ -63,6 +63,10 @@ class Requests:
         query = f"SELECT count(*) FROM requests WHERE scope = ? AND {_NOT_PARKED}"
         return int(self._db.one(query, str(scope))[0])
 
+    def backlog(self) -> int:
+        query = "SELECT (SELECT count(*) FROM requests) - (SELECT count(*) FROM parked)"
+        return int(self._db.one(query)[0])
+
     def open_counts(self) -> dict[str, int]:
         return dict(
             self._db.all(f"SELECT scope, count(*) FROM requests WHERE {_NOT_PARKED} GROUP BY 1")
@@ -112,7 +116,9 @@ class Parking:
 class Outcomes:
     _db: Database
 
-    def close(self, keys: Iterable[str], outcome: Outcome, replies: Iterable[Reply]) -> None:
+    def close(
+        self, keys: Iterable[str], outcome: Outcome, replies: Iterable[Reply]
+    ) -> list[Queued]:
         """Decide the requests' outcome for good. With no reply to wait for, they are done."""
         replies = list(replies)
         rows = [(key, outcome, None if replies else self._db.now()) for key in keys]
@@ -120,18 +126,28 @@ class Outcomes:
             self._db.write_each(
                 "INSERT INTO outcomes (key, outcome, done_at) VALUES (?, ?, ?)", rows
             )
-            self.enqueue(replies)
+            return self.enqueue(replies)
 
-    def enqueue(self, replies: Iterable[Reply], *, instead_of: int | None = None) -> None:
-        rows = [(self._db.now(), reply.to_json()) for reply in replies]
+    def enqueue(self, replies: Iterable[Reply], *, instead_of: int | None = None) -> list[Queued]:
+        statement, now, queued = "INSERT INTO outbox (at, body) VALUES (?, ?)", self._db.now(), []
         with self._db.transaction():
             self._db.write("DELETE FROM outbox WHERE place = ?", instead_of)
-            self._db.write_each("INSERT INTO outbox (at, body) VALUES (?, ?)", rows)
+            for reply in replies:
+                place = self._db.all(statement, now, reply.to_json()).lastrowid
+                assert place
+                queued.append(Queued(reply, place, now, 0))
+        return queued
 
-    def next_reply(self, *, after: int) -> Queued | None:
-        query = "SELECT body, place, at, sent FROM outbox WHERE place > ? ORDER BY place LIMIT 1"
-        row = self._db.one(query, after)
-        return Queued(Reply.from_json(row[0]), *row[1:]) if row else None
+    def unsent(self) -> Iterator[Queued]:
+        """In order."""
+        places = self._db.all("SELECT place FROM outbox ORDER BY place").fetchall()
+        return (self.queued(place) for (place,) in places)
+
+    def queued(self, place: int) -> Queued:
+        body, *rest = self._db.one(
+            "SELECT body, place, at, sent FROM outbox WHERE place = ?", place
+        )
+        return Queued(Reply.from_json(body), *rest)
 
     def advance(self, place: int, sent: int) -> None:
         self._db.write("UPDATE outbox SET sent = ? WHERE place = ?", sent, place)

@@ -97,6 +97,7 @@ CREATE TABLE background (
     body     TEXT, -- Null once read or crowded out. The row stays, so that a copy is known.
     PRIMARY KEY (scope, key)
 );
+CREATE INDEX background_by_date ON background (scope, at);
 
 -- Sent. What the model sent with a tool, so that answers find their way back.
 CREATE TABLE sent (
@@ -107,7 +108,11 @@ CREATE TABLE sent (
 ) WITHOUT ROWID;
 
 -- Positions. The stream sequence up to which each channel pattern has been read.
-CREATE TABLE cursors (pattern TEXT PRIMARY KEY, sequence INTEGER NOT NULL) WITHOUT ROWID;
+CREATE TABLE cursors (
+    pattern  TEXT PRIMARY KEY,
+    sequence INTEGER NOT NULL,
+    as_of    REAL -- When the broker had stored its last post. Format 1 did not note it.
+) WITHOUT ROWID;
 
 -- Positions. One row: when the broker stored the last DM that was taken, or when the inbox began.
 CREATE TABLE inbox (lifecycle_uid TEXT, read_to REAL NOT NULL);
