@@ -2,6 +2,7 @@
 
 from connector_codex.app_server.errors import AppServerError, Gone, Refused, RolloutGone
 from connector_codex.app_server.events import (
+    Action,
     AgentMessage,
     CommandRun,
     Event,
@@ -12,6 +13,7 @@ from connector_codex.app_server.events import (
     Json,
     Other,
     PastTurn,
+    PlanStep,
     PlanUpdated,
     Prompt,
     PromptBlocked,
@@ -19,6 +21,7 @@ from connector_codex.app_server.events import (
     Retrying,
     TokenUsage,
     ToolCall,
+    ToolUse,
     TurnCompleted,
     TurnError,
     TurnStarted,
@@ -26,9 +29,10 @@ from connector_codex.app_server.events import (
     UserMessage,
 )
 from connector_codex.app_server.server import AppServer, launch
-from connector_codex.app_server.wire import Environment, OpenedThread, RateLimits
+from connector_codex.app_server.wire import Environment, OpenedThread, RateWindow
 
 __all__ = [
+    "Action",
     "AgentMessage",
     "AppServer",
     "AppServerError",
@@ -44,16 +48,18 @@ __all__ = [
     "OpenedThread",
     "Other",
     "PastTurn",
+    "PlanStep",
     "PlanUpdated",
     "Prompt",
     "PromptBlocked",
     "Question",
-    "RateLimits",
+    "RateWindow",
     "Refused",
     "Retrying",
     "RolloutGone",
     "TokenUsage",
     "ToolCall",
+    "ToolUse",
     "TurnCompleted",
     "TurnError",
     "TurnStarted",

@@ -13,6 +13,7 @@ class UserMessage:
     """Our input was written to the thread's history. The model may not have read it yet."""
 
     client_id: str | None
+    text: str = field(default="", compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,31 @@ class AgentMessage:
     aside is a note or a question for the user, sent while the model works on."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Action:
+    """Something that the model does. It is reported under one id as it starts and as it ends."""
+
+    id: str = ""
+    succeeded: bool = False
+
+
 @dataclass(frozen=True)
-class CommandRun:
+class CommandRun(Action):
     command: str
+    exit_code: int | None = None
 
 
 @dataclass(frozen=True)
-class FileChange:
-    applied: bool
+class FileChange(Action):
+    """A patch. What a command writes is not reported."""
+
+    paths: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ToolUse(Action):
+    kind: Literal["ours", "mcp", "image"]
+    name: str
 
 
 @dataclass(frozen=True)
@@ -38,7 +56,7 @@ class Other:
     type: str
 
 
-Item = UserMessage | AgentMessage | CommandRun | FileChange | Other
+Item = UserMessage | AgentMessage | CommandRun | FileChange | ToolUse | Other
 
 
 @dataclass(frozen=True)
@@ -94,13 +112,24 @@ class TokenUsage:
     turn: str
     total: int
     """Spent since the thread began, or since its context window last overflowed."""
+    last: int = 0
+    """On the latest request. Codex can repeat an event, so these do not add up."""
+
+
+@dataclass(frozen=True)
+class PlanStep:
+    text: str
+    status: Literal["pending", "inProgress", "completed"]
 
 
 @dataclass(frozen=True)
 class PlanUpdated:
     turn: str
-    step: str | None
-    """The step in progress."""
+    steps: tuple[PlanStep, ...]
+
+    @property
+    def in_progress(self) -> str | None:
+        return next((step.text for step in self.steps if step.status == "inProgress"), None)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,18 @@
 """The calls that we make, and the routing of each thread's events to its listener."""
 
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio
 import structlog
 
 from connector_codex.app_server import wire
-from connector_codex.app_server.errors import Gone, Refused
+from connector_codex.app_server.errors import Gone, Refused, RolloutGone
 from connector_codex.app_server.events import Event, Json, PastTurn
 from connector_codex.app_server.process import spawn
 from connector_codex.app_server.rpc import Connection, Responder
-from connector_codex.app_server.wire import Environment, HookList, OpenedThread, RateLimits
+from connector_codex.app_server.wire import Environment, HookList, OpenedThread, RateWindow
 from connector_codex.errors import ungrouped
 
 log = structlog.get_logger()
@@ -27,8 +27,8 @@ class AppServer:
     """One running `codex app-server`. Every call can raise `Refused` or `Gone`."""
 
     def __init__(self, connection: Connection) -> None:
-        self.rate_limits: RateLimits | None = None
-        """The latest that Codex reported. Only a ChatGPT login has any."""
+        self.rate_windows: dict[object, RateWindow] = {}
+        """The latest that the provider's headers have said of each."""
         self._connection = connection
         self._call = connection.call
         self._listeners: dict[str, Callable[[Event], None]] = {}
@@ -54,7 +54,10 @@ class AppServer:
         await self._call("account/login/start", {"type": "apiKey", "apiKey": api_key})
 
     async def models(self) -> list[str]:
-        return [model["model"] for model in (await self._call("model/list", {}))["data"]]
+        pages = [await self._call("model/list", {})]
+        while cursor := pages[-1].get("nextCursor"):
+            pages.append(await self._call("model/list", {"cursor": cursor}))
+        return [model["model"] for page in pages for model in page["data"]]
 
     async def hooks(self, cwd: Path) -> HookList:
         result = await self._call("hooks/list", {"cwds": [str(cwd)]})
@@ -79,7 +82,9 @@ class AppServer:
             try:
                 return await self._open("thread/resume", params)
             except Refused as refusal:
-                if "is closing" not in refusal.message:
+                if "is archived" in refusal.message:
+                    await self._call("thread/unarchive", {"threadId": thread})
+                elif "is closing" not in refusal.message:
                     raise
             await anyio.sleep(pause)
         return await self._open("thread/resume", params)
@@ -87,6 +92,15 @@ class AppServer:
     async def unsubscribe(self, thread: str) -> None:
         """Let Codex unload the thread. It must be resumed before its next turn."""
         await self._call("thread/unsubscribe", {"threadId": thread})
+
+    async def delete(self, thread: str) -> None:
+        """Remove its history from the disk, whether or not it is loaded."""
+        with suppress(RolloutGone):
+            await self._call("thread/delete", {"threadId": thread})
+
+    async def revert(self, thread: str, *, before: str) -> None:
+        """Drop that turn and all later ones from a loaded thread. Files stay as they are."""
+        await self._call("thread/revert", {"threadId": thread, "beforeTurnId": before})
 
     async def start_turn(
         self, thread: str, text: str, *, client_id: str, environment: Environment
@@ -112,8 +126,15 @@ class AppServer:
         await self._call("thread/compact/start", {"threadId": thread})
 
     async def add_instructions(self, thread: str, text: str) -> None:
+        await self._inject(thread, "developer", text)
+
+    async def add_history(self, thread: str, text: str) -> None:
+        """As the user's words, since a local compaction keeps no others. No turn lists them."""
+        await self._inject(thread, "user", text)
+
+    async def _inject(self, thread: str, role: str, text: str) -> None:
         content = [{"type": "input_text", "text": text}]
-        item = {"type": "message", "role": "developer", "content": content}
+        item = {"type": "message", "role": role, "content": content}
         await self._call("thread/inject_items", {"threadId": thread, "items": [item]})
 
     async def recent_turns(self, thread: str, limit: int = 5) -> list[PastTurn]:
@@ -149,8 +170,8 @@ class AppServer:
 
     def _interpret(self, method: str, params: Json) -> Event | None:
         match method, params:
-            case "account/rateLimits/updated", {"rateLimits": {"primary": dict()} as limits}:
-                self.rate_limits = RateLimits.model_validate(limits)
+            case "account/rateLimits/updated", {"rateLimits": limits}:
+                self.rate_windows.update(wire.rate_windows(limits).items())
             case "hook/completed", {"run": {"eventName": event, "status": "failed"}}:
                 # It blocks nothing, and nobody else hears of it. Its output may quote a message.
                 log.warning("hook.failed", hook=event, thread=params.get("threadId"))

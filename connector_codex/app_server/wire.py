@@ -19,6 +19,7 @@ from connector_codex.app_server.events import (
     Json,
     Other,
     PastTurn,
+    PlanStep,
     PlanUpdated,
     Prompt,
     PromptBlocked,
@@ -26,6 +27,7 @@ from connector_codex.app_server.events import (
     Retrying,
     TokenUsage,
     ToolCall,
+    ToolUse,
     TurnCompleted,
     TurnError,
     TurnStarted,
@@ -93,6 +95,8 @@ class OpenedThread(Wire):
 
     id: str = Field(validation_alias=AliasPath("thread", "id"))
     model: str
+    rollout: Path | None = Field(None, validation_alias=AliasPath("thread", "path"))
+    """The file that holds its history."""
     approval_policy: Any
     environments: tuple[Json, ...] | None = Field(
         None, validation_alias=AliasPath("thread", "environments")
@@ -121,11 +125,9 @@ class HookList(Wire):
 
 class RateWindow(Wire):
     used_percent: float
+    window_duration_mins: int | None = None
+    resets_at: float | None = None
     """Unix time."""
-
-
-class RateLimits(Wire):
-    primary: RateWindow | None = None
 
 
 class _Turn(Wire):
@@ -156,11 +158,9 @@ def notification(method: str, params: Json) -> Event | None:
         case "error", {"turnId": turn, "willRetry": True, "error": error}:
             return Retrying(turn, _error(error))
         case "thread/tokenUsage/updated", {"turnId": turn, "tokenUsage": usage}:
-            # Not `totalTokens`, which Codex sets to the window's size when that overflows.
-            return TokenUsage(turn, usage["total"]["inputTokens"] + usage["total"]["outputTokens"])
+            return TokenUsage(turn, _tokens(usage["total"]), _tokens(usage["last"]))
         case "turn/plan/updated", {"turnId": turn, "plan": plan}:
-            steps = (step["step"] for step in plan if step["status"] == "inProgress")
-            return PlanUpdated(turn, next(steps, None))
+            return PlanUpdated(turn, tuple(PlanStep(each["step"], each["status"]) for each in plan))
         case "hook/completed", {
             "turnId": turn,
             "run": {
@@ -184,20 +184,42 @@ def request(method: str, params: Json, reply: Callable[[Json], None]) -> ToolCal
     return None
 
 
+def rate_windows(limits: Json) -> dict[tuple[str | None, str], RateWindow]:
+    """By limit and length. An update names only those that it has news of."""
+    return {
+        (limits.get("limitId"), length): RateWindow.model_validate(limits[length])
+        for length in ("primary", "secondary")
+        if limits.get(length)
+    }
+
+
+def _tokens(usage: Json) -> int:
+    """Not `totalTokens`, which Codex sets to the window's size when that overflows."""
+    return int(usage["inputTokens"] + usage["outputTokens"])
+
+
 def _item(raw: Json) -> Item:
+    action = {"id": raw.get("id", ""), "succeeded": raw.get("status", "completed") == "completed"}
     match raw:
-        case {"type": "userMessage"}:
-            return UserMessage(raw.get("clientId"))
+        case {"type": "userMessage", "content": content}:
+            text = "\n".join(part["text"] for part in content if part["type"] == "text")
+            return UserMessage(raw.get("clientId"), text)
         case {"type": "agentMessage", "text": text, "delivery": "async"}:
             return AgentMessage(text, "aside")
-        case {"type": "agentMessage", "text": text, "phase": "final_answer"}:
+        case {"type": "agentMessage", "text": text, "phase": "final_answer" | "partial_answer"}:
             return AgentMessage(text, "answer")
         case {"type": "agentMessage", "text": text}:
             return AgentMessage(text, "commentary" if raw.get("phase") else "unlabelled")
         case {"type": "commandExecution", "command": command}:
-            return CommandRun(command)
-        case {"type": "fileChange"}:
-            return FileChange(raw.get("status") == "completed")
+            return CommandRun(command, raw.get("exitCode"), **action)
+        case {"type": "fileChange", "changes": changes}:
+            return FileChange(tuple(change["path"] for change in changes), **action)
+        case {"type": "dynamicToolCall", "tool": tool}:
+            return ToolUse("ours", tool, **action)
+        case {"type": "mcpToolCall", "server": server, "tool": tool}:
+            return ToolUse("mcp", f"{server}.{tool}", **action)
+        case {"type": "imageView"}:
+            return ToolUse("image", "view_image", **action)
     return Other(raw["type"])
 
 

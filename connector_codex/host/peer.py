@@ -27,6 +27,7 @@ from connector_codex.host.outbound.replies import Composer
 from connector_codex.host.presence import show_presence
 from connector_codex.host.request import Request, ScopeId, Signer
 from connector_codex.host.scopes.books import Books
+from connector_codex.host.scopes.observers import Observers
 from connector_codex.host.scopes.prompt import Briefing, Prompts
 from connector_codex.host.scopes.runner import Runner
 from connector_codex.host.scopes.thread import ScopeThread
@@ -111,6 +112,7 @@ def start(
     asks = Asks(client, Sent(db), background, signer)
     approvals = Approvals(people, outbox, patience=timing.decision)
     asked = approvals if settings.codex.approvals is ApprovalMode.ASK else None
+    observers = Observers([])
 
     def attend(thread: ScopeThread, scope: ScopeId, requests: list[Request]) -> Turn:
         toolbox = Toolbox(scope, requests, client, people, asks, gate)
@@ -136,6 +138,7 @@ def start(
             attend=partial(attend, thread, scope),
             gate=gate,
             outbox=outbox,
+            observers=observers,
         )
 
     books = Books(

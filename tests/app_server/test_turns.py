@@ -60,13 +60,15 @@ async def test_a_turn_reports_its_steps_in_order_and_can_be_read_back(any_machin
 
     assert talk.events[0] == TurnStarted(turn)
     assert talk.events[-1] == TurnCompleted(turn, "completed", None)
-    assert PlanUpdated(turn, "Mend") in talk.events
+    (plan,) = [event for event in talk.events if isinstance(event, PlanUpdated)]
+    assert (len(plan.steps), plan.in_progress) == (2, "Mend")
     usage = [event for event in talk.events if isinstance(event, TokenUsage)][-1]
-    assert usage.total == 330
+    assert (usage.total, usage.last) == (330, 110)
     asked, command, *said = completed_items(talk)
     assert asked == UserMessage("first")
     assert isinstance(command, CommandRun)
     assert "echo hi" in command.command
+    assert (command.succeeded, command.exit_code) == (True, 0)
     assert said == [AgentMessage("Nearly.", "commentary"), AgentMessage("Done.", "answer")]
     assert (past.id, past.status, past.items) == (turn, "completed", completed_items(talk))
 
@@ -173,5 +175,5 @@ async def test_the_rate_limits_that_come_with_an_answer_are_kept(machine):
         request.response.headers["x-codex-primary-reset-at"] = "4000000000"
         await talk.next(TurnCompleted)
         await talk.chat()
-    window = peer.server.rate_limits.primary
+    (window,) = peer.server.rate_windows.values()
     assert window.used_percent == 42

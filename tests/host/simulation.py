@@ -242,11 +242,9 @@ class Codex:
 
 
 class Server:
-    rate_limits = None
-
     def __init__(self, disk, tasks):
         self.disk, self.chance, self.tasks = disk, disk.chance, tasks
-        self.listeners = {}
+        self.listeners, self.rate_windows = {}, {}
         self.dead = anyio.Event()
 
     def die(self):

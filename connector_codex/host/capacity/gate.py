@@ -1,5 +1,6 @@
 """The one gate to all that costs, and the only writer of the ledger."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
@@ -7,7 +8,7 @@ from functools import partial
 
 import structlog
 
-from connector_codex.app_server import AppServer, Gone
+from connector_codex.app_server import AppServer, Gone, RateWindow
 from connector_codex.host.capacity.outages import Outages
 from connector_codex.host.capacity.slots import Slots
 from connector_codex.host.capacity.supervisor import Supervisor
@@ -30,6 +31,7 @@ class Gate:
         self.outages = Outages(timing.account_retry)
         self.supervisor = Supervisor(codex, self.outages, timing)
         self._ledger = ledger
+        self._now = ledger.now
         self._limits = limits
         self._server: AppServer | None = None
         self._reserved: dict[ScopeId, None] = {}
@@ -59,6 +61,13 @@ class Gate:
     def shortage(self) -> str:
         """What those in the line are waiting for."""
         return "a free slot" if self._server else "Codex to start again"
+
+    @property
+    def fullest_window(self) -> RateWindow | None:
+        """Of the provider's rate limits. One that has reset since we heard of it is empty."""
+        windows = self._server.rate_windows.values() if self._server else ()
+        current = (each for each in windows if (each.resets_at or math.inf) > self._now())
+        return max(current, key=lambda window: window.used_percent, default=None)
 
     @property
     def condition(self) -> Condition | None:

@@ -2,10 +2,9 @@
 
 import json
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 
-from connector_codex.app_server import Gone
+from connector_codex.app_server import RateWindow
 from connector_codex.errors import SetupError
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.conversation.events import Delegated, Performed
@@ -27,6 +26,7 @@ Write to me, or mention me on a channel. A follow-up steers the work in hand.
 /sync: move that work onto the project's current commit
 /approve CODE, /deny CODE: for operators"""
 
+_UNITS = ((24 * 60, "day"), (60, "hour"), (1, "minute"))
 
 _RESOLVE = (
     "{cause}, in the files below. Edit each so that it keeps the intent of both sides, and remove "
@@ -67,9 +67,7 @@ class Commands:
         return Delegated("\n".join([_RESOLVE.format(cause=outcome.text), *files]))
 
     async def status(self, request: Request, doing: str, queued: int) -> str:
-        usage, window = self.gate.usage(request.scope), None
-        with suppress(Gone):
-            window = (limits := self.gate.server.rate_limits) and limits.primary
+        usage = self.gate.usage(request.scope)
         try:
             files = await self.thread.workspace.files.status()
         except SetupError as error:
@@ -81,7 +79,7 @@ class Commands:
                 f"Files: {files}",
                 f"Model: {self._model_name}",
                 f"Used here: {usage.turns} turn{'s' * (usage.turns != 1)}, {usage.tokens:,} tokens",
-                f"Rate limit: {f'{window.used_percent:.0f}% used' if window else 'none reported'}",
+                f"Rate limit: {_spell(self.gate.fullest_window)}",
             ]
         )
 
@@ -110,6 +108,15 @@ class Commands:
         doubt = f" If the provider does not know it, use /model default. {listing}"
         is_unknown = chosen is not None and chosen not in known
         return Performed(f"The model here is now {self._model_name}.{doubt * is_unknown}")
+
+
+def _spell(window: RateWindow | None) -> str:
+    if window is None:
+        return "none reported"
+    minutes = window.window_duration_mins or 0
+    size, unit = next((size, unit) for size, unit in _UNITS if minutes % size == 0)
+    length = f" of the {minutes // size}-{unit} limit" if minutes else ""
+    return f"{window.used_percent:.0f}% used{length}"
 
 
 def _view(argument: str) -> View:

@@ -103,6 +103,8 @@ class Scope:
     def _read(self, mail: on.Event | codex.Event) -> None:
         if isinstance(mail, on.Arrived):
             self._worker.heard(mail.jobs)
+        elif isinstance(mail, on.Died) and self._state.live:
+            self._worker.lost(self._state.live)
         if event := self._worker.observe(mail) if isinstance(mail, codex.Event) else mail:
             self._state, effects = step(self._state, event)
             for effect in effects:

@@ -113,13 +113,13 @@ class Turn:
                 self._spawn(partial(self._toolbox.call, event), if_it_fails=failure)
             case codex.Question():
                 self._spawn(partial(self._put_question, event), if_it_fails=event.decline)
-            case codex.PlanUpdated(step=step):
-                self._step = step
+            case codex.PlanUpdated():
+                self._step = event.in_progress
             case codex.Retrying():
                 self._retrying = True
             case codex.TokenUsage():
                 self._retrying = False
-            case codex.ItemCompleted(item=codex.FileChange(applied=True)):
+            case codex.ItemCompleted(item=codex.FileChange(succeeded=True)):
                 self.has_patched = True
             case codex.ItemStarted(item=codex.CommandRun(command)):
                 self._commands.append(command)

@@ -17,6 +17,7 @@ from connector_codex.host.conversation.state import Jobs, askers_of
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import Asker, Request, ScopeId
 from connector_codex.host.scopes.commands import Commands, person
+from connector_codex.host.scopes.observers import Observers
 from connector_codex.host.scopes.prompt import Prompts
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.scopes.turn import Turn, Watch
@@ -41,6 +42,7 @@ class Worker:
         attend: Callable[[list[Request]], Turn],
         gate: Gate,
         outbox: Outbox,
+        observers: Observers,
     ) -> None:
         self.thread = thread
         self._scope = scope
@@ -50,6 +52,7 @@ class Worker:
         self._attend = attend
         self._gate = gate
         self._outbox = outbox
+        self._observers = observers
         self._askers: Sequence[Asker] = ()
         """Of the turn in hand, or else of the last."""
         self._queue, self._queued = anyio.create_memory_object_stream[_Queued](math.inf)
@@ -99,14 +102,15 @@ class Worker:
 
     def observe(self, event: codex.Event) -> on.Event | None:
         """Keep the books that the conversation has no say in, and pass on the rest."""
+        askers = self._askers if self._gate.slots.holds(self._scope) else ()
+        self._observers.show(self._scope, askers, event)
         if turn := self._watch.turn:
             turn.observe(event)
         elif isinstance(event, codex.ToolCall | codex.Question):
             event.decline()
         match event:
             case codex.TurnStarted():
-                is_ours = self._gate.slots.holds(self._scope)
-                senders = [asker.sender for asker in self._askers] if is_ours else []
+                senders = [asker.sender for asker in askers]
                 self._gate.turn_began(
                     self._scope, senders, self.thread.model or self.thread.saved.model
                 )
@@ -130,6 +134,10 @@ class Worker:
                 is_message = isinstance(item, codex.UserMessage | codex.AgentMessage)
                 return None if is_message else on.Produced(turn_id, item)
         return None
+
+    def lost(self, turn: str) -> None:
+        """Codex died in the middle of it."""
+        self._observers.show(self._scope, self._askers, codex.TurnCompleted(turn, "failed", None))
 
     async def show_status(self, asked: do.ShowStatus) -> None:
         doing = asked.doing

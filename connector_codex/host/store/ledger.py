@@ -18,6 +18,9 @@ class Usage:
 class Ledger:
     _db: Database
 
+    def now(self) -> float:
+        return self._db.now()
+
     def begin(
         self, scope: ScopeId, senders: Iterable[Sender], model: str | None, *, charged: bool
     ) -> None:
