@@ -35,18 +35,18 @@ from connector_codex.host.scopes.tools import Toolbox
 from connector_codex.host.scopes.turn import Turn, Watch
 from connector_codex.host.scopes.worker import Worker
 from connector_codex.host.store.background import Background, Sent
-from connector_codex.host.store.database import DAY, Clock, Database, open_database
+from connector_codex.host.store.database import Clock, Database, open_database
 from connector_codex.host.store.ledger import Ledger
 from connector_codex.host.store.positions import Positions
+from connector_codex.host.store.pruning import Pruning
 from connector_codex.host.store.requests import Attempts, Outcomes, Parking, Requests
 from connector_codex.host.store.scopes import Cancels, Loops, Threads
+from connector_codex.host.upkeep import Upkeep
 from connector_codex.runtime import Codex, check_workspace
 from connector_codex.settings import ApprovalMode, Settings
 from connector_codex.state import Identity, StateFolder
 
 log = structlog.get_logger()
-
-SCRATCH_KEPT = 30 * DAY
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ async def serve(
             ):
                 await gate.supervisor.started.wait()
                 start(settings, db, codex, gate, client, Signer(identity.secret), tasks)
-                tasks.start_soon(_keep_tidy, db, codex, settings.timing.tidy)
+                upkeep = Upkeep(Pruning(db), codex.workspaces, db.now, settings.timing.tidy)
+                tasks.start_soon(upkeep.run)
                 async with client.present():
                     online = Online(client.principal, codex.account.description, codex.model)
                     log.info("peer.online", **vars(online))
@@ -177,17 +178,6 @@ def start(
     if client.member.role:
         tasks.start_soon(Anycasts(client, router, deliveries, gate).run)
     tasks.start_soon(show_presence, client, gate)
-
-
-async def _keep_tidy(db: Database, codex: Codex, interval: float) -> None:
-    """The first round waits too, so that the broker can redeliver before anything is forgotten."""
-    while True:
-        await anyio.sleep(interval)
-        db.prune()
-        long_ago = db.now() - SCRATCH_KEPT
-        for scope in [scope for scope, saved in Threads(db).all() if saved.last_active < long_ago]:
-            await codex.workspaces.discard(scope.slug)
-        await codex.workspaces.tidy()
 
 
 def _member(

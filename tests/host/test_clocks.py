@@ -9,6 +9,7 @@ import mesh
 from connector_codex.cli.chat.ask import _compose
 from connector_codex.host.store.background import Background
 from connector_codex.host.store.database import open_database
+from connector_codex.host.store.pruning import Pruning
 from mesh import jetstream
 from mesh.wire import now_ms
 from tests.host.records import SCOPE, request
@@ -106,11 +107,11 @@ async def test_a_plain_reply_is_one_that_was_stored_after_the_question(space, wr
     assert [*map(question.is_replied_to_by, heard)] == [False, True]
 
 
-def test_live_and_stored_talk_are_kept_in_order_and_for_a_week(tmp_path):
+async def test_live_and_stored_talk_are_kept_in_order_and_for_a_week(tmp_path):
     with open_database(tmp_path / "journal") as db:
         readings = iter([20, 19])
         background = Background(db, lambda: next(readings))
         for key, at in (("b", None), ("c", None), ("a", 10), ("d", 30)):
             background.keep(SCOPE, request(key, sent_at=at))
-        db.prune()
+        await Pruning(db).prune(as_of=db.now())
         assert [said.key for said in background.unread(SCOPE)] == [*"abcd"]

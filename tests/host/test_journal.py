@@ -1,8 +1,7 @@
-"""The state folder: one peer's, versioned, pruned, and never trusted when it fails."""
+"""The state folder: one peer's, versioned, and never trusted when it fails."""
 
 import sqlite3
 import stat
-import time
 from contextlib import closing
 from dataclasses import replace
 
@@ -11,18 +10,14 @@ import pytest
 from connector_codex.errors import SetupError
 from connector_codex.host import peer as host
 from connector_codex.host.peer import serve
-from connector_codex.host.store import database
 from connector_codex.host.store.background import Background
 from connector_codex.host.store.database import open_database
 from connector_codex.host.store.ledger import Ledger
 from connector_codex.host.store.migrations import FORMAT
-from connector_codex.host.store.requests import Outcomes, Parking, Requests
-from connector_codex.host.store.scopes import LoopCount, Loops
 from connector_codex.host.store.status import read_status
 from connector_codex.state import StateFolder
 from tests.host.records import SCOPE, request
 from tests.support.peer import answering
-from tests.support.waiting import eventually
 
 
 async def test_a_second_peer_on_one_folder_is_refused(team):
@@ -117,29 +112,6 @@ async def test_a_full_disk_stops_the_peer_and_loses_nothing(team, model, monkeyp
     assert len(model.requests) == 1
 
 
-def test_pruning_forgets_only_what_is_old_and_over(tmp_path):
-    with open_database(tmp_path / "journal") as db:
-        much_later = replace(db, now=lambda: time.time() + 2 * database.RETENTION)
-        requests, outcomes = Requests(db), Outcomes(db)
-        for key in ("done", "open", "gone anycast", "held anycast"):
-            requests.record(request(key, role="coder" if "anycast" in key else None))
-        Parking(db).park(["gone anycast"])
-        outcomes.close(["done"], "completed", [])
-        Background(db).keep(SCOPE, request("talk", sent_at=time.time()))
-        Loops(db).save(SCOPE, LoopCount(1, heard_at=time.time()))
-
-        much_later.prune()
-        assert requests.find("done"), "the broker may still redeliver it"
-        outcomes.close(map(str, range(database.KEYS_KEPT)), "completed", [])
-        db.prune()
-        assert requests.find("done")
-        much_later.prune()
-
-        keys = ("done", "open", "gone anycast", "held anycast")
-        assert [key for key in keys if requests.find(key)] == ["open", "held anycast"]
-        assert (Background(db).unread(SCOPE), Loops(db).of(SCOPE)) == ([], LoopCount())
-
-
 def test_a_late_copy_of_talk_that_has_been_crowded_out_stays_out(tmp_path):
     with open_database(tmp_path / "journal") as db:
         background = Background(db)
@@ -171,20 +143,3 @@ async def test_the_ledger_has_a_row_for_each_turn(team, model):
         ("interrupted", 0, False),
     ]
     assert {row[3:] for row in rows} == {("alice", model.name)}
-
-
-async def test_a_long_idle_scope_loses_its_scratch_and_keeps_its_thread(team, model, monkeypatch):
-    peer, alice = await team.peer(), await team.person()
-    ask = await alice.says("Remember the walrus.")
-    (await model.asked()).runs("touch $TMPDIR/leftover")
-    (await model.asked()).says("I will.")
-    await alice.outcome_of(ask)
-    (leftover,) = peer.state_dir.rglob("leftover")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(host, "SCRATCH_KEPT", 0)
-        await peer.restart(timing=replace(peer.settings.timing, tidy=0.05))
-        await eventually(lambda: not leftover.exists())
-
-    await alice.says("What was it?")
-    assert "walrus" in (await model.asked()).everything

@@ -1,4 +1,4 @@
-"""The journal's file: opening it, migrating and pruning it, and what its failures mean."""
+"""The journal's file: opening and migrating it, and what its failures mean."""
 
 import sqlite3
 import time
@@ -18,19 +18,6 @@ JournalError = sqlite3.Error
 HOUR = 3600
 DAY = 24 * HOUR
 RETENTION = 7 * DAY
-KEYS_KEPT = 10_000
-"""However old. Far more than the broker can have unacked, so any redelivery is recognised."""
-
-_PRUNING = (
-    f"""DELETE FROM outcomes WHERE done_at < :old
-        AND place <= (SELECT max(place) - {KEYS_KEPT} FROM outcomes)""",
-    # An anycast that the broker has not given back in a week was finished by another peer.
-    "DELETE FROM requests WHERE key IN (SELECT key FROM parked WHERE at < :old)",
-    "DELETE FROM background WHERE heard_at < :old",
-    "DELETE FROM sent WHERE at < :old",
-    "DELETE FROM loops WHERE heard_at < :old",
-    "DELETE FROM cancels WHERE at < :old AND scope NOT IN (SELECT scope FROM threads)",
-)
 
 
 @dataclass(frozen=True)
@@ -66,12 +53,6 @@ class Database:
         self.connection.execute("PRAGMA synchronous=FULL")
         self.connection.execute(f"PRAGMA user_version={migrations.FORMAT}")  # Any write would do.
         self.connection.execute("PRAGMA synchronous=NORMAL")
-
-    def prune(self) -> None:
-        """Forget what can no longer matter."""
-        with self.transaction():
-            for statement in _PRUNING:
-                self.connection.execute(statement, {"old": self.now() - RETENTION})
 
 
 @contextmanager

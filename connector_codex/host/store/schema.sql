@@ -119,3 +119,6 @@ CREATE TABLE inbox (lifecycle_uid TEXT, read_to REAL NOT NULL);
 
 -- Positions. One row: who the peer was when it last joined.
 CREATE TABLE peer (name TEXT NOT NULL, principal TEXT NOT NULL);
+
+-- Pruning. One row: when the last round of clean-up ended.
+CREATE TABLE upkeep (at REAL NOT NULL);

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +28,9 @@ from connector_codex.runtime.workspace.site import Site, check_workspace
 from connector_codex.settings import CodexSettings
 
 log = structlog.get_logger()
+
+_GONE = "~gone"
+"""In the name of a folder that is being deleted."""
 
 
 def launcher_for(binary: Binary, drafts: Path) -> Launcher:
@@ -87,11 +91,24 @@ class Directory:
                 await site.guard.sweep()
 
     async def discard(self, scope: str) -> None:
-        """Drop a long idle scope's HOME and /tmp. Its copy stays."""
-        shelf = Shelf(self.state, scope)
-        await remove(shelf.home, shelf.temp, shelf.history)
+        """Drop a long idle scope's HOME and /tmp. Its copy stays.
+
+        They are renamed before anything waits, so a message that comes meanwhile gets new ones.
+        """
+        shelf, gone = Shelf(self.state, scope), f"{scope}{_GONE}{time.time_ns()}"
+        renamed = []
+        for folder in (shelf.home, shelf.temp, shelf.history):
+            with suppress(OSError):
+                renamed.append(folder.rename(folder.with_name(gone)))
+        await remove(*renamed)
 
     async def tidy(self) -> None:
+        half_deleted = (
+            folder
+            for kind in ("scratch", "tmp", "histories")
+            for folder in self.state.glob(f"{kind}/*{_GONE}*")
+        )
+        await remove(*await anyio.to_thread.run_sync(lambda: [*half_deleted]))
         for store in [site.project.store for site in self._sites.values()]:
             if store.path.exists():
                 try:

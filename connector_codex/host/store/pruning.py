@@ -1,0 +1,71 @@
+"""Forgetting the rows that can no longer matter, a few at a time."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from anyio.lowlevel import checkpoint
+
+from connector_codex.host.request import ScopeId
+from connector_codex.host.store.database import RETENTION, Database
+
+KEYS_KEPT = 10_000
+"""However old. Far more than the broker can have unacked, so any redelivery is recognised."""
+PAGE = 200
+"""Rows that are looked at before the event loop has its turn again."""
+
+_FORGOTTEN = (
+    (
+        "outcomes",
+        "place",
+        f"done_at < :old AND place <= (SELECT max(place) - {KEYS_KEPT} FROM outcomes)",
+    ),
+    # An anycast that the broker has not given back in a week was finished by another peer.
+    ("requests", "arrival", "(SELECT at FROM parked WHERE parked.key = requests.key) < :old"),
+    ("background", "rowid", "heard_at < :old"),
+    ("sent", "key", "at < :old"),
+    ("loops", "scope", "heard_at < :old"),
+    ("cancels", "scope", "at < :old AND scope NOT IN (SELECT scope FROM threads)"),
+)
+"""Each table, its key, and which of its rows go."""
+
+
+@dataclass(frozen=True)
+class Pruning:
+    _db: Database
+
+    def last_round(self) -> float:
+        """A journal that has had none, or whose clock has been set back, counts from now."""
+        statement = """INSERT INTO upkeep (rowid, at) VALUES (1, ?)
+            ON CONFLICT DO UPDATE SET at = excluded.at WHERE at > excluded.at"""
+        self._db.write(statement, self._db.now())
+        return float(self._db.one("SELECT at FROM upkeep")[0])
+
+    def end_round(self) -> None:
+        self._db.write("UPDATE upkeep SET at = ?", self._db.now())
+
+    async def prune(self, *, as_of: float) -> None:
+        """Forget what was a week old at that time."""
+        for table, key, condition in _FORGOTTEN:
+            statement = f"DELETE FROM {table} WHERE {key} BETWEEN :first AND :last AND {condition}"
+            async for first, last in self._pages(table, key):
+                values = {"first": first, "last": last, "old": as_of - RETENTION}
+                self._db.connection.execute(statement, values)
+
+    async def idle_scopes(self, *, since: float) -> AsyncIterator[ScopeId]:
+        """Each has no open request, and is still idle at the moment when it is given."""
+        idle = """SELECT scope FROM threads WHERE scope BETWEEN ? AND ? AND last_active < ?
+            AND scope NOT IN (SELECT scope FROM requests)"""
+        async for first, last in self._pages("threads", "scope"):
+            for (scope,) in self._db.all(idle, first, last, since).fetchall():
+                await checkpoint()
+                if self._db.one(idle, scope, scope, since):
+                    yield ScopeId.parse(scope)
+
+    async def _pages(self, table: str, key: str) -> AsyncIterator[tuple[object, object]]:
+        """The first and last key of each. Paging by key bounds the rows that stay, too."""
+        query = f"SELECT {key} FROM {table} WHERE {key} >= ? ORDER BY {key} LIMIT {PAGE + 1}"
+        following = self._db.one(f"SELECT min({key}) FROM {table}")
+        while following and (rows := self._db.all(query, *following).fetchall()):
+            yield rows[0][0], rows[:PAGE][-1][0]
+            following = rows[PAGE] if len(rows) > PAGE else None
+            await checkpoint()
