@@ -274,11 +274,16 @@ def login(
 
 
 @app.command(epilog=_examples('cotal ext add "$(cotal-codex extension-path)"'))
-def extension_path() -> None:
+def extension_path(
+    factory: Annotated[
+        bool,
+        typer.Option("--factory", help="For a CLI that says it `uses the old plugin contract`."),
+    ] = False,
+) -> None:
     """Print the folder of the extension that lets the official CLI launch this peer."""
     from connector_codex.extension import write_package
 
-    print(write_package())
+    print(write_package(factory=factory))
 
 
 def _run(

@@ -9,17 +9,24 @@ from pathlib import Path
 import platformdirs
 
 
-def write_package() -> Path:
+def write_package(*, factory: bool) -> Path:
     """A folder for `cotal ext add`: the package, with our version and the way back to us.
 
     The official CLI copies the folder away, and our virtual environment may not be on its PATH.
+    Each of its two contracts refuses the other's package: one calls a `factory` that the manifest
+    describes, and the other has the package register itself when imported.
     """
-    install = hashlib.sha256(sys.executable.encode()).hexdigest()[:12]
+    install = hashlib.sha256(f"{sys.executable} {factory}".encode()).hexdigest()[:12]
     folder = platformdirs.user_data_path("cotal-codex") / f"extension-{install}"
     source = resources.files(__name__)
     manifest = json.loads((source / "package.json").read_text(encoding="utf-8"))
+    scripts = ["index.js"]
+    if not factory:
+        scripts.append("register.js")
+        del manifest["cotal"]
+        manifest |= {"exports": "./register.js", "peerDependencies": {"@cotal-ai/core": "*"}}
     files = {
-        "index.js": (source / "index.js").read_text(encoding="utf-8"),
+        **{name: (source / name).read_text(encoding="utf-8") for name in scripts},
         "package.json": json.dumps(manifest | {"version": metadata.version("cotal-codex")}),
         "python.json": json.dumps(sys.executable),
     }

@@ -1,12 +1,14 @@
 // Teaches the official Cotal CLI to launch cotal-codex, as a harness and as `cotal connector`.
+// The `cotal` object in package.json must describe exactly what is registered here.
 
 import { spawn } from "node:child_process";
-import { existsSync, readFileSync } from "node:fs";
-import { constants } from "node:os";
-import { resolve } from "node:path";
-import { registry, writeLaunchArtifact } from "@cotal-ai/core";
+import { randomUUID } from "node:crypto";
+import { existsSync, mkdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { constants, tmpdir } from "node:os";
+import { join, resolve } from "node:path";
 
 const NAME = "codex-app-server";
+const DEFAULT_SERVER = "nats://127.0.0.1:4222";
 
 // All that the peer inherits from the launcher, apart from what the operator lists in spawn.env.
 const INHERITED = `
@@ -18,6 +20,7 @@ const INHERITED = `
 const VARIABLES = {
   space: "COTAL_SPACE",
   name: "COTAL_NAME",
+  displayName: "COTAL_DISPLAY_NAME",
   role: "COTAL_ROLE",
   id: "COTAL_ID",
   lifecycleUid: "COTAL_LIFECYCLE_UID",
@@ -31,11 +34,22 @@ const VARIABLES = {
   capabilities: "COTAL_CAPABILITIES",
 };
 
+// Anyone who may spawn can set a launch option, so these only tune the model. One that chose a
+// provider or an address would send the operator's key and code wherever its author liked.
+const OPTIONS = `
+  model review_model personality compact_prompt tool_output_token_limit project_doc_max_bytes
+  model_reasoning_effort model_reasoning_summary model_verbosity model_context_window
+  model_auto_compact_token_limit model_auto_compact_token_limit_scope
+  model_post_turn_compact_threshold_percent
+`.trim().split(/\s+/);
+
 const UNSUPPORTED = {
   prompt: "takes no --prompt, since its answer would have no audience; spawn it, then send a DM",
   firstCommand: "takes no first command; spawn it, then send a DM",
   resume: "cannot --resume a session; it keeps its own thread for each sender and channel",
   continueSession: "cannot continue a session; it resumes its own threads when it starts",
+  reopenSession: "cannot reopen a session; it resumes its own threads when it starts",
+  reasoningEvents: "publishes none of the model's reasoning",
   events: "publishes no event plane; spawn it with --no-events",
   eventsRequired: "publishes no event plane, which this mesh requires",
   mcpServers: "cannot share MCP servers, which would run outside its sandbox",
@@ -65,13 +79,14 @@ function joinCommand() {
 }
 
 function optionFlag([key, value]) {
-  if (!/^[A-Za-z][A-Za-z0-9_-]*$/.test(key) || ["constructor", "prototype"].includes(key)) {
-    refuse(`cannot take a launch option called ${JSON.stringify(key)}`);
+  if (!OPTIONS.includes(key)) {
+    refuse(`takes no launch option ${JSON.stringify(key)}, only ${OPTIONS.join(", ")}`);
   }
   if (!["string", "number", "boolean"].includes(typeof value)) {
     refuse(`needs a single value for the launch option ${key}`);
   }
-  return `--opt=${key}=${value}`;
+  // The peer reads this as TOML, where a second line could set any other key.
+  return `--opt=${key}=${/\n/.test(value) ? JSON.stringify(value) : value}`;
 }
 
 function environment(opts) {
@@ -91,6 +106,21 @@ function environment(opts) {
   return env;
 }
 
+/** A private folder that holds `files`. The launcher deletes only a `cotal-` one in the temp root. */
+function writeArtifact(files) {
+  const folder = join(tmpdir(), `cotal-launch-${randomUUID()}`);
+  mkdirSync(folder, { mode: 0o700 });
+  try {
+    for (const [name, text] of Object.entries(files)) {
+      writeFileSync(join(folder, name), text, { mode: 0o600 });
+    }
+  } catch (error) {
+    rmSync(folder, { recursive: true });
+    throw error;
+  }
+  return folder;
+}
+
 function buildLaunch(opts) {
   for (const [option, reason] of Object.entries(UNSUPPORTED)) {
     if (isRequested(opts[option])) refuse(reason);
@@ -100,17 +130,15 @@ function buildLaunch(opts) {
   const [command, ...args] = joinCommand();
   args.push(...Object.entries(opts.launchOptions ?? {}).map(optionFlag));
   const env = environment(opts);
+  if (opts.validateOnly) return { command: "", args: [] };
 
-  // Written last: a refusal after this point would leave the file behind.
-  const artifacts = [];
-  const { servers, creds, userAuth } = opts;
-  if (servers || creds || userAuth) {
-    const material = JSON.stringify({ servers, creds: creds && resolve(creds), userAuth });
-    env.COTAL_LAUNCH_MATERIAL = writeLaunchArtifact(
-      artifacts, "cotal-launch-", "material.json", material,
-    );
-  }
-  return { command, args, env, artifacts };
+  // Written last: a refusal after this point would leave the file behind. It is always written,
+  // since the peer knows by it that it was launched.
+  const { servers = DEFAULT_SERVER, creds, userAuth } = opts;
+  const material = { servers, creds: creds && resolve(creds), userAuth };
+  const folder = writeArtifact({ "material.json": JSON.stringify(material) });
+  env.COTAL_LAUNCH_MATERIAL = join(folder, "material.json");
+  return { command, args, env, artifacts: [folder] };
 }
 
 async function run({ raw: [connector, ...flags] }) {
@@ -124,14 +152,22 @@ async function run({ raw: [connector, ...flags] }) {
   });
 }
 
-registry.register({ kind: "connector", name: NAME, supportsModelVariant: true, buildLaunch });
-registry.register({
-  kind: "command",
-  name: "connector",
-  summary: "Join a mesh as a Codex teammate",
-  usage: `cotal connector ${NAME} [flags of \`cotal-codex join\`]`,
-  rawArgs: true,
-  // --server and --space are the peer's own flags, and need not name a registered mesh.
-  prepareMeshTarget: false,
-  run,
-});
+export default function extend(host) {
+  host.register({
+    kind: "connector",
+    name: NAME,
+    supportsLaunchValidation: true,
+    supportsModelVariant: true,
+    buildLaunch,
+  });
+  host.register({
+    kind: "command",
+    name: "connector",
+    summary: "Join a mesh as a Codex teammate",
+    usage: `cotal connector ${NAME} [flags of \`cotal-codex join\`]`,
+    rawArgs: true,
+    // --server and --space are the peer's own flags, and need not name a registered mesh.
+    prepareMeshTarget: false,
+    run,
+  });
+}

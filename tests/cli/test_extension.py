@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from connector_codex.runtime.config.profile import parse_option
 from tests.support.launcher import Launcher
 
 
@@ -20,11 +21,26 @@ async def test_the_package_keeps_the_rules_of_ext_add(launcher):
     assert "dependencies" not in manifest
 
 
+async def test_the_factory_form_needs_no_core_and_declares_what_it_registers(user):
+    launcher = await Launcher(user).add_extension(factory=True)
+    assert "@cotal-ai" not in (launcher.package / "package.json").read_text()
+    assert (await launcher.build_launch({}))["command"] == sys.executable
+
+
+async def test_a_launch_is_validated_with_every_check_and_no_file(launcher):
+    checked = {"validateOnly": True, "servers": "nats://127.0.0.1:1"}
+    assert await launcher.build_launch(checked) == {"command": "", "args": []}
+    for fault in ({"resume": "abc"}, {"launchOptions": {"a": 1}}, {"envAllow": ["COTAL_CREDS"]}):
+        assert (await launcher.try_launch(checked | fault)).code == 2
+    assert list(launcher.temp.iterdir()) == []
+
+
 async def test_a_launch_passes_lists_unwidened_and_the_connection_in_a_private_file(launcher, user):
     connection = {"servers": "nats://127.0.0.1:1", "creds": "/keys/a.creds"}
     launch = await launcher.build_launch(
         {
             **connection,
+            "displayName": "Rita R",
             "subscribe": ["a", "b"],
             "allowPublish": [],
             "backfillFloor": 0,
@@ -41,6 +57,7 @@ async def test_a_launch_passes_lists_unwidened_and_the_connection_in_a_private_f
     assert {name: value for name, value in env.items() if name.startswith("COTAL_")} == {
         "COTAL_SPACE": "main",
         "COTAL_NAME": "codex",
+        "COTAL_DISPLAY_NAME": "Rita R",
         "COTAL_SUBSCRIBE": "a,b",
         "COTAL_ALLOW_PUBLISH": "",
         "COTAL_BACKFILL_FLOOR": "0",
@@ -51,10 +68,17 @@ async def test_a_launch_passes_lists_unwidened_and_the_connection_in_a_private_f
         connection,
         [str(material.parent)],
     )
+    assert [path.stat().st_mode & 0o777 for path in (material, material.parent)] == [0o600, 0o700]
     assert (launch["command"], launch["args"][-1]) == (
         sys.executable,
         "--opt=model_context_window=1000",
     )
+
+
+async def test_a_launch_option_sets_no_key_but_its_own(launcher):
+    value = '"Be brief."\nopenai_base_url = "http://127.0.0.1:1"'
+    launch = await launcher.build_launch({"launchOptions": {"compact_prompt": value}})
+    assert parse_option(launch["args"][-1].removeprefix("--opt=")) == {"compact_prompt": value}
 
 
 async def test_the_peer_inherits_only_what_is_listed(launcher):
@@ -69,12 +93,16 @@ async def test_what_we_cannot_honour_is_refused_and_leaves_no_file(launcher):
         ({"prompt": ""}, "--prompt"),
         ({"resume": "abc"}, "--resume"),
         ({"continueSession": "abc"}, "continue"),
+        ({"reopenSession": "abc"}, "reopen"),
+        ({"reasoningEvents": True}, "reasoning"),
         ({"events": True}, "--no-events"),
         ({"eventsRequired": True}, "event plane"),
         ({"mcpServers": {"db": {}}}, "MCP"),
         ({"creds": "/a", "userAuth": {"owner": "o"}}, "not both"),
         ({"launchOptions": {"a.b": "c"}}, '"a.b"'),
         ({"launchOptions": {"constructor": "c"}}, '"constructor"'),
+        ({"launchOptions": {"openai_base_url": "http://127.0.0.1:1"}}, '"openai_base_url"'),
+        ({"launchOptions": {"model_providers": "{}"}}, '"model_providers"'),
         ({"launchOptions": {"model": ["a"]}}, "single value"),
         ({"envAllow": ["COTAL_CREDS"]}, "COTAL_CREDS"),
     ]

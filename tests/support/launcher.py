@@ -4,36 +4,57 @@ import json
 import shutil
 from pathlib import Path
 
-# The two exports of @cotal-ai/core that the extension uses.
+# The one export of @cotal-ai/core that a package which registers itself uses.
 CORE = """
-import { mkdtempSync, writeFileSync } from "node:fs";
-import { tmpdir } from "node:os";
-import { join } from "node:path";
+export const providers = [];
+export const registry = { register: (provider) => providers.push(provider) };
+"""
 
-const extensions = new Map();
-export const registry = {
-  register: (extension) => extensions.set(`${extension.kind}:${extension.name}`, extension),
-  find: (key) => extensions.get(key),
-};
-export function writeLaunchArtifact(artifacts, prefix, file, body) {
-  const folder = mkdtempSync(join(tmpdir(), prefix));
-  artifacts.push(folder);
-  writeFileSync(join(folder, file), body, { mode: 0o600 });
-  return join(folder, file);
-}
+IMPORTING = """
+import { providers } from "@cotal-ai/core";
+import "cotal-codex-extension";
+"""
+
+# Under the newer contract there is no core, and the manifest must say what the factory registers.
+CALLING = """
+import { deepStrictEqual } from "node:assert";
+import { readFileSync } from "node:fs";
+import factory from "cotal-codex-extension";
+
+const providers = [];
+factory({ register: (...more) => providers.push(...more) });
+
+const all = (kind) => providers.filter((provider) => provider.kind === kind);
+const manifest = new URL("node_modules/cotal-codex-extension/package.json", import.meta.url);
+deepStrictEqual(JSON.parse(readFileSync(manifest)).cotal, {
+  contract: 1,
+  provides: providers.map(({ kind, name }) => ({ kind, name, aliases: [] })),
+  commands: all("command").map(({ name, summary, usage }) => ({ name, summary, usage })),
+  connectors: all("connector").map((connector) => ({
+    name: connector.name,
+    requires: connector.requires ?? [],
+    eventPlane: "eventChannel" in connector,
+    prompts: !!connector.prompts,
+    askPermissions: !!connector.supportsAskPermissions,
+    reasoningEvents: !!connector.supportsReasoningEvents,
+    setup: null,
+  })),
+  localProcesses: [],
+  servicePresets: [],
+});
 """
 
 CLI = """
-import { registry } from "@cotal-ai/core";
-import "cotal-codex-extension";
-
+const find = (kind, name) => providers.find((each) => each.kind === kind && each.name === name);
 const [word, ...raw] = process.argv.slice(2);
 try {
   if (word === "spawn") {
-    const launch = registry.find("connector:codex-app-server").buildLaunch(JSON.parse(raw[0]));
-    console.log(JSON.stringify(launch));
+    const connector = find("connector", "codex-app-server");
+    const options = JSON.parse(raw[0]);
+    options.validateOnly &&= connector.supportsLaunchValidation;
+    console.log(JSON.stringify(connector.buildLaunch(options)));
   } else {
-    await registry.find(`command:${word}`).run({ values: {}, positionals: raw, raw });
+    await find("command", word).run({ values: {}, positionals: raw, raw });
   }
 } catch (error) {
   console.error(error.message);
@@ -50,15 +71,16 @@ class Launcher:
         self.program = [shutil.which("node"), self.prefix / "cli.mjs"]
         self.package = self.prefix / "node_modules/cotal-codex-extension"
 
-    async def add_extension(self):
-        """As `cotal ext add` does: copy the folder, and put core where it can import it."""
-        printed = await self.user.runs("extension-path")
+    async def add_extension(self, *, factory=False):
+        """As `cotal ext add` does: copy the folder, and link core in if the contract has one."""
+        printed = await self.user.runs("extension-path", *["--factory"] * factory)
         shutil.copytree(Path(printed.out.strip()), self.package)
-        core = self.prefix / "node_modules/@cotal-ai/core"
-        core.mkdir(parents=True)
-        (core / "package.json").write_text('{"type": "module", "exports": "./index.js"}')
-        (core / "index.js").write_text(CORE)
-        (self.prefix / "cli.mjs").write_text(CLI)
+        if not factory:
+            core = self.prefix / "node_modules/@cotal-ai/core"
+            core.mkdir(parents=True)
+            (core / "package.json").write_text('{"type": "module", "exports": "./index.js"}')
+            (core / "index.js").write_text(CORE)
+        (self.prefix / "cli.mjs").write_text((CALLING if factory else IMPORTING) + CLI)
         self.temp.mkdir()
         return self
 
