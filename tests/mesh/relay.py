@@ -89,7 +89,7 @@ class Relay:
         for start in range(0, len(chunk), SLICE):
             piece = chunk[start : start + SLICE]
             async with self._turns[upward]:
-                await anyio.sleep(len(piece) / self.rate)
+                await anyio.sleep(len(piece) / self.rate if self.rate else 0)
             await sink.send(piece)
 
 

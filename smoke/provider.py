@@ -1,0 +1,72 @@
+"""The soak's model: it names what it has read, sometimes works on files, and refuses on cue."""
+
+import random
+from collections import deque
+
+import anyio
+
+from smoke.audit import TAG
+
+REFUSALS = {
+    "overloaded": lambda request: request.fails(503),
+    "rate limit": lambda request: request.fails(429, "rate_limit_exceeded"),
+    "bad request": lambda request: request.fails(400, "invalid_request_error"),
+    "broken stream": lambda request: request.breaks_off("server_error"),
+    "full window": lambda request: request.breaks_off("context_length_exceeded"),
+    "login": lambda request: request.fails(401),
+    "usage limit": lambda request: request.fails(429, "usage_limit_reached"),
+}
+WORKS = 0.1
+"""The share of turns that run a command or make a patch."""
+NAMED = 250
+"""Tags in an answer. It is more than a scope can have open."""
+
+
+class Provider:
+    def __init__(self, model, evidence, seed):
+        self.problems = []
+        self.must_work = False
+        self._model = model
+        self._evidence = evidence
+        self._whims = random.Random(seed)
+        self._refusals = deque()
+        model.script = self._play
+
+    def refuse(self, how, times):
+        self._refusals += [REFUSALS[how]] * times
+
+    async def _play(self, request):
+        """Name the latest tags in the thread, so that a leak shows in the answer as well."""
+        self._model.requests.clear()
+        found = {match[0]: match["scope"] for match in TAG.finditer(request.everything)}
+        tags = [*found][-NAMED:]
+        if len(set(found.values())) > 1:
+            self.problems.append(f"a model request mixes scopes: {[*found]}")
+        for line in request.tool_output.splitlines():
+            if line.startswith("wrote "):
+                self._evidence.written.add(line.removeprefix("wrote "))
+        await anyio.sleep(self._whims.random() * 0.1)
+        if self._refusals:
+            self._evidence.refused.update(tags)
+            self._refusals.popleft()(request)
+        elif tags and _offers_tools(request) and (self.must_work or self._whims.random() < WORKS):
+            self._work(request, tags[-1])
+        else:
+            request.says(" ".join(tags))
+
+    def _work(self, request, tag):
+        """A command also prints a note of each scope that it can see, into its thread."""
+        name = f"{self._whims.getrandbits(64):x}.note"
+        if self._whims.random() < 0.3:
+            request.patches(f"*** Begin Patch\n*** Add File: {name}\n+{tag}\n*** End Patch")
+        else:
+            request.runs(
+                f"echo '{tag}' | tee {name} ~/{name} $TMPDIR/{name} >/dev/null"
+                f" && echo 'wrote {tag}'; sleep 0.1;"
+                " cat *.note ~/*.note $TMPDIR/*.note | sort -ut'|' -k1,1"
+            )
+
+
+def _offers_tools(request):
+    """A request for a summary does not, and nor does a turn that has just used one need to."""
+    return request.body.get("tools") and not request.tool_output
