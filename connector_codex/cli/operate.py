@@ -30,13 +30,13 @@ def settings_meant(
 ) -> Settings:
     """Those of `join` with the same flags, but in the state folder of `up` where that fits."""
     settings = join_settings(where, card, codex, trust, RunFlags())
-    if codex.state_dir or names_a_mesh(where):
+    if codex.state_dir or names_a_mesh(where.typed()):
         return settings
-    folder = _likeliest(settings.codex.state_dir, settings.codex.workspace)
+    folder = _likeliest(settings.codex.state_dir, settings.codex.workspace, where)
     return replace(settings, codex=replace(settings.codex, state_dir=folder))
 
 
-def _likeliest(of_join: Path, workspace: Path) -> Path:
+def _likeliest(of_join: Path, workspace: Path, where: MeshFlags) -> Path:
     """The folder of the peer that runs now, else of the one that ran last, else of the next."""
     if StateFolder(of_join).in_use():
         return of_join
@@ -46,7 +46,7 @@ def _likeliest(of_join: Path, workspace: Path) -> Path:
     journals = [StateFolder(folder).journal for folder in (of_up, of_join)]
     if used := [journal for journal in journals if journal.exists()]:
         return max(used, key=lambda journal: journal.stat().st_mtime).parent
-    return of_join if mesh.local_mesh() else of_up
+    return of_join if names_a_mesh(where) or mesh.local_mesh() else of_up
 
 
 def status(state_dir: Path, *, as_json: bool) -> None:

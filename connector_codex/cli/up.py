@@ -37,7 +37,8 @@ run `cotal-codex login` (in a clone, `scripts/run login`).
 
 
 async def up(card: CardFlags, codex: CodexFlags, run: RunFlags) -> ExitCode:
-    program, workspace, persona = find_nats_server(), workspace_of(codex), typed_persona(card)
+    program, workspace = find_nats_server(), workspace_of(codex)
+    persona = typed_persona(card, codex)
     channels = (DEFAULT_CHANNEL,) if persona.subscribe is None else persona.subscribe
     persona = replace(persona, subscribe=channels)
     codex = replace(codex, protect=[*(codex.protect or ()), program])

@@ -147,7 +147,7 @@ def test_a_creds_file_names_the_space_and_is_kept_from_the_sandbox(join, user):
     settings = join("--server", SERVER, "--creds", "codex.creds")
 
     assert settings.access == Access((SERVER,), "lab", Creds(creds))
-    assert settings.codex.secrets == (creds,)
+    assert creds in settings.codex.secrets
 
 
 def test_each_server_space_and_name_has_its_own_lasting_state_folder(join, user):
@@ -250,7 +250,7 @@ def test_the_sandbox_cannot_change_the_bearer_command_or_read_its_files(join, us
     codex = join(**user_mode | {"COTAL_BEARER_CMD": command}).codex
 
     assert codex.trusted == (program,)
-    assert codex.secrets == (user_mode["COTAL_SENTINEL_CREDS"], key)
+    assert codex.secrets[:2] == (user_mode["COTAL_SENTINEL_CREDS"], key)
 
 
 def test_launch_material_is_read_once_and_deleted_with_its_folder(join, material):

@@ -1,7 +1,7 @@
 """Which mesh, and with what credentials.
 
-Flags, links, variables and launch material each state part of that. For every field the
-strongest source that states it wins.
+Flags, links, variables, launch material and the config file each state part of that. For every
+field the strongest source that states it wins.
 """
 
 import json
@@ -10,7 +10,8 @@ from pathlib import Path
 
 import mesh
 from connector_codex.cli.config import variables
-from connector_codex.cli.config.flags import MeshFlags, absolute
+from connector_codex.cli.config.flags import MeshFlags
+from connector_codex.cli.config.groups import absolute
 from connector_codex.errors import SetupError
 from mesh import Access, Auth, Creds, Grants, Link, Token, UserAuth
 
@@ -46,14 +47,21 @@ class Stated:
 
 
 def stated(flags: MeshFlags) -> Stated:
-    """All that the flags and the environment say."""
-    if flags.space == "":
-        raise SetupError("The space is blank. Name one, such as main.")
-    typed = Stated(_servers(flags.server), flags.space, Creds(flags.creds) if flags.creds else None)
-    if flags.link is not None:
+    """All that the flags, the environment and the config file say."""
+    typed = flags.typed()
+    if typed.link is not None:
         # COTAL_LINK is left out whole, or its secret would go to the other link's server.
-        return _with_link(typed, flags.link).over(_from_environment())
-    return typed.over(_with_link(_from_environment(), variables.text("COTAL_LINK")))
+        given = _with_link(_single(typed), typed.link).over(_from_environment())
+    else:
+        given = _single(typed).over(_with_link(_from_environment(), variables.text("COTAL_LINK")))
+    return given.over(_with_link(_single(flags), filed_link(flags))) if flags.filed else given
+
+
+def filed_link(flags: MeshFlags) -> str | None:
+    """The config file's link, unless something stronger names a server for its secret to go to."""
+    if "link" not in flags.filed or stated(flags.typed()).servers:
+        return None
+    return flags.link
 
 
 def names_a_mesh(flags: MeshFlags) -> bool:
@@ -76,6 +84,12 @@ def access_for(given: Stated) -> Access:
 
 def link_channels(text: str | None) -> tuple[str, ...] | None:
     return (Link.parse(text).channels or None) if text else None
+
+
+def _single(flags: MeshFlags) -> Stated:
+    if flags.space == "":
+        raise SetupError("The space is blank. Name one, such as main.")
+    return Stated(_servers(flags.server), flags.space, Creds(flags.creds) if flags.creds else None)
 
 
 def _servers(text: str | None) -> tuple[str, ...] | None:

@@ -1,10 +1,9 @@
 """The flags that several commands share, in groups."""
 
 import functools
-import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import mesh
-from connector_codex.errors import SetupError
+from connector_codex.cli.config.groups import Flags, absolute
 from connector_codex.settings import (
     SIZE_UNITS,
     ApprovalMode,
@@ -29,16 +28,6 @@ _SMALLEST = 4 * 2**20
 class LogFormat(StrEnum):
     CONSOLE = "console"
     JSON = "json"
-
-
-def absolute(text: str | Path) -> Path:
-    """Links are kept: credentials are often renewed by pointing one at a new file."""
-    if not str(text).strip():
-        raise typer.BadParameter("the path is empty")
-    try:
-        return Path(text).expanduser().absolute()
-    except RuntimeError:
-        raise SetupError(f"{text} is in an unknown user's home folder. Check the path.") from None
 
 
 def duration(text: str, *, bare_unit: str) -> float:
@@ -92,7 +81,7 @@ _limit = _options("Limits and logs")
 
 
 @dataclass(frozen=True)
-class MeshFlags:
+class MeshFlags(Flags):
     server: Annotated[str | None, _mesh("URL", "The broker; several are split by commas.")] = None
     space: Annotated[str | None, _mesh("NAME", "The space.", show_default="main")] = None
     link: Annotated[
@@ -102,7 +91,7 @@ class MeshFlags:
 
 
 @dataclass(frozen=True)
-class CardFlags:
+class CardFlags(Flags):
     name: Annotated[str | None, _card("TEXT", "Display name.", show_default="codex")] = None
     role: Annotated[str | None, _card("NAME", "Take this role's anycasts.")] = None
     channel: Annotated[list[str] | None, _card("NAME", "Read this channel. Repeatable.")] = None
@@ -112,7 +101,7 @@ class CardFlags:
 
 
 @dataclass(frozen=True)
-class CodexFlags:
+class CodexFlags(Flags):
     workspace: Annotated[
         Path | None,
         _sandbox("DIR", "Where Codex works.", parser=absolute, show_default="the current folder"),
@@ -137,9 +126,9 @@ class CodexFlags:
             parser=_host,
         ),
     ] = None
-    network: Annotated[bool, _sandbox(None, "Let commands use the whole network.", "--network")] = (
-        False
-    )
+    network: Annotated[
+        bool, _sandbox(None, "Let commands use the whole network.", "--network/--no-network")
+    ] = False
     max_disk: Annotated[
         int | None,
         _sandbox(
@@ -193,7 +182,7 @@ class CodexFlags:
 
 
 @dataclass(frozen=True)
-class TrustFlags:
+class TrustFlags(Flags):
     allow_from: Annotated[
         list[str] | None,
         _trust("ID", "Hear only this principal or u_… owner. Repeatable.", parser=_identity),
@@ -207,7 +196,7 @@ class TrustFlags:
 
 
 @dataclass(frozen=True)
-class RunFlags:
+class RunFlags(Flags):
     max_turns: Annotated[int, _limit("N", "Turns at once.", min=1)] = Limits.max_turns
     turns_per_hour: Annotated[int, _limit("N", "Turns an hour in one scope.", min=1)] = (
         Limits.turns_per_hour
@@ -224,24 +213,3 @@ class RunFlags:
     log_format: Annotated[
         LogFormat | None, _limit(None, "How to log.", show_default="console on a terminal")
     ] = None
-
-
-def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of a command's dataclass parameters as if they were its own."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)
-    }
-    flat = [p for name, p in own.items() if name not in groups]
-    for group in groups.values():
-        flat += inspect.signature(group).parameters.values()
-
-    @functools.wraps(command)
-    def regroup(**values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
-        command(**values)
-
-    regroup.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    regroup.__annotations__ = {p.name: p.annotation for p in flat}
-    return regroup

@@ -1,4 +1,4 @@
-"""Where state goes when `--state-dir` does not say."""
+"""Where state and settings are when no flag says."""
 
 import hashlib
 import re
@@ -11,6 +11,11 @@ from mesh import Access
 
 def state_root() -> Path:
     return platformdirs.user_state_path("cotal-codex").resolve()
+
+
+def config_root() -> Path:
+    # From the home folder, or a relative XDG_CONFIG_HOME would mean a place in the workspace.
+    return Path.home() / platformdirs.user_config_path("cotal-codex")
 
 
 def peer_folder(access: Access, name: str) -> Path:

@@ -1,6 +1,7 @@
 """From flags, variables and files to the `Settings` of a peer.
 
-Strongest first: a flag, a variable, the agent file, the link in `COTAL_LINK`, the default.
+Strongest first: a flag, a variable, the agent file, the link in `COTAL_LINK`, the config file, the
+default. The config file outranks an agent file that it names itself.
 """
 
 import os
@@ -14,8 +15,9 @@ import structlog
 import mesh
 from connector_codex.cli.config import folders, variables
 from connector_codex.cli.config.agent_file import Persona, read_agent_file
-from connector_codex.cli.config.connection import access_for, link_channels, stated
+from connector_codex.cli.config.connection import access_for, filed_link, link_channels, stated
 from connector_codex.cli.config.flags import CardFlags, CodexFlags, MeshFlags, RunFlags, TrustFlags
+from connector_codex.cli.config.groups import Flags
 from connector_codex.errors import SetupError
 from connector_codex.settings import ApprovalMode, CodexSettings, Limits, Settings
 from mesh import Access, Creds, Kind, Member, UserAuth
@@ -27,7 +29,7 @@ def join_settings(
     where: MeshFlags, card: CardFlags, codex: CodexFlags, trust: TrustFlags, run: RunFlags
 ) -> Settings:
     access = access_for(stated(where))
-    persona = _inherited_persona(where, card)
+    persona = _inherited_persona(where, card, codex)
     _check_launch(access, persona)
     _check_approvals(access, trust)
     state_dir = codex.state_dir or folders.peer_folder(access, persona.name)
@@ -47,9 +49,9 @@ def join_settings(
     )
 
 
-def typed_persona(card: CardFlags) -> Persona:
-    """What the flags alone say, with the agent file that they name."""
-    return _with_flags(read_agent_file(card.agent_file) if card.agent_file else Persona(), card)
+def typed_persona(card: CardFlags, codex: CodexFlags) -> Persona:
+    """What the flags and the config file alone say, with the agent file that they name."""
+    return _with_flags(_named_persona(card, codex), card.typed(), codex.typed())
 
 
 def workspace_of(codex: CodexFlags) -> Path:
@@ -75,18 +77,39 @@ def peer_settings(
     )
 
 
-def _inherited_persona(where: MeshFlags, card: CardFlags) -> Persona:
-    if card.agent_file:
-        persona = read_agent_file(card.agent_file)
-    elif path := variables.path("COTAL_AGENT_FILE"):
+def _inherited_persona(where: MeshFlags, card: CardFlags, codex: CodexFlags) -> Persona:
+    link = where.typed().link
+    by_variable = None if link else link_channels(variables.text("COTAL_LINK"))
+    if by_variable and "channel" in card.filed:
+        card = replace(card, channel=None)
+    if not card.typed().agent_file and (path := variables.path("COTAL_AGENT_FILE")):
         # The launcher has already merged these three into variables and flags.
         persona = replace(read_agent_file(path), model=None, variant=None, options={})
+        persona = _over_the_file(persona, card, codex)
     else:
-        persona = Persona()
-    if persona.subscribe is None and not where.link:
-        persona = persona.overridden(subscribe=link_channels(variables.text("COTAL_LINK")))
-    persona = _with_variables(persona).overridden(subscribe=link_channels(where.link))
-    return _with_flags(persona, card)
+        persona = _named_persona(card, codex)
+    if persona.subscribe is None:
+        persona = persona.overridden(subscribe=by_variable or link_channels(filed_link(where)))
+    persona = _with_variables(persona).overridden(subscribe=link_channels(link))
+    return _with_flags(persona, card.typed(), codex.typed())
+
+
+def _named_persona(card: CardFlags, codex: CodexFlags) -> Persona:
+    if path := card.typed().agent_file:
+        return _over_the_file(read_agent_file(path), card, codex)
+    persona = read_agent_file(card.agent_file) if card.agent_file else Persona()
+    return _with_flags(persona, card, codex)
+
+
+def _over_the_file(persona: Persona, card: CardFlags, codex: CodexFlags) -> Persona:
+    """An agent file's persona, with its gaps filled from the config file."""
+    return _with_flags(persona, card, codex).overridden(
+        name=persona.name,
+        role=persona.role,
+        subscribe=persona.subscribe,
+        model=persona.model,
+        variant=persona.variant,
+    )
 
 
 def _with_variables(persona: Persona) -> Persona:
@@ -105,9 +128,15 @@ def _with_variables(persona: Persona) -> Persona:
     )
 
 
-def _with_flags(persona: Persona, card: CardFlags) -> Persona:
+def _with_flags(persona: Persona, card: CardFlags, codex: CodexFlags) -> Persona:
     channels = variables.split(",".join(card.channel)) if card.channel else None
-    return persona.overridden(name=card.name, role=card.role, subscribe=channels)
+    return persona.overridden(
+        name=card.name,
+        role=card.role,
+        subscribe=channels,
+        model=codex.model or None,
+        variant=codex.effort or None,
+    )
 
 
 def _member(persona: Persona) -> Member:
@@ -130,17 +159,18 @@ def _codex_settings(
     access: Access, persona: Persona, flags: CodexFlags, state_dir: Path
 ) -> CodexSettings:
     programs, secrets = _credential_files(access)
-    home = flags.codex_home or variables.path("CODEX_HOME") or Path.home() / ".codex"
+    typed = flags.typed()
+    home = typed.codex_home or variables.path("CODEX_HOME") or flags.codex_home
     return CodexSettings(
         state_dir=state_dir.resolve(),
         workspace=workspace_of(flags),
         workspace_given=flags.workspace is not None,
         workspace_mode=flags.workspace_mode,
-        codex_bin=flags.codex_bin or variables.path("COTAL_CODEX_BIN"),
-        codex_home=home,
+        codex_bin=typed.codex_bin or variables.path("COTAL_CODEX_BIN") or flags.codex_bin,
+        codex_home=home or Path.home() / ".codex",
         profile=flags.profile,
-        model=flags.model or persona.model,
-        effort=flags.effort or persona.variant,
+        model=persona.model,
+        effort=persona.variant,
         options=(*(f"{k}={v}" for k, v in persona.options.items()), *(flags.opt or ())),
         hooks=flags.hooks,
         env=tuple(flags.env or ()),
@@ -151,9 +181,15 @@ def _codex_settings(
         max_memory=flags.max_memory or CodexSettings.max_memory,
         allow_read=tuple(flags.allow_read or ()),
         allow_write=tuple(flags.allow_write or ()),
-        secrets=tuple(secrets),
+        secrets=(*secrets, *_config_files(flags)),
         trusted=(*programs, *(flags.protect or ()), *([persona.path] if persona.path else ())),
     )
+
+
+def _config_files(flags: Flags) -> list[Path]:
+    """They may hold tokens, and whoever wrote one could name a program to run unsandboxed."""
+    path = flags.config.path
+    return [folders.config_root(), *([path] if path and path.is_file() else [])]
 
 
 def _credential_files(access: Access) -> tuple[list[Path], list[Path]]:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
-from connector_codex.cli.config.flags import absolute
+from connector_codex.cli.config.groups import absolute
 from connector_codex.errors import SetupError
 
 T = TypeVar("T")

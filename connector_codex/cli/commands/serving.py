@@ -1,0 +1,62 @@
+"""The commands that run a peer."""
+
+import sys
+from functools import partial
+
+import typer
+
+from connector_codex.cli.commands import examples, finish
+from connector_codex.cli.config import variables
+from connector_codex.cli.config.flags import (
+    CardFlags,
+    CodexFlags,
+    MeshFlags,
+    RunFlags,
+    TrustFlags,
+)
+from connector_codex.cli.config.groups import grouped
+from connector_codex.cli.exits import ExitCode
+from connector_codex.cli.logs import log_to
+
+app = typer.Typer()
+
+
+@app.command(epilog=examples("cotal-codex up", "echo 'Run the tests.' | cotal-codex up"))
+@grouped
+def up(card: CardFlags, codex: CodexFlags, run: RunFlags) -> None:
+    """Start a local mesh, a Codex peer on it, and a chat with that peer.
+
+    With no Codex login a stand-in model answers: it runs a line that starts with `!` in the
+    sandbox and echoes the rest.
+    """
+    from connector_codex.cli.up import up
+
+    finish(partial(up, card, codex, run), stopped=ExitCode.DONE)
+
+
+@app.command(
+    epilog=examples(
+        "cotal-codex join --link cotal://mesh.example/main --channel general",
+        "cotal-codex join --server nats://mesh.example:4222 --creds codex.creds",
+        "cotal-codex join --name reviewer --role review --workspace-mode read-only",
+    )
+)
+@grouped
+def join(
+    where: MeshFlags, card: CardFlags, codex: CodexFlags, trust: TrustFlags, run: RunFlags
+) -> None:
+    """Join a mesh and answer its messages. The same as `cotal connector codex-app-server`.
+
+    Where a flag is left out, the `COTAL_*` variables decide, then the agent file, then the
+    official CLI's current mesh.
+    """
+    from connector_codex.cli.config.resolve import join_settings
+    from connector_codex.host.peer import serve
+
+    log_to(sys.stderr, run.log_format)
+    settings = join_settings(where, card, codex, trust, run)
+    if material := variables.path("COTAL_LAUNCH_MATERIAL"):
+        from connector_codex.cli.config.material import discard_material
+
+        discard_material(material)
+    finish(partial(serve, settings), stopped=ExitCode.DONE)

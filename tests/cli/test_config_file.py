@@ -1,0 +1,122 @@
+from pathlib import Path
+
+import pytest
+
+from connector_codex.settings import WorkspaceMode
+from mesh import Access, Token
+
+SERVER = "nats://127.0.0.1:1"
+
+
+@pytest.fixture
+def config(user):
+    def write(text):
+        path = user.home / ".config/cotal-codex/config.toml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    return write
+
+
+def test_a_key_does_what_its_flag_does(join, config):
+    path = config(
+        f'\ufeffserver = "{SERVER}"\r\n\r\nname = "Bo"\r\nchannel = "a"\r\nnetwork = true\r\n'
+        'allow_host = ["A.test"]\r\nworkspace-mode = "read-only"\r\nturn-timeout = 2\r\n'
+        'max-turns = 3\r\nhooks = "hooks.json"\r\nallow-read = ["~/data", "/r"]\r\nenv = []\r\n'
+    )
+    filed = join()
+    config("")
+    assert filed == join(
+        *("--server", SERVER, "--name", "Bo", "--channel", "a", "--network"),
+        *("--allow-host", "a.test", "--workspace-mode", "read-only", "--turn-timeout", "120s"),
+        *("--max-turns", 3, "--hooks", path.with_name("hooks.json")),
+        *("--allow-read", "~/data", "--allow-read", "/r"),
+    )
+
+
+def test_flags_and_variables_outrank_the_file(join, config):
+    config(
+        'link = "cotal://sesame@127.0.0.1:1/lab?channel=x"\nname = "Bo"\nmodel = "filed"\n'
+        'network = true\ncodex-home = "/filed"\nprotect = "/a"\nallow-read = "/a"\n'
+    )
+    plain = join()
+    assert plain.access == Access((SERVER,), "lab", Token("sesame"))
+    assert (plain.member.channels, plain.codex.model) == (("x",), "filed")
+
+    varied = join(COTAL_NAME="Cy", COTAL_MODEL="m", CODEX_HOME="/home", COTAL_SPACE="other")
+    assert varied.access == Access((SERVER,), "other", Token("sesame"))
+    assert (varied.member.name, varied.codex.model) == ("Cy", "m")
+    assert varied.codex.codex_home == Path("/home")
+
+    typed = join("--no-network", "--protect", "/b", "--allow-read", "/b").codex
+    assert (typed.network, typed.allow_read) == (False, (Path("/b"),))
+    assert typed.trusted == (Path("/a"), Path("/b"))
+
+
+def test_the_files_token_goes_to_no_other_server(join, config):
+    config('link = "cotal://sesame@127.0.0.1:1/lab"')
+    other = "nats://127.0.0.1:2"
+    assert join("--server", other).access == join(COTAL_SERVERS=other).access
+    assert join("--server", other).access == Access((other,), "main")
+
+
+def test_an_agent_file_is_as_strong_as_whatever_names_it(join, config):
+    agent = config('agent-file = "agent.md"\nname = "Bo"\nrole = "review"').with_name("agent.md")
+    agent.write_text("---\nname: Cy\n---\n")
+    members = [join(), join("--agent-file", agent), join(COTAL_AGENT_FILE=agent)]
+    assert [each.member.name for each in members] == ["Bo", "Cy", "Cy"]
+    assert {each.member.role for each in members} == {"review"}
+
+
+def test_a_file_in_the_workspace_counts_only_if_it_is_named_and_is_then_hidden(join, user):
+    (user.workspace / "cotal-codex").mkdir()
+    for name in ("config.toml", "cotal-codex/config.toml"):
+        (user.workspace / name).write_text('workspace-mode = "shared"')
+    assert join(XDG_CONFIG_HOME=".").codex.workspace_mode is WorkspaceMode.COPY
+
+    named = join("--config", "config.toml").codex
+    assert named.workspace_mode is WorkspaceMode.SHARED
+    assert user.workspace / "config.toml" in named.secrets
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('alow-host = "a"', "The nearest key is `allow-host`"),
+        ("[mcp_server.a]", "The nearest key is `mcp_servers`"),
+        ('[ask]\ntimeot = "1m"', "under [ask] is no key. The nearest key is `timeout`"),
+        ('timeout = "1m"', "belongs under a command, such as [ask]"),
+        ("ask = 1", "must be a table"),
+        ('config = "other.toml"', "is no key"),
+        ("max-turns = 1\nmax_turns = 2", "`max-turns` is there twice"),
+        ("max-turns = 0", "`max-turns`: "),
+        ('max-disk = "big"', "`max-disk`: 'big' is not a size"),
+        ('network = "false"', "must be true or false"),
+        ('name = ["a"]', "must be one text or number"),
+        ("channel = [true]", "must be a list"),
+        ('workspace = ""', "the path is empty"),
+        ("\n\nname = Bo", "line 3"),
+        ('name = "Bo"'.encode("utf-16"), "Save it as UTF-8"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file(refusal, config, text, complaint):
+    path = config(text)
+    line = refusal()
+    assert (str(path) in line, complaint in line) == (True, True), line
+
+
+def test_a_named_file_must_exist(refusal):
+    assert "No such file" in refusal("--config", "missing.toml")
+
+
+async def test_other_commands_read_it_and_have_tables_of_their_own(user, config):
+    path = config('state-dir = "state"\ncreds = "peer.creds"\n[ask]\ntimeout = "soon"')
+    assert "`timeout`: 'soon' is not a duration" in (await user.runs("ask", "hi")).err
+
+    config(f'server = "{SERVER}"\ncreds = "peer.creds"')
+    assert "peer.creds" in (await user.runs("who")).err
+    assert "peer.creds" not in (await user.runs("ask", "hi")).err
+
+    config('state-dir = "state"')
+    assert str(path.with_name("state")) in (await user.runs("status")).err
