@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
-from connector_codex.protocol import Command, Outcome, ReplyType
+from connector_codex.protocol import Command, Interest, Outcome, ReplyType, Summary
 
 MAX_TEXT = 1_000_000
 """Characters of messages in one input. Codex takes 1,048,576, framing and context included."""
@@ -42,7 +42,7 @@ class ScopeId:
     name: str
     """The principal or the channel."""
     origin: str | None = None
-    """Subdivides a sender's own scope, by the scope of theirs that is writing."""
+    """Subdivides a sender's own scope, by a conversation's name or the scope that is writing."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -100,7 +100,32 @@ class Framed(Value, frozen=True):
     text: str
 
 
-Part = Annotated[Text | Data | Framed, Field(discriminator="kind")]
+class Attached(Value, frozen=True):
+    """Its bytes are among the journal's uploads."""
+
+    name: str
+    """The sender's word for it, and never a path."""
+    upload: str
+    """A digest of the sender and their id for it."""
+    size: int
+
+
+class Image(Attached, frozen=True):
+    kind: Literal["image"] = "image"
+
+
+class File(Attached, frozen=True):
+    kind: Literal["file"] = "file"
+
+
+class Schema(Value, frozen=True):
+    """What the answer is to conform to, as JSON."""
+
+    kind: Literal["schema"] = "schema"
+    source: str
+
+
+Part = Annotated[Text | Data | Framed | Image | File | Schema, Field(discriminator="kind")]
 
 
 class Sender(Value, frozen=True):
@@ -129,6 +154,8 @@ class Asker(Value, frozen=True):
     """What every copy of the message has in common, and no other sender's can have."""
     sender: Sender
     route: ByMessage
+    conversation: str | None = None
+    interest: Interest | None = None
 
     @property
     def is_anycast(self) -> bool:
@@ -151,7 +178,12 @@ class Said(Value, frozen=True):
 
     @property
     def text(self) -> str:
-        return "\n".join(part.text for part in self.parts if part.text)
+        words = (part.text for part in self.parts if isinstance(part, Text | Data | Framed))
+        return "\n".join(filter(None, words))
+
+    @property
+    def attachments(self) -> tuple[Image | File, ...]:
+        return tuple(part for part in self.parts if isinstance(part, Image | File))
 
 
 class Request(Said, frozen=True):
@@ -165,6 +197,10 @@ class Request(Said, frozen=True):
     """At least as many characters as it will take of the model's input."""
     received_at: float
     """By our own clock."""
+    has_schema: bool = False
+    """Then it needs a turn to itself, since a schema binds every answer of a turn."""
+    flaw: str | None = Field(default=None, exclude=True)
+    """Why it must be refused, if that is plain from the message alone."""
 
     @property
     def immediate(self) -> bool:
@@ -182,6 +218,7 @@ class Reply(Value, frozen=True):
     text: str
     outcome: Outcome | None = None
     changed_files: bool = False
+    summary: Summary | None = None
     nonce: str = ""
     """Tells apart the replies that close nothing. One that closes is named after its requests."""
 

@@ -40,6 +40,8 @@ def by_dm(reply: Reply) -> list[Reply]:
 
 def slimmed(reply: Reply) -> list[Reply]:
     """Replies that repeat less of their requests, for ids so long that no text fits beside them."""
+    if reply.summary:
+        return [reply.but(summary=None)]
     if half := len(reply.askers) // 2:
         return [reply.about(reply.askers[:half]), reply.about(reply.askers[half:])]
     for asker in reply.askers:
@@ -97,6 +99,8 @@ class Composer:
             covers=tuple(asker.route.id for asker in askers if asker.route.id),
             outcome=reply.outcome if end == len(reply.text) else None,
             changed=reply.changed_files or None,
+            conversation=askers[-1].conversation if askers else None,
+            summary=reply.summary if end == len(reply.text) else None,
         )
         name = self.signer.sign(askers[0].key if askers else reply.to, reply.nonce, start)
         return self.client.compose(

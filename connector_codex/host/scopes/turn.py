@@ -1,5 +1,6 @@
 """Sees to a running turn: its tool calls, questions and new hosts, and notes on its progress."""
 
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -10,6 +11,7 @@ from anyio.abc import TaskGroup
 
 from connector_codex import app_server as codex
 from connector_codex.host.outbound.approvals import Approvals
+from connector_codex.host.outbound.live import Remarks, as_typed
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import Asker, Request, Sender, clip
 from connector_codex.host.scopes.tools import Toolbox
@@ -21,6 +23,8 @@ log = structlog.get_logger()
 
 MAX_HOSTS = 8
 """Unlisted hosts that one turn may have people asked or told about."""
+MAX_COMMENTS = 3
+"""The latest of the model's remarks, which go into a note."""
 
 
 class Turn:
@@ -52,7 +56,9 @@ class Turn:
         self._commands: list[str] = []
         self._step: str | None = None
         self._retrying = False
-        self._remarks: list[str] = []
+        self._asides: list[str] = []
+        self._remarks = Remarks()
+        self._comments: deque[str] = deque(maxlen=MAX_COMMENTS)
         self._waiting_for: list[str] = []
         self._spawn(self._report_progress)
 
@@ -67,7 +73,7 @@ class Turn:
             return f"waiting for {self._waiting_for[-1]}"
         if self._retrying:
             return "waiting for the model provider, which is failing"
-        command = f"running {self._commands[-1]}" if self._commands else None
+        command = f"running {as_typed(self._commands[-1])}" if self._commands else None
         return clip("; ".join(filter(None, [self._step, command])), 300) or "thinking"
 
     def steered(self, requests: Sequence[Request]) -> None:
@@ -127,8 +133,11 @@ class Turn:
                 with suppress(ValueError):  # It may be an earlier turn's.
                     self._commands.remove(command)
             case codex.ItemCompleted(item=codex.AgentMessage(text, "aside")):
-                self._remarks.append(text)
+                self._asides.append(text)
                 self._changes.fire()
+                return
+        if comment := self._remarks.made_in(event):
+            self._comments.append(clip(comment, 1000))
 
     def _spawn(
         self, work: Callable[[], Awaitable[None]], if_it_fails: Callable[[], None] = lambda: None
@@ -156,13 +165,17 @@ class Turn:
         return [asker for asker in self.askers if not asker.sender.is_agent]
 
     async def _report_progress(self) -> None:
-        """A note each interval. The first comes early if the model has something to say."""
+        """A note each interval. The first comes early if the model addresses its people."""
         with anyio.move_on_after(self._timing.progress):
-            await self._changes.until(lambda: self._remarks)
+            await self._changes.until(lambda: self._asides)
         while True:
-            text = "\n\n".join(self._remarks) or f"Still working: {self.doing}"
-            self._remarks.clear()
-            self._outbox.remark(self._people(), "progress", text)
+            said = [*self._comments, *(self._asides or [f"Still working: {self.doing}"])]
+            self._comments.clear()
+            self._asides.clear()
+            unaware = [
+                each for each in self._people() if each.route.channel or each.interest != "live"
+            ]
+            self._outbox.remark(unaware, "progress", "\n\n".join(said))
             await anyio.sleep(self._timing.progress)
 
     async def _decide(self, host: str) -> None:

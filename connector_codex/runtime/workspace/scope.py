@@ -10,6 +10,7 @@ from connector_codex.app_server import Json
 from connector_codex.errors import SetupError
 from connector_codex.runtime.faults import writing
 from connector_codex.runtime.git import EMAIL, NAME
+from connector_codex.runtime.sandbox import limits
 from connector_codex.runtime.sandbox.machine import Fleet, Machine, Minder, Provision
 from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import HOME
@@ -19,6 +20,7 @@ from connector_codex.runtime.workspace.record import Shelf
 from connector_codex.runtime.workspace.shared import Shared
 from connector_codex.runtime.workspace.site import Site
 from connector_codex.settings import CodexSettings, WorkspaceMode
+from connector_codex.state import write_whole
 
 _COPY = (
     "The working folder is this conversation's own copy of the team's project{holding}. Use git "
@@ -116,6 +118,19 @@ class Workspace:
             await self.machine.close()
             with suppress(SetupError, OSError):
                 await self.stop()
+
+    async def take_in(self, name: str, content: bytes) -> Path:
+        """Put a file into the scope's temporary folder. Returns where its commands find that."""
+        shelf, draft = self._shelf, self._shelf.notes / "attachment"
+        with writing(shelf.state):
+            shelf.temp.mkdir(mode=0o700, parents=True, exist_ok=True)
+            allowed = self._settings.max_disk - await limits.size_of([shelf.temp])
+            if len(content) > min(allowed, limits.spare_room(shelf.state)):
+                remedy = "Have Codex clear its $TMPDIR, or ask the operator for more space."
+                raise SetupError("There is no room here for the attached file", remedy)
+            write_whole(draft, content)
+            draft.replace(shelf.temp / name)  # A rename follows no link that a command has left.
+        return self._site.policy.launcher.seen_at(Mount(shelf.temp, Path("/tmp"), "write")) / name
 
     async def provide(self) -> Provision:
         shelf = self._shelf

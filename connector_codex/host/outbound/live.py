@@ -1,0 +1,127 @@
+"""Each step of a turn, for the askers whose clients show it. It bypasses the journal and outbox."""
+
+import shlex
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from connector_codex import app_server as codex
+from connector_codex.host.request import Asker, ScopeId, clip, well_formed
+from connector_codex.protocol import Mark, Step, StepKind
+from mesh import Client, Direct, MeshError
+from mesh.tasks import Signal
+
+MAX_WAITING = 200
+"""Steps for all askers together. Beyond that the oldest are dropped."""
+AT_ONCE = 10
+"""Steps on their way, and so the most that an answer can find ahead of it on the link."""
+MAX_STEP = 4_000
+"""Characters."""
+
+_BOXES = {"completed": "[x]", "inProgress": "[>]", "pending": "[ ]"}
+
+
+class Remarks:
+    """Picks out what the model says along the way."""
+
+    def __init__(self) -> None:
+        self._unlabelled: str | None = None
+
+    def made_in(self, event: codex.Event) -> str | None:
+        match event:
+            case codex.ItemCompleted(item=codex.AgentMessage(text, "commentary" | "aside")):
+                return text.strip()
+            case codex.ItemCompleted(item=codex.AgentMessage(text, "unlabelled")):
+                self._unlabelled = text.strip()
+            case codex.ItemStarted(item=codex.Action()):  # So that was not its answer.
+                remark, self._unlabelled = self._unlabelled, None
+                return remark
+        return None
+
+
+class _Watcher(NamedTuple):
+    principal: str
+    conversation: str | None
+    covers: tuple[str, ...]
+
+
+class Live:
+    def __init__(self, client: Client, folder_of: Callable[[ScopeId], str | None]) -> None:
+        self._client = client
+        self._folder_of = folder_of
+        self._remarks: dict[ScopeId, Remarks] = {}
+        self._waiting: deque[tuple[_Watcher, Step]] = deque(maxlen=MAX_WAITING)
+        self._arrivals = Signal()
+
+    def observe(self, scope: ScopeId, askers: Sequence[Asker], event: codex.Event) -> None:
+        if isinstance(event, codex.TurnCompleted):
+            self._remarks.pop(scope, None)
+        elif watchers := _watchers(askers):
+            remark = self._remarks.setdefault(scope, Remarks()).made_in(event)
+            steps = [*([_step("remark", remark)] if remark else []), *self._steps(scope, event)]
+            self._waiting.extend((watcher, step) for watcher in watchers for step in steps)
+            self._arrivals.fire()
+
+    async def run(self) -> None:
+        while True:
+            await self._arrivals.until(lambda: self._waiting)
+            taken = [self._waiting.popleft() for _ in range(min(AT_ONCE, len(self._waiting)))]
+            for watcher, pairs in groupby(taken, key=lambda pair: pair[0]):
+                await self._send(watcher, tuple(step for _, step in pairs))
+
+    async def _send(self, to: _Watcher, steps: tuple[Step, ...]) -> None:
+        mark = Mark(type="progress", covers=to.covers, conversation=to.conversation, steps=steps)
+        with suppress(MeshError):
+            message = self._client.compose(Direct(to.principal), "", extra=mark.as_extra())
+            await self._client.publish(message, now_or_never=True)
+
+    def _steps(self, scope: ScopeId, event: codex.Event) -> list[Step]:
+        match event:
+            case codex.PlanUpdated(steps=plan):
+                lines = (f"{_BOXES[each.status]} {' '.join(each.text.split())}" for each in plan)
+                return [_step("plan", "\n".join(lines))]
+            case codex.Retrying():
+                return [_step("tool", "The model provider is failing. Trying again.")]
+            case codex.ItemStarted(item=codex.CommandRun(command)):
+                return [_step("command", as_typed(command))]
+            case codex.ItemCompleted(item=codex.CommandRun(command, code)):
+                return [_step("exit", as_typed(command), code)]
+            case codex.ItemStarted(item=codex.ToolUse(name=name)):
+                return [_step("tool", name)]
+            case codex.ItemCompleted(item=codex.FileChange(paths, succeeded=True)):
+                return [_step("file", name) for name in relative(paths, self._folder_of(scope))]
+        return []
+
+
+def as_typed(command: str) -> str:
+    """Without the shell that Codex has wrapped it in."""
+    with suppress(ValueError):
+        match shlex.split(command[: 4 * MAX_STEP]):
+            case [_, "-c" | "-lc", script]:
+                return script
+    return command
+
+
+def relative(paths: Iterable[str], folder: Path | str | None) -> list[str]:
+    """Where the project lies is the operator's business, so a path outside it is only a name."""
+    return [
+        str(path.relative_to(folder)) if folder and path.is_relative_to(folder) else path.name
+        for path in map(Path, paths)
+    ]
+
+
+def _step(kind: StepKind, text: str, code: int | None = None) -> Step:
+    return Step(kind=kind, text=clip(well_formed(text), MAX_STEP), code=code)
+
+
+def _watchers(askers: Sequence[Asker]) -> list[_Watcher]:
+    covers: dict[tuple[str, str | None], list[str]] = {}
+    for asker in askers:
+        if asker.interest == "live":
+            covers.setdefault((asker.sender.principal, asker.conversation), []).append(
+                asker.route.id
+            )
+    return [_Watcher(*who, tuple(ids)) for who, ids in covers.items()]

@@ -1,0 +1,53 @@
+"""Hands a request's images to the model, and its files to the scope's sandbox."""
+
+import json
+import re
+from base64 import b64encode
+from dataclasses import dataclass
+
+from connector_codex.host.conversation.state import Jobs, Past
+from connector_codex.host.request import File, Image
+from connector_codex.host.scopes.prompt import aside, label
+from connector_codex.host.store.uploads import Uploads
+from connector_codex.protocol import image_type
+from connector_codex.runtime import Workspace
+
+_SUFFIX = re.compile(r"(\.tar)?\.[A-Za-z0-9]{1,10}\Z")
+
+
+@dataclass(frozen=True)
+class Shown:
+    preface: str
+    """What the model reads of them, ahead of the messages."""
+    images: list[str]
+    """As data URLs."""
+
+
+@dataclass(frozen=True)
+class Attachments:
+    uploads: Uploads
+
+    async def show(self, jobs: Jobs, workspace: Workspace) -> Shown:
+        lines, images = [], []
+        for job in (job for job in jobs if job.past is not Past.HELD):  # Else the thread has them.
+            who = label(job.request.asker.sender.name)
+            for part in job.request.attachments:
+                if isinstance(part, Image):
+                    images.append(self._url(part))
+                    where = f"image {len(images)} of this input"
+                else:
+                    pieces = self.uploads.read(part.upload)
+                    where = f"the file {await workspace.take_in(_own_name(part), b''.join(pieces))}"
+                name = json.dumps(part.name, ensure_ascii=False)
+                lines.append(aside(f"{who} attached {name} ({part.size:,} bytes). It is {where}"))
+        return Shown("".join(f"{line}\n\n" for line in lines), images)
+
+    def _url(self, image: Image) -> str:
+        content = b"".join(self.uploads.read(image.upload))
+        return f"data:{image_type(content)};base64,{b64encode(content).decode()}"
+
+
+def _own_name(file: File) -> str:
+    """Of the sender's name only a plain suffix is kept, since tools go by it."""
+    suffix = _SUFFIX.search(file.name)
+    return f"attached-{file.upload[:12]}{suffix[0] if suffix else ''}"
