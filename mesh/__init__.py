@@ -4,7 +4,9 @@ from mesh.access import Access, Auth, Creds, Password, Token, UserAuth
 from mesh.client import ChannelInfo, Client, connect
 from mesh.creds import Grants
 from mesh.delivery import Delivery, Source
+from mesh.endpoint import ContextUse, Controls
 from mesh.errors import Denied, Invalid, MeshError, TooLarge, Unavailable, Unreachable
+from mesh.events import EventPlane
 from mesh.layout import create_space
 from mesh.links import Link, local_mesh
 from mesh.member import Kind, Member
@@ -21,6 +23,8 @@ from mesh.names import (
 )
 from mesh.presence import Card, Condition, Presence, Status
 from mesh.roster import Roster
+from mesh.runs import Ending, Run
+from mesh.turns import Turn, Turns
 
 __all__ = [
     "Access",
@@ -31,10 +35,14 @@ __all__ = [
     "ChannelInfo",
     "Client",
     "Condition",
+    "ContextUse",
+    "Controls",
     "Creds",
     "Delivery",
     "Denied",
     "Direct",
+    "Ending",
+    "EventPlane",
     "Grants",
     "Invalid",
     "Kind",
@@ -47,11 +55,14 @@ __all__ = [
     "Presence",
     "Role",
     "Roster",
+    "Run",
     "Sender",
     "Source",
     "Status",
     "Token",
     "TooLarge",
+    "Turn",
+    "Turns",
     "Unavailable",
     "Unreachable",
     "UserAuth",

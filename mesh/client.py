@@ -4,6 +4,7 @@ import uuid
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import anyio
 from anyio.abc import TaskGroup
@@ -15,18 +16,21 @@ from mesh.connection import Connection
 from mesh.daemon import Daemon
 from mesh.delivery import Delivery, Gate
 from mesh.durable import Durable
+from mesh.endpoint import Controls, Endpoint
 from mesh.errors import Denied, Disconnected, Invalid, MeshError, NotFound, TooLarge, Unavailable
+from mesh.events import EventPlane
 from mesh.login import login_for
 from mesh.mailbox import Backstop, Inbox
 from mesh.member import Member, identify
 from mesh.memberships import Memberships
 from mesh.message import Message, headers_for, routed
-from mesh.names import Address, Channel, as_mentions, covers
+from mesh.names import Address, Channel, as_mentions, covers, is_event_channel
 from mesh.posts import Feed
 from mesh.presence import Condition, Heartbeat, Status
 from mesh.roster import Roster, Watch
 from mesh.session import REQUEST_TIMEOUT, wire_size
 from mesh.tasks import background, log
+from mesh.turns import Turns
 from mesh.wire import encode, now_ms
 
 PUBLISH_TIMEOUT = 10
@@ -98,8 +102,10 @@ class Client:
     # Sending
 
     def may_post(self, channel: str) -> bool:
+        """Never on an event channel, though the grants cover our own."""
         grants = self._connection.login.grants
-        return covers(self._post_list, channel) and (not grants or covers(grants.postable, channel))
+        is_granted = not grants or covers(grants.postable, channel)
+        return is_granted and covers(self._post_list, channel) and not is_event_channel(channel)
 
     def compose(
         self,
@@ -228,6 +234,7 @@ class Client:
                 durable=covers(self._memberships.durable, name),
             )
             for name in sorted({*described, *self.channels})
+            if not is_event_channel(name)
         ]
 
     # Presence
@@ -240,6 +247,16 @@ class Client:
         self, status: Status, activity: str | None = None, condition: Condition | None = None
     ) -> None:
         self._heartbeat.set(status, activity, condition)
+
+    # Being watched and driven
+
+    def events(self, log: Path | None = None) -> AbstractAsyncContextManager[EventPlane]:
+        """Publish runs while the block lasts. With a `log`, the next start ends one that is cut."""
+        return EventPlane(self._connection, self._identity, self._heartbeat, log).publishing()
+
+    def serving(self, controls: Controls) -> AbstractAsyncContextManager[Turns]:
+        """Serve the `agent` endpoint, if the grants allow. Turns come only while events are on."""
+        return Endpoint(self._connection, self._identity, self._heartbeat, controls).serving()
 
     # Lifetime
 

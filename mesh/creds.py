@@ -103,6 +103,8 @@ class Grants:
     """Whether an anycast must be taken from the delivery daemon before work starts."""
     backstop: bool
     """Whether the daemon's copies of channel posts may be read."""
+    serves: bool
+    """Whether the `agent` endpoint may be served."""
     expires: float | None
     """Epoch seconds."""
 
@@ -133,6 +135,7 @@ class Grants:
             postable=_rows(publish, rf"{prefix}\.chat\.{owner}\.{actor}\.(.+)"),
             takes=bool(_rows(publish, rf"{prefix}\.take\..+")),
             backstop=bool(_rows(publish, rf"{consumer}\.MSG\.NEXT\.DLV_{space}\..+")),
+            serves=bool(_rows(subscribe, rf"{prefix}\.ep\.prin\.agent\.{owner}\.{actor}\..+")),
             expires=creds.jwt.expires,
         )
 

@@ -9,7 +9,7 @@ from mesh.jetstream import Receipt
 from mesh.ledger import ACK, TERM, Lease, nak_after
 from mesh.member import Identity
 from mesh.message import Message, Sender, routed
-from mesh.names import Address, Channel, Direct, Role, as_mentions, is_principal
+from mesh.names import Address, Channel, Direct, Role, as_mentions, is_event_channel, is_principal
 from mesh.subjects import Route, Space
 from mesh.tasks import log
 from mesh.transport import Packet
@@ -94,7 +94,7 @@ class Gate:
         receipt: Receipt | None = None,
         lease: Lease | None = None,
     ) -> Delivery | None:
-        """None for our own channel posts, and for what is malformed or forged."""
+        """None for our own channel posts, for events, and for what is malformed or forged."""
         try:
             route, message = self._check(packet, source)
         except Rejected as reason:
@@ -117,7 +117,8 @@ class Gate:
             size=len(packet.body),
             _lease=lease,
         )
-        if on_channel and route.sender == self.identity.principal:
+        is_an_event = isinstance(route.address, Channel) and is_event_channel(route.address.name)
+        if is_an_event or (on_channel and route.sender == self.identity.principal):
             delivery.settle(ACK)
             return None
         return delivery

@@ -31,6 +31,8 @@ class Member:
     meta: Mapping[str, str] = field(default_factory=dict)
     environment: str | None = None
     channel_modes: Mapping[str, str] = field(default_factory=dict)
+    attention: Literal["dnd"] | None = None
+    """Says that only DMs, anycasts and mentions wake it. None says that any post does."""
     inbox_expiry: float | None = 600
     """Seconds after which an open mesh drops the inbox of a member that is away. None is never."""
     inbox_since: float | None = None

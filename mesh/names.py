@@ -64,6 +64,15 @@ def is_principal(text: str) -> bool:
     return PRINCIPAL.fits(text)
 
 
+def event_channel(principal: str) -> str:
+    return f"events.{principal}"
+
+
+def is_event_channel(channel: str) -> bool:
+    """Whether it carries an agent's runs. `events.standup` is plain chat."""
+    return re.fullmatch(r"events\.\w+\.\w+", channel, re.ASCII) is not None
+
+
 def space_token(space: str) -> str:
     """The space's name as subjects spell it. Upstream counts UTF-16 units, so an emoji is `__`."""
     token = re.sub(r"[^A-Za-z0-9_-]", lambda m: "__" if m[0] > "\uffff" else "_", space.strip())

@@ -1,7 +1,8 @@
 """Presence records, and the heartbeat that writes ours."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,6 +24,10 @@ COALESCE = 0.05
 """A change waits this long, so that its write does not compete with the work that caused it."""
 FAREWELL_TIMEOUT = 0.4
 MAX_TEXT = 500
+RESERVED = "ai.cotal."
+"""Keys of a card's `meta` that state facts about the client, and so are never the caller's."""
+
+_PROCESS_START = now_ms()
 
 
 class Card(Record):
@@ -54,6 +59,11 @@ class Presence(Record):
 
 class Heartbeat:
     def __init__(self, connection: Connection, identity: Identity) -> None:
+        self.runtime = {"id": secrets.token_hex(12), "startedAt": _PROCESS_START}
+        """Callers address the `agent` endpoint by this id, so none reaches a later process."""
+        self.has_events = False
+        self.servings = 0
+        self._endpoint: Callable[[], dict[str, bool]] | None = None
         self._connection = connection
         self._identity = identity
         self._subject = connection.space.presence.subject(identity.principal)
@@ -75,8 +85,22 @@ class Heartbeat:
         if condition != self._condition:
             self._condition_since = now_ms()
         self._status, self._activity, self._condition = status, activity, condition
-        self._unwritten = True
-        self._changed.fire()
+        self._note_change()
+
+    def announce_events(self, are_on: bool) -> None:
+        self.has_events = are_on
+        self._note_change()
+
+    @contextmanager
+    def announcing_endpoint(self, flags: Callable[[], dict[str, bool]]) -> Iterator[None]:
+        self._endpoint = flags
+        self.servings += 1
+        self._note_change()
+        try:
+            yield
+        finally:
+            self._endpoint = None
+            self._note_change()
 
     @asynccontextmanager
     async def beating(self) -> AsyncIterator[None]:
@@ -90,6 +114,10 @@ class Heartbeat:
             farewell = encode(self._record("offline"))
             with anyio.move_on_after(FAREWELL_TIMEOUT, shield=True), suppress(MeshError):
                 await jetstream.store(self._connection.latest, self._subject, farewell)
+
+    def _note_change(self) -> None:
+        self._unwritten = True
+        self._changed.fire()
 
     async def _beat(self) -> None:
         if not self._unwritten:
@@ -110,6 +138,9 @@ class Heartbeat:
 
     def _record(self, status: Status) -> dict[str, object]:
         member = self._identity.member
+        meta = {key: value for key, value in member.meta.items() if not key.startswith(RESERVED)}
+        if member.kind == "agent":
+            meta[f"{RESERVED}events"] = "on" if self.has_events else "off"
         card = _present(
             id=self._identity.principal,
             name=member.name,
@@ -119,7 +150,7 @@ class Heartbeat:
             role=member.role,
             description=member.description,
             tags=member.tags,
-            meta=dict(member.meta),
+            meta=meta,
             protocolVersion=PROTOCOL_VERSION,
         )
         return _present(
@@ -127,6 +158,8 @@ class Heartbeat:
             status=status,
             ts=now_ms(),
             lifecycleUid=member.lifecycle_uid,
+            runtime=self.runtime | {"source": "endpoint-process"},
+            attention=member.attention,
             environment=member.environment,
             channelModes=dict(member.channel_modes),
         )
@@ -142,6 +175,9 @@ class Heartbeat:
                 message=(condition.message or "")[:MAX_TEXT],
                 since=self._condition_since,
             )
+        if self._endpoint:
+            doing["prompts"] = {"open": 0, "seq": self.servings}
+            doing["agentEndpoint"] = self._endpoint()
         return doing
 
 

@@ -40,6 +40,13 @@ class Call:
         if not self._outcome.done():
             self._outcome.set_result(outcome)
 
+    async def unrefused(self, transport: Transport) -> None:
+        """For what has no answer. A refusal would come before the pong."""
+        either: list[asyncio.Future[Any]] = [self._outcome, await transport.ping()]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if self._outcome.done() and isinstance(outcome := self._outcome.result(), MeshError):
+            raise outcome
+
     async def answer(self, transport: Transport, timeout: float) -> Packet:
         # The first pong shows that the request has arrived, the second that no answer is under way.
         for patience in (PROMPT, timeout):
@@ -136,6 +143,12 @@ class Session:
         subscription = await self._transport.subscribe(subject)
         self._handlers[subscription._id] = handler
         return subscription
+
+    async def subscribe_or_fail(self, subject: str, handler: Handler) -> None:
+        """Return only once the broker has accepted it. It cannot time out, and so be made twice."""
+        with self._call(subject, subject) as call:
+            await self.subscribe(subject, handler)
+            await call.unrefused(self._transport)
 
     @asynccontextmanager
     async def subscription(self, subject: str, handler: Handler) -> AsyncIterator[None]:

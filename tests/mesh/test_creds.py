@@ -31,6 +31,7 @@ def test_the_grants_name_everything(tmp_path, later):
         readable=("a", "b.>"),
         postable=("a",),
         takes=later,
+        serves=later,
         backstop=True,
         expires=pytest.approx(time.time() + 24 * 3600, abs=600),
     )

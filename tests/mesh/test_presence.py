@@ -43,7 +43,7 @@ async def test_others_see_us_come_work_and_go(any_space):
                 ada.set_presence("waiting", "on a login", mesh.Condition("auth", "Logged out"))
                 await sees(bob, status_is("waiting"))
                 seen = bob.roster.get(ada.principal)
-                assert (seen.activity, seen.card.meta) == ("on a login", {"model": "m"})
+                assert (seen.activity, seen.card.meta["model"]) == ("on a login", "m")
                 assert seen.condition == mesh.Condition("auth", "Logged out")
                 run.cancel()
         await sees(bob, status_is("offline"))
@@ -67,6 +67,7 @@ async def test_our_record_has_upstreams_shape_and_is_written_again_unasked(space
         "owner": "local",
         "actor": ada.member.actor,
         "role": "reviewer",
+        "meta": {"ai.cotal.events": "off"},
         "protocolVersion": "0.4",
     }
     assert (first["lifecycleUid"], first["environment"]) == (ada.member.lifecycle_uid, "env-1")

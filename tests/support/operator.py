@@ -109,6 +109,7 @@ class Seat:
             f"{p}.ep.reply.*.*.*.{me}.{self.uid}.*",
             *([f"{p}.take.{self.role}.{me}.>"] if self.later and self.role else []),
             *([f"{p}.evp.{self.owner}.*"] if self.later else []),
+            *([f"{p}.ep.prin.agent.{me}.{self.uid}.*.*.*.*.*.*.*"] if self.later else []),
         )
         publish = _expand(*self._common_rows(), *self._role_rows(), *self._later_rows())
         return {
@@ -154,6 +155,7 @@ class Seat:
         s, p = self.space, f"cotal.{self.space}"
         readers = f"EVP_{s}.hist_{self.actor}_{{0,1,2,3,4,5,6,7}}"
         yield f"$JS.API.DIRECT.GET.KV_cotal_{{presence,channels}}_{s}"
+        yield f"{p}.ep.prin-reply.agent.{self.principal}.{self.uid}.*.*.*.*.*"
         yield from (f"{p}.evp.{self.principal}", f"$JS.API.STREAM.INFO.EVP_{s}")
         yield f"$JS.API.CONSUMER.CREATE.{readers}.{p}.evp.{self.owner}.*"
         yield f"$JS.API.CONSUMER.{{INFO,MSG.NEXT,DELETE}}.{readers}"
