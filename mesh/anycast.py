@@ -70,7 +70,7 @@ class Anycasts(Durable):
     @property
     def _takes(self) -> bool:
         if grants := self._connection.login.grants:
-            return grants.takes
+            return self._role in grants.takes
         # In user mode we never see our grants, so only a refusal reveals a mesh without takes.
         return self._connection.access.authenticated and not self._takes_refused
 
@@ -96,7 +96,7 @@ class Anycasts(Durable):
         try:
             answer = await self._daemon.take(session, self._role, delivery, epoch)
         except Denied:
-            if (grants := self._connection.login.grants) and grants.takes:
+            if (grants := self._connection.login.grants) and self._role in grants.takes:
                 raise
             self._takes_refused = True
             return None

@@ -20,6 +20,7 @@ from mesh.endpoint import Controls, Endpoint
 from mesh.errors import Denied, Disconnected, Invalid, MeshError, NotFound, TooLarge, Unavailable
 from mesh.events import EventPlane
 from mesh.login import login_for
+from mesh.lookup import OnDemandRoster
 from mesh.mailbox import Backstop, Inbox
 from mesh.member import Member, identify
 from mesh.memberships import Memberships
@@ -51,9 +52,14 @@ class ChannelInfo:
 
 
 @asynccontextmanager
-async def connect(access: Access, member: Member) -> AsyncIterator["Client"]:
-    """Join a mesh, and stay joined through any outage. Leaving hands back what is unsettled."""
-    client = Client(access, member)
+async def connect(
+    access: Access, member: Member, *, watch_roster: bool = True
+) -> AsyncIterator["Client"]:
+    """Join a mesh, and stay joined through any outage. Leaving hands back what is unsettled.
+
+    Without `watch_roster`, the roster holds only what its `refresh` and `look_up` have read.
+    """
+    client = Client(access, member, watch_roster=watch_roster)
     async with client._connection.opened():
         try:
             async with background() as tasks:
@@ -70,7 +76,7 @@ class Client:
     _tasks: TaskGroup
     _feed: Feed
 
-    def __init__(self, access: Access, member: Member) -> None:
+    def __init__(self, access: Access, member: Member, *, watch_roster: bool) -> None:
         login = login_for(access, member.name)
         self._identity = identity = identify(access, member, login.grants)
         self._connection = connection = Connection(access, login)
@@ -85,7 +91,12 @@ class Client:
         self._backstop: Backstop | None = None
         self.principal = identity.principal
         self.member = identity.member
-        self.roster = Roster(connection.clock.now)
+        self._roster_source: Watch | OnDemandRoster
+        if watch_roster:
+            self.roster = Roster(connection.clock.now)
+            self._roster_source = Watch(connection, self.roster)
+        else:
+            self.roster = self._roster_source = OnDemandRoster(connection, identity.principal)
 
     @property
     def connected(self) -> bool:
@@ -266,7 +277,6 @@ class Client:
 
     async def _start(self, tasks: TaskGroup) -> None:
         self._tasks = tasks
-        watch = Watch(self._connection, self.roster)
         for durable in self._durables:
             await durable.bind(self._connection.latest)
         self._backstop = await self._bind_backstop()
@@ -280,9 +290,9 @@ class Client:
             tasks.start_soon(self._memberships.keep_durable, self._daemon)
         for durable in self._durables:
             tasks.start_soon(durable.keep_up)
-        tasks.start_soon(watch.run)
+        tasks.start_soon(self._roster_source.run)
         with anyio.move_on_after(REQUEST_TIMEOUT):
-            await watch.loaded.wait()
+            await self._roster_source.loaded.wait()
 
     async def _bind_backstop(self) -> Backstop | None:
         grants = self._connection.login.grants

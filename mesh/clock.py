@@ -2,6 +2,8 @@
 
 import time
 
+import anyio
+
 
 class BrokerClock:
     """The last time that the broker gave, and what has passed since. It lags by the link's delay.
@@ -10,10 +12,12 @@ class BrokerClock:
     """
 
     def __init__(self) -> None:
-        self.set(time.time())
+        self._offset = time.time() - time.monotonic()
+        self.known = anyio.Event()
 
     def set(self, now: float) -> None:
         self._offset = now - time.monotonic()
+        self.known.set()
 
     def now(self) -> float:
         return time.monotonic() + self._offset

@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 import anyio
 
 from mesh.access import Access
-from mesh.clock import BrokerClock
 from mesh.errors import Denied, MeshError
 from mesh.login import Login
 from mesh.session import Session
@@ -31,7 +30,7 @@ class Connection:
         self.access = access
         self.login = login
         self.space = Space(access.space)
-        self.clock = BrokerClock()
+        self.clock = login.clock
         self._sending_bulk = anyio.Lock()
         self._announced: list[str] = []
         self._replaced = Signal()
@@ -103,7 +102,8 @@ class Connection:
                 errors.append(error)
             else:
                 return session
-        raise next((error for error in errors if isinstance(error, Denied)), errors[0])
+        denial = next((error for error in errors if isinstance(error, Denied)), None)
+        raise self.login.refused(denial) if denial else errors[0]
 
     def _certified_name(self, server: str) -> str | None:
         """Nodes announce each other by address, but their certificates name the cluster."""

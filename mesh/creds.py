@@ -96,17 +96,25 @@ class Grants:
     actor: str
     lifecycle_uid: str | None
     """None for a person's one-shot credential, which has no inbox."""
-    role: str | None
+    roles: tuple[str, ...]
+    """Its own, and those that it may hand on to agents that it spawns. The rows look the same."""
     readable: tuple[str, ...]
     postable: tuple[str, ...]
-    takes: bool
-    """Whether an anycast must be taken from the delivery daemon before work starts."""
+    takes: tuple[str, ...]
+    """The roles whose anycasts must be taken from the delivery daemon before work starts."""
+    direct_get: bool
+    """Whether the roster may be read without a watch."""
     backstop: bool
     """Whether the daemon's copies of channel posts may be read."""
     serves: bool
     """Whether the `agent` endpoint may be served."""
     expires: float | None
     """Epoch seconds."""
+
+    @property
+    def role(self) -> str | None:
+        """The role, where there is no doubt which."""
+        return self.roles[0] if len(self.roles) == 1 else None
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -130,10 +138,11 @@ class Grants:
             principal=f"{owner}.{actor}",
             actor=actor,
             lifecycle_uid=uids[0] if uids else None,
-            role=roles[0] if roles else None,
+            roles=tuple(dict.fromkeys(roles)),
             readable=_rows(subscribe, rf"{prefix}\.chat\.\*\.\*\.(.+)"),
             postable=_rows(publish, rf"{prefix}\.chat\.{owner}\.{actor}\.(.+)"),
-            takes=bool(_rows(publish, rf"{prefix}\.take\..+")),
+            takes=_rows(publish, rf"{prefix}\.take\.([\w-]+)\..+"),
+            direct_get=f"$JS.API.DIRECT.GET.KV_cotal_presence_{space}" in publish.split(),
             backstop=bool(_rows(publish, rf"{consumer}\.MSG\.NEXT\.DLV_{space}\..+")),
             serves=bool(_rows(subscribe, rf"{prefix}\.ep\.prin\.agent\.{owner}\.{actor}\..+")),
             expires=creds.jwt.expires,

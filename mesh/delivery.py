@@ -42,6 +42,8 @@ class Delivery:
     mentions_us: bool = False
     size: int = 0
     """Bytes on the wire."""
+    arrived_at: float = field(default_factory=time.monotonic)
+    """By the monotonic clock."""
     _lease: Lease | None = field(default=None, repr=False)
 
     @property

@@ -146,6 +146,20 @@ async def get(session: Session, bucket: Bucket, key: str) -> Entry | None:
     return await _entry(session, bucket, {"last_by_subj": bucket.subject(key)})
 
 
+async def get_directly(session: Session, bucket: Bucket, key: str) -> tuple[bytes, float]:
+    """A key's value, empty if it has none, and when that was stored.
+
+    The key goes in the body, since agents are granted the bare subject alone.
+    """
+    query = encode({"last_by_subj": bucket.subject(key)})
+    answer = await session.request(f"$JS.API.DIRECT.GET.{bucket.stream}", query)
+    if answer.status.startswith("404"):
+        return b"", 0
+    if not (stamp := answer.headers.get("nats-time-stamp")):
+        raise Unavailable(f"The broker refused a read of {bucket.stream}: {answer.status}.")
+    return answer.body, moment(stamp).timestamp()
+
+
 async def entries(session: Session, bucket: Bucket) -> list[Entry]:
     found: list[Entry] = []
     query: Json = {"seq": 1, "next_by_subj": bucket.subject(">")}

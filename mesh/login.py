@@ -1,9 +1,12 @@
-"""What each dial presents to the broker, and when there is something fresher to present."""
+"""What each dial presents to the broker, and when there is something fresher to present.
 
+Only the broker's clock says when a token ends, so ours never keeps one from being presented.
+"""
+
+import math
 import random
 import secrets
 import subprocess
-import time
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,6 +14,7 @@ import anyio
 from anyio.abc import ByteReceiveStream
 
 from mesh.access import Access, Creds, Password, Token, UserAuth
+from mesh.clock import BrokerClock
 from mesh.creds import CredsFile, Grants, Jwt
 from mesh.errors import Denied, Invalid, MeshError
 from mesh.tasks import insist, log
@@ -29,6 +33,7 @@ class Login:
     def __init__(self, name: str, secret: Token | Password | None = None) -> None:
         self.name = f"cotal:{name}"
         self.connection_id = secrets.token_hex(16)
+        self.clock = BrokerClock()
         self._secret = secret
 
     async def options(self) -> dict[str, Any]:
@@ -43,6 +48,27 @@ class Login:
     async def renewed(self) -> None:
         """Return once the connection should move to fresher credentials."""
         await anyio.sleep_forever()
+
+    def refused(self, denial: Denied) -> Denied:
+        """Hear that the broker has refused a dial. Returns the best account of why."""
+        return denial
+
+    def _expired(self, jwt: Jwt) -> bool:
+        return jwt.expires is not None and jwt.expires <= self.clock.now()
+
+    def _explained(self, denial: Denied, creds: CredsFile) -> Denied:
+        return _expiry_of(creds) if self._expired(creds.jwt) else denial
+
+    async def _sleep_through(self, jwt: Jwt, share: float) -> None:
+        """Sleep until `share` of the token's life is over."""
+        if jwt.expires is None:
+            await anyio.sleep_forever()
+            return
+        await self.clock.known.wait()
+        issued = jwt.issued or self.clock.now()
+        await anyio.sleep(SHORTEST_WAIT)
+        while (left := issued + share * (jwt.expires - issued) - self.clock.now()) > 0:  # noqa: ASYNC110
+            await anyio.sleep(min(left, LONGEST_WAIT))  # The clock may be set meanwhile.
 
 
 class CredsLogin(Login):
@@ -61,10 +87,13 @@ class CredsLogin(Login):
 
     async def renewed(self) -> None:
         held = self._creds.jwt
-        await _sleep_through(held, 0.75)
+        await self._sleep_through(held, 0.75)
         while not self._reread():
-            left = (held.expires or 0) - time.time()
+            left = (held.expires or 0) - self.clock.now()
             await anyio.sleep(min(max(left / 4, SHORTEST_WAIT), LONGEST_WAIT))
+
+    def refused(self, denial: Denied) -> Denied:
+        return self._explained(denial, self._creds)
 
     def _reread(self) -> bool:
         """Adopt the file if it was re-signed. What we hold outlives a half-written file."""
@@ -84,8 +113,8 @@ class CredsLogin(Login):
         new, old = Grants.of(creds), self.grants
         if (creds.nkey, new.lifecycle_uid) != (self._creds.nkey, old.lifecycle_uid):
             raise Invalid(f"{creds.path} now holds another identity. Restart to take it on.")
-        if creds != self._creds:
-            _check_unexpired(creds)
+        if self._expired(creds.jwt) and not self._expired(self._creds.jwt):
+            raise _expiry_of(creds)
         return new
 
 
@@ -94,22 +123,34 @@ class BearerLogin(Login):
         super().__init__(auth.actor)
         self._auth = auth
         self._bearer: Jwt | None = None
+        self._was_refused = False
         # The auth callout reads the name to learn which inbox to grant, and allows it 120 chars.
         self.name = self.connection_id = f"{auth.owner}-{auth.actor}-{secrets.token_hex(12)}"
 
     async def options(self) -> dict[str, Any]:
-        sentinel = CredsFile.read(self._auth.sentinel)
+        self._sentinel = CredsFile.read(self._auth.sentinel)
         if self._bearer is None:
             self._bearer = await self._fetch()
-        elif _expired(self._bearer):
+        elif self._was_refused or self._is_stale:
             self._bearer = await self._fetch_patiently()
-        return _signed_with(sentinel) | {"token": self._bearer.text}
+        self._was_refused = False
+        return _signed_with(self._sentinel) | {"token": self._bearer.text}
 
     async def renewed(self) -> None:
         assert self._bearer
         # At random, so that agents that started together do not all renew together.
-        await _sleep_through(self._bearer, random.uniform(0.5, 0.8))
+        await self._sleep_through(self._bearer, random.uniform(0.5, 0.8))
         self._bearer = await self._fetch_patiently()
+
+    def refused(self, denial: Denied) -> Denied:
+        self._was_refused = True
+        return self._explained(denial, self._sentinel)
+
+    @property
+    def _is_stale(self) -> bool:
+        return (
+            self._bearer is not None and self.clock.known.is_set() and self._expired(self._bearer)
+        )
 
     async def _fetch_patiently(self) -> Jwt:
         return await insist("mesh.bearer_failed", self._fetch, longest_pause=LONGEST_WAIT)
@@ -122,7 +163,9 @@ class BearerLogin(Login):
         owner, actor = self._auth.owner, self._auth.actor
         if (bearer.claim("sub"), bearer.claim("act", "actor")) != (owner, actor):
             raise Denied(f"The bearer command's token is not for {owner}.{actor}. Log in again.")
-        if _expired(bearer) or bearer == self._bearer:
+        # After a refusal the same one is worth another try: the fault may have been the broker's.
+        is_spent = bearer == self._bearer and (self._is_stale or not self._was_refused)
+        if is_spent or (bearer.expires or math.inf) <= (bearer.issued or 0):
             raise Denied("The bearer command printed no fresh token. Log in again.")
         return bearer
 
@@ -138,27 +181,12 @@ def login_for(access: Access, name: str) -> Login:
 
 
 def _signed_with(creds: CredsFile) -> dict[str, Any]:
-    _check_unexpired(creds)
     return {"user_jwt_cb": creds.jwt.text.encode, "signature_cb": creds.sign}
 
 
-def _expired(jwt: Jwt) -> bool:
-    return jwt.expires is not None and jwt.expires <= time.time()
-
-
-def _check_unexpired(creds: CredsFile) -> None:
-    if _expired(creds.jwt):
-        when = datetime.fromtimestamp(creds.jwt.expires or 0, UTC)
-        raise Denied(f"{creds.path} expired on {when:%Y-%m-%d at %H:%M} UTC. Mint it again.")
-
-
-async def _sleep_through(jwt: Jwt, share: float) -> None:
-    """Sleep until `share` of the token's life is over."""
-    if jwt.expires is None:
-        await anyio.sleep_forever()
-    else:
-        issued = jwt.issued or time.time()
-        await anyio.sleep(max(issued + share * (jwt.expires - issued) - time.time(), SHORTEST_WAIT))
+def _expiry_of(creds: CredsFile) -> Denied:
+    when = datetime.fromtimestamp(creds.jwt.expires or 0, UTC)
+    return Denied(f"{creds.path} expired on {when:%Y-%m-%d at %H:%M} UTC. Mint it again.")
 
 
 async def _run(command: tuple[str, ...]) -> str:

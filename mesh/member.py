@@ -9,6 +9,7 @@ from mesh import names
 from mesh.access import Access, UserAuth
 from mesh.creds import Grants
 from mesh.errors import Invalid
+from mesh.tasks import log
 
 Kind = Literal["agent", "endpoint"]
 
@@ -37,6 +38,8 @@ class Member:
     """Seconds after which an open mesh drops the inbox of a member that is away. None is never."""
     inbox_since: float | None = None
     """Epoch seconds. Where an inbox starts if an open mesh has lost it. None is now."""
+    role_from_creds: bool = True
+    """Whether a member that names no role holds that of its creds, where they show just one."""
 
     def __post_init__(self) -> None:
         names.check_display_name(self.name)
@@ -90,19 +93,31 @@ def _from_grants(access: Access, member: Member, grants: Grants) -> Identity:
     _check_agrees("space", names.space_token(access.space), grants.space)
     _check_agrees("actor id", member.actor, grants.actor)
     _check_agrees("lifecycle uid", member.lifecycle_uid, grants.lifecycle_uid)
-    _check_agrees("role", member.role, grants.role)
     reads = (*member.channels, *(member.may_read or ()))
     _check_within(reads, grants.readable, "The credentials may not read")
     _check_within(member.may_post or (), grants.postable, "The credentials may not post to")
     resolved = replace(
         member,
-        role=grants.role,
+        role=_role_of(member, grants),
         actor=grants.actor,
         lifecycle_uid=grants.lifecycle_uid,
         may_read=grants.readable if member.may_read is None else member.may_read,
         may_post=grants.postable if member.may_post is None else member.may_post,
     )
     return Identity(grants.principal.partition(".")[0], resolved)
+
+
+def _role_of(member: Member, grants: Grants) -> str | None:
+    if member.role is not None:
+        if member.role not in grants.roles:
+            _check_agrees("role", member.role, " or ".join(grants.roles))
+        return member.role
+    if not member.role_from_creds:
+        return None
+    if len(grants.roles) > 1:
+        cause = "The credentials show several roles. Name the one to hold, as with --role."
+        log.warning("mesh.no_role", cause=cause, roles=grants.roles)
+    return grants.role
 
 
 def _check_agrees(what: str, asked: str | None, granted: str | None) -> None:

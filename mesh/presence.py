@@ -51,7 +51,8 @@ class Condition:
 
 class Presence(Record):
     card: Card
-    status: Status
+    status: str
+    """A `Status`, or a newer one such as `asleep`, whose holder can still be written to."""
     ts: float
     activity: str | None = None
     condition: Condition | None = None

@@ -10,6 +10,7 @@ import anyio
 
 from mesh import jetstream
 from mesh.connection import Connection
+from mesh.delivery import Delivery
 from mesh.errors import Invalid
 from mesh.jetstream import Receipt, moment, nanoseconds
 from mesh.layout import PRESENCE_TTL, stream_info
@@ -45,6 +46,16 @@ class Roster:
     def get(self, principal: str) -> Presence | None:
         sighting = self._sightings.get(principal)
         return sighting.presence if sighting and sighting.expires > self._now() else None
+
+    def kind_of(self, principal: str) -> str | None:
+        presence = self.get(principal)
+        return presence.card.kind if presence else None
+
+    async def refresh(self) -> None:
+        """Bring it all up to date, or raise `Unavailable`. One that is watched always is."""
+
+    async def look_up(self, delivery: Delivery) -> None:
+        """Bring `kind_of` up to date for the sender. In one that is watched it always is."""
 
     def resolve(self, target: str) -> str:
         """The principal meant by a display name. A principal stands for itself, present or not."""

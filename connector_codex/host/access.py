@@ -24,8 +24,7 @@ class People:
         return _listed(principal, self.operators)
 
     def is_agent(self, principal: str) -> bool:
-        presence = self.roster.get(principal)
-        return presence is not None and presence.card.kind == "agent"
+        return self.roster.kind_of(principal) == "agent"
 
     def teammates(self) -> list[Presence]:
         """Those whose words may reach the model. A name or an activity is words too."""

@@ -29,7 +29,7 @@ def wrong_clock(request, monkeypatch):
         return time.time() + request.param
 
     skewed = SimpleNamespace(time=now, time_ns=lambda: int(now() * 1e9), monotonic=time.monotonic)
-    for module in ("clock", "delivery", "durable", "history", "ledger", "roster", "wire"):
+    for module in ("clock", "delivery", "durable", "history", "ledger", "login", "roster", "wire"):
         monkeypatch.setattr(f"mesh.{module}.time", skewed, raising=False)
     return now
 
@@ -64,14 +64,33 @@ async def test_what_was_sent_to_a_stopped_peer_is_answered(open_team, model, wro
 
 
 @pytest.mark.parametrize(("window", "first"), [("1h", "old"), ("0s", "new")])
-async def test_the_roster_and_a_replay_window_go_by_the_broker(space, wrong_clock, window, first):
+@pytest.mark.parametrize("watch", [True, False])
+async def test_the_roster_and_a_replay_window_go_by_the_broker(
+    space, wrong_clock, window, first, watch
+):
     await space.register("dev", replayWindow=window)
     async with joined(space, "bob") as bob, bob.present():
         await say(bob, mesh.Channel("dev"), "old")
-        async with joined(space, "ada", channels=["dev"]) as ada:
+        async with mesh.connect(
+            *await space.admit("ada", channels=["dev"]), watch_roster=watch
+        ) as ada:
             await say(bob, mesh.Channel("dev"), "new")
+            await ada.roster.refresh()
             assert ada.roster.get(bob.principal)
             assert await texts(ada.posts(), 1) == [first]
+
+
+@pytest.mark.parametrize("user_mode", [False, True], ids=["creds", "bearer"])
+async def test_credentials_are_used_and_renewed_by_the_brokers_clock(
+    auth_space, wrong_clock, monkeypatch, user_mode
+):
+    access, member = await auth_space.admit("ada", user_mode=user_mode, lifetime=1.5)
+    auth_space.resign(member, lifetime=600, age=3600)
+    monkeypatch.setattr("mesh.login.LONGEST_WAIT", 0.25)
+    async with mesh.connect(access, member) as ada:
+        first = ada._connection.latest
+        auth_space.resign(member)
+        await eventually(lambda: ada._connection.latest is not first)
 
 
 async def test_the_brokers_clock_is_followed_when_it_steps(space):

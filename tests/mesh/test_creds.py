@@ -27,10 +27,11 @@ def test_the_grants_name_everything(tmp_path, later):
         principal=f"local.{key.public}",
         actor=key.public,
         lifecycle_uid="1" * 26,
-        role="qa-2",
+        roles=("qa-2",),
         readable=("a", "b.>"),
         postable=("a",),
-        takes=later,
+        takes=("qa-2",) * later,
+        direct_get=later,
         serves=later,
         backstop=True,
         expires=pytest.approx(time.time() + 24 * 3600, abs=600),
@@ -168,3 +169,24 @@ async def test_an_older_mesh_is_asked_for_no_takes():
         await say(ada, mesh.Role("qa"), "task")
         await ada.next_anycast()
         assert (space.daemon.takes, space.violations) == ([], [])
+
+
+async def test_the_right_to_hand_a_role_on_is_not_a_role(auth_space, logs):
+    access, member = await auth_space.admit("ada", role="qa")
+    await auth_space.provision(replace(member, role="ops"))
+    nameless = replace(member, role=None)
+
+    async def role_of(member):
+        async with mesh.connect(access, member) as ada:
+            return ada.member.role
+
+    assert await role_of(replace(nameless, role_from_creds=False)) is None
+
+    seat = auth_space.seats[auth_space.principal(member)]
+    grants = seat.grants()
+    grants["pub"]["allow"] += replace(seat, role="ops").grants()["pub"]["allow"]
+    auth_space.operator.mint(access.auth.path, auth_space._keys[member.actor], grants)
+    assert [await role_of(replace(member, role=role)) for role in ("qa", "ops")] == ["qa", "ops"]
+    assert await role_of(nameless) is None
+    assert [event["roles"] for event in events(logs, "mesh.no_role")] == [("qa", "ops")]
+    assert "qa or ops" in await refusal(mesh.Invalid, access, replace(member, role="boss"))

@@ -91,7 +91,7 @@ async def test_the_roster_is_whole_on_connecting_and_holds_only_sound_records(sp
     await space.publish_raw("$KV.cotal_presence_main._cotal_ttl_reconcile", b"x")
     await put(space, "eve", record("bob", "impostor"))
     await put(space, "a", record("a", 7))
-    await put(space, "b", record("b", "b", status="asleep"))
+    await put(space, "b", record("b", "b", status=7))
     await put(space, "c", record("c", "c", condition={"message": "no code"}))
     await put(space, "e", record("e", "e", ts=float("inf")))
     await put(space, "bob", record("bob", "Bob \ud800", condition={"code": "auth", "since": 1}))
@@ -113,10 +113,12 @@ async def test_a_peer_leaves_the_roster_when_its_record_lapses_or_is_deleted(spa
 async def test_a_name_resolves_to_the_one_live_peer_that_has_it(space):
     await put(space, "old", record("old", "bob", status="offline"))
     await put(space, "new", record("new", "Bob"))
+    await put(space, "nap", record("nap", "dozy", status="asleep"))
     await put(space, "t1", record("t1", "twin"))
     await put(space, "t2", record("t2", "twin"))
     async with joined(space, "ada") as ada:
         assert ada.roster.resolve("BOB") == "local.new"
+        assert ada.roster.get(ada.roster.resolve("dozy")).status == "asleep"
         assert ada.roster.resolve("local.absent") == "local.absent"
         with pytest.raises(mesh.Invalid, match=r"local\.t1, local\.t2"):
             ada.roster.resolve("twin")

@@ -15,6 +15,7 @@ from mesh.login import BearerLogin
 from tests.mesh.helpers import events, joined, receive, refusal, say, soon
 from tests.mesh.relay import relay_to
 from tests.support.broker import authenticated_space
+from tests.support.operator import Key, Operator
 from tests.support.space import USER, bearer_command
 from tests.support.waiting import eventually
 
@@ -116,3 +117,19 @@ async def test_takes_are_used_where_the_mesh_turns_out_to_have_them(later):
         await say(ada, mesh.Role("qa"), "task")
         assert (await soon(ada.next_anycast())).message.text == "task"
         assert len(space.daemon.takes) == later
+
+
+async def test_a_bearer_that_the_broker_refuses_is_fetched_again(auth_space, logs):
+    access, member = await auth_space.admit("ada", user_mode=True)
+    sentinel = access.auth.sentinel.read_text()
+    async with (
+        relay_to(auth_space.broker) as relay,
+        mesh.connect(relay.reroute(access), member) as ada,
+    ):
+        Operator().mint(access.auth.sentinel, Key())
+        relay.cut()
+        await eventually(lambda: "refused the login" in str(events(logs, "mesh.unreachable")))
+        access.auth.sentinel.write_text(sentinel)
+        await say(ada, ada, "back")
+    first, *_, last = connects(relay)
+    assert first["auth_token"] != last["auth_token"]

@@ -51,6 +51,7 @@ class Inbox:
             if await self._client.is_daemon_notice(delivery):
                 await delivery.ack()
             else:
+                await self._client.roster.look_up(delivery)
                 self._router.route(delivery)
             self._save_place(delivery.sent_at)
             if self._deliveries.unacked_dms >= MAX_UNACKED:
@@ -82,6 +83,7 @@ class Anycasts:
                 elif not self._has_room():
                     await self._changes.wait()
                 elif delivery := await self._pull_while_there_is_room():
+                    await self._client.roster.look_up(delivery)
                     self._router.route(delivery)
 
     async def _relay(self, signal: Signal) -> None:
@@ -117,6 +119,8 @@ class Channels:
         self._router = router
         self._positions = positions
         self._posted = Signal()
+        self._routing = anyio.Lock(fast_acquire=True)
+        """Keeps the cursor from passing a post that has been given out, but is not routed yet."""
         patterns, saved = client.member.channels, positions.cursors()
         if not all(client.still_counts(at.sequence, at.as_of or math.inf) for at in saved.values()):
             saved, floor = dict.fromkeys(saved, Cursor(0, None)), 0  # The store has been replaced.
@@ -135,7 +139,9 @@ class Channels:
             tasks.start_soon(self._keep_cursors)
             async for delivery in self._client.posts(self._since):
                 if not self._is_below(delivery, self._floor):
-                    self._router.route(delivery, stale=self._is_stale(delivery))
+                    async with self._routing:
+                        await self._client.roster.look_up(delivery)
+                        self._router.route(delivery, stale=self._is_stale(delivery))
                 self._posted.fire()
                 await checkpoint()  # A burst is already in memory, and would hold up all else.
 
@@ -166,5 +172,6 @@ class Channels:
             await anyio.sleep(CURSOR_DELAY)
             with suppress(MeshError):
                 mark = self._dated(await self._client.channel_mark())
-                self._cursors = dict.fromkeys(self._cursors, mark)
-                self._positions.save_cursors(self._cursors)
+                async with self._routing:
+                    self._cursors = dict.fromkeys(self._cursors, mark)
+                    self._positions.save_cursors(self._cursors)

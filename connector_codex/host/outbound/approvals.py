@@ -1,6 +1,7 @@
 """Asking the operators whether a turn may reach a host that is not listed."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import anyio
@@ -9,6 +10,7 @@ from connector_codex.host.access import People
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import Request, ScopeId
 from connector_codex.protocol import Command
+from mesh import MeshError
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Approvals:
         self._pending: dict[str, _Pending] = {}
 
     async def ask(self, scope: ScopeId, host: str) -> bool:
+        with suppress(MeshError):  # Those who are listed in full can still be asked.
+            await self._people.roster.refresh()
         operators = self._people.operator_principals()
         if not operators:
             return False

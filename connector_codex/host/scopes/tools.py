@@ -57,10 +57,12 @@ class Toolbox:
         except (Unfit, MeshError) as error:
             call.respond(str(error), success=False)
 
-    def teammate(self, target: str) -> str:
+    async def teammate(self, target: str) -> str:
         """The principal that a name or a principal stands for."""
         client = self.client
-        principal = target if is_principal(target) else client.roster.resolve(target)
+        if not is_principal(target):
+            await client.roster.refresh()
+        principal = client.roster.resolve(target)
         if principal == client.principal:
             raise Unfit("That is you. Address a teammate, or just give your answer.")
         return principal
@@ -103,6 +105,7 @@ class ListRoster(Tool):
     name = "cotal_roster"
 
     async def run(self, box: Toolbox) -> str:
+        await box.client.roster.refresh()
         return _table(
             {
                 "name": peer.card.name,
@@ -148,7 +151,7 @@ class Send(Tool):
             raise Unfit(f"You may not post in #{address.name}. See cotal_channels.")
         names = [mention.removeprefix("@") for mention in self.mentions]
         for name in names:
-            box.teammate(name)
+            await box.teammate(name)
         return await box.send(address, self.text, mentions=names)
 
 
@@ -161,7 +164,7 @@ class Dm(Tool):
     reply_to: Text | None = Field(None, alias="replyTo")
 
     async def run(self, box: Toolbox) -> str:
-        principal = box.teammate(self.to)
+        principal = await box.teammate(self.to)
         askers = (request.asker for request in box.requests)
         theirs = {a.route.id: a.route for a in askers if a.sender.principal == principal}
         if self.reply_to and self.reply_to not in theirs:
@@ -194,7 +197,7 @@ class Ask(Tool):
     timeout_s: float = Field(300, gt=0, le=1800)
 
     async def run(self, box: Toolbox) -> str:
-        principal = box.teammate(self.to)
+        principal = await box.teammate(self.to)
         if not box.people.admits(principal):
             raise Unfit("This peer takes no messages from that teammate, so it cannot ask them.")
         box.count_send()
