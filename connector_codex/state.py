@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,17 @@ class StateFolder:
     @property
     def journal(self) -> Path:
         return self.path / "journal.sqlite"
+
+    @property
+    def socket(self) -> Path:
+        return self.path / "control.sock"
+
+    @contextmanager
+    def socket_address(self) -> Iterator[str]:
+        """A short way to the socket. An address has about 100 bytes, and the folder may be deep."""
+        with tempfile.TemporaryDirectory(prefix="cotal-codex-", dir="/tmp") as private:
+            (link := Path(private, "state")).symlink_to(self.path.absolute())
+            yield str(link / self.socket.name)
 
     @property
     def _lock(self) -> Path:

@@ -56,13 +56,14 @@ def status(state_dir: Path, *, as_json: bool) -> None:
         return
     peer = f"{report.name} ({report.principal}) is {'running' if report.running else 'stopped'}"
     print(table([("Peer", peer), ("State", state_dir)]), end="\n\n")
-    headings = ("SCOPE", "OPEN", "TURNS", "TOKENS", "MODEL", "LAST ACTIVE")
+    headings = ("NAME", "SCOPE", "OPEN", "TURNS", "TOKENS", "MODEL", "LAST ACTIVE")
     print(table([headings, *map(_row, report.scopes)]) if report.scopes else "No messages yet.")
 
 
 def _row(scope: ScopeStatus) -> tuple[object, ...]:
     when = scope.last_active and f"{datetime.fromtimestamp(scope.last_active):%Y-%m-%d %H:%M}"
-    return scope.scope, scope.open_requests, scope.turns, f"{scope.tokens:,}", scope.model, when
+    counts = scope.open_requests, scope.turns, f"{scope.tokens:,}"
+    return scope.name, scope.scope, *counts, scope.model, when
 
 
 async def doctor(settings: Settings, where: MeshFlags, *, as_json: bool) -> ExitCode:

@@ -17,6 +17,9 @@ from connector_codex.protocol import Command, Interest, Outcome, ReplyType, Summ
 MAX_TEXT = 1_000_000
 """Characters of messages in one input. Codex takes 1,048,576, framing and context included."""
 
+OPERATOR = "operator"
+"""The principal of whoever writes through the control socket. Those of the mesh have a dot."""
+
 _IMMEDIATE = {Command.CANCEL, Command.HELP, Command.STATUS, Command.APPROVE, Command.DENY}
 
 
@@ -134,6 +137,16 @@ class Sender(Value, frozen=True):
     """Its own claim, as is the role."""
     role: str | None = None
     is_agent: bool = False
+
+    @property
+    def at_console(self) -> bool:
+        return self.principal == OPERATOR
+
+    @property
+    def payer(self) -> str:
+        """Whose budget it spends. An owner can have many actors, but `local` is everyone."""
+        owner = self.principal.partition(".")[0]
+        return self.principal if owner == "local" else owner
 
 
 class ByMessage(Value, frozen=True):

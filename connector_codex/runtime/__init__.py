@@ -1,5 +1,6 @@
 """The operator's Codex, set up safely: its account, and each scope's sandbox and files."""
 
+from connector_codex.runtime.archive import Archive
 from connector_codex.runtime.codex import Codex
 from connector_codex.runtime.config.account import login_command
 from connector_codex.runtime.doctor import Check, diagnose
@@ -13,6 +14,7 @@ from connector_codex.runtime.workspace.scope import Workspace
 from connector_codex.runtime.workspace.site import check_workspace
 
 __all__ = [
+    "Archive",
     "Check",
     "Codex",
     "LoggedOut",

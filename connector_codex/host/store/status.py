@@ -1,12 +1,14 @@
 """What `cotal-codex status` shows, read from the journal while the peer runs or after."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from connector_codex.errors import SetupError
 from connector_codex.host.request import ScopeId
-from connector_codex.host.store.database import open_database
+from connector_codex.host.store.database import Database, open_database
 from connector_codex.host.store.ledger import Ledger
+from connector_codex.host.store.names import Names
 from connector_codex.host.store.positions import Positions
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.scopes import SavedThread, Threads
@@ -16,6 +18,8 @@ from connector_codex.state import StateFolder
 @dataclass(frozen=True)
 class ScopeStatus:
     scope: str
+    name: str | None
+    """Its channel, or the name that its sender last gave."""
     thread: str | None
     model: str | None
     open_requests: int
@@ -33,11 +37,15 @@ class Status:
     scopes: list[ScopeStatus]
 
 
-def read_status(state_dir: Path) -> Status:
+def reading(state_dir: Path) -> AbstractContextManager[Database]:
     folder = StateFolder(state_dir)
     if not folder.journal.exists():
         raise SetupError(f"No peer has run on {state_dir}. Name its folder with --state-dir.")
-    with open_database(folder.journal, read_only=True) as db:
+    return open_database(folder.journal, read_only=True)
+
+
+def read_status(state_dir: Path) -> Status:
+    with reading(state_dir) as db:
         threads = {scope: saved for scope, saved in Threads(db).all() if saved.last_active}
         open_counts, ledger = Requests(db).open_counts(), Ledger(db)
         for scope in map(ScopeId.parse, open_counts):
@@ -45,6 +53,7 @@ def read_status(state_dir: Path) -> Status:
         scopes = [
             ScopeStatus(
                 scope=str(scope),
+                name=Names(db).of(scope),
                 thread=saved.id,
                 model=saved.chosen_model or saved.model,
                 open_requests=open_counts.get(str(scope), 0),
@@ -53,4 +62,4 @@ def read_status(state_dir: Path) -> Status:
             )
             for scope, saved in threads.items()
         ]
-        return Status(folder.in_use(), *Positions(db).peer(), scopes)
+        return Status(StateFolder(state_dir).in_use(), *Positions(db).peer(), scopes)

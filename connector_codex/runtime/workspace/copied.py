@@ -11,7 +11,7 @@ import anyio
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import GitFailed
-from connector_codex.runtime.processes import run, system
+from connector_codex.runtime.processes import remove, run, system
 from connector_codex.runtime.sandbox.machine import Provision
 from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import Quarters
@@ -57,6 +57,8 @@ class Copied:
         self, shelf: Shelf, site: Site, mode: WorkspaceMode, stop: Callable[[], Awaitable[None]]
     ) -> None:
         """`stop` ends the scope's processes."""
+        self.written: set[str] = set()
+        """What the last look found to have changed since the turn began."""
         self._shelf = shelf
         self._site = site
         self._project = site.project
@@ -74,7 +76,7 @@ class Copied:
 
     async def begin_turn(self) -> str:
         """Follow the project, or else return what the model should know."""
-        self._is_behind = False
+        self._is_behind, self.written = False, set()
         if not self._shelf.copy.exists():
             await self._stop()
         elif not await self._is_current():
@@ -208,6 +210,30 @@ class Copied:
         async with self._opened() as (work, _):
             return await work.whole(await work.copy.capture()) != work.copy.footing.origin
 
+    async def remove_if_home(self, *, dry_run: bool) -> bool:
+        """Whether all its work is home, so that it can go. Nothing of the scope may be running."""
+        shelf, store = self._shelf, self._project.store
+        async with self._opened() as (work, _):
+            if not await self._is_home(work):
+                return False
+            if not dry_run:
+                async with store.draft() as draft:  # It goes by one rename, as it came.
+                    with suppress(FileNotFoundError):
+                        shelf.copy.rename(draft / "copy")
+                    await remove(shelf.notes, draft / "copy")
+                store.let_go(f"scope-{shelf.scope}")
+        return True
+
+    async def _is_home(self, work: Work) -> bool:
+        copy, now = work.copy, await self._project.snapshot()
+        if copy.exists and await copy.history.has_work_aside():
+            return False
+        files, footing = await work.whole(await copy.capture()), copy.footing
+        if files == footing.start and copy.record.tip and not await work.is_unbranched(now):
+            return True
+        is_applied = files == copy.record.applied
+        return is_applied or not await copy.store.lacking(now.tree, footing.origin, files)
+
     @asynccontextmanager
     async def _opened(self) -> AsyncIterator[tuple[Work, Branches]]:
         await self._project.open()
@@ -313,8 +339,9 @@ class Copied:
         async with self._opened() as (work, _):
             before, self._changed = self._changed, await work.copy.files.changed()
         gone = [path for path in self._changed if not os.path.lexists(copy / path)]
-        differs = self._changed != before if before is not None else bool(gone)
-        return differs or not touched.isdisjoint(self._changed)
+        differing = {*self._changed} ^ {*before} if before is not None else {*gone}
+        self.written = differing | touched.intersection(self._changed)
+        return bool(self.written)
 
 
 def _has_moved(now: Snapshot, record: Record) -> bool:

@@ -103,6 +103,12 @@ class History:
             return commit
         return None
 
+    async def has_work_aside(self) -> bool:
+        """Whether a stash or another branch has commits that the files do not stand on."""
+        with anyio.move_on_after(PATIENCE):
+            return bool(await self._git()("rev-list", "--max-count=1", "--all", "--not", "HEAD"))
+        return True
+
     async def _stand_in_for_withheld(self, git: Git) -> None:
         """An empty file under each one's id. At a gap, `git log -p` would try to fetch, and die."""
         if places := [f".git/objects/{blob[:2]} {blob[2:]}" for blob in self._store.withheld()]:

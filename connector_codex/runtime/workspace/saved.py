@@ -41,6 +41,9 @@ class Saved:
     async def apply(self) -> list[str]:
         return await self._files.apply(self.settings.trusted)
 
+    async def remove_if_home(self, *, dry_run: bool) -> bool:
+        return await self._files.remove_if_home(dry_run=dry_run)
+
     @cached_property
     def _files(self) -> Copied:
         check_workspace(self.folder, self.shelf.state)

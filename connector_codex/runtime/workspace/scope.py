@@ -1,6 +1,6 @@
 """A scope's workspace as the host sees it: its files, its sandbox, and the turns in between."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -105,6 +105,12 @@ class Workspace:
             return False
         await self._sweep()
         return await self.files.end_turn(people, patched=patched, patience=patience)
+
+    def written(self, patched: Iterable[str]) -> list[str]:
+        """What the last turn changed, from the project's top. In a shared one, only patches."""
+        top = self._site.policy.launcher.seen_at(self.files.mount)
+        found = self.files.written if isinstance(self.files, Copied) else ()
+        return sorted({*found, *(path.removeprefix(f"{top}/") for path in patched)})
 
     async def stop(self, people: Sequence[Person] = ()) -> None:
         """End every process of the scope."""

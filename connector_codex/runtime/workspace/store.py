@@ -110,6 +110,9 @@ class Store:
         draft.write_text(f"{anchor}\n")
         draft.replace(self.path / "refs/heads" / name)
 
+    def let_go(self, name: str) -> None:
+        (self.path / "refs/heads" / name).unlink(missing_ok=True)
+
     def keeps(self, name: str) -> bool:
         return (self.path / "refs/heads" / name).exists()
 

@@ -1,0 +1,51 @@
+"""What Codex and the sandboxes have left in a state folder, for whoever comes to clear it out."""
+
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from connector_codex import app_server
+from connector_codex.errors import SetupError
+from connector_codex.runtime.codex import CLIENT
+from connector_codex.runtime.config.binary import find_binary
+from connector_codex.runtime.paths import real
+from connector_codex.runtime.processes import remove
+from connector_codex.runtime.workspace.record import Shelf
+from connector_codex.settings import CodexSettings
+
+
+@dataclass(frozen=True)
+class Archive:
+    settings: CodexSettings
+
+    @property
+    def _home(self) -> Path:
+        return real(self.settings.state_dir) / "codex"
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[app_server.AppServer]:
+        """A Codex on the private home as the peer left it. It needs no login, and runs no turn."""
+        argv = [str(find_binary(self.settings.codex_bin).path), "app-server"]
+        home = self._home
+        home.mkdir(exist_ok=True)
+        env = {"CODEX_HOME": str(home), "HOME": str(home), "PATH": os.defpath}
+        async with AsyncExitStack() as stack:
+            try:
+                launch = app_server.launch(argv, env=env, cwd=home, **CLIENT)
+                server = await stack.enter_async_context(launch)
+            except app_server.AppServerError as error:
+                remedy = "Run `cotal-codex doctor`."
+                raise SetupError(f"Codex did not start: {error}", remedy) from error
+            yield server
+
+    def databases(self) -> Iterator[tuple[Path, str | None]]:
+        """Each of Codex's, and the table if it is the one where Codex traces every thread."""
+        for path in self._home.glob("*.sqlite"):
+            yield path, "logs" if path.name.startswith("logs_") else None
+
+    async def clear_scratch(self, scope: str) -> None:
+        """Its HOME, and its /tmp with the files that senders attached."""
+        shelf = Shelf(real(self.settings.state_dir), scope)
+        await remove(shelf.home, shelf.temp, shelf.notes / "attachment")
