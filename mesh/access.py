@@ -56,6 +56,8 @@ class Access:
     auth: Auth | None = None
     tls: bool = False
     """Refuse a server that offers no TLS, before any credential is sent."""
+    pinned: Path | None = None
+    """A file with the server's own certificate, which is then the only one trusted, by any name."""
 
     def __post_init__(self) -> None:
         if not self.servers:

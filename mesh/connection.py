@@ -92,7 +92,7 @@ class Connection:
             await self.latest.lost.wait()
 
     async def _dial(self) -> Session:
-        options = await self.login.options() | {"name": self.login.name, "tls": self.access.tls}
+        options = await self.login.options() | {"name": self.login.name, "access": self.access}
         errors: list[MeshError] = []
         for server in dict.fromkeys([*self.access.servers, *self._announced]):
             session = Session(self.login.connection_id)

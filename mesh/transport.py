@@ -18,6 +18,7 @@ from nats.aio.client import Client
 from nats.errors import SecureConnWantedError, StaleConnectionError
 from nats.protocol.parser import Parser
 
+from mesh.access import Access
 from mesh.errors import Denied, MeshError, Unreachable
 
 DIAL_TIMEOUT = 5
@@ -72,13 +73,13 @@ class Transport(Client):
         self._ps = self._listener = _Listener(self)
         self._bytes_sent = self._bytes_confirmed = 0
 
-    async def dial(self, server: str, *, tls: bool, **options: Any) -> None:
+    async def dial(self, server: str, *, access: Access, **options: Any) -> None:
         self._dialling = True
         try:
             with anyio.fail_after(DIAL_TIMEOUT):  # nats-py's own does not cover WebSockets.
                 await self.connect(
                     server,
-                    tls=ssl.create_default_context() if tls else None,
+                    tls=_tls_for(access),
                     error_cb=self._report,
                     allow_reconnect=False,
                     connect_timeout=DIAL_TIMEOUT,
@@ -133,6 +134,15 @@ class Transport(Client):
         self._on_close()
         self._pending_data_size = 0
         await super()._close(status, do_cbs)
+
+
+def _tls_for(access: Access) -> ssl.SSLContext | None:
+    if not access.pinned:
+        return ssl.create_default_context() if access.tls else None
+    context = ssl.create_default_context(cafile=access.pinned)
+    context.check_hostname = False
+    context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
 
 
 def _explain(server: str, error: Exception) -> MeshError:

@@ -3,11 +3,12 @@
 import json
 import re
 import secrets
+import signal
 import socket
 import subprocess
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -18,12 +19,16 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from connector_codex import locks
 from connector_codex.cli.config import folders, variables
 from connector_codex.cli.config.connection import DEFAULT_SPACE
+from connector_codex.cli.door import Certificate, Door, address
 from connector_codex.cli.programs import on_path
 from connector_codex.errors import SetupError
+from connector_codex.state import write_whole
 from mesh import Access, Token
 
 START_TIMEOUT = 60
 STOP_TIMEOUT = 1
+RENEWAL_CHECK = 60
+LOOPBACK = "127.0.0.1"
 
 # Becomes the server, and leaves a watcher that stops it once our end of stdin closes. The kernel
 # closes that however we die, on macOS too. `kill 0` reaches only the server's own new session.
@@ -38,10 +43,15 @@ class LocalMesh:
     peer: str
     """The display name of its Codex."""
     channels: Sequence[str]
+    host: str = LOOPBACK
+    pinned: str | None = None
+    """Its certificate, if it has one. This machine need not know the issuer or the name."""
 
     @property
     def access(self) -> Access:
-        return Access((f"nats://127.0.0.1:{self.port}",), DEFAULT_SPACE, Token(self.token))
+        pinned = Path(self.pinned) if self.pinned else None
+        server = address(self.host, self.port)
+        return Access((server,), DEFAULT_SPACE, Token(self.token), bool(pinned), pinned)
 
 
 def find_nats_server() -> Path:
@@ -76,7 +86,12 @@ def find_running() -> LocalMesh | None:
 
 @asynccontextmanager
 async def run_local_mesh(
-    program: Path, state_dir: Path, workspace: Path, peer: str, channels: Sequence[str]
+    program: Path,
+    state_dir: Path,
+    workspace: Path,
+    peer: str,
+    channels: Sequence[str],
+    door: Door | None = None,
 ) -> AsyncIterator[LocalMesh]:
     """Run the server for as long as the block does. Its token stays inside the state folder."""
     path = _record_in(state_dir)
@@ -86,10 +101,14 @@ async def run_local_mesh(
         # The link outlives a restart, so that whoever joined with it comes back unaided.
         saved = _parse(record.read())
         token = saved.token if saved else secrets.token_hex(16)
-        port = _free_port(saved.port if saved else 0)
+        port = door.port if door else _free_port(saved.port if saved else 0)
         local = LocalMesh(port, token, str(workspace), peer, channels)
+        if door:
+            door.check_free()
+            pinned = str(_pin(door.tls, path.parent)) if door.tls else None
+            local = replace(local, host=door.from_here, pinned=pinned)
         locks.rewrite(record, json.dumps(asdict(local)))
-        async with _serving(program, path.parent, local, record):
+        async with _serving(program, path.parent, local, record, door):
             with _listed(state_dir):
                 yield local
 
@@ -125,24 +144,28 @@ def _listed(state_dir: Path) -> Iterator[None]:
 
 
 def _free_port(preferred: int) -> int:
-    with suppress(OSError), socket.create_server(("127.0.0.1", preferred)) as probe:
+    with suppress(OSError), socket.create_server((LOOPBACK, preferred)) as probe:
         return int(probe.getsockname()[1])
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    with socket.create_server((LOOPBACK, 0)) as probe:
         return int(probe.getsockname()[1])
 
 
 @asynccontextmanager
 async def _serving(
-    program: Path, folder: Path, local: LocalMesh, record: TextIO
+    program: Path, folder: Path, local: LocalMesh, record: TextIO, door: Door | None
 ) -> AsyncIterator[None]:
     config = {
-        "listen": f"127.0.0.1:{local.port}",
+        "listen": address(door.host if door else LOOPBACK, local.port),
         "authorization": {"token": local.token},
         "jetstream": {"store_dir": "store"},
         "logtime": False,
     }
+    if tls := door and door.tls:
+        config["tls"] = {"cert_file": str(tls.chain), "key_file": str(tls.key), "timeout": 10}
     (folder / "nats.conf").touch(mode=0o600)
-    (folder / "nats.conf").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    (folder / "nats.conf").write_text(
+        json.dumps(config, indent=2, ensure_ascii=False), encoding="utf-8"
+    )
     server = await anyio.open_process(
         ["/bin/sh", "-c", _TIED_TO_STDIN, "sh", program, "--config", "nats.conf"],
         cwd=folder,
@@ -157,6 +180,8 @@ async def _serving(
         await _until_ready(log)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_watch, log)
+            if tls:
+                tasks.start_soon(_follow_renewals, server, tls, folder)
             yield
             tasks.cancel_scope.cancel()
     finally:
@@ -185,6 +210,22 @@ async def _watch(log: AsyncIterator[str]) -> None:
     async for _ in log:
         pass
     raise SetupError("nats-server has stopped. Run `up` again; the conversation is kept.")
+
+
+def _pin(certificate: Certificate, folder: Path) -> Path:
+    write_whole(path := folder / "certificate.pem", certificate.pem)
+    return path
+
+
+async def _follow_renewals(server: Process, loaded: Certificate, folder: Path) -> None:
+    """A certificate may last for less time than the server runs. A reload drops no client."""
+    while True:
+        await anyio.sleep(RENEWAL_CHECK)
+        with suppress(SetupError, OSError):  # The renewal may be half done.
+            if (present := Certificate.read(loaded.chain, loaded.key)) != loaded:
+                _pin(present, folder)
+                server.send_signal(signal.SIGHUP)
+                loaded = present
 
 
 async def _stop(server: Process) -> None:

@@ -16,9 +16,15 @@ import anyio
 from connector_codex import locks
 from connector_codex.cli.config import folders, variables
 from connector_codex.cli.config.agent_file import Persona
-from connector_codex.cli.config.connection import access_for, link_channels, names_a_mesh, stated
+from connector_codex.cli.config.connection import (
+    access_for,
+    filed_link,
+    link_channels,
+    names_a_mesh,
+    stated,
+)
 from connector_codex.cli.config.flags import MeshFlags
-from connector_codex.cli.local_mesh import find_running
+from connector_codex.cli.local_mesh import LocalMesh, find_running, running_in
 from connector_codex.errors import SetupError
 from mesh import Access, Creds, Grants, Member, Token, UserAuth
 
@@ -41,10 +47,17 @@ class Venue:
 def find_venue(flags: MeshFlags, channels: Sequence[str] | None = None) -> Venue:
     """The mesh that the flags or variables name; else the running `up`; else the usual one."""
     typed = variables.split(",".join(channels or ()))
-    if not names_a_mesh(flags) and (local := find_running()):
+    if not names_a_mesh(flags.typed()) and (local := _up_meant(flags)):
         return Venue(local.access, typed or tuple(local.channels), local.peer)
-    linked = link_channels(flags.link or variables.text("COTAL_LINK"))
+    linked = link_channels(flags.typed().link or variables.text("COTAL_LINK") or filed_link(flags))
     return Venue(access_for(stated(flags)), typed or linked or ())
+
+
+def _up_meant(flags: MeshFlags) -> LocalMesh | None:
+    """A mesh in the config file gives way only to an `up` that works in this very folder."""
+    if not names_a_mesh(flags):
+        return find_running()
+    return here[1] if (here := running_in(Path.cwd())) else None
 
 
 def own_name(typed: str | None, peer: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 
 import mesh
 from connector_codex.cli.chat.person import Venue, seated, visitor
@@ -19,11 +20,17 @@ async def chat(venue: Venue, name: str, target: str) -> ExitCode:
         return await converse(client, target, venue.peer)
 
 
-async def converse(client: Client, target: str, peer: str, apply: Apply | None = None) -> ExitCode:
+async def converse(
+    client: Client,
+    target: str,
+    peer: str,
+    apply: Apply | None = None,
+    reason_to_stay: Callable[[], str | None] = lambda: None,
+) -> ExitCode:
     if sys.stdin.isatty() and sys.stdout.isatty():
         from connector_codex.cli.chat import terminal
 
-        return await terminal.converse(client, target, peer, apply)
+        return await terminal.converse(client, target, peer, apply, reason_to_stay)
 
     from connector_codex.cli.chat import piped
 

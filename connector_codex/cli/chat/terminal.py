@@ -1,7 +1,8 @@
 """A chat at a terminal: messages scroll by above a prompt that stays live."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import anyio
 from prompt_toolkit import PromptSession
@@ -46,11 +47,11 @@ class Terminal:
             erase_when_done=True,
         )
 
-    async def run(self) -> None:
+    async def run(self, reason_to_stay: Callable[[], str | None]) -> None:
         await self.tell("Type a message. /help lists the commands, and Ctrl-D leaves.")
         async with self._chat.listening(), anyio.create_task_group() as tasks:
             tasks.start_soon(self._animate)
-            while await self._take_line():
+            while await self._take_line() or await self._stays(reason_to_stay()):
                 pass
             tasks.cancel_scope.cancel()
 
@@ -85,6 +86,18 @@ class Terminal:
         except (MeshError, SetupError) as error:
             await self._print(rendering.remark(str(error), "red"))
             return True
+
+    async def _stays(self, reason: str | None) -> bool:
+        if reason is None:
+            return False
+        await self._print(rendering.remark(reason, "yellow"))
+        answer = "yes"  # A second Ctrl-C or Ctrl-D insists.
+        with suppress(EOFError):
+            question: PromptSession[str] = PromptSession(interrupt_exception=EOFError)
+            answer = await question.prompt_async("Leave anyway? [y/N] ", handle_sigint=False)
+        if stays := answer.strip().lower() not in ("y", "yes"):
+            await self.tell("Staying. `up --headless` serves with no chat.")
+        return stays
 
     def _keys(self) -> KeyBindings:
         keys = KeyBindings()
@@ -143,6 +156,12 @@ class Terminal:
                 self._session.app.invalidate()
 
 
-async def converse(client: Client, target: str, peer: str, apply: Apply | None = None) -> ExitCode:
-    await Terminal(client, target, peer, apply).run()
+async def converse(
+    client: Client,
+    target: str,
+    peer: str,
+    apply: Apply | None,
+    reason_to_stay: Callable[[], str | None],
+) -> ExitCode:
+    await Terminal(client, target, peer, apply).run(reason_to_stay)
     return ExitCode.DONE

@@ -1,5 +1,6 @@
 """The commands that run a peer."""
 
+import signal
 import sys
 from functools import partial
 
@@ -13,6 +14,7 @@ from connector_codex.cli.config.flags import (
     MeshFlags,
     RunFlags,
     TrustFlags,
+    UpFlags,
 )
 from connector_codex.cli.config.groups import grouped
 from connector_codex.cli.exits import ExitCode
@@ -21,17 +23,25 @@ from connector_codex.cli.logs import log_to
 app = typer.Typer()
 
 
-@app.command(epilog=examples("cotal-codex up", "echo 'Run the tests.' | cotal-codex up"))
+@app.command(
+    epilog=examples(
+        "cotal-codex up",
+        "echo 'Run the tests.' | cotal-codex up",
+        "cotal-codex up --headless --listen 0.0.0.0:4222 --tls-cert cert.pem --tls-key key.pem",
+    )
+)
 @grouped
-def up(card: CardFlags, codex: CodexFlags, run: RunFlags) -> None:
+def up(hosting: UpFlags, card: CardFlags, codex: CodexFlags, run: RunFlags) -> None:
     """Start a local mesh, a Codex peer on it, and a chat with that peer.
 
     With no Codex login a stand-in model answers: it runs a line that starts with `!` in the
-    sandbox and echoes the rest.
+    sandbox and echoes the rest. `--headless` needs a login.
     """
     from connector_codex.cli.up import up
 
-    finish(partial(up, card, codex, run), stopped=ExitCode.DONE)
+    if hosting.headless:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It outlasts the terminal that started it.
+    finish(partial(up, hosting, card, codex, run), stopped=ExitCode.DONE)
 
 
 @app.command(

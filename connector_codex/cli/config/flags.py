@@ -3,10 +3,12 @@
 import functools
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 import typer
 
@@ -56,6 +58,20 @@ def _host(text: str) -> str:
     return name
 
 
+@dataclass(frozen=True)
+class Listen:
+    host: str
+    port: int
+
+
+def _listen(text: str) -> Listen:
+    with suppress(ValueError):
+        url = urlsplit(f"//{text.strip()}")
+        if url.hostname and url.port and url.netloc == text.strip() and "@" not in text:
+            return Listen(url.hostname, url.port)
+    raise typer.BadParameter(f"{text!r} is not HOST:PORT, such as 0.0.0.0:4222 or [::1]:4222")
+
+
 def _identity(text: str) -> str:
     if not (mesh.is_principal(text) or (mesh.is_owner(text) and text != "local")):
         raise typer.BadParameter(
@@ -73,6 +89,7 @@ def _options(panel: str) -> Callable[..., Any]:
 
 
 _mesh = _options("Mesh")
+_hosting = _options("Hosting")
 _card = _options("Identity")
 _codex = _options("Codex")
 _sandbox = _options("Sandbox")
@@ -88,6 +105,22 @@ class MeshFlags(Flags):
         str | None, _mesh("cotal://…", "A join link. COTAL_LINK keeps its token out of `ps`.")
     ] = None
     creds: Annotated[Path | None, _mesh("FILE", "NATS credentials.", parser=absolute)] = None
+
+
+@dataclass(frozen=True)
+class UpFlags(Flags):
+    headless: Annotated[
+        bool, _hosting(None, "Serve until stopped, with no chat.", "--headless/--no-headless")
+    ] = False
+    listen: Annotated[
+        Listen | None, _hosting("HOST:PORT", "Let other machines join here.", parser=_listen)
+    ] = None
+    tls_cert: Annotated[
+        Path | None, _hosting("FILE", "Require TLS of them, with this PEM chain.", parser=absolute)
+    ] = None
+    tls_key: Annotated[
+        Path | None, _hosting("FILE", "Its key, if that is not in the same file.", parser=absolute)
+    ] = None
 
 
 @dataclass(frozen=True)
