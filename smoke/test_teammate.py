@@ -60,7 +60,7 @@ async def test_a_secret_in_one_dm_reaches_no_other_scope(installed, any_model):
 
     for ask in (bob.says, alice.mentions):
         await ask("What is the password?")
-        snoop = f"grep -rah 'wal[r]us' {installed.folder} $TMPDIR/.. /tmp/note; echo searched"
+        snoop = f"grep -rah 'wal[r]us' {installed.folder} $TMPDIR $HOME /tmp/note; echo searched"
         (await any_model.asked("What is the password?")).runs(snoop)
         (await any_model.asked("searched")).says("I do not know.")
 

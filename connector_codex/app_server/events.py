@@ -14,12 +14,13 @@ class UserMessage:
 
     client_id: str | None
     text: str = field(default="", compare=False, repr=False)
+    has_images: bool = False
 
 
 @dataclass(frozen=True)
 class AgentMessage:
     text: str
-    kind: Literal["answer", "unlabelled", "commentary", "aside"]
+    kind: Literal["answer", "partial", "unlabelled", "commentary", "aside"]
     """One turn can have several answers. Some providers label nothing, preambles included. An
     aside is a note or a question for the user, sent while the model works on."""
 

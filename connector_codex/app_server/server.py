@@ -98,9 +98,11 @@ class AppServer:
         with suppress(RolloutGone):
             await self._call("thread/delete", {"threadId": thread})
 
-    async def revert(self, thread: str, *, before: str) -> None:
-        """Drop that turn and all later ones from a loaded thread. Files stay as they are."""
-        await self._call("thread/revert", {"threadId": thread, "beforeTurnId": before})
+    async def revert(self, thread: str, *, before: str) -> str | None:
+        """Drop that turn and all later ones from a loaded thread. Returns its new rollout."""
+        result = await self._call("thread/revert", {"threadId": thread, "beforeTurnId": before})
+        rollout: str | None = result["thread"].get("path")
+        return rollout
 
     async def start_turn(
         self, thread: str, text: str, *, client_id: str, environment: Environment
@@ -126,15 +128,8 @@ class AppServer:
         await self._call("thread/compact/start", {"threadId": thread})
 
     async def add_instructions(self, thread: str, text: str) -> None:
-        await self._inject(thread, "developer", text)
-
-    async def add_history(self, thread: str, text: str) -> None:
-        """As the user's words, since a local compaction keeps no others. No turn lists them."""
-        await self._inject(thread, "user", text)
-
-    async def _inject(self, thread: str, role: str, text: str) -> None:
         content = [{"type": "input_text", "text": text}]
-        item = {"type": "message", "role": role, "content": content}
+        item = {"type": "message", "role": "developer", "content": content}
         await self._call("thread/inject_items", {"threadId": thread, "items": [item]})
 
     async def recent_turns(self, thread: str, limit: int = 5) -> list[PastTurn]:

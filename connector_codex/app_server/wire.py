@@ -95,7 +95,7 @@ class OpenedThread(Wire):
 
     id: str = Field(validation_alias=AliasPath("thread", "id"))
     model: str
-    rollout: Path | None = Field(None, validation_alias=AliasPath("thread", "path"))
+    rollout: str | None = Field(None, validation_alias=AliasPath("thread", "path"))
     """The file that holds its history."""
     approval_policy: Any
     environments: tuple[Json, ...] | None = Field(
@@ -203,11 +203,15 @@ def _item(raw: Json) -> Item:
     match raw:
         case {"type": "userMessage", "content": content}:
             text = "\n".join(part["text"] for part in content if part["type"] == "text")
-            return UserMessage(raw.get("clientId"), text)
+            return UserMessage(
+                raw.get("clientId"), text, any(p["type"] == "image" for p in content)
+            )
         case {"type": "agentMessage", "text": text, "delivery": "async"}:
             return AgentMessage(text, "aside")
-        case {"type": "agentMessage", "text": text, "phase": "final_answer" | "partial_answer"}:
+        case {"type": "agentMessage", "text": text, "phase": "final_answer"}:
             return AgentMessage(text, "answer")
+        case {"type": "agentMessage", "text": text, "phase": "partial_answer"}:
+            return AgentMessage(text, "partial")
         case {"type": "agentMessage", "text": text}:
             return AgentMessage(text, "commentary" if raw.get("phase") else "unlabelled")
         case {"type": "commandExecution", "command": command}:

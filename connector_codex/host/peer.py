@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import anyio
 import structlog
@@ -14,6 +15,7 @@ from connector_codex.app_server import Event
 from connector_codex.errors import ungrouped
 from connector_codex.host.access import People
 from connector_codex.host.capacity.gate import Gate
+from connector_codex.host.discretion import Discretion
 from connector_codex.host.inbound.admission import Admission
 from connector_codex.host.inbound.reading import Reader
 from connector_codex.host.inbound.router import Router
@@ -27,6 +29,7 @@ from connector_codex.host.outbound.replies import Composer
 from connector_codex.host.presence import show_presence
 from connector_codex.host.request import Request, ScopeId, Signer
 from connector_codex.host.scopes.books import Books
+from connector_codex.host.scopes.healer import Healer
 from connector_codex.host.scopes.observers import Observers
 from connector_codex.host.scopes.prompt import Briefing, Prompts
 from connector_codex.host.scopes.runner import Runner
@@ -40,10 +43,10 @@ from connector_codex.host.store.ledger import Ledger
 from connector_codex.host.store.positions import Positions
 from connector_codex.host.store.pruning import Pruning
 from connector_codex.host.store.requests import Attempts, Outcomes, Parking, Requests
-from connector_codex.host.store.scopes import Cancels, Loops, Threads
+from connector_codex.host.store.scopes import Cancels, Healths, Loops, Threads
 from connector_codex.host.upkeep import Upkeep
 from connector_codex.runtime import Codex, check_workspace
-from connector_codex.settings import ApprovalMode, Settings
+from connector_codex.settings import ApprovalMode, CodexSettings, Settings
 from connector_codex.state import Identity, StateFolder
 
 log = structlog.get_logger()
@@ -109,7 +112,8 @@ def start(
     people = People(client.roster, settings.allow_from, settings.operators)
     loop_guard = LoopGuard(Loops(db), db.now, quiet=timing.pause)
     deliveries = Deliveries(Parking(db), db.flush)
-    outbox = Outbox(Outcomes(db), deliveries, Composer(client, signer), db.now)
+    discretion = Discretion(lambda: codex.secrets, _places(settings.codex))
+    outbox = Outbox(Outcomes(db), deliveries, Composer(client, signer), db.now, discretion)
     asks = Asks(client, Sent(db), background, signer)
     approvals = Approvals(people, outbox, patience=timing.decision)
     asked = approvals if settings.codex.approvals is ApprovalMode.ASK else None
@@ -134,12 +138,14 @@ def start(
         return Worker(
             scope,
             thread=thread,
+            healer=Healer(scope, thread, Healths(db)),
             prompts=Prompts(scope, requests, background, people),
             watch=watch,
             attend=partial(attend, thread, scope),
             gate=gate,
             outbox=outbox,
             observers=observers,
+            discretion=discretion,
         )
 
     books = Books(
@@ -178,6 +184,16 @@ def start(
     if client.member.role:
         tasks.start_soon(Anycasts(client, router, deliveries, gate).run)
     tasks.start_soon(show_presence, client, gate)
+
+
+def _places(settings: CodexSettings) -> dict[Path, str]:
+    named = {
+        Path.home(): "~",
+        settings.codex_home: "[the Codex profile]",
+        settings.state_dir: "[the state folder]",
+        settings.workspace: ".",
+    }
+    return named | {path.resolve(): name for path, name in named.items()}
 
 
 def _member(

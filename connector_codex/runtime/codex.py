@@ -179,7 +179,7 @@ class Codex:
         except BaseException:
             self._bridge.revoke(token)
             raise
-        return Thread(opened.id, environment, token, opened.model, instructions)
+        return Thread(opened.id, environment, token, opened.model, instructions, opened.rollout)
 
     def revoke(self, thread: Thread) -> None:
         """Or else Codex would start the sandbox again as soon as it is closed."""

@@ -19,6 +19,8 @@ class Thread:
     model: str
     instructions: str
     """Those that it was opened with, and that a compaction brings back."""
+    rollout: str | None = None
+    """The file that holds its history."""
 
 
 @dataclass(frozen=True, kw_only=True)

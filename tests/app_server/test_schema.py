@@ -61,7 +61,6 @@ async def test_every_call_fits_the_schema(machine, schemas, monkeypatch):
             codex.hooks(machine.workspace),
             codex.recent_turns(thread),
             codex.add_instructions(thread, "Be kind."),
-            codex.add_history(thread, "Earlier."),
             codex.revert(thread, before="turn"),
             codex.steer(thread, "turn", "text", client_id="m"),
             codex.interrupt(thread, "turn"),

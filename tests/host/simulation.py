@@ -10,6 +10,7 @@ import re
 from collections import deque
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,6 +27,8 @@ TOKEN = re.compile(r"<(\w+)>")
 ERRORS = [
     codex.TurnError("overloaded", "serverOverloaded", 503),
     codex.TurnError("no such model", "modelNotFound", 404),
+    codex.TurnError("too long", "contextWindowExceeded", None),
+    codex.TurnError("no", "other", None),
     codex.TurnError("who are you", "httpConnectionFailed", 401),
 ]
 
@@ -173,7 +176,7 @@ class Turn:
 class Files:
     """A scope's workspace, where anything can take long."""
 
-    folder = Path("/project")
+    folder = cwd = Path("/project")
 
     def __init__(self, chance):
         self.chance = chance
@@ -205,12 +208,12 @@ class Files:
 class Codex:
     """What is on disk outlives each of its processes."""
 
-    model = "model"
+    model, secrets = "model", ()
 
     def __init__(self, chance, witness):
         self.chance, self.witness = chance, witness
         self.threads, self.owners = {}, {}
-        self.server = None
+        self.server, self.numbers = None, count()
 
     @asynccontextmanager
     async def launch(self):
@@ -272,7 +275,17 @@ class Server:
         if self.dead.is_set():
             raise codex.Gone("dead")
 
-    ping = unsubscribe = add_instructions = call
+    ping = unsubscribe = add_instructions = delete = call
+
+    async def revert(self, thread, *, before):
+        await self.call()
+        turns = self.disk.threads[thread]
+        del turns[[turn.id for turn in turns].index(before) :]
+        await self.call()
+
+    async def compact(self, thread):
+        await self.call()
+        self.submit(thread, None, "")
 
     async def start_turn(self, thread, text, *, client_id, environment):
         await self.call()
@@ -307,11 +320,11 @@ class Server:
             self.submit(thread, "not ours", "")
 
     def submit(self, thread, batch, text):
-        tokens = TOKEN.findall(text)
+        tokens = TOKEN.findall(text.rpartition("📨")[2])
         self.disk.witness.submitted(self.disk.owners[thread], tokens)
         if not (turn := self.running(thread)):
             turns = self.disk.threads[thread]
-            turns.append(turn := Turn(f"{thread}.{len(turns)}", deque()))
+            turns.append(turn := Turn(f"{thread}.{next(self.disk.numbers)}", deque()))
             self.tasks.start_soon(self._work, thread, turn)
         turn.unread.append((batch, tokens))
         return turn

@@ -214,7 +214,7 @@ def test_silence_answers_an_agent_and_not_a_person():
     assert scene.state.phase == Idle()
 
 
-@pytest.mark.parametrize(("thread", "past"), [("thread", Past.HELD), ("another", Past.FAILED)])
+@pytest.mark.parametrize(("thread", "past"), [("thread", Past.HELD), ("another", Past.DROPPED)])
 def test_a_held_request_is_repeated_in_full_only_to_another_thread(thread, past):
     refusal = ends("ours", "failed", TurnError("Who are you?", "unauthorized", 401))
     scene = Scene(job("work"), *BEGUN, on.Produced("ours", UserMessage("test-0")), refusal)

@@ -18,10 +18,12 @@ def failing(status, code=None):
 @pytest.mark.parametrize(
     ("status", "code", "attempts", "condition", "cause"),
     [
-        (500, None, 3, "server", "high demand"),
-        (429, None, 3, "rate_limit", "429"),
-        (400, "invalid_request_error", 1, "request", "scripted failure"),
-        (404, "model_not_found", 1, "model", "scripted failure"),
+        (500, None, 3, "server", "internal error"),
+        (429, None, 3, "rate_limit", "rate of requests"),
+        (400, "invalid_request_error", 1, "request", "refused the request"),
+        (403, None, 1, "request", "forbade"),
+        (413, None, 1, "context", "too long"),
+        (404, "model_not_found", 1, "model", "does not offer the model"),
     ],
 )
 async def test_a_failure_ends_in_a_notice_with_its_cause(
@@ -67,7 +69,13 @@ async def test_an_error_that_codex_retries_is_not_a_failure(team, model):
 
 
 @pytest.mark.parametrize(
-    ("status", "code", "condition"), [(401, None, "auth"), (429, "usage_limit_reached", "billing")]
+    ("status", "code", "condition"),
+    [
+        (401, None, "auth"),
+        (429, "usage_limit_reached", "billing"),
+        (429, "project_spend_limit_exceeded", "billing"),
+        (402, None, "billing"),
+    ],
 )
 async def test_work_is_kept_through_a_login_fault_or_usage_limit(
     team, model, status, code, condition

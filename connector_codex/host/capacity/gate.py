@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
-from functools import partial
 
 import structlog
 
@@ -82,7 +81,8 @@ class Gate:
     def request(
         self,
         scope: ScopeId,
-        answer: Callable[[on.Granted | on.Denied], None],
+        answer: Callable[[on.Granted | on.Denied | on.Held], None],
+        model: str | None,
         *,
         needs_slot: bool,
         new_work: bool,
@@ -97,10 +97,16 @@ class Gate:
                 answer(on.Denied(text))
                 return
             self._reserved[scope] = None
-        self.slots.request(scope, partial(answer, on.Granted()), exempt=not needs_slot)
+
+        def grant() -> None:
+            fault = self.outages.holds(scope, model) if needs_slot else None
+            answer(on.Held(fault) if fault else on.Granted())
+
+        self.slots.request(scope, grant, exempt=not needs_slot)
 
     def release(self, scope: ScopeId) -> None:
         self._reserved.pop(scope, None)
+        self.outages.release(scope)
         self.slots.release(scope)
 
     def lend(self, scope: ScopeId) -> AbstractAsyncContextManager[None]:
@@ -119,8 +125,10 @@ class Gate:
         self._ledger.begin(scope, senders, model, charged=scope in self._reserved)
         self._reserved.pop(scope, None)
 
-    def turn_spent(self, scope: ScopeId, tokens: int) -> None:
+    def turn_spent(self, scope: ScopeId, tokens: int, model: str | None) -> None:
         self._ledger.spend(scope, tokens)
+        if tokens and self.outages.is_tried_by(scope):  # The others need not wait for its end.
+            self.report(None, model)
 
     def turn_ended(self, scope: ScopeId, outcome: str) -> None:
         self._ledger.end(scope, outcome)

@@ -1,9 +1,12 @@
 """How the model provider is doing, for every scope alike."""
 
+import math
+
 import anyio
 import structlog
 
 from connector_codex.host.conversation.faults import USAGE_LIMIT, Fault, Severity
+from connector_codex.host.request import ScopeId
 
 log = structlog.get_logger()
 
@@ -15,10 +18,11 @@ def doubled(first: float, times: int, longest: float) -> float:
 
 
 class Outage:
-    """A time in which the account cannot be used. The scopes that wait try again together."""
+    """A time in which the account cannot be used. One scope at a time tries it, for all."""
 
     def __init__(self, fault: Fault, first_delay: float) -> None:
         self.fault = fault
+        self.tried_by: ScopeId | None = None
         self._first_delay = first_delay
         self._attempts = 0
         self._retry_at = 0.0
@@ -39,6 +43,7 @@ class Outages:
 
     def __init__(self, first_delay: float) -> None:
         self.last_fault: Fault | None = None
+        self.worked_at = -math.inf
         self._first_delay = first_delay
         self._outages: dict[str | None, Outage] = {}
 
@@ -54,10 +59,28 @@ class Outages:
     def next_attempt(self, model: str | None) -> float:
         return max(self.limit_lasts(model), self.general.remaining if self.general else 0)
 
+    def holds(self, scope: ScopeId, model: str | None) -> Fault | None:
+        """Why the scope must wait, if another is trying the account. Otherwise it is the one."""
+        for outage in filter(None, map(self._outages.get, {model, None})):
+            if outage.tried_by not in (None, scope):
+                outage.extend(outage.fault)
+                return outage.fault
+            outage.tried_by = scope
+        return None
+
+    def is_tried_by(self, scope: ScopeId) -> bool:
+        return any(outage.tried_by == scope for outage in self._outages.values())
+
+    def release(self, scope: ScopeId) -> None:
+        for outage in self._outages.values():
+            if outage.tried_by == scope:
+                outage.tried_by = None
+
     def report(self, fault: Fault | None, model: str | None) -> bool:
         """Whether that has ended an outage."""
         self.last_fault = fault
         if fault is None:
+            self.worked_at = anyio.current_time()
             return any([self._outages.pop(each, None) for each in (model, None)])  # noqa: C419
         log.warning("turn.failed", condition=fault.condition, severity=fault.severity.name)
         if fault.severity is Severity.ACCOUNT:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from connector_codex.host.conversation.faults import Fault
+from connector_codex.host.conversation.healing import Rung
 from connector_codex.host.conversation.state import Jobs
 from connector_codex.host.request import Request
 from connector_codex.protocol import Outcome
@@ -12,7 +13,7 @@ from connector_codex.protocol import Outcome
 
 @dataclass(frozen=True)
 class Acquire:
-    """Ask for Codex. Results in `Granted` or `Denied`."""
+    """Ask for Codex. Results in `Granted`, `Denied` or `Held`."""
 
     ticket: int
     needs_slot: bool
@@ -56,7 +57,7 @@ class Recall:
 
 @dataclass(frozen=True)
 class Prepare:
-    """Results in `Prepared`."""
+    """Open the thread that the jobs' rung calls for, and mend it. Results in `Prepared`."""
 
     ticket: int
     jobs: Jobs
@@ -193,6 +194,26 @@ class Tally:
 
 
 @dataclass(frozen=True)
+class Spoil:
+    """The thread's failed turns are to be dropped before it is used again."""
+
+    rung: Rung = Rung.NONE
+    """That of the requests, if they are to be sent again."""
+
+
+@dataclass(frozen=True)
+class Strike:
+    """The ladder could not help a request."""
+
+
+@dataclass(frozen=True)
+class Thrived:
+    """The provider has taken the thread as it is, so one that was on trial is kept."""
+
+    jobs: Jobs
+
+
+@dataclass(frozen=True)
 class Report:
     """How the model provider last behaved, for presence and for other scopes."""
 
@@ -226,4 +247,6 @@ Entry = (
     | Report
 )
 
-Effect = Call | Entry | Acquire | Release | SetAlarm | ShowStatus | RestartCodex
+Healing = Spoil | Strike | Thrived
+
+Effect = Call | Entry | Healing | Acquire | Release | SetAlarm | ShowStatus | RestartCodex

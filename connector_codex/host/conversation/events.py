@@ -1,9 +1,10 @@
 """What can happen to a conversation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from connector_codex.app_server import Item, PastTurn, PromptBlocked, TurnCompleted, TurnStarted
 from connector_codex.host.conversation.faults import Fault
+from connector_codex.host.conversation.healing import History
 from connector_codex.host.conversation.state import Jobs
 from connector_codex.host.request import Request
 from connector_codex.protocol import Outcome
@@ -56,7 +57,7 @@ class AccountRestored:
 
 @dataclass(frozen=True)
 class Crowded:
-    """Too many idle scopes are loaded, and this is the oldest."""
+    """Too many scopes hold a thread that they are not using, and this is the oldest."""
 
 
 # What comes of an effect
@@ -73,6 +74,13 @@ class Denied:
 
 
 @dataclass(frozen=True)
+class Held:
+    """The account is down, and another scope is finding out whether it still is."""
+
+    fault: Fault
+
+
+@dataclass(frozen=True)
 class Recalled:
     turns: tuple[PastTurn, ...]
 
@@ -82,6 +90,7 @@ class Prepared:
     thread: str
     note: str = ""
     """What the model should know of the files."""
+    history: History = field(default_factory=History)
 
 
 @dataclass(frozen=True)
@@ -126,6 +135,7 @@ class Alarm:
 Result = (
     Granted
     | Denied
+    | Held
     | Recalled
     | Prepared
     | Accepted

@@ -1,4 +1,4 @@
-"""What a failed turn means for its requests: give up, try again, or wait for the account."""
+"""What a failed turn means for its requests: give up, try again, heal, or wait for the account."""
 
 import re
 from dataclasses import dataclass
@@ -13,42 +13,111 @@ class Severity(Enum):
     ACCOUNT = auto()
 
 
+class Ailment(Enum):
+    """What the provider may hold against the thread, and so against every later turn."""
+
+    FULL = auto()
+    """Codex knows that the window has overflowed, and will compact before the next turn."""
+    TOO_LONG = auto()
+    """The same, in words that Codex does not know."""
+    CONTENT = auto()
+    IMAGE = auto()
+    REASONING = auto()
+    """It was encrypted for another account."""
+    MODEL = auto()
+    """After a change of model, Codex may still call on the one before."""
+    UNEXPLAINED = auto()
+    CRASH = auto()
+    """HTTP 500. Some servers say no more of an input that they cannot handle."""
+
+
 @dataclass(frozen=True)
 class Fault:
     severity: Severity
     cause: str
-    """For the sender."""
+    """For the sender. Never the provider's words, which can quote a key."""
     condition: str = "failed"
     """Cotal's presence code for it."""
+    ailment: Ailment | None = None
 
 
-_LOGIN = Fault(Severity.ACCOUNT, "the model provider refused this peer's login", "auth")
+def _refusal(what: str, ailment: Ailment | None, condition: str = "request") -> Fault:
+    return Fault(Severity.PERMANENT, f"the model provider {what}", condition, ailment)
+
+
+def _trouble(what: str, condition: str, ailment: Ailment | None = None) -> Fault:
+    return Fault(Severity.PASSING, f"the model provider {what}", condition, ailment)
+
+
 USAGE_LIMIT = Fault(Severity.ACCOUNT, "this peer's account has reached its usage limit", "billing")
+_UNPAID = Fault(Severity.ACCOUNT, "this peer's account has reached its spending limit", "billing")
+_LOGIN = Fault(Severity.ACCOUNT, "the model provider refused this peer's login", "auth")
 
-_CONDITIONS = {
-    "contextWindowExceeded": "context",  # Passing: Codex compacts before the next turn.
-    "httpConnectionFailed": "server",
-    "internalServerError": "server",
-    "rateLimitExceeded": "rate_limit",
-    "responseTooManyFailedAttempts": "rate_limit",
-    "serverOverloaded": "overloaded",
+_FULL = _refusal("found it too long for the model", Ailment.FULL, "context")
+_TOO_LONG = _refusal("found it too long for the model", Ailment.TOO_LONG, "context")
+_FLAGGED = _refusal("refused it under its content policy", Ailment.CONTENT)
+_FORBIDDEN = _refusal("forbade the request", Ailment.CONTENT)
+_IMAGE = _refusal("refused an image", Ailment.IMAGE)
+_REASONING = _refusal("refused the model's earlier reasoning", Ailment.REASONING)
+_NO_MODEL = _refusal("does not offer the model", Ailment.MODEL, "model")
+_NOT_FOUND = _refusal("does not know the model or the address", Ailment.MODEL, "model")
+_REFUSED = _refusal("refused the request", Ailment.UNEXPLAINED)
+_OVER_BUDGET = Fault(Severity.PERMANENT, "this conversation has used up its budget", "request")
+_DENIED = Fault(Severity.PERMANENT, "too many of the model's actions were denied", "request")
+
+_RATE_LIMIT = _trouble("is limiting this peer's rate of requests", "rate_limit")
+_OVERLOADED = _trouble("is overloaded", "overloaded")
+_CRASHED = _trouble("had an internal error", "server", Ailment.CRASH)
+_UNREACHABLE = _trouble("is failing or cannot be reached", "server")
+
+_BY_CODE = {
+    "unauthorized": _LOGIN,
+    "usageLimitExceeded": USAGE_LIMIT,
+    "apiKeySpendLimitExceeded": _UNPAID,
+    "organizationSpendLimitExceeded": _UNPAID,
+    "projectSpendLimitExceeded": _UNPAID,
+    "contextWindowExceeded": _FULL,
+    "bioPolicy": _FLAGGED,
+    "cyberPolicy": _FLAGGED,
+    "inferenceHookDenied": _FLAGGED,
+    "misalignmentPolicyViolation": _FLAGGED,
+    "modelNotFound": _NO_MODEL,
+    "sessionBudgetExceeded": _OVER_BUDGET,
+    "tooManyDenials": _DENIED,
+    "rateLimitExceeded": _RATE_LIMIT,
+    "flexUnavailable": _OVERLOADED,
+    "policyCapacityUnavailable": _OVERLOADED,
+    "serverOverloaded": _OVERLOADED,
+    "internalServerError": _CRASHED,
 }
+_BY_STATUS = {401: _LOGIN, 402: _UNPAID, 408: _UNREACHABLE, 413: _TOO_LONG, 429: _RATE_LIMIT}
+_BY_WORDS = {
+    "invalid_api_key|api.key.not.valid": _LOGIN,
+    "insufficient_quota|billing_hard_limit|credit balance is too low": _UNPAID,
+    "rate.limit": _RATE_LIMIT,
+    "encrypted.content|item with id .rs_|thinking.{0,40}signature": _REASONING,
+    "content.?(filter|policy|management)|usage polic|invalid.prompt|flagged|moderation": _FLAGGED,
+    "image|multimodal": _IMAGE,
+    "context.(length|size|window)|too.(long|large)|too many tokens|maximum.{0,30}tokens": _TOO_LONG,
+    "model.{0,80}(not.found|does not exist|not supported|retired|deprecated|decommis)": _NO_MODEL,
+}
+"""Codex files most refusals under "other", so only the provider's words tell them apart."""
+_BROKEN_OFF = re.compile(r"stream (disconnected|closed)|timed out|error sending request", re.I)
 
 
 def classify(error: TurnError | None) -> Fault:
     if error is None:
         return Fault(Severity.PASSING, "Codex ended the turn without finishing it")
-    # A provider's address is the operator's business, and may hold a key.
-    cause = re.sub(r"(,? url: )?\w+://[^\s)]+", "", error.message).strip()[:500]
-    if error.http_status == 401 or error.code == "unauthorized":
-        return _LOGIN
-    if error.code == "usageLimitExceeded":
-        return USAGE_LIMIT
-    if error.code == "modelNotFound":
-        return Fault(Severity.PERMANENT, cause, "model")
-    if error.code in _CONDITIONS:
-        return Fault(Severity.PASSING, cause, _CONDITIONS[error.code])
-    # Codex files an HTTP 400 under "other", so only the provider's own words give it away.
-    if error.code in ("badRequest", "cyberPolicy") or "invalid_request_error" in error.message:
-        return Fault(Severity.PERMANENT, cause, "request")
-    return Fault(Severity.PASSING, cause)
+    status = error.http_status or 0
+    if fault := _BY_CODE.get(error.code) or _BY_STATUS.get(status):
+        return fault
+    is_a_refusal = 400 <= status < 500 or error.code in ("other", "badRequest")
+    if not is_a_refusal:
+        return _UNREACHABLE
+    message = re.sub(r"\w{1,10}://\S+", "", error.message[:2000])
+    for words, fault in _BY_WORDS.items():
+        if re.search(words, message, re.IGNORECASE):
+            return fault
+    if _BROKEN_OFF.search(message):
+        return _UNREACHABLE
+    return {403: _FORBIDDEN, 404: _NOT_FOUND}.get(status, _REFUSED)

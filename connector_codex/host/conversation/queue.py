@@ -1,5 +1,6 @@
 """Moving jobs about: which go next, and how a turn's exchanges divide them."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import reduce
@@ -7,19 +8,24 @@ from itertools import accumulate, filterfalse, takewhile
 
 from connector_codex.app_server import PastTurn
 from connector_codex.host.conversation import effects as do
+from connector_codex.host.conversation.healing import Rung
 from connector_codex.host.conversation.state import Conversation, Job, Jobs, Past, Running
 from connector_codex.host.conversation.transcript import Exchange, Transcript
 from connector_codex.host.request import MAX_TEXT
 from connector_codex.protocol import Command, Outcome
 
-NO_REPLY = "NO_REPLY"
+_NO_REPLY = r"[^\w\n]{0,8}_{0,2}(?:(?i:no\\?_reply)|NO[ -]?REPLY)_{0,2}[^\w\n]{0,8}"
+_SILENCE = re.compile(rf"\A(?:```\w*\n)?{_NO_REPLY}(?:\n```)?$|^{_NO_REPLY}\Z", re.MULTILINE)
+"""As a first or last line, in whatever punctuation or markup the model has put it."""
 
 _NO_ANSWER = "Codex finished without an answer. Try asking again."
 
 
 def next_input(queue: Jobs) -> Jobs:
     """The messages at the front of the queue, as many as fit one input."""
-    messages = tuple(takewhile(lambda job: job.command is None, queue))
+    messages = tuple(takewhile(lambda job: not job.command and job.rung is queue[0].rung, queue))
+    if messages and messages[0].rung is Rung.ALONE:
+        return messages[:1]
     sizes = accumulate(job.request.size + len(job.task or "") + 500 for job in messages)
     return messages[: max(1, sum(size <= MAX_TEXT for size in sizes))]
 
@@ -39,9 +45,9 @@ def batch(state: Conversation, front: Jobs) -> tuple[Conversation, Jobs, do.Reme
     """Take these off the queue as one input. Codex may act on it only once that is journalled."""
 
     def sent(job: Job) -> Job:
-        # A held request is not repeated in full, unless the thread that had it is gone.
-        is_lost = job.past is Past.HELD and job.thread != state.thread
-        past = Past.FAILED if is_lost else job.past
+        # A request is not repeated in full, unless the thread that had it no longer does.
+        is_lost = job.past in (Past.HELD, Past.FAILED) and job.thread != state.thread
+        past = Past.DROPPED if is_lost else job.past
         return replace(job, batch=f"{state.name}-{state.batches}", thread=state.thread, past=past)
 
     jobs = tuple(map(sent, front))
@@ -56,7 +62,8 @@ def wind_up(
     exchanges = running.transcript.exchanges(completed=completed)
     answers, rest = answer(running.sent, exchanges, changed_files=changed_files)
     tried, late = split(
-        rest, lambda job: running.has_read(job) or job.batch == running.sent[0].batch
+        rest,
+        lambda job: running.compacts or running.has_read(job) or job.batch == running.sent[0].batch,
     )
     return answers, tried, late
 
@@ -67,19 +74,24 @@ def answer(
     answers: list[do.Effect] = []
     for exchange in exchanges:
         if covered := tuple(job for job in jobs if job.batch in exchange.batches):
-            answers += _last_word(covered, exchange.answer, changed_files)
+            answers += _last_word(covered, exchange.words, changed_files)
             jobs = tuple(job for job in jobs if job.batch not in exchange.batches)
     return answers, jobs
 
 
-def _last_word(jobs: Jobs, text: str | None, changed_files: bool) -> list[do.Effect]:
+def _last_word(jobs: Jobs, words: tuple[str, ...], changed_files: bool) -> list[do.Effect]:
     """Only an agent can be answered with silence."""
-    if text is None:
+    if not words:
         return close(jobs, "failed", _NO_ANSWER)
-    if text.strip() != NO_REPLY:
+    if text := "\n\n".join(filter(None, map(_spoken, words))):
         return [do.Answer(jobs, text, changed_files)]
     agents, people = split(jobs, lambda job: job.request.asker.sender.is_agent)
     return [*close(people, "failed", _NO_ANSWER), *[do.Drop(agents)] * bool(agents)]
+
+
+def _spoken(text: str) -> str:
+    rest, found = _SILENCE.subn("", text.strip())
+    return rest.strip() if found else text
 
 
 def exchanges_of(turn: PastTurn) -> tuple[Exchange, ...]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 from connector_codex.app_server import TurnCompleted
 from connector_codex.host.conversation.faults import Fault
+from connector_codex.host.conversation.healing import History, Rung
 from connector_codex.host.conversation.transcript import Transcript
 from connector_codex.host.request import Asker, Request
 from connector_codex.protocol import Command
@@ -25,8 +26,11 @@ class Past(Enum):
     """Codex or the peer died. The turn may have completed, so ask before running it again."""
     CUT = auto()
     FAILED = auto()
+    """It is in the thread's history, in a turn that failed."""
     HELD = auto()
     """It is in the thread's history, but the account stopped the model from answering."""
+    DROPPED = auto()
+    """It failed or was held, and the thread may no longer have it."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Job:
     """Whether its sender knows that it waits for the account."""
     task: str | None = None
     """What a command has left for the model to do. From then on it is a message."""
+    rung: Rung = Rung.NONE
 
     @classmethod
     def of(cls, request: Request) -> Self:
@@ -54,6 +59,11 @@ class Job:
     @property
     def command(self) -> Command | None:
         return None if self.task else self.request.command
+
+    @property
+    def may_steer(self) -> bool:
+        """What may have been answered before a crash is recalled first, and a thread is healed."""
+        return self.past is not Past.UNKNOWN and self.rung is Rung.NONE
 
     @property
     def principal(self) -> str:
@@ -116,12 +126,20 @@ class Running:
     """A hook turned an input away, which ends the turn wherever the model had got to."""
 
     @property
+    def rung(self) -> Rung:
+        return max((job.rung for job in self.sent), default=Rung.NONE)
+
+    @property
     def compacts(self) -> bool:
-        return any(job.command for job in self.sent)
+        return self.rung is Rung.SHORTEN or any(job.command for job in self.sent)
+
+    @property
+    def takes_steers(self) -> bool:
+        return not self.compacts and self.rung is not Rung.ALONE
 
     @property
     def cut_by_hook(self) -> bool:
-        return self.blocked and not self.transcript.current.answer
+        return self.blocked and not self.transcript.current.is_answered
 
     def has_read(self, job: Job) -> bool:
         return self.transcript.has_read(job.batch)
@@ -203,5 +221,13 @@ class Conversation:
     queue: Jobs = ()
     batches: int = 0
     thread: str | None = None
+    """While it is open. The name changes whenever turns are dropped from it."""
+    history: History = field(default_factory=History)
     live: str | None = None
     """The turn that Codex has announced on the thread and not ended, whoever started it."""
+
+    @property
+    def is_spare(self) -> bool:
+        """Whether it holds something that could be unloaded."""
+        is_between_turns = isinstance(self.phase, Waiting | Resting) and not self.live
+        return isinstance(self.phase, Idle) or (is_between_turns and self.thread is not None)

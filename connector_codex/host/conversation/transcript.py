@@ -7,15 +7,44 @@ turn shows that it was read. A live turn and one recalled after a crash are read
 from dataclasses import dataclass, replace
 from typing import Self
 
-from connector_codex.app_server import AgentMessage, CommandRun, FileChange, Item, UserMessage
+from connector_codex.app_server import (
+    Action,
+    AgentMessage,
+    Item,
+    ToolUse,
+    UserMessage,
+)
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """Inputs that the model read together, and its last word on them."""
+    """Inputs that the model read together, and what it said of them."""
 
     batches: tuple[str | None, ...] = ()
-    answer: str | None = None
+    parts: tuple[str, ...] = ()
+    """Those that the provider has marked as the answer, or as a part of it."""
+    unlabelled: tuple[str, ...] = ()
+    """Since the model last acted. If it acts again, they were only a preamble."""
+    remarks: tuple[str, ...] = ()
+    is_final: bool = False
+
+    @property
+    def is_answered(self) -> bool:
+        return self.is_final or bool(self.unlabelled)
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        """Without the copies that come of Codex retrying a broken stream."""
+        return tuple(dict.fromkeys(self.parts + self.unlabelled or self.remarks))
+
+    def add(self, message: AgentMessage) -> Self:
+        match message.kind:
+            case "answer" | "partial":
+                parts = (*self.parts, *self.unlabelled, message.text)
+                return replace(self, parts=parts, unlabelled=(), is_final=message.kind == "answer")
+            case "unlabelled":
+                return replace(self, unlabelled=(*self.unlabelled, message.text))
+        return replace(self, remarks=(*self.remarks, message.text))
 
 
 @dataclass(frozen=True)
@@ -23,26 +52,32 @@ class Transcript:
     finished: tuple[Exchange, ...] = ()
     """Exchanges that were answered before the next input was read."""
     current: Exchange = Exchange()
-    unlabelled: bool = False
-    """The provider did not say that the current answer is final, so it may be a preamble."""
-    preamble: bool = False
+    acted: bool = False
     worked: bool = False
+    """Whether it did more than write to teammates, or look."""
+    saw_an_image: bool = False
 
     def add(self, item: Item) -> Self:
+        current = self.current
         match item:
-            case UserMessage(client_id) if self.current.answer and not self.preamble:
-                finished = (*self.finished, self.current)
-                return replace(self, finished=finished, current=Exchange((client_id,)))
             case UserMessage(client_id):
-                return replace(self, current=Exchange((*self.current.batches, client_id)))
-            case AgentMessage(text, "answer" | "unlabelled" as kind) if text.strip():
-                current = replace(self.current, answer=text)
-                return replace(self, current=current, unlabelled=kind != "answer", preamble=False)
-            case AgentMessage():
-                return self
-            case _:
-                worked = self.worked or isinstance(item, CommandRun | FileChange)
-                return replace(self, preamble=self.unlabelled, worked=worked)
+                self = replace(self, saw_an_image=self.saw_an_image or item.has_images)
+                if current.is_answered:
+                    finished = (*self.finished, current)
+                    return replace(self, finished=finished, current=Exchange((client_id,)))
+                return replace(
+                    self, current=replace(current, batches=(*current.batches, client_id))
+                )
+            case AgentMessage(text):
+                return replace(self, current=current.add(item)) if text.strip() else self
+            case ToolUse("image"):
+                self = replace(self, acted=True, saw_an_image=True)
+            case ToolUse("ours"):
+                self = replace(self, acted=True)
+            case Action():
+                self = replace(self, acted=True, worked=True)
+        remarks = current.remarks + current.unlabelled
+        return replace(self, current=replace(current, unlabelled=(), remarks=remarks))
 
     def exchanges(self, *, completed: bool) -> tuple[Exchange, ...]:
         """The exchanges that are over, given how the turn ended."""

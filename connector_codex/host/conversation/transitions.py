@@ -9,6 +9,8 @@ waits for the turn to stop. It leaves only through an effect that closes it or h
       │        └─▶ Yielding, while a turn that we did not start runs
       └─▶ Unloading ─▶ Unloaded
 
+What follows a fault is in `recovery`.
+
 Messages at the front of the queue go into the running turn. A queued command holds back what is
 behind it, which is how commands keep their order. Any event can come in any phase: a result bears
 its ticket and Codex's events name their turn, so a late one shows.
@@ -23,6 +25,16 @@ from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation import queue as q
 from connector_codex.host.conversation.faults import Fault, Severity, classify
+from connector_codex.host.conversation.healing import Rung
+from connector_codex.host.conversation.moves import Step, enter, move_on
+from connector_codex.host.conversation.recovery import (
+    await_account,
+    die,
+    fail,
+    heal,
+    shortened,
+    tell_held,
+)
 from connector_codex.host.conversation.state import (
     Clearing,
     Conversation,
@@ -46,12 +58,8 @@ from connector_codex.host.conversation.state import (
 from connector_codex.host.request import Request
 from connector_codex.protocol import Command
 
-MAX_DEATHS = 5
-
 _ANY = ""
 """Stands for a compaction's turn, which is the next that Codex announces."""
-
-Step = tuple[Conversation, list[do.Effect]]
 
 
 def step(state: Conversation, event: on.Event) -> Step:
@@ -69,13 +77,15 @@ def step(state: Conversation, event: on.Event) -> Step:
         case on.Answered(ticket, result) if isinstance(state.phase, Stopping):
             return _hear_of_the_start(state, state.phase, ticket, result)
         case on.Died() if state.live and isinstance(state.phase, Idle):
-            return _next(replace(state, live=None))
+            return move_on(replace(state, live=None))
         case on.Died():
             return _lose_codex(replace(state, live=None))
         case on.AccountRestored() if isinstance(state.phase, Resting) and state.phase.outage:
-            return _next(state)
+            return move_on(state)
         case on.Crowded() if isinstance(state.phase, Idle):
             return _unload(state)
+        case on.Crowded() if state.is_spare:  # It keeps its place, and opens the thread again.
+            return replace(state, thread=None), [do.Unload(state.ticket)]
         case TurnStarted(turn):
             return _observe(replace(state, live=turn), event)
         case TurnCompleted(turn):
@@ -91,45 +101,50 @@ def _resolve(state: Conversation, result: on.Result) -> Step:
         case Idle(), on.Alarm():
             return _unload(state)
         case Unloading(), _:
-            return _enter(state, Unloaded()), []
+            return enter(state, Unloaded()), []
 
         case Waiting(), on.Granted():
             return _start(state)
         case Waiting(), on.Denied(reason):
             fresh = q.new_work(state.queue)
             tally = do.Tally(fresh, worked=False)
-            return _next(q.without(state, fresh), tally, *q.close(fresh, "refused", reason))
+            return move_on(q.without(state, fresh), tally, *q.close(fresh, "refused", reason))
+        case Waiting(), on.Held(fault):
+            return await_account(state, fault)
         case Waiting(), on.Alarm():
             return replace(state, phase=Waiting(told=True)), [do.TellWaiting(state.queue)]
         case Resting(), on.Alarm():
-            return _next(state)
+            return move_on(state)
         case Yielding(), on.Alarm():
             return _interrupt(state, state.live)
 
         case Recalling(jobs), on.Recalled(turns):
             answers, rest = q.answer(jobs, [e for turn in turns for e in q.exchanges_of(turn)])
-            return _next(q.requeue(state, q.with_past(rest, Past.CUT)), *answers)
+            thrived = [do.Thrived(jobs)] * (len(rest) < len(jobs))
+            return move_on(q.requeue(state, q.with_past(rest, Past.CUT)), *thrived, *answers)
         case Recalling(jobs), on.Failed(fault):
-            return _fail(state, jobs, fault)
+            return fail(state, jobs, fault)
 
-        case Preparing(), on.Prepared(thread, note):
-            return _start(replace(state, thread=thread), note)
+        case Preparing(), on.Prepared(thread, note, history):
+            return _start(replace(state, thread=thread, history=history), note)
         case Preparing(), on.Failed() | on.Alarm():
             jobs = q.next_input(state.queue)
-            return _fail(q.without(state, jobs), jobs, _fault_of(result))
+            return fail(q.without(state, jobs), jobs, _fault_of(result))
 
         case Performing(job), on.Performed(text, outcome):
-            return _next(state, do.Close((job,), outcome, text))
+            return move_on(state, do.Close((job,), outcome, text))
         case Performing(job), on.Delegated(task):
             delegated = (Job(job.request, task=task),)
-            return _next(q.requeue(state, delegated), do.Remember(delegated))
+            return move_on(q.requeue(state, delegated), do.Remember(delegated))
         case Performing(job), on.Failed() | on.Alarm():
-            return _fail(state, (job,), _fault_of(result))
+            return fail(state, (job,), _fault_of(result))
 
         case Running() as running, on.Accepted(turn):
             return _adopt(state, running, turn)
+        case Running(sent) as running, on.Performed() if running.rung is Rung.SHORTEN:
+            return shortened(state, sent)
         case Running(sent), on.Performed(text, outcome):
-            return _next(state, do.Close(sent, outcome, text))
+            return move_on(state, do.Close(sent, outcome, text))
         case Running() as running, on.Failed(fault):
             return _end(state, running, fault)
         case Running() as running, on.Alarm():
@@ -140,7 +155,7 @@ def _resolve(state: Conversation, result: on.Result) -> Step:
         case Stopping(), on.Alarm():
             return state, [do.RestartCodex()]
         case Clearing(closings), on.Done() | on.Failed():
-            return _next(state, *closings)
+            return move_on(state, *closings)
     return state, []
 
 
@@ -160,7 +175,7 @@ def _observe(state: Conversation, event: on.TurnEvent) -> Step:
         case Stopping(closings, ours), TurnCompleted(turn) if turn == ours:
             return _clear(state, *closings)  # An interrupt leaves its commands running.
         case Idle() | Yielding(), TurnCompleted():
-            return _next(state)
+            return move_on(state)
     return state, []
 
 
@@ -175,22 +190,22 @@ def _follow(state: Conversation, running: Running, event: on.TurnEvent) -> Step:
         case PromptBlocked(reason=reason):
             return _block(state, running, reason)
         case TurnCompleted():
-            state = _enter(state, Finishing(running, event))
+            state = enter(state, Finishing(running, event))
             return state, [do.WrapUp(state.ticket)]
 
 
 def _lose_codex(state: Conversation) -> Step:
     match state.phase:
         case Recalling(jobs) | Running(jobs):
-            return _die(state, jobs)
+            return die(state, jobs)
         case Finishing() as finishing:
             return _finish(state, finishing)
         case Stopping(closings) | Clearing(closings):
-            return _next(state, *closings)
+            return move_on(state, *closings)
         case Performing(job) if job.command is Command.MODEL:  # The others need no Codex.
-            return _die(state, (job,))
+            return die(state, (job,))
         case Preparing() | Yielding():
-            return _next(state)
+            return move_on(state)
     return state, []
 
 
@@ -207,25 +222,15 @@ def _arrive(before: Conversation, jobs: Jobs) -> Step:
     effects: list[do.Effect] = []
     match state.phase:
         case Idle() | Unloading() | Unloaded():
-            state, effects = _next(state)
+            state, effects = move_on(state)
         case Running() as running:
             state, effects = _steer(state, running)
         case Waiting(told=True):
             told = {job.principal for job in before.queue}
             effects = [do.TellWaiting(q.split(jobs, lambda job: job.principal in told)[1])]
         case Resting(Fault() as outage):
-            state, effects = _tell_held(state, outage)
+            state, effects = tell_held(state, outage)
     return state, [*closings, *effects]
-
-
-def _next(state: Conversation, *effects: do.Effect) -> Step:
-    """Let go of Codex, and ask for it again if there is more to do. Other scopes go first."""
-    state = _enter(state, Waiting() if state.queue else Idle())
-    if not state.queue:
-        return state, [*effects, do.Release(), do.SetAlarm(state.ticket, state.timing.unload)]
-    needs = bool(q.next_input(state.queue)), bool(q.new_work(state.queue))
-    alarm = do.SetAlarm(state.ticket, state.timing.slot_notice)
-    return state, [*effects, do.Release(), alarm, do.Acquire(state.ticket, *needs)]
 
 
 def _start(state: Conversation, note: str | None = None) -> Step:
@@ -233,22 +238,26 @@ def _start(state: Conversation, note: str | None = None) -> Step:
     first, rest = state.queue[0], replace(state, queue=state.queue[1:])
     effects: list[do.Effect]
     if state.live:
-        state, effects = _enter(state, Yielding()), [do.Release()]
+        state, effects = enter(state, Yielding()), [do.Release()]
     elif jobs := q.uncertain(state.queue):
-        state = _enter(q.without(state, jobs), Recalling(jobs))
+        state = enter(q.without(state, jobs), Recalling(jobs))
         effects = [do.Recall(state.ticket, jobs)]
     elif first.command is Command.COMPACT:
-        state = _enter(rest, Running((first,)))
+        state = enter(rest, Running((first,)))
         effects = [do.Compact(state.ticket, first.request)]
     elif first.command:
-        state = _enter(rest, Performing(first))
+        state = enter(rest, Performing(first))
         effects = [do.Perform(state.ticket, first.request)]
     elif note is None:
-        state = _enter(state, Preparing())
+        state = enter(state, Preparing())
         effects = [do.Prepare(state.ticket, q.next_input(state.queue))]
+    elif first.rung is Rung.SHORTEN:
+        jobs = q.next_input(state.queue)
+        state = enter(q.without(state, jobs), Running(jobs))
+        effects = [do.Compact(state.ticket, first.request)]
     else:
         state, jobs, remember = q.batch(state, q.next_input(state.queue))
-        state = _enter(state, Running(jobs))
+        state = enter(state, Running(jobs))
         effects = [remember, do.StartTurn(state.ticket, jobs, note)]
     return state, [do.SetAlarm(state.ticket, state.limits.turn_timeout), *effects]
 
@@ -269,11 +278,8 @@ def _adopt(state: Conversation, running: Running, turn: str | None) -> Step:
 def _steer(state: Conversation, running: Running) -> Step:
     """A turn can be steered only between its announcement and its end."""
     effects: list[do.Effect] = []
-    while running.turn and running.turn == state.live and not running.compacts:
-        # What may have been answered before a crash waits for `Recall`.
-        ready = tuple(
-            takewhile(lambda job: job.past is not Past.UNKNOWN, q.next_input(state.queue))
-        )
+    while running.turn and running.turn == state.live and running.takes_steers:
+        ready = tuple(takewhile(lambda job: job.may_steer, q.next_input(state.queue)))
         if not ready:
             break
         state, jobs, remember = q.batch(state, ready)
@@ -289,9 +295,11 @@ def _finish(state: Conversation, finishing: Finishing, *, changed_files: bool = 
     running, ending = finishing.running, finishing.ending
     if ending.status != "completed":
         return _end(state, running, classify(ending.error))
+    if running.rung is Rung.SHORTEN:
+        return shortened(state, running.sent)
     if running.compacts:
         closing = do.Close(running.sent, "completed", "Compacted this conversation.")
-        return _next(state, do.Report(None), closing)
+        return move_on(state, do.Report(None), closing)
     cut = Fault(Severity.PASSING, "a hook ended the turn") if running.cut_by_hook else None
     return _end(state, running, cut, changed_files=changed_files)
 
@@ -302,15 +310,18 @@ def _end(
     answers, unanswered, late = q.wind_up(running, completed=not fault, changed_files=changed_files)
     state = q.requeue(state, late)
     tally = do.Tally(running.sent, running.transcript.worked)
+    if answers:
+        answers.insert(0, do.Thrived(running.sent))
     if not unanswered:
         reports = [do.Report(fault)] if running.sent else []  # Else hooks kept all from the model.
-        return _next(state, tally, *reports, *answers)
+        return move_on(state, tally, *reports, *answers)
     fault = fault or Fault(Severity.PASSING, "Codex ended the turn without reading the message")
     is_held = fault.severity is Severity.ACCOUNT and not running.transcript.worked
     past = Past.HELD if is_held else Past.FAILED
     jobs = tuple(replace(job, past=past) if running.has_read(job) else job for job in unanswered)
-    state, effects = _fail(state, jobs, fault)
-    tallies = [] if isinstance(state.phase, Resting) else [tally]  # A retry is the same turn.
+    state, effects = heal(state, running, jobs, fault)
+    is_over = any(isinstance(effect, do.Close | do.HandBack) and effect.jobs for effect in effects)
+    tallies = [tally] * is_over  # A retry is the same turn.
     return state, [*tallies, *answers, *effects]
 
 
@@ -322,49 +333,6 @@ def _block(state: Conversation, running: Running, reason: str) -> Step:
     closing = q.close(blocked, "refused", f"A hook blocked this message: {reason}")
     state = replace(state, phase=replace(running, sent=sent, blocked=True))
     return state, [do.Tally(blocked, worked=False), *closing]
-
-
-def _fail(state: Conversation, jobs: Jobs, fault: Fault) -> Step:
-    if fault.severity is Severity.ACCOUNT:
-        return _await_account(q.requeue(state, jobs), fault)
-    delays = state.timing.retries if fault.severity is Severity.PASSING else ()
-    lost, kept = q.split(jobs, lambda job: job.failures >= len(delays))
-    advice = "Send it again, or /new if this conversation keeps failing."
-    closing = q.close(lost, "failed", f"Codex could not answer: {fault.cause}\n{advice}")
-    if not kept:
-        return _next(state, do.Report(fault), *closing)
-    delay = delays[max(job.failures for job in kept)]
-    kept = tuple(replace(job, failures=job.failures + 1) for job in kept)
-    state = _enter(q.requeue(state, kept), Resting())
-    alarm = do.SetAlarm(state.ticket, delay)
-    return state, [do.Report(fault), *closing, do.Remember(kept), do.Release(), alarm]
-
-
-def _await_account(state: Conversation, fault: Fault) -> Step:
-    """Anycasts go back, since another peer of the role may have an account that works."""
-    state, notices = _tell_held(state, fault)
-    anycasts, rest = q.split(state.queue, lambda job: job.request.asker.is_anycast)
-    effects = [do.Report(fault), *notices, do.Remember(state.queue), do.HandBack(anycasts)]
-    if not rest:
-        return _next(replace(state, queue=()), *effects)
-    state = _enter(replace(state, queue=rest), Resting(fault))
-    return state, [*effects, do.Release(), do.SetAlarm(state.ticket, None)]
-
-
-def _tell_held(state: Conversation, fault: Fault) -> Step:
-    """Once for each person."""
-    know = {job.principal for job in state.queue if job.told}
-    untold = tuple(job for job in state.queue if job.principal not in know)
-    fresh = tuple(replace(job, told=True) for job in state.queue if not job.told)
-    state = replace(state, queue=tuple(replace(job, told=True) for job in state.queue))
-    return state, [*[do.TellHeld(untold, fault)] * bool(untold), do.Remember(fresh)]
-
-
-def _die(state: Conversation, jobs: Jobs) -> Step:
-    jobs = tuple(replace(job, deaths=job.deaths + 1, past=Past.UNKNOWN) for job in jobs)
-    lost, kept = q.split(jobs, lambda job: job.deaths >= MAX_DEATHS)
-    text = f"Codex died {MAX_DEATHS} times while working on this. It may be partly done."
-    return _next(q.requeue(state, kept), do.Remember(kept), *q.close(lost, "failed", text))
 
 
 def _fault_of(result: on.Result) -> Fault:
@@ -421,7 +389,7 @@ def _interrupt(state: Conversation, turn: str | None, *closings: do.Effect) -> S
     early = state.phase.early if isinstance(state.phase, Running) else ()
     over = frozenset(event.turn for event in early if isinstance(event, TurnCompleted))
     stopping = Stopping(closings, turn, state.ticket, over)
-    state = _enter(state, stopping)
+    state = enter(state, stopping)
     alarm = do.SetAlarm(state.ticket, state.timing.stop)
     state, effects = _stop(state, stopping)
     return state, [alarm, *effects]
@@ -448,28 +416,24 @@ def _stop(state: Conversation, stopping: Stopping) -> Step:
 
 
 def _clear(state: Conversation, *closings: do.Effect) -> Step:
-    state = _enter(state, Clearing(closings))
+    state = enter(state, Clearing(closings))
     return state, [do.Release(), do.EndCommands(state.ticket)]
 
 
 def _unload(state: Conversation) -> Step:
     if state.live:
         return state, []
-    state = _enter(state, Unloading())
+    state = enter(state, Unloading())
     return state, [do.Unload(state.ticket)]
 
 
 # Keeping count
 
 
-def _enter(state: Conversation, phase: Phase) -> Conversation:
-    return replace(state, phase=phase, ticket=state.ticket + 1)
-
-
 def _awake(state: Conversation, *effects: do.Effect) -> Step:
     """A scope that is loaded for this alone must still be unloaded in time."""
     if state.ticket == 0 or isinstance(state.phase, Unloading | Unloaded):
-        return _next(state, *effects)
+        return move_on(state, *effects)
     return state, [*effects]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import anyio
 import structlog
 
+from connector_codex.host.discretion import Discretion
 from connector_codex.host.outbound import replies
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.replies import Composer
@@ -32,12 +33,18 @@ class Outbox:
     """Each audience has a lane: it gets its replies in order, and holds up no other."""
 
     def __init__(
-        self, outcomes: Outcomes, deliveries: Deliveries, composer: Composer, clock: Clock
+        self,
+        outcomes: Outcomes,
+        deliveries: Deliveries,
+        composer: Composer,
+        clock: Clock,
+        discretion: Discretion,
     ) -> None:
         self._outcomes = outcomes
         self._deliveries = deliveries
         self._composer = composer
         self._now = clock
+        self._veiled = discretion.for_the_mesh
         self._changes = Signal()
         self._sending = anyio.Semaphore(AT_ONCE, fast_acquire=True)
         self._lanes: dict[Address, deque[int]] = {}
@@ -52,12 +59,12 @@ class Outbox:
         self._commit(reply.closes, "completed", replies.for_each_context(reply))
 
     def close(self, askers: Sequence[Asker], outcome: Outcome, text: str) -> None:
-        reply = _closing(askers, "notice", text, outcome)
+        reply = _closing(askers, "notice", self._veiled(text), outcome)
         self._commit(reply.closes, outcome, replies.for_each_context(reply))
 
     def close_as_one(self, askers: Sequence[Asker], outcome: Outcome, text: str) -> None:
         """Close the requests with a single notice, whatever their contexts."""
-        reply = _closing(askers, "notice", text, outcome)
+        reply = _closing(askers, "notice", self._veiled(text), outcome)
         self._commit(reply.closes, outcome, [reply])
 
     def drop(self, askers: Sequence[Asker], outcome: Outcome) -> None:
@@ -69,14 +76,15 @@ class Outbox:
     def remark(self, askers: Sequence[Asker], type: ReplyType, text: str) -> None:
         """Say something about requests that stay open."""
         if askers:
-            reply = replies.remark(askers[-1].sender.principal, askers, type, text)
+            reply = replies.remark(askers[-1].sender.principal, askers, type, self._veiled(text))
             if type == "progress":
                 self._latest_notes |= {asker.key: reply.nonce for asker in askers}
             self._line_up(self._outcomes.enqueue([reply]))
 
     def notify(self, principal: str, text: str) -> None:
         """Write to someone who has asked nothing."""
-        self._line_up(self._outcomes.enqueue([replies.remark(principal, (), "notice", text)]))
+        reply = replies.remark(principal, (), "notice", self._veiled(text))
+        self._line_up(self._outcomes.enqueue([reply]))
 
     def look_again(self) -> None:
         """A reply that was withheld may go now."""

@@ -6,6 +6,7 @@ from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation.faults import USAGE_LIMIT, Fault
 from connector_codex.host.conversation.state import askers_of
+from connector_codex.host.discretion import with_relative_links
 from connector_codex.host.loops import LoopGuard
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
@@ -28,6 +29,7 @@ class Books:
         outbox = self.outbox
         match entry:
             case do.Answer(jobs, text, changed_files):
+                text = with_relative_links(text, thread.workspace.cwd)
                 outbox.answer(askers_of(jobs), text, changed_files=changed_files)
             case do.Close(jobs, outcome, text):
                 outbox.close(askers_of(jobs), outcome, text)

@@ -8,7 +8,9 @@ from connector_codex.app_server import RateWindow
 from connector_codex.errors import SetupError
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.conversation.events import Delegated, Performed
+from connector_codex.host.discretion import without_places
 from connector_codex.host.request import Asker, Request
+from connector_codex.host.scopes.healer import Healer
 from connector_codex.host.scopes.prompt import Prompts, label
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.protocol import Command
@@ -43,6 +45,7 @@ def person(asker: Asker) -> Person:
 @dataclass(frozen=True)
 class Commands:
     thread: ScopeThread
+    healer: Healer
     prompts: Prompts
     gate: Gate
 
@@ -71,7 +74,7 @@ class Commands:
         try:
             files = await self.thread.workspace.files.status()
         except SetupError as error:
-            files = str(error)
+            files = without_places(str(error))
         return "\n".join(
             [
                 f"Now: {doing}",
@@ -89,24 +92,25 @@ class Commands:
 
     async def _new(self, request: Request) -> Performed:
         self.prompts.forget_background(heard_until=request.received_at)
-        await self.thread.forget()
+        await self.healer.forget()
         try:
             files = await self.thread.workspace.files.start_afresh()
         except SetupError as error:
-            files = f"Its files stay as they were. {error}"
+            files = f"Its files stay as they were. {without_places(str(error))}"
         return Performed(f"Started a new conversation. {files}")
 
     async def _model(self, name: str) -> Performed:
         known = await self.gate.server.models()
-        listing = f"Codex lists {', '.join(known)}."
+        listed = known if self.thread.lists_models else []
+        listing = f" Codex lists {', '.join(listed)}." * bool(listed)
         if not name:
-            return Performed(f"The model here is {self._model_name}. {listing}")
+            return Performed(f"The model here is {self._model_name}.{listing}")
         if not re.fullmatch(r"[\w.:/@+-]{1,128}", name, re.ASCII):
-            return Performed(f"That is not a model's name. {listing}", "refused")
+            return Performed(f"That is not a model's name.{listing}", "refused")
         chosen = None if name.lower() == "default" else name
         self.thread.choose_model(chosen, known)
-        doubt = f" If the provider does not know it, use /model default. {listing}"
-        is_unknown = chosen is not None and chosen not in known
+        doubt = f" If the provider does not know it, use /model default.{listing}"
+        is_unknown = chosen is not None and chosen not in listed
         return Performed(f"The model here is now {self._model_name}.{doubt * is_unknown}")
 
 

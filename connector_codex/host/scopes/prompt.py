@@ -37,9 +37,11 @@ CANCELLED = (
     "Do not take them up again."
 )
 
+_FAILED = "An attempt at the next entry failed and may be partly done. Check first."
 _PAST = {
     Past.CUT: "Work on the next entry was interrupted and may be partly done. Check first.\n",
-    Past.FAILED: "An attempt at the next entry failed and may be partly done. Check first.\n",
+    Past.DROPPED: f"{_FAILED}\n",
+    Past.FAILED: f"{_FAILED} Its full text is above.\n",
     Past.HELD: "The next entry is still unanswered. Its full text is above.\n",
 }
 
@@ -95,7 +97,8 @@ class Prompts:
     def _entry(self, job: Job) -> str:
         text = self.text_of(job)
         # An account can be down for days, and every attempt stays in the thread's history.
-        return _PAST.get(job.past, "") + (clip(text, 300) if job.past is Past.HELD else text)
+        is_above = job.past in (Past.HELD, Past.FAILED)
+        return _PAST.get(job.past, "") + (clip(text, 300) if is_above else text)
 
 
 @dataclass(frozen=True)

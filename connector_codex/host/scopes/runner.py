@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 from connector_codex import app_server as codex
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import events as on
-from connector_codex.host.conversation.state import Conversation, Idle, Unloaded
+from connector_codex.host.conversation.state import Conversation, Unloaded
 from connector_codex.host.conversation.transitions import step
 from connector_codex.host.request import ScopeId
 from connector_codex.host.scopes.books import Books
@@ -38,8 +38,8 @@ class Runner:
         self._limits = limits
         self._timing = timing
         self._loaded: dict[ScopeId, Scope] = {}
-        self._idle: dict[ScopeId, None] = {}
-        """An ordered set, the longest idle first."""
+        self._spare: dict[ScopeId, None] = {}
+        """Those that are idle, or that wait with a thread open. The oldest first."""
 
     def post(self, name: ScopeId, event: on.Event) -> None:
         if name not in self._loaded:
@@ -48,18 +48,20 @@ class Runner:
             )
             self._loaded[name] = Scope(name, state, self._tasks, self._books, self._hire)
             self._tasks.start_soon(self._run, name)
-        self._idle.pop(name, None)
+        self._spare.pop(name, None)
         self._loaded[name].post(event)
 
     async def _run(self, name: ScopeId) -> None:
-        await self._loaded[name].run(went_idle=partial(self._went_idle, name))
+        await self._loaded[name].run(settled=partial(self._settled, name))
         del self._loaded[name]
-        self._idle.pop(name, None)
+        self._spare.pop(name, None)
 
-    def _went_idle(self, name: ScopeId) -> None:
-        self._idle[name] = None
-        if len(self._idle) > MAX_IDLE:
-            self.post(next(iter(self._idle)), on.Crowded())
+    def _settled(self, name: ScopeId, is_spare: bool) -> None:
+        self._spare.pop(name, None)
+        if is_spare:
+            self._spare[name] = None
+        if len(self._spare) > MAX_IDLE:
+            self.post(next(iter(self._spare)), on.Crowded())
 
 
 class Scope:
@@ -85,7 +87,7 @@ class Scope:
             self._mailbox.append(mail)
         self._delivered.fire()
 
-    async def run(self, went_idle: Callable[[], None]) -> None:
+    async def run(self, settled: Callable[[bool], None]) -> None:
         """Return once the scope is unloaded and has no mail."""
         self._tasks.start_soon(self._worker.run, self.post)
         try:
@@ -93,8 +95,8 @@ class Scope:
                 while self._mailbox or not isinstance(self._state.phase, Unloaded):
                     await self._delivered.until(lambda: self._mailbox)
                     self._read(self._mailbox.popleft())
-                    if isinstance(self._state.phase, Idle) and not self._mailbox:
-                        went_idle()
+                    if not self._mailbox:
+                        settled(self._state.is_spare)
         finally:
             self._worker.close()
             if self._alarm:
@@ -103,8 +105,8 @@ class Scope:
     def _read(self, mail: on.Event | codex.Event) -> None:
         if isinstance(mail, on.Arrived):
             self._worker.heard(mail.jobs)
-        elif isinstance(mail, on.Died) and self._state.live:
-            self._worker.lost(self._state.live)
+        elif isinstance(mail, on.Died):
+            self._worker.lost_codex()
         if event := self._worker.observe(mail) if isinstance(mail, codex.Event) else mail:
             self._state, effects = step(self._state, event)
             for effect in effects:
@@ -115,7 +117,9 @@ class Scope:
         match effect:
             case do.Acquire(ticket, needs_slot, new_work):
                 answer = partial(self._answer, ticket)
-                gate.request(self.name, answer, needs_slot=needs_slot, new_work=new_work)
+                gate.request(
+                    self.name, answer, thread.own_model, needs_slot=needs_slot, new_work=new_work
+                )
             case do.Release():
                 self._worker.release()
                 gate.release(self.name)
@@ -129,6 +133,8 @@ class Scope:
                 self._tasks.start_soon(self._worker.show_status, effect)
             case do.RestartCodex():
                 gate.supervisor.restart()
+            case _ if isinstance(effect, do.Healing):
+                self._worker.heal(effect)
             case _ if isinstance(effect, do.Call):
                 self._worker.submit(effect)
             case _:

@@ -15,6 +15,8 @@ from connector_codex.app_server import (
     PastTurn,
     Refused,
     RolloutGone,
+    TokenUsage,
+    UserMessage,
 )
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.request import ScopeId, digest
@@ -24,9 +26,6 @@ from connector_codex.host.store.scopes import SavedThread, Threads
 from connector_codex.runtime import Codex, Minder, Thread, Workspace
 
 log = structlog.get_logger()
-
-RECALLED_TURNS = 10
-"""A cut turn is the last one, unless it was an anycast's and the broker took a while over it."""
 
 _HISTORY_LOST = "Codex no longer has this conversation's history, so it starts afresh."
 _NEW_TOOLS = "This peer's tools have changed. This conversation keeps its old ones until /new."
@@ -87,6 +86,10 @@ class ScopeThread:
         return self.saved.chosen_model or self._codex.model
 
     @property
+    def lists_models(self) -> bool:
+        return self._codex.lists_models
+
+    @property
     def own_model(self) -> str | None:
         """The scope's `/model`, if that is another than the peer's."""
         return None if self.model == self._codex.model else self.model
@@ -97,10 +100,19 @@ class ScopeThread:
         now = chosen or self._codex.model
         self._save(replace(self.saved, chosen_model=chosen, model=now, last_active=self._now()))
 
-    async def open(self, tell: Callable[[str], None]) -> str:
-        """Returns its id. `tell` hears if it is not quite the one that its people left."""
-        if self._loaded and self._loaded.server is self._gate.server:
-            return self._loaded.thread.id
+    @property
+    def name(self) -> str:
+        """Changes whenever something that the thread has read may have left it."""
+        return f"{self.saved.id}{f'#{self.saved.reverts}' * bool(self.saved.reverts)}"
+
+    def is_cut_short(self) -> bool:
+        """Codex would resume it without a word, and list none of its later turns."""
+        return not self._is_open and 0 < self._rollout_size() < self.saved.rollout_size
+
+    async def open(self, tell: Callable[[str], None]) -> None:
+        """`tell` hears if it is not quite the one that its people left."""
+        if self._is_open:
+            return
         with anyio.CancelScope(shield=True):  # Or Codex would keep a thread that we never heard of.
             try:
                 self._loaded = await self._load(tell)
@@ -109,7 +121,6 @@ class ScopeThread:
                     tell(_HISTORY_LOST)
                 self._start_afresh()
                 self._loaded = await self._load(tell)
-        return self._current.thread.id
 
     async def start_turn(self, text: str, batch: str) -> str:
         loaded = self._current
@@ -140,15 +151,50 @@ class ScopeThread:
         with suppress(AppServerError):
             await self._current.server.add_instructions(self._current.thread.id, prompt.aside(text))
 
-    async def recall(self) -> tuple[PastTurn, ...]:
+    async def turns(self, limit: int) -> tuple[PastTurn, ...]:
+        """The newest first."""
         loaded = self._current
         if loaded.is_new and not self.saved.has_history:  # It has no turns to list.
             return ()
-        return tuple(await loaded.server.recent_turns(loaded.thread.id, RECALLED_TURNS))
+        return tuple(await loaded.server.recent_turns(loaded.thread.id, limit))
+
+    async def revert(self, dropped: Sequence[PastTurn], of: int) -> None:
+        """Drop its newest turns. What they told the model, or came between them, is told again."""
+        inputs = (i.text for turn in dropped for i in turn.items if isinstance(i, UserMessage))
+        lost = replace(
+            self.saved,
+            reverts=self.saved.reverts + 1,
+            tokens=None,
+            rollout_size=0,
+            cancel_untold=self.saved.cancel_untold or any(prompt.CANCELLED in i for i in inputs),
+            instructions=self.saved.instructions if len(dropped) == 1 else None,
+        )
+        self._save(lost)
+        loaded = self._current
+        rollout = await loaded.server.revert(loaded.thread.id, before=dropped[-1].id)
+        self._save(replace(self.saved, rollout=rollout, has_history=len(dropped) < of))
+
+    async def change_for(self, other: SavedThread | None) -> None:
+        """For one that it had before, or for a new one. The files and the sandbox stay."""
+        if other:
+            self._save(replace(other, chosen_model=self.saved.chosen_model, model=self.saved.model))
+        else:
+            self._start_afresh()
+        await self._let_go()
+
+    async def delete(self, thread: str | None) -> None:
+        if thread:
+            try:
+                await self._gate.server.delete(thread)
+            except AppServerError as error:
+                log.warning("thread.not_deleted", thread=thread, cause=str(error))
 
     async def unload(self) -> None:
-        loaded, workspace = self._loaded, self._workspace
-        self._loaded = self._workspace = None
+        workspace, self._workspace = self._workspace, None
+        await self._let_go(workspace)
+
+    async def _let_go(self, workspace: Workspace | None = None) -> None:
+        loaded, self._loaded = self._loaded, None
         if loaded:
             self._codex.revoke(loaded.thread)
             loaded.server.unlisten(loaded.thread.id)
@@ -175,11 +221,20 @@ class ScopeThread:
     def holds_cancelled_work(self) -> None:
         self._save(replace(self.saved, cancel_untold=True))
 
-    def spent_since(self, total: int) -> int:
+    def turn_ended(self) -> None:
+        self._save(replace(self.saved, rollout_size=self._rollout_size()))
+
+    def spent(self, usage: TokenUsage, *, is_a_replay: bool) -> int:
         """Codex counts a thread's tokens from its start, or from its window's last overflow."""
-        spent = total - self.saved.tokens
-        self._save(replace(self.saved, tokens=total))
-        return max(spent, 0)
+        before, context = self.saved.tokens, usage.last or self.saved.context
+        self._save(replace(self.saved, tokens=usage.total, context=context))
+        if before is None:
+            return 0 if is_a_replay else usage.last
+        return max(usage.total - before, 0)
+
+    @property
+    def _is_open(self) -> bool:
+        return bool(self._loaded and self._loaded.server is self._gate.server)
 
     @property
     def _current(self) -> _Loaded:
@@ -208,6 +263,7 @@ class ScopeThread:
             instructions=before.instructions if before.id else digest(thread.instructions),
             tools=digest(on_offer),
             last_active=self._now(),
+            rollout=thread.rollout,
         )
         self._save(opened)
         log.info("thread.opened", scope=str(self._scope), thread=thread.id, resumed=bool(before.id))
@@ -229,7 +285,14 @@ class ScopeThread:
             loaded.model = model
 
     def _start_afresh(self) -> None:
-        self._save(replace(self.saved, id=None, has_history=False, tokens=0, cancel_untold=False))
+        old = self.saved
+        fresh = SavedThread(cwd=old.cwd, last_active=old.last_active)
+        self._save(replace(fresh, chosen_model=old.chosen_model, model=old.model))
+
+    def _rollout_size(self) -> int:
+        with suppress(OSError):
+            return Path(self.saved.rollout).stat().st_size if self.saved.rollout else 0
+        return 0
 
     def _save(self, saved: SavedThread) -> None:
         if saved != self.saved:

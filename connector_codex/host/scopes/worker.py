@@ -13,10 +13,13 @@ from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation.faults import Fault, Severity
+from connector_codex.host.conversation.healing import History, Rung
 from connector_codex.host.conversation.state import Jobs, askers_of
+from connector_codex.host.discretion import Discretion, without_places
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import Asker, Request, ScopeId
 from connector_codex.host.scopes.commands import Commands, person
+from connector_codex.host.scopes.healer import Healer
 from connector_codex.host.scopes.observers import Observers
 from connector_codex.host.scopes.prompt import Prompts
 from connector_codex.host.scopes.thread import ScopeThread
@@ -24,6 +27,9 @@ from connector_codex.host.scopes.turn import Turn, Watch
 from connector_codex.host.store.database import JournalError
 
 log = structlog.get_logger()
+
+RECALLED_TURNS = 10
+"""A cut turn is the last one, unless it was an anycast's and the broker took a while over it."""
 
 _Queued = tuple[do.Call, anyio.CancelScope]
 
@@ -37,17 +43,21 @@ class Worker:
         scope: ScopeId,
         *,
         thread: ScopeThread,
+        healer: Healer,
         prompts: Prompts,
         watch: Watch,
         attend: Callable[[list[Request]], Turn],
         gate: Gate,
         outbox: Outbox,
         observers: Observers,
+        discretion: Discretion,
     ) -> None:
         self.thread = thread
         self._scope = scope
         self._prompts = prompts
-        self._commands = Commands(thread, prompts, gate)
+        self._healer = healer
+        self._discretion = discretion
+        self._commands = Commands(thread, healer, prompts, gate)
         self._watch = watch
         self._attend = attend
         self._gate = gate
@@ -56,6 +66,8 @@ class Worker:
         self._askers: Sequence[Asker] = ()
         """Of the turn in hand, or else of the last."""
         self._queue, self._queued = anyio.create_memory_object_stream[_Queued](math.inf)
+        self._live: str | None = None
+        self._failing_since = math.inf
         self._slow: set[anyio.CancelScope] = set()
 
     def submit(self, call: do.Call) -> None:
@@ -110,21 +122,24 @@ class Worker:
             event.decline()
         match event:
             case codex.TurnStarted():
+                self._live = event.turn
                 senders = [asker.sender for asker in askers]
                 self._gate.turn_began(
                     self._scope, senders, self.thread.model or self.thread.saved.model
                 )
                 return event
-            case codex.TurnCompleted(status=status):
-                self._gate.turn_ended(self._scope, status)
+            case codex.TurnCompleted():
+                self._turn_ended(event)
                 return event
             case codex.PromptBlocked():
                 return event
-            case codex.TokenUsage(total=total):
-                self._gate.turn_spent(self._scope, self.thread.spent_since(total))
+            case codex.TokenUsage():
+                spent = self.thread.spent(event, is_a_replay=event.turn != self._live)
+                self._gate.turn_spent(self._scope, spent, self.thread.own_model)
             case codex.ItemCompleted(turn_id, codex.UserMessage(batch) as item):
                 self._prompts.was_read(batch)
                 self.thread.was_read(batch)
+                self._healer.was_read(batch)
                 return on.Produced(turn_id, item)
             case codex.ItemCompleted(turn_id, codex.AgentMessage() as item):
                 return on.Produced(turn_id, item)
@@ -135,9 +150,14 @@ class Worker:
                 return None if is_message else on.Produced(turn_id, item)
         return None
 
-    def lost(self, turn: str) -> None:
-        """Codex died in the middle of it."""
-        self._observers.show(self._scope, self._askers, codex.TurnCompleted(turn, "failed", None))
+    def heal(self, decision: do.Healing) -> None:
+        jobs = decision.jobs if isinstance(decision, do.Thrived) else ()
+        self._healer.enter(decision, self._teller(askers_of(jobs)))
+
+    def lost_codex(self) -> None:
+        if turn := self._live:
+            ending, self._live = codex.TurnCompleted(turn, "failed", None), None
+            self._observers.show(self._scope, self._askers, ending)
 
     async def show_status(self, asked: do.ShowStatus) -> None:
         doing = asked.doing
@@ -158,7 +178,7 @@ class Worker:
             return None  # `Died` is on its way.
         except SetupError as error:
             if isinstance(call, do.Perform):
-                return on.Performed(str(error), "refused")
+                return on.Performed(without_places(str(error)), "refused")
             return on.Failed(self._fault_of(error))
         except Exception as error:
             return on.Failed(self._fault_of(error))
@@ -167,18 +187,21 @@ class Worker:
         thread = self.thread
         match call:
             case do.Recall(jobs=jobs):
-                await self._open(askers_of(jobs))  # Only a resume says clearly that it is gone.
-                return on.Recalled(await thread.recall())
+                # Only a resume says clearly that it is gone.
+                await self._healer.open(self._teller(askers_of(jobs)))
+                return on.Recalled(await thread.turns(RECALLED_TURNS))
             case do.Prepare(jobs=jobs):
-                opened = await self._open(askers_of(jobs))
-                return on.Prepared(opened, await thread.workspace.begin_turn())
+                size = sum(job.request.size for job in jobs)
+                await self._healer.mend(jobs[0].rung, size, self._teller(askers_of(jobs)))
+                note = await thread.workspace.begin_turn()
+                return on.Prepared(thread.name, note, self._history())
             case do.StartTurn(jobs=jobs, note=note):
                 return on.Accepted(await self._start_turn(jobs, note))
             case do.Steer(turn, jobs):
                 await thread.steer(turn, self._prompts.for_a_steer(jobs), str(jobs[0].batch))
             case do.Compact(request=request):
                 if thread.saved.has_history:
-                    await self._open([request.asker])
+                    await self._healer.mend(Rung.NONE, 0, self._teller([request.asker]))
                 if not thread.saved.has_history:
                     return on.Performed("There is nothing to compact yet.")
                 await thread.compact()
@@ -200,14 +223,35 @@ class Worker:
                 return on.Done()
         return None
 
-    async def _open(self, askers: Sequence[Asker]) -> str:
-        return await self.thread.open(partial(self._outbox.remark, askers, "notice"))
+    def _teller(self, askers: Sequence[Asker]) -> Callable[[str], None]:
+        return partial(self._outbox.remark, askers, "notice")
+
+    def _history(self) -> History:
+        saved, health = self.thread.saved, self._healer.health
+        return History(
+            exists=bool(saved.has_history or health.trial or health.recap),
+            tokens=saved.context,
+            strikes=health.strikes,
+            fails_alone=self._failing_since < self._gate.outages.worked_at,
+        )
+
+    def _turn_ended(self, ending: codex.TurnCompleted) -> None:
+        self._live = None
+        self.thread.turn_ended()
+        self._gate.turn_ended(self._scope, ending.status)
+        if error := ending.error:
+            self._failing_since = min(self._failing_since, anyio.current_time())
+            said = self._discretion.for_the_log(error.message)
+            log.warning("provider.error", scope=str(self._scope), code=error.code, said=said)
+        else:
+            self._failing_since = math.inf
 
     async def _start_turn(self, jobs: Jobs, note: str) -> str:
         untold = self._watch.catch_up()
         for text in untold:
             self._outbox.remark(askers_of(jobs), "notice", text)
         text = self._prompts.for_a_new_turn(jobs, [*untold, *filter(None, [note])])
+        text = self._healer.with_recap(text, jobs[0].batch)
         return await self.thread.start_turn(text, str(jobs[0].batch))
 
     def _dismiss(self) -> None:
@@ -216,14 +260,19 @@ class Worker:
             turn.dismiss()
 
     def _fault_of(self, error: Exception) -> Fault:
+        scope, cause = str(self._scope), self._discretion.for_the_log(str(error))
         match error:
             case JournalError():
                 raise error
-            case codex.Refused() | OSError():
-                return Fault(Severity.PASSING, str(error))
+            case codex.Refused():
+                log.warning("codex.refused", scope=scope, cause=cause)
+                return Fault(Severity.PASSING, "it refused a call, for a reason that the log shows")
+            case OSError():
+                log.warning("scope.failed", scope=scope, cause=str(error))
+                return Fault(Severity.PASSING, error.strerror or "the system refused a call")
             case SetupError():
-                log.error("scope.refused", scope=str(self._scope), cause=str(error))
-                return Fault(Severity.PERMANENT, str(error))
+                log.error("scope.refused", scope=scope, cause=str(error))
+                return Fault(Severity.PERMANENT, without_places(str(error)))
         # The request is in the journal, so a fault that ended the peer would at every start.
         log.error("scope.fault", scope=str(self._scope), exc_info=error)
         return Fault(Severity.PERMANENT, "a fault in this peer, which its log shows")

@@ -22,7 +22,8 @@ FORMAT = 2
 _FORMAT_1_TABLES = "scopes requests outbox context sent turns cursors inbox peer".split()  # noqa: SIM905
 _FROM_FORMAT_1 = """
 INSERT INTO threads SELECT name, thread, cwd, has_history, instructions, tools, chosen_model, model,
-    thread_tokens, cancel_untold, last_active FROM old_scopes WHERE last_active OR thread NOTNULL;
+    thread_tokens, cancel_untold, last_active, 0, 0, NULL, 0
+    FROM old_scopes WHERE last_active OR thread NOTNULL;
 INSERT INTO cancels SELECT name, cancelled_at FROM old_scopes
     WHERE cancelled_at AND name LIKE 'dm:%';
 INSERT INTO loops SELECT name, idle_turns, paused, heard_at FROM old_scopes WHERE idle_turns;
@@ -34,7 +35,7 @@ INSERT INTO outcomes SELECT arrival, key, outcome, done_at FROM old_requests WHE
 INSERT INTO requests SELECT arrival, key, scope, is_anycast(body), as_request(body, at)
     FROM old_requests WHERE outcome IS NULL;
 INSERT INTO attempts SELECT key, batch, thread,
-    coalesce(past, iif(batch NOTNULL, 'UNKNOWN', 'NONE')), 0, 0, told, NULL
+    coalesce(past, iif(batch NOTNULL, 'UNKNOWN', 'NONE')), 0, 0, told, 'NONE', NULL
     FROM old_requests LEFT JOIN old_scopes ON name = scope WHERE outcome IS NULL;
 INSERT INTO parked SELECT key, at FROM old_requests WHERE parked AND outcome IS NULL;
 INSERT INTO outbox SELECT place, at, sent, as_reply(body) FROM old_outbox;

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from connector_codex.host.conversation.healing import Rung
 from connector_codex.host.conversation.state import Job, Past
 from connector_codex.host.request import Reply, Request, ScopeId
 from connector_codex.host.store.database import Database
 from connector_codex.protocol import Outcome
 
-_JOBS = """SELECT body, batch, thread, past, failures, deaths, told, task
+_JOBS = """SELECT body, batch, thread, past, failures, deaths, told, rung, task
     FROM requests LEFT JOIN attempts USING (key)"""
 _NOT_PARKED = "key NOT IN (SELECT key FROM parked)"
 
@@ -79,7 +81,7 @@ class Attempts:
 
     def save(self, jobs: Iterable[Job]) -> None:
         self._db.write_each(
-            "REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            "REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             (
                 (
                     j.request.key,
@@ -89,6 +91,7 @@ class Attempts:
                     j.failures,
                     j.deaths,
                     j.told,
+                    j.rung.name,
                     j.task,
                 )
                 for j in jobs
@@ -159,17 +162,11 @@ class Outcomes:
             self._db.write_each("UPDATE outcomes SET done_at = ? WHERE key = ?", rows)
 
 
-def _job(
-    body: str,
-    batch: str | None,
-    thread: str | None,
-    past: str | None,
-    failures: int | None,
-    deaths: int | None,
-    told: int | None,
-    task: str | None,
-) -> Job:
+def _job(body: str, batch: str | None, thread: str | None, past: str | None, *rest: Any) -> Job:
     job = Job.of(Request.from_json(body))
     if past is None:
         return job
-    return Job(job.request, batch, thread, Past[past], failures or 0, deaths or 0, bool(told), task)
+    failures, deaths, told, rung, task = rest
+    return Job(
+        job.request, batch, thread, Past[past], failures, deaths, bool(told), task, Rung[rung]
+    )

@@ -20,6 +20,7 @@ CREATE TABLE attempts (
     failures INTEGER NOT NULL,
     deaths   INTEGER NOT NULL,
     told     INTEGER NOT NULL,
+    rung     TEXT NOT NULL,
     task     TEXT -- What a command has left for the model to do.
 ) WITHOUT ROWID;
 
@@ -56,10 +57,17 @@ CREATE TABLE threads (
     tools         TEXT,
     chosen_model  TEXT,
     model         TEXT,
-    tokens        INTEGER NOT NULL,
+    tokens        INTEGER,
     cancel_untold INTEGER NOT NULL,
-    last_active   REAL NOT NULL
+    last_active   REAL NOT NULL,
+    context       INTEGER NOT NULL,
+    reverts       INTEGER NOT NULL,
+    rollout       TEXT,
+    rollout_size  INTEGER NOT NULL
 ) WITHOUT ROWID;
+
+-- Healths. A row, as JSON, only for a thread that is ailing or being healed.
+CREATE TABLE health (scope TEXT PRIMARY KEY, body TEXT NOT NULL) WITHOUT ROWID;
 
 -- Cancels. When the broker stored each scope's last one.
 CREATE TABLE cancels (scope TEXT PRIMARY KEY, at REAL NOT NULL) WITHOUT ROWID;

@@ -1,8 +1,12 @@
-"""What is kept of each scope: its thread, its last cancel, and its count of idle exchanges."""
+"""What is kept of each scope: its thread and health, its last cancel, and its idle exchanges."""
 
+import json
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass
 
+from pydantic import TypeAdapter
+
+from connector_codex.host.conversation.healing import Rung
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.database import Database
 
@@ -19,11 +23,17 @@ class SavedThread:
     """A digest of those that were on offer when the thread was last opened."""
     chosen_model: str | None = None
     model: str | None = None
-    tokens: int = 0
-    """Codex's last count for the thread."""
+    tokens: int | None = 0
+    """Codex's last count for the thread. A revert lowers that, and Codex does not say how far."""
     cancel_untold: bool = False
     """Whether the thread holds cancelled work, and the model has yet to read that."""
     last_active: float = 0
+    context: int = 0
+    """Tokens of the last request that the provider took."""
+    reverts: int = 0
+    rollout: str | None = None
+    """The file that holds its history. It only grows."""
+    rollout_size: int = 0
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,41 @@ class Threads:
         """The most recently active first."""
         rows = self._db.all("SELECT * FROM threads ORDER BY last_active DESC")
         return ((ScopeId.parse(scope), SavedThread(*rest)) for scope, *rest in rows)
+
+
+@dataclass(frozen=True)
+class Health:
+    strikes: int = 0
+    spoiled: Rung | None = None
+    """If turns are to be dropped, the rung that they make way for."""
+    cut_before: str | None = None
+    """The first of those turns, once that is known."""
+    cut_short: str | None = None
+    """A thread whose file has lost its end."""
+    recap: tuple[str, ...] = ()
+    """What the thread has lost, as text. It is kept until a turn that has read it is answered."""
+    recap_was_read: bool = False
+    trial: Rung | None = None
+    """Set until a new thread has answered."""
+    former: SavedThread | None = None
+    """The one that the new thread has replaced, until it is taken back or deleted."""
+    former_recap: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Healths:
+    _db: Database
+
+    def of(self, scope: ScopeId) -> Health:
+        row = self._db.one("SELECT body FROM health WHERE scope = ?", str(scope))
+        return TypeAdapter(Health).validate_json(row[0]) if row else Health()
+
+    def save(self, scope: ScopeId, health: Health) -> None:
+        if health == Health():
+            self._db.write("DELETE FROM health WHERE scope = ?", str(scope))
+        else:
+            body = json.dumps(asdict(health))
+            self._db.write("REPLACE INTO health VALUES (?, ?)", str(scope), body)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,23 @@
+"""The two moves that every transition is made of."""
+
+from dataclasses import replace
+
+from connector_codex.host.conversation import effects as do
+from connector_codex.host.conversation import queue as q
+from connector_codex.host.conversation.state import Conversation, Idle, Phase, Waiting
+
+Step = tuple[Conversation, list[do.Effect]]
+
+
+def enter(state: Conversation, phase: Phase) -> Conversation:
+    return replace(state, phase=phase, ticket=state.ticket + 1)
+
+
+def move_on(state: Conversation, *effects: do.Effect) -> Step:
+    """Let go of Codex, and ask for it again if there is more to do. Other scopes go first."""
+    state = enter(state, Waiting() if state.queue else Idle())
+    if not state.queue:
+        return state, [*effects, do.Release(), do.SetAlarm(state.ticket, state.timing.unload)]
+    needs = bool(q.next_input(state.queue)), bool(q.new_work(state.queue))
+    alarm = do.SetAlarm(state.ticket, state.timing.slot_notice)
+    return state, [*effects, do.Release(), alarm, do.Acquire(state.ticket, *needs)]
