@@ -53,9 +53,9 @@ class Mailbox(Durable):
     async def _refill(self) -> None:
         while self._waiting:
             await self.changed.wait()
-        # An older server withholds, for another `ack_wait`, a redelivery that overflows a pull.
-        is_older = (await self._session()).server_version < (2, 11)
-        await self._fetch(1 if is_older and self._redelivering else BATCH, self._deliver)
+        # A redelivery that overflows a pull loses its place, and on 2.9 waits another `ack_wait`.
+        await self._session()  # Which may reclaim.
+        await self._fetch(1 if self._redelivering else BATCH, self._deliver)
 
     def _deliver(self, delivery: Delivery) -> None:
         self._last_seen = max(self._last_seen, delivery.sequence or 0)
