@@ -8,6 +8,7 @@ import anyio
 import mesh
 from mesh import Direct
 from tests.support.launcher import Launcher
+from tests.support.machine import put
 from tests.support.waiting import PATIENCE
 
 SIGKILL_AFTER = 3
@@ -72,3 +73,30 @@ async def test_the_official_clis_connector_command_serves_and_passes_a_stop_on(u
         cotal.process.terminate()
         assert (await cotal.ends()).code == 0
         await seen(ada, "local.bo", online=False)
+
+
+async def test_one_name_spawned_in_two_folders_works_in_each(user, auth_space, model):
+    launcher = await Launcher(user).add_extension()
+    codex_home = {"CODEX_HOME": str(model.profile(user.home))}
+    async with mesh.connect(*await auth_space.admit("ada", kind="endpoint")) as ada:
+        await ada.publish(ada.compose(mesh.Role("qa"), "Not for one who may only hand it on."))
+        for word, other in (("walrus", "heron"), ("heron", "walrus")):
+            project = put(user.home / word / "animal", f"a {word}").parent
+            access, seat = await auth_space.admit("rita", role="qa")
+            options = {"name": "rita", "servers": access.servers[0], "creds": str(access.auth.path)}
+            launch = await launcher.build_launch(options, env=codex_home)
+            async with user.starts(
+                *launch["args"], program=[launch["command"]], env=launch["env"], cwd=project
+            ) as peer:
+                presence = await seen(ada, auth_space.principal(seat), online=True)
+                await ada.publish(ada.compose(Direct(presence.card.id), f"Find the {word}."))
+                (await model.asked(f"Find the {word}.")).runs("cat animal")
+                assert other not in (await model.asked(f"a {word}")).everything
+                status = await user.runs(
+                    "status", "--name", "rita", "--server", access.servers[0], cwd=project
+                )
+                peer.process.terminate()
+                await peer.ends()
+            assert (presence.card.role, presence.card.id in status.out) == (None, True)
+        queue = await auth_space.api("CONSUMER.INFO.TASK_main.svc_qa")
+        assert queue["delivered"]["consumer_seq"] == 0

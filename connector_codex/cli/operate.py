@@ -28,12 +28,22 @@ from mesh import Access, MeshError
 def settings_meant(
     where: MeshFlags, card: CardFlags, codex: CodexFlags, trust: TrustFlags
 ) -> Settings:
-    """Those of `join` with the same flags, but in the state folder of `up` where that fits."""
+    """Those of `join` with the same flags, but in the folder of a spawn or of `up` if that fits."""
     settings = join_settings(where, card, codex, trust, RunFlags())
-    if codex.state_dir or names_a_mesh(where.typed()):
+    if codex.state_dir:
         return settings
-    folder = _likeliest(settings.codex.state_dir, settings.codex.workspace, where)
+    of_join, workspace = settings.codex.state_dir, settings.codex.workspace
+    of_spawn = folders.launched_folder(settings.access, settings.member.name, workspace)
+    folder = _last_used(of_spawn, of_join) or of_join
+    if not names_a_mesh(where.typed()):
+        folder = _likeliest(folder, workspace, where)
     return replace(settings, codex=replace(settings.codex, state_dir=folder))
+
+
+def _last_used(*candidates: Path) -> Path | None:
+    used = [folder for folder in map(StateFolder, candidates) if folder.journal.exists()]
+    used.sort(key=lambda folder: (folder.in_use(), folder.journal.stat().st_mtime))
+    return used[-1].path if used else None
 
 
 def _likeliest(of_join: Path, workspace: Path, where: MeshFlags) -> Path:
@@ -43,9 +53,8 @@ def _likeliest(of_join: Path, workspace: Path, where: MeshFlags) -> Path:
     if running := running_in(workspace):
         return running[0]
     of_up = folders.up_folder(workspace)
-    journals = [StateFolder(folder).journal for folder in (of_up, of_join)]
-    if used := [journal for journal in journals if journal.exists()]:
-        return max(used, key=lambda journal: journal.stat().st_mtime).parent
+    if used := _last_used(of_up, of_join):
+        return used
     return of_join if names_a_mesh(where) or mesh.local_mesh() else of_up
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import platformdirs
 
 
-def write_package(*, factory: bool) -> Path:
+def write_package(config_root: Path, *, factory: bool) -> Path:
     """A folder for `cotal ext add`: the package, with our version and the way back to us.
 
     The official CLI copies the folder away, and our virtual environment may not be on its PATH.
@@ -28,7 +28,7 @@ def write_package(*, factory: bool) -> Path:
     files = {
         **{name: (source / name).read_text(encoding="utf-8") for name in scripts},
         "package.json": json.dumps(manifest | {"version": metadata.version("cotal-codex")}),
-        "python.json": json.dumps(sys.executable),
+        "install.json": json.dumps({"python": sys.executable, "configs": str(config_root)}),
     }
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in files.items():

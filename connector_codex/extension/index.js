@@ -68,9 +68,14 @@ function isRequested(value) {
   return typeof value !== "object" || Object.keys(value).length > 0;
 }
 
-/** The argv of `cotal-codex join`, in the Python that `cotal-codex extension-path` recorded. */
+/** What `cotal-codex extension-path` recorded: its Python, and the operator's config folder. */
+function installed() {
+  return JSON.parse(readFileSync(new URL("install.json", import.meta.url), "utf8"));
+}
+
+/** The argv of `cotal-codex join`. */
 function joinCommand() {
-  const python = JSON.parse(readFileSync(new URL("python.json", import.meta.url), "utf8"));
+  const { python } = installed();
   if (!existsSync(python)) {
     refuse(`was installed with ${python}, which is gone; add the extension again`);
   }
@@ -78,13 +83,29 @@ function joinCommand() {
   return [python, "-P", "-m", "connector_codex", "join"];
 }
 
+/** The refusal names no path, since an agent that spawns reads it over the mesh. */
+function configFlag(name) {
+  const file = join(installed().configs, `${name}.toml`);
+  if (!/^[A-Za-z0-9_][A-Za-z0-9_-]*$/.test(name) || !existsSync(file)) {
+    refuse(
+      `has no config ${JSON.stringify(name)}; ` +
+        "config=NAME chooses NAME.toml in the operator's cotal-codex config folder",
+    );
+  }
+  return `--config=${file}`;
+}
+
 function optionFlag([key, value]) {
-  if (!OPTIONS.includes(key)) {
-    refuse(`takes no launch option ${JSON.stringify(key)}, only ${OPTIONS.join(", ")}`);
+  if (key !== "config" && !OPTIONS.includes(key)) {
+    refuse(
+      `takes no launch option ${JSON.stringify(key)}; choose one of the operator's config files ` +
+        `with config=NAME, or tune the model with ${OPTIONS.join(", ")}`,
+    );
   }
   if (!["string", "number", "boolean"].includes(typeof value)) {
     refuse(`needs a single value for the launch option ${key}`);
   }
+  if (key === "config") return configFlag(value);
   // The peer reads this as TOML, where a second line could set any other key.
   return `--opt=${key}=${/\n/.test(value) ? JSON.stringify(value) : value}`;
 }

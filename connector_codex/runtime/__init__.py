@@ -8,6 +8,7 @@ from connector_codex.runtime.faults import LoggedOut
 from connector_codex.runtime.sandbox.machine import Minder
 from connector_codex.runtime.threads import Thread
 from connector_codex.runtime.workspace.copied import Person, Result
+from connector_codex.runtime.workspace.directory import project_of
 from connector_codex.runtime.workspace.report import View
 from connector_codex.runtime.workspace.saved import Saved, saved_copy
 from connector_codex.runtime.workspace.scope import Workspace
@@ -28,5 +29,6 @@ __all__ = [
     "check_workspace",
     "diagnose",
     "login_command",
+    "project_of",
     "saved_copy",
 ]

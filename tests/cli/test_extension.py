@@ -7,6 +7,7 @@ import pytest
 
 from connector_codex.runtime.config.profile import parse_option
 from tests.support.launcher import Launcher
+from tests.support.machine import put
 
 
 @pytest.fixture
@@ -81,6 +82,17 @@ async def test_a_launch_option_sets_no_key_but_its_own(launcher):
     assert parse_option(launch["args"][-1].removeprefix("--opt=")) == {"compact_prompt": value}
 
 
+async def test_a_spawn_chooses_among_the_operators_config_files_and_no_others(launcher, user):
+    wide = put(user.home / ".config/cotal-codex/wide.toml", "network = true")
+    own = put(user.workspace / "own.toml", "network = true").with_suffix("")
+    launch = await launcher.build_launch({"launchOptions": {"config": "wide"}})
+    assert launch["args"][-1] == f"--config={wide}"
+
+    for name in ("own", str(own), "../../project/own", ""):
+        options = {"validateOnly": True, "launchOptions": {"config": name}}
+        assert "has no config" in (await launcher.try_launch(options)).err
+
+
 async def test_the_peer_inherits_only_what_is_listed(launcher):
     held = {"AWS_SECRET": "s", "COTAL_TOKEN": "t", "OPENAI_API_KEY": "k", "HTTPS_PROXY": "p"}
     launch = await launcher.build_launch({"envAllow": ["HTTPS_PROXY"]}, env=held)
@@ -113,7 +125,7 @@ async def test_what_we_cannot_honour_is_refused_and_leaves_no_file(launcher):
 
 
 async def test_an_install_that_is_gone_is_named(launcher, user):
-    (launcher.package / "python.json").write_text(json.dumps(str(user.home / "gone")))
+    (launcher.package / "install.json").write_text(json.dumps({"python": str(user.home / "gone")}))
     assert "add the extension again" in (await launcher.try_launch({})).err
 
 

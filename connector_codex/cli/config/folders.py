@@ -22,6 +22,11 @@ def peer_folder(access: Access, name: str) -> Path:
     return state_root() / "peers" / label(name, access.space, *sorted(access.servers))
 
 
+def launched_folder(access: Access, name: str, workspace: Path) -> Path:
+    key = label(name, access.space, *sorted(access.servers), str(workspace))
+    return state_root() / "peers" / key
+
+
 def up_folder(workspace: Path) -> Path:
     return state_root() / "up" / label(workspace.name, str(workspace))
 

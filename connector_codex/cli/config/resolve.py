@@ -13,7 +13,7 @@ from typing import cast
 import structlog
 
 import mesh
-from connector_codex.cli.config import folders, variables
+from connector_codex.cli.config import folders, launched, variables
 from connector_codex.cli.config.agent_file import Persona, read_agent_file
 from connector_codex.cli.config.connection import access_for, filed_link, link_channels, stated
 from connector_codex.cli.config.flags import CardFlags, CodexFlags, MeshFlags, RunFlags, TrustFlags
@@ -28,10 +28,14 @@ log = structlog.get_logger()
 def join_settings(
     where: MeshFlags, card: CardFlags, codex: CodexFlags, trust: TrustFlags, run: RunFlags
 ) -> Settings:
+    if is_launched := launched.is_launched():  # Then no file says who the peer is, or on what mesh.
+        where, card = where.typed(), card.typed()
     access = access_for(stated(where))
     persona = _inherited_persona(where, card, codex)
     _check_launch(access, persona)
     _check_approvals(access, trust)
+    if is_launched:  # The name that is shown can change.
+        codex = launched.placed(codex, access, variables.text("COTAL_NAME") or persona.name)
     state_dir = codex.state_dir or folders.peer_folder(access, persona.name)
     settings = peer_settings(access, persona, codex, run, state_dir)
     return replace(
@@ -41,6 +45,7 @@ def join_settings(
             actor=variables.text("COTAL_ID"),
             lifecycle_uid=variables.text("COTAL_LIFECYCLE_UID"),
             environment=variables.text("COTAL_ENVIRONMENT"),
+            role_from_creds=not is_launched,
         ),
         codex=replace(settings.codex, approvals=trust.approvals),
         allow_from=frozenset(trust.allow_from or ()),

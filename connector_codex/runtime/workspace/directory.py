@@ -22,6 +22,7 @@ from connector_codex.runtime.sandbox.machine import Fleet, Minder
 from connector_codex.runtime.sandbox.plan import Launcher
 from connector_codex.runtime.sandbox.rules import access
 from connector_codex.runtime.sandbox.seatbelt import Seatbelt
+from connector_codex.runtime.workspace.migration import project_of_checkout
 from connector_codex.runtime.workspace.record import Shelf
 from connector_codex.runtime.workspace.scope import Workspace
 from connector_codex.runtime.workspace.site import Site, check_workspace
@@ -35,6 +36,15 @@ _GONE = "~gone"
 
 def launcher_for(binary: Binary, drafts: Path) -> Launcher:
     return Seatbelt(binary, drafts) if sys.platform == "darwin" else Bubblewrap(binary)
+
+
+def project_of(state: Path, scope: str, saved: Path | None) -> Path | None:
+    """The folder that a scope is tied to: by its thread, last in `saved`, or else by its work."""
+    if saved and not within(saved, [state]):
+        return saved
+    if not (record := Shelf(state, scope).read()):
+        return project_of_checkout(state, scope)
+    return Path(record.workspace) if record.edited or record.tip or not record.footing else None
 
 
 class Directory:
@@ -66,12 +76,8 @@ class Directory:
     def open(self, scope: str, saved: Path | None, minder: Minder, greeting: Json) -> Workspace:
         """`saved` is the folder that the scope's thread was last in."""
         shelf = Shelf(self.state, scope)
-        record = shelf.read()
+        record, saved = shelf.read(), project_of(self.state, scope, saved)
         copied = Path(record.workspace) if record else None
-        if saved is None or within(saved, [self.state]):
-            saved = (
-                copied if record and (record.edited or record.tip or not record.footing) else None
-            )
         site = self.usual
         if saved and saved != site.project.folder and not self._settings.workspace_given:
             self._check_saved(saved)

@@ -30,6 +30,11 @@ def move_checkouts(state: Path) -> None:
         (state / "checkouts").rmdir()
 
 
+def project_of_checkout(state: Path, scope: str) -> Path | None:
+    link = state / "checkouts" / scope / "repository"
+    return link.readlink() if link.is_symlink() else None
+
+
 def remove_placeholders(folder: Path) -> None:
     """They are empty, and marked with the sticky bit. One of them makes `git pull` abort."""
     with suppress(OSError), os.scandir(folder) as entries:

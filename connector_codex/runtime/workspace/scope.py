@@ -55,6 +55,8 @@ class Workspace:
         greeting: Json,
     ) -> None:
         self.folder = site.project.folder
+        self.is_elsewhere = self.folder != settings.workspace.resolve()
+        """Whether a saved thread has kept the scope in another project than the peer's."""
         self._shelf = shelf
         self._site = site
         self._settings = settings
