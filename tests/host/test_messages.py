@@ -74,8 +74,9 @@ async def test_a_follow_up_steers_its_turn_while_another_scope_waits(any_team, m
     other = await alice.says("And test it.", context_id="two")
     await alice.has_steered()
     first.runs("true")
-    steered = await model.asked("And test it.")
-    assert "Call it settings." in steered.prompt
+    while "And test it." not in (steered := await model.asked()).everything:
+        steered.runs("true")  # The second steer is still on its way.
+    assert "Call it settings." in steered.everything
     steered.says("Renamed.")
 
     assert (await alice.outcome_of(ask)).covers == [ask.id, same.id]
@@ -180,7 +181,7 @@ async def test_a_turn_with_no_answer_closes_with_a_notice(team, model):
     alice = await team.person()
 
     ask = await alice.says("Well?")
-    (await model.asked()).says("Let me think.", phase="commentary")
+    (await model.asked()).says(" ")
 
     assert "without an answer" in (await alice.outcome_of(ask)).text
 

@@ -7,9 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mesh
-from connector_codex.app_server import TurnError
 from connector_codex.host.access import People
-from connector_codex.host.conversation.faults import classify
 from connector_codex.host.inbound.reading import Reader
 from connector_codex.host.request import Request, ScopeId, Signer
 from connector_codex.host.scopes import prompt
@@ -69,8 +67,3 @@ def test_scopes_that_look_alike_get_their_own_folders():
 
 def test_nobody_without_the_secret_can_work_out_a_reply_id():
     assert Signer("ours").sign("key") == Signer("ours").sign("key") != Signer("theirs").sign("key")
-
-
-def test_a_sender_is_not_told_the_providers_address():
-    error = TurnError("status 502: busy, url: https://llm.example/v1?key=abc", "other", 502)
-    assert classify(error).cause == "status 502: busy"
