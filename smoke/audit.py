@@ -85,7 +85,8 @@ def audit(evidence):
             case [first, second] if first.peer != second.peer and _lost_its_ack(first, evidence):
                 report.answered_by_both += 1
             case [_, _, *_]:
-                report.problems.append(f"{request.id} has several outcomes: {distinct}")
+                told = [(each.peer, each.outcome, each.at) for each in distinct]
+                report.problems.append(f"{request.id} has several outcomes: {told}")
         report.outcomes[distinct[0].outcome] += 1
         for closing in distinct:
             if flaw := _flaw(request, closing, last_cancel.get(request.scope, 0), evidence):

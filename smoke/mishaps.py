@@ -35,6 +35,7 @@ class Mishaps:
     def __init__(self, space, links, provider, evidence, seed, prompt):
         """`links` is each peer's relay. `prompt` sends a peer a request."""
         self.problems = []
+        self.logs = []
         self._space = space
         self._broker = space.broker
         self._links = links
@@ -75,6 +76,7 @@ class Mishaps:
             await peer.start(wait=False)
 
     def read_log(self, peer):
+        self.logs += [f"{peer.principal} {line}" for line in peer.log]
         self.problems += [line for line in peer.log if "Traceback" in line]
 
     async def _kill_peer(self, peer, _):

@@ -9,6 +9,7 @@ import itertools
 import json
 import random
 import sys
+import tempfile
 import time
 from dataclasses import replace
 from pprint import pprint
@@ -69,8 +70,16 @@ class Soak:
         report = audit(self.evidence)
         report.problems += provider.problems + self.mishaps.problems
         if self.patience.cancelled_caught:
-            report.problems.append(f"stalled: {[peer.log[-10:] for peer in links]}")
+            report.problems.append(f"stalled, with {await self.unsettled()} unacked")
+        if report.problems or report.unanswered:
+            self.leave_a_trace()
         return report
+
+    def leave_a_trace(self):
+        lines = [*self.mishaps.logs, *self.evidence.mishaps, *self.evidence.messages]
+        with tempfile.NamedTemporaryFile("w", prefix="soak-", suffix=".log", delete=False) as file:
+            print(*lines, sep="\n", file=file)
+        print(f"The logs, faults and messages are in {file.name}", file=sys.stderr)
 
     async def join(self, name, relay):
         options = {"role": "coder", "channels": self.channels, "ack_wait": ACK_WAIT}
@@ -137,10 +146,15 @@ class Soak:
 
     async def until_settled(self):
         """A second outcome could still come from a peer that holds a request."""
-        for peer in self.team.peers:
-            await peer.logs("peer.online")
-            while await peer.unacked():  # noqa: ASYNC110 (the broker has no event for it)
-                await anyio.sleep(0.1)
+        while await self.unsettled():  # noqa: ASYNC110 (the broker has no event for it)
+            await anyio.sleep(0.1)
+
+    async def unsettled(self):
+        """The state of each consumer that has anything unacked."""
+        members = [peer.settings.member for peer in self.team.peers]
+        names = {self.space.consumer(kind, each) for kind in ("dm", "svc") for each in members}
+        states = [await self.space.api(f"CONSUMER.INFO.{stream}.{name}") for stream, name in names]
+        return [state for state in states if state["num_ack_pending"] or state["num_pending"]]
 
 
 async def soak(*, seed, messages, faults, scopes):
