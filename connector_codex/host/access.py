@@ -1,8 +1,18 @@
 """Who may ask, who may approve, and who is an agent."""
 
+import re
 from dataclasses import dataclass
 
 from mesh import Presence, Roster
+
+_OWNERS_CLIENT = re.compile(r"(u_[a-z2-7]{26})\.(?:cli|chat_[a-z2-7]{26})")
+"""In user mode the auth service keeps these actors for an owner's `cotal send` and `cotal chat`."""
+
+
+def lasting(principal: str) -> str:
+    """The one name of an owner's own clients, whose chat has a new actor at each opening."""
+    client = _OWNERS_CLIENT.fullmatch(principal)
+    return f"{client[1]}.cli" if client else principal
 
 
 def _listed(principal: str, entries: frozenset[str]) -> bool:
@@ -21,10 +31,17 @@ class People:
         return not self.allow_from or _listed(principal, self.allow_from)
 
     def is_operator(self, principal: str) -> bool:
-        return _listed(principal, self.operators)
+        """An owner stands for its own clients, and never for its agents."""
+        client = _OWNERS_CLIENT.fullmatch(principal)
+        return principal in self.operators or (client is not None and client[1] in self.operators)
+
+    def is_person(self, principal: str) -> bool:
+        """Whether that is known. One who is not on the roster may be an agent that has left."""
+        kind = self.roster.kind_of(principal)
+        return bool(_OWNERS_CLIENT.fullmatch(principal)) or kind not in (None, "agent")
 
     def is_agent(self, principal: str) -> bool:
-        return self.roster.kind_of(principal) == "agent"
+        return self.roster.kind_of(principal) == "agent" and not self.is_person(principal)
 
     def teammates(self) -> list[Presence]:
         """Those whose words may reach the model. A name or an activity is words too."""
@@ -33,5 +50,6 @@ class People:
     def operator_principals(self) -> set[str]:
         """An owner has no inbox, so it stands for those of its people who are here."""
         present = {peer.card.id for peer in self.roster.peers() if peer.status != "offline"}
-        people = {each for each in present if self.is_operator(each) and not self.is_agent(each)}
-        return people | {entry for entry in self.operators if "." in entry}
+        return set(filter(self.is_operator, present)) | {
+            entry for entry in self.operators if "." in entry
+        }

@@ -41,6 +41,7 @@ from connector_codex.host.store.background import Background, Sent
 from connector_codex.host.store.database import Clock, Database, open_database
 from connector_codex.host.store.ledger import Ledger
 from connector_codex.host.store.positions import Positions
+from connector_codex.host.store.projects import projects_in
 from connector_codex.host.store.pruning import Pruning
 from connector_codex.host.store.requests import Attempts, Outcomes, Parking, Requests
 from connector_codex.host.store.scopes import Cancels, Healths, Loops, Threads
@@ -76,12 +77,13 @@ async def serve(
         identity = folder.identity()
         sandboxes = max(settings.codex.max_sandboxes, settings.limits.max_turns)
         codex = Codex.prepare(replace(settings.codex, max_sandboxes=sandboxes))
+        _log_other_projects(db, settings.codex)
         gate = Gate(codex, Ledger(db), settings.limits, settings.timing)
         async with anyio.create_task_group() as supervision:
             supervision.start_soon(gate.run)
             member = _member(settings, identity, codex, Positions(db))
             async with (
-                mesh.connect(settings.access, member) as client,
+                mesh.connect(settings.access, member, watch_roster=False) as client,
                 anyio.create_task_group() as tasks,
             ):
                 await gate.supervisor.started.wait()
@@ -194,6 +196,14 @@ def _places(settings: CodexSettings) -> dict[Path, str]:
         settings.workspace: ".",
     }
     return named | {path.resolve(): name for path, name in named.items()}
+
+
+def _log_other_projects(db: Database, codex: CodexSettings) -> None:
+    projects = {} if codex.workspace_given else projects_in(db, codex.state_dir)
+    for project in projects.keys() - {codex.workspace}:
+        remedy = "Give --workspace to move them, or another --state-dir to start afresh."
+        count = projects[project]
+        log.warning("threads.work_elsewhere", folder=str(project), count=count, remedy=remedy)
 
 
 def _member(

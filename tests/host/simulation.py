@@ -176,6 +176,8 @@ class Turn:
 class Files:
     """A scope's workspace, where anything can take long."""
 
+    is_elsewhere = False
+
     folder = cwd = Path("/project")
 
     def __init__(self, chance):

@@ -114,14 +114,18 @@ async def test_without_approvals_the_asker_and_the_model_learn_the_host_and_the_
 
 
 async def test_an_owner_stands_for_its_people_and_not_its_agents(team):
-    person = await team.person(user_mode=True)
+    chat, posing = f"{USER}.chat_{'b' * 26}", await team.person(user_mode=True)
+    record = {"card": {"id": chat, "name": "ada"}, "status": "idle", "ts": 1}
+    await team.space.publish_raw(f"$KV.cotal_presence_main.{chat}", record)
     agent = await team.agent(user_mode=True)
     other = await team.person("bob")
     await other.sees(agent, bool)
 
     people = People(other.client.roster, frozenset({USER}), frozenset({USER}))
 
-    assert people.operator_principals() == {person.principal}
+    assert people.operator_principals() == {chat}
+    assert people.is_operator(f"{USER}.cli")
+    assert not any(map(people.is_operator, (agent.principal, posing.principal, f"{chat}x")))
     assert people.admits(agent.principal)
     assert not people.admits(other.principal)
 

@@ -102,32 +102,15 @@ async def test_an_ask_waits_for_the_one_who_was_asked(any_team, model):
     assert "walrus" not in (await model.asked("Thanks.")).prompt
 
 
-async def test_a_late_answer_is_context_for_the_scope_that_asked_even_after_a_restart(team, model):
-    peer = await team.peer()
-    alice, bot = await team.person(), await team.agent()
-    ask = await alice.says("Find out.")
-    (await model.asked()).calls("cotal_ask", to="bot", text="Which port?", timeout_s=0.05)
-    (await model.asked("No answer in time")).says("I will know later.")
-    await alice.outcome_of(ask)
-    await peer.restart()
-
-    await bot.answers(await bot.hears("Which port?"), "Port 8080.")
-    await alice.says("Well?")
-
-    background, _, _ = (await model.asked("Well?")).prompt.partition("📨")
-    assert "[DM from bot] Port 8080." in background
-    assert len(model.requests) == 3
-
-
 async def test_the_answer_to_an_anycast_counts_from_a_holder_of_the_role(team, model):
     await team.peer()
-    alice, bot = await team.person(), await team.agent(role="reviewer")
+    alice, bob = await team.person(), await team.person("bob", role="reviewer")
     ask = await alice.says("Get a review.")
     (await model.asked()).calls("cotal_anycast", role="reviewer", text="Review it.")
     (await model.asked()).says("Asked.")
     await alice.outcome_of(ask)
 
-    await bot.answers(await bot.client.next_anycast(), "Looks good.")
+    await bob.answers(await bob.client.next_anycast(), "Looks good.")
     await alice.says("Well?")
 
     assert "Looks good." in (await model.asked()).prompt.partition("📨")[0]

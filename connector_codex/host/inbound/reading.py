@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from connector_codex.host.access import People
+from connector_codex.host.access import People, lasting
 from connector_codex.host.request import (
     Asker,
     ByMessage,
@@ -87,13 +87,14 @@ def _scope_of(delivery: Delivery, origin: str | None = None) -> ScopeId:
     """It comes from the subject. An origin only subdivides its sender's own."""
     if isinstance(delivery.address, Channel):
         return ScopeId("channel", delivery.address.name)
-    return ScopeId("dm", delivery.sender, origin)
+    return ScopeId("dm", lasting(delivery.sender), origin)
 
 
 def _key_of(delivery: Delivery) -> str:
-    message, scope = delivery.message, str(_scope_of(delivery))
+    message, address = delivery.message, delivery.address
+    scope = f"channel:{address.name}" if isinstance(address, Channel) else f"dm:{delivery.sender}"
     if message.id:
         return digest(scope, delivery.sender, message.id)
     # A live channel copy has no sequence, so there the text has to tell posts apart.
-    place = message.text if isinstance(delivery.address, Channel) else delivery.sequence
+    place = message.text if isinstance(address, Channel) else delivery.sequence
     return digest(scope, delivery.sender, message.ts, place)

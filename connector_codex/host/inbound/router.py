@@ -54,9 +54,7 @@ class Router:
     def _read(self, delivery: Delivery, *, stale: bool) -> Reading:
         mark = Mark.of(delivery.message)
         request = self.reader.request(delivery, mark)
-        channel, answers = request.asker.route.channel, None
-        if not (mark and mark.type == "message"):
-            answers = self.asks.answered_by(request, delivery.message.reply_to)
+        channel, answers = request.asker.route.channel, self._answered(delivery, request, mark)
         if (mark and mark.type != "message") or channel in self.muted:
             is_request = False
         elif channel:
@@ -65,6 +63,21 @@ class Router:
             is_request = bool(request.command) or not answers or _carries_on(request, answers)
         known = self.admission.knows(request.key)
         return Reading(delivery, mark, request, known, is_request, answers)
+
+    def _answered(self, delivery: Delivery, request: Request, mark: Mark | None) -> Asked | None:
+        reply_to, context_id = delivery.message.reply_to, delivery.message.context_id
+        if mark and mark.type == "message":
+            return None
+        if self._may_be_stamped(request, mark):
+            return self.asks.awaiting(request, reply_to) if reply_to else None
+        return self.asks.answered_by(
+            request, [context_id, reply_to, *(mark.covers if mark else ())]
+        )
+
+    def _may_be_stamped(self, request: Request, mark: Mark | None) -> bool:
+        """Whether it could be an official agent's DM, which looks like an answer whatever it is."""
+        asker = request.asker
+        return not (mark or asker.route.channel or self.people.is_person(asker.sender.principal))
 
     def _overhear(self, reading: Reading) -> None:
         said, mark = self.reader.said(reading.delivery), reading.mark
@@ -81,8 +94,10 @@ class Router:
                 self.background.keep(reading.request.scope, said)
 
     def _share_answer(self, reading: Reading) -> None:
-        """A mention is its channel's request, but may also answer what another scope posted."""
-        request, asked = reading.request, reading.answers
+        """A request of its own scope may also answer what another scope posted or asked."""
+        request, asked, stamp = reading.request, reading.answers, reading.delivery.message.reply_to
+        if stamp and not request.command and self._may_be_stamped(request, reading.mark):
+            asked = self.asks.overdue(request, stamp)
         if asked is None or asked.scope == request.scope or request.command:
             return
         if self.people.admits(request.asker.sender.principal):

@@ -1,11 +1,17 @@
-"""What a scope sends to teammates, and the way back for their answers."""
+"""What a scope sends to teammates, and the way back for their answers.
 
-from collections.abc import Sequence
+An official agent stamps its next DM to us, whatever it says, with the ids of our oldest message
+that it has not answered. So its ids prove little. It also refuses to send while those messages
+differ in their `contextId`, so we put none of our own on a DM or an anycast.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from uuid import uuid4
 
 import anyio
 
+from connector_codex.host.access import lasting
 from connector_codex.host.request import MAX_TEXT, ByMessage, Said, ScopeId, Signer, clip, digest
 from connector_codex.host.store.background import Background, Sent
 from connector_codex.protocol import Mark
@@ -32,6 +38,10 @@ class Asked:
     scope: ScopeId
     enquiry: Enquiry | None
 
+    @property
+    def is_waiting(self) -> bool:
+        return self.enquiry is not None and not self.enquiry.closed.is_set()
+
 
 class Asks:
     def __init__(self, client: Client, sent: Sent, background: Background, signer: Signer) -> None:
@@ -50,17 +60,19 @@ class Asks:
         hops: int,
         mentions: Sequence[str] = (),
         reply_to: ByMessage | None = None,
+        awaited: bool = False,
     ) -> Message:
-        """A message whose answers will return to `scope`. Its id serves as its `contextId` too."""
+        """A message whose answers will return to `scope`."""
         id = str(uuid4())
-        self._sent.record(digest(id), scope, _name(to))
+        self._sent.record(digest(id), scope, _name(to), awaited=awaited)
+        context_id = reply_to.context_id if reply_to else None
         return self._client.compose(
             to,
             text,
             id=id,
             mentions=mentions,
             reply_to=reply_to.id if reply_to else None,
-            context_id=(reply_to and reply_to.context_id) or id,
+            context_id=id if isinstance(to, Channel) else context_id,
             extra=Mark(type="message", origin=self._signer.origin(scope, hops)).as_extra(),
         )
 
@@ -68,35 +80,58 @@ class Asks:
         self, scope: ScopeId, to: str, text: str, *, hops: int, timeout: float
     ) -> Enquiry | None:
         """None if the time ran out. What comes is background too, until `mark_read`."""
-        message = self.compose(scope, Direct(to), text, hops=hops)
-        enquiry = self._enquiries[digest(message.id)] = Enquiry(scope, to)
+        message = self.compose(scope, Direct(to), text, hops=hops, awaited=True)
+        key = digest(message.id)
+        enquiry = self._enquiries[key] = Enquiry(scope, lasting(to))
         try:
             await self._client.publish(message)
             with anyio.move_on_after(timeout):
                 await enquiry.closed.wait()
+                self._sent.take_awaited(key)
                 return enquiry
             return None
         finally:
-            del self._enquiries[digest(message.id)]
+            del self._enquiries[key]
 
     def heard_from(self, scope: ScopeId, principal: str) -> None:
         """The one asked has written in the scope. Codex reads that only once the call returns."""
-        for enquiry in self._enquiries.values():
-            if (enquiry.scope, enquiry.to) == (scope, principal) and not enquiry.closed.is_set():
+        for enquiry in self._waiting_for(principal):
+            if enquiry.scope == scope:
                 enquiry.text += "(They wrote in this conversation. Their message follows.)"
                 enquiry.answered = True
                 enquiry.closed.set()
 
-    def answered_by(self, said: Said, in_reply_to: str | None) -> Asked | None:
-        """What the message answers, if it comes from the one who was asked."""
+    def answered_by(self, said: Said, ids: Iterable[str | None]) -> Asked | None:
+        """What a message that names these ids answers, if it comes from the one who was asked."""
         sender, route = said.asker.sender, said.asker.route
-        addressees = (
-            [f"#{route.channel}"] if route.channel else [sender.principal, f"@{sender.role}"]
+        direct = [lasting(sender.principal), f"@{sender.role}"]
+        addressees = [f"#{route.channel}"] if route.channel else direct
+        found = (
+            Asked(scope, self._enquiries.get(key))
+            for key in map(digest, filter(None, ids))
+            if (scope := self._sent.scope_of(key, addressees))
         )
-        for id in filter(None, (route.context_id, in_reply_to)):
-            if scope := self._sent.scope_of(digest(id), addressees):
-                return Asked(scope, self._enquiries.get(digest(id)))
+        return max(found, key=lambda asked: asked.is_waiting, default=None)
+
+    def awaiting(self, said: Said, stamp: str) -> Asked | None:
+        """The wait that an official agent's DM ends. Its stamp may be of any earlier message."""
+        named = self.answered_by(said, [stamp])
+        if named and named.is_waiting:
+            return named
+        match self._waiting_for(said.asker.sender.principal):
+            case [only] if named is None or named.scope == only.scope:
+                return Asked(only.scope, only)
         return None
+
+    def overdue(self, said: Said, stamp: str) -> Asked | None:
+        """The ask that was given up on, for the first DM that bears its stamp and for no other."""
+        named = self.answered_by(said, [stamp])
+        is_over = named is not None and named.enquiry is None
+        return named if is_over and self._sent.take_awaited(digest(stamp)) else None
+
+    def _waiting_for(self, principal: str) -> list[Enquiry]:
+        asked = (each for each in self._enquiries.values() if each.to == lasting(principal))
+        return [enquiry for enquiry in asked if not enquiry.closed.is_set()]
 
     def mark_read(self, enquiry: Enquiry) -> None:
         self._background.mark_read(enquiry.scope, enquiry.keys)
@@ -123,4 +158,4 @@ def _name(address: Address) -> str:
         case Role(name):
             return f"@{name}"
         case Direct(principal):
-            return principal
+            return lasting(principal)

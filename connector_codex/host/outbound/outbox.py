@@ -65,7 +65,7 @@ class Outbox:
     def close_as_one(self, askers: Sequence[Asker], outcome: Outcome, text: str) -> None:
         """Close the requests with a single notice, whatever their contexts."""
         reply = _closing(askers, "notice", self._veiled(text), outcome)
-        self._commit(reply.closes, outcome, [reply])
+        self._commit(reply.closes, outcome, replies.for_each_audience(reply))
 
     def drop(self, askers: Sequence[Asker], outcome: Outcome) -> None:
         """Close the requests without a word."""
@@ -79,7 +79,7 @@ class Outbox:
             reply = replies.remark(askers[-1].sender.principal, askers, type, self._veiled(text))
             if type == "progress":
                 self._latest_notes |= {asker.key: reply.nonce for asker in askers}
-            self._line_up(self._outcomes.enqueue([reply]))
+            self._line_up(self._outcomes.enqueue(replies.for_each_audience(reply)))
 
     def notify(self, principal: str, text: str) -> None:
         """Write to someone who has asked nothing."""

@@ -25,7 +25,13 @@ def remark(to: str, askers: Sequence[Asker], type: ReplyType, text: str) -> Repl
 
 def for_each_context(reply: Reply) -> list[Reply]:
     """An official client knows its answer by the `contextId`, and a message has only one."""
-    return _for_each(reply, lambda asker: asker.route.context_id)
+    parts = for_each_audience(reply)
+    return [each for part in parts for each in _for_each(part, lambda a: a.route.context_id)]
+
+
+def for_each_audience(reply: Reply) -> list[Reply]:
+    """An owner's clients share a scope, but each has its own inbox."""
+    return _for_each(reply, lambda asker: asker.route.channel or asker.sender.principal)
 
 
 def by_dm(reply: Reply) -> list[Reply]:
@@ -33,7 +39,7 @@ def by_dm(reply: Reply) -> list[Reply]:
     why = f"I may not post in #{reply.channel}, so I am answering your mention here."
     private = reply.about(tuple(_rerouted(asker, channel=None) for asker in reply.askers))
     replies = []
-    for each in _for_each(private, lambda asker: asker.sender.principal):
+    for each in for_each_audience(private):
         replies += [remark(each.to, each.askers, "notice", why), each] if each.outcome else [each]
     return replies
 

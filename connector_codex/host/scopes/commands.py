@@ -28,6 +28,11 @@ Write to me, or mention me on a channel. A follow-up steers the work in hand.
 /sync: move that work onto the project's current commit
 /approve CODE, /deny CODE: for operators"""
 
+_ELSEWHERE = (
+    "\nProject: the one that this conversation began in, not the one that I was last started in. "
+    "My operator can move it with --workspace"
+)
+
 _UNITS = ((24 * 60, "day"), (60, "hour"), (1, "minute"))
 
 _RESOLVE = (
@@ -72,7 +77,8 @@ class Commands:
     async def status(self, request: Request, doing: str, queued: int) -> str:
         usage = self.gate.usage(request.scope)
         try:
-            files = await self.thread.workspace.files.status()
+            workspace = self.thread.workspace
+            files = await workspace.files.status() + _ELSEWHERE * workspace.is_elsewhere
         except SetupError as error:
             files = without_places(str(error))
         return "\n".join(

@@ -23,6 +23,12 @@ MAX_HOPS = 3
 """Each DM from a model opens a new scope at another peer of ours, where no loop guard has counted
 yet. Without this, two of them could pass a request back and forth for ever."""
 
+_POSTED = "Stored by the broker. Any answer will reach you as background in a later turn."
+_SENT = (
+    "Stored by the broker. An answer may reach you as background in a later turn, but most agents' "
+    "go to their own conversation with you. To get one here, use cotal_ask."
+)
+
 Text = Annotated[str, Field(min_length=1)]
 
 
@@ -87,7 +93,7 @@ class Toolbox:
             self.scope, to, text, hops=self.hops, mentions=mentions, reply_to=reply_to
         )
         await self.client.publish(message)
-        return "Stored by the broker. Any answer will reach you as background in a later turn."
+        return _POSTED if isinstance(to, Channel) else _SENT
 
 
 class Tool(BaseModel, extra="forbid", strict=True, defer_build=True):

@@ -67,9 +67,15 @@ class Background:
 class Sent:
     _db: Database
 
-    def record(self, key: str, scope: ScopeId, addressee: str) -> None:
-        row = (key, self._db.now(), str(scope), addressee)
-        self._db.write("INSERT INTO sent VALUES (?, ?, ?, ?)", *row)
+    def record(self, key: str, scope: ScopeId, addressee: str, *, awaited: bool = False) -> None:
+        row = (key, self._db.now(), str(scope), addressee, awaited)
+        self._db.write("INSERT INTO sent VALUES (?, ?, ?, ?, ?)", *row)
+
+    def take_awaited(self, key: str) -> bool:
+        """True once for a question, whose answer has now come."""
+        statement = "UPDATE sent SET awaited = 0 WHERE key = ? AND awaited"
+        with self._db.transaction():
+            return self._db.all(statement, key).rowcount > 0
 
     def scope_of(self, key: str, addressees: Sequence[str]) -> ScopeId | None:
         row = self._db.one("SELECT scope, addressee FROM sent WHERE key = ?", key)

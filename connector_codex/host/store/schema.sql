@@ -112,7 +112,8 @@ CREATE TABLE sent (
     key       TEXT PRIMARY KEY,
     at        REAL NOT NULL,
     scope     TEXT NOT NULL,
-    addressee TEXT NOT NULL
+    addressee TEXT NOT NULL,
+    awaited   INTEGER NOT NULL -- A question of `cotal_ask`, until it has had an answer.
 ) WITHOUT ROWID;
 
 -- Positions. The stream sequence up to which each channel pattern has been read.
