@@ -10,6 +10,8 @@ DEATHS = 5
 """Of Codex under one request, after which that may fail."""
 ACK_TIME = 0.5
 """Seconds that an ack may need, to leave the peer and be written down by the broker."""
+DEAF_TIME = 6
+"""Seconds. A killed broker can forget a delivery and ignore its ack, which holds up later ones."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,10 @@ def _flaw(request, closing, last_cancel, evidence):
 def _lost_its_ack(closing, evidence):
     """Only what parts a peer from the broker can do that."""
     met = _mishaps(evidence, closing.peer, closing.at, closing.at + ACK_TIME)
-    return any(each.kind.endswith(("peer", "link", "broker")) for each in met)
+    before = _mishaps(evidence, closing.peer, closing.at - DEAF_TIME, closing.at)
+    return any(each.kind.endswith(("peer", "link", "broker")) for each in met) or any(
+        each.kind == "kill broker" for each in before
+    )
 
 
 def _mishaps(evidence, peer, since, until):

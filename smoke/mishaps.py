@@ -1,6 +1,7 @@
 """What the soak does to its peers, their links, their Codex, the broker and the provider."""
 
 import random
+import re
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -27,6 +28,8 @@ KINDS = (
 )
 SLOW_LINK = 20_000
 """Bytes a second."""
+
+_TRACEBACK = re.compile(r'^Traceback|"exception":')
 
 
 class Mishaps:
@@ -77,7 +80,7 @@ class Mishaps:
 
     def read_log(self, peer):
         self.logs += [f"{peer.principal} {line}" for line in peer.log]
-        self.problems += [line for line in peer.log if "Traceback" in line]
+        self.problems += [line for line in peer.log if _TRACEBACK.search(line)]
 
     async def _kill_peer(self, peer, _):
         await _until(lambda: peer.process.returncode is None and peer.app_server())

@@ -5,9 +5,11 @@ from collections import deque
 
 import anyio
 
+from connector_codex.stand_in import responses
 from smoke.audit import TAG
+from tests.host.test_healing import refuse
 
-REFUSALS = {
+PASSING = {
     "overloaded": lambda request: request.fails(503),
     "rate limit": lambda request: request.fails(429, "rate_limit_exceeded"),
     "bad request": lambda request: request.fails(400, "invalid_request_error"),
@@ -16,6 +18,13 @@ REFUSALS = {
     "login": lambda request: request.fails(401),
     "usage limit": lambda request: request.fails(429, "usage_limit_reached"),
 }
+LASTING = {
+    "flagged message": {"code": "invalid_prompt", "message": "Invalid prompt: it was flagged."},
+    "sealed reasoning": {"code": "invalid_encrypted_content", "message": "It is not valid."},
+    "outgrown history": {"message": "the request exceeds the available context size"},
+}
+"""Each comes again for as long as the thread holds one item, so the thread needs healing."""
+REFUSALS = (*PASSING, *LASTING)
 WORKS = 0.1
 """The share of turns that run a command or make a patch."""
 NAMED = 250
@@ -30,15 +39,22 @@ class Provider:
         self._evidence = evidence
         self._whims = random.Random(seed)
         self._refusals = deque()
+        self._taints = deque()
+        self._tainted = {}
+        """The error for each text that no request may hold."""
         model.script = self._play
 
     def refuse(self, how, times):
-        self._refusals += [REFUSALS[how]] * times
+        if how in LASTING:
+            self._taints.append(how)
+        else:
+            self._refusals += [PASSING[how]] * times
 
     async def _play(self, request):
         """Name the latest tags in the thread, so that a leak shows in the answer as well."""
         self._model.requests.clear()
-        found = {match[0]: match["scope"] for match in TAG.finditer(request.everything)}
+        everything = request.everything
+        found = {match[0]: match["scope"] for match in TAG.finditer(everything)}
         tags = [*found][-NAMED:]
         if len(set(found.values())) > 1:
             self.problems.append(f"a model request mixes scopes: {[*found]}")
@@ -46,13 +62,39 @@ class Provider:
             if line.startswith("wrote "):
                 self._evidence.written.add(line.removeprefix("wrote "))
         await anyio.sleep(self._whims.random() * 0.1)
-        if self._refusals:
+        if tainted := [text for text in self._tainted if text in everything]:
+            self._refuse_again(request, tainted[0])
+        elif self._taints and tags and _offers_tools(request):
+            self._taint(request, tags, self._taints.popleft())
+        elif self._refusals:
             self._evidence.refused.update(tags)
             self._refusals.popleft()(request)
         elif tags and _offers_tools(request) and (self.must_work or self._whims.random() < WORKS):
             self._work(request, tags[-1])
         else:
             request.says(" ".join(tags))
+
+    def _taint(self, request, tags, how):
+        """A flagged message fails. The other two spoil an answer, and may cost no request."""
+        word = tags[-1] if how == "flagged message" else f"spoilt{self._whims.getrandbits(64):x}"
+        self._tainted[word] = LASTING[how]
+        answer = responses.message(" ".join(tags))
+        match how:
+            case "flagged message":
+                self._evidence.refused.update(tags)
+                self._refuse_again(request, word)
+            case "sealed reasoning":
+                thought = {"type": "reasoning", "id": "rs_1", "summary": []}
+                request.sends(thought | {"encrypted_content": word}, answer)
+            case "outgrown history":
+                request.sends(responses.message(word, "commentary"), answer)
+
+    def _refuse_again(self, request, text):
+        """What is sent in one input with a flagged message falls with it."""
+        for item in map(responses.text_of, request.body["input"]):
+            if text in item:
+                self._evidence.refused.update(match[0] for match in TAG.finditer(item))
+        refuse(request, (400, self._tainted[text]))
 
     def _work(self, request, tag):
         """A command also prints a note of each scope that it can see, into its thread."""

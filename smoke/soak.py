@@ -70,7 +70,7 @@ class Soak:
         report = audit(self.evidence)
         report.problems += provider.problems + self.mishaps.problems
         if self.patience.cancelled_caught:
-            report.problems.append(f"stalled, with {await self.unsettled()} unacked")
+            report.problems.append(f"stalled; unacked: {await self.unsettled()}")
         if report.problems or report.unanswered:
             self.leave_a_trace()
         return report
@@ -145,16 +145,29 @@ class Soak:
         return answer.get("message")
 
     async def until_settled(self):
-        """A second outcome could still come from a peer that holds a request."""
-        while await self.unsettled():  # noqa: ASYNC110 (the broker has no event for it)
+        """A second outcome could still come from a peer that holds a request.
+
+        Once killed, server 2.9 can count for good an anycast that it has deleted. So it is enough
+        that nothing has been renewed or acked for as long as a redelivery would take.
+        """
+        acks = await (await self.space.admin()).subscribe("$JS.ACK.>")
+        quiet_since, heard = time.monotonic(), 0
+        while unsettled := await self.unsettled():
+            if heard != (heard := acks.delivered):
+                quiet_since = time.monotonic()
+            if unsettled == {"anycasts in hand"} and time.monotonic() > quiet_since + 2 * ACK_WAIT:
+                return
             await anyio.sleep(0.1)
 
     async def unsettled(self):
-        """The state of each consumer that has anything unacked."""
-        members = [peer.settings.member for peer in self.team.peers]
-        names = {self.space.consumer(kind, each) for kind in ("dm", "svc") for each in members}
-        states = [await self.space.api(f"CONSUMER.INFO.{stream}.{name}") for stream, name in names]
-        return [state for state in states if state["num_ack_pending"] or state["num_pending"]]
+        found = set()
+        for peer in self.team.peers:
+            for kind, what in {"dm": "DMs", "svc": "anycasts"}.items():
+                stream, name = self.space.consumer(kind, peer.settings.member)
+                state = await self.space.api(f"CONSUMER.INFO.{stream}.{name}")
+                counts = {"in hand": state["num_ack_pending"], "to take": state["num_pending"]}
+                found |= {f"{what} {where}" for where, count in counts.items() if count}
+        return found
 
 
 async def soak(*, seed, messages, faults, scopes):

@@ -70,6 +70,8 @@ def test_the_audit_finds_each_kind_of_wrong_outcome(messages, finding):
     [
         (Mishap("kill peer", (ONE,), 20.1, 21), True),
         (Mishap("cut link", (ONE,), 19, 22), True),
+        (Mishap("kill broker", (ONE, TWO), 15, 16), True),
+        (Mishap("kill broker", (ONE, TWO), 11, 12), False),
         (Mishap("kill peer", (ONE,), 25, 26), False),
         (Mishap("kill codex", (ONE,), 20.1, 21), False),
         (Mishap("freeze peer", (TWO,), 15, 29), False),

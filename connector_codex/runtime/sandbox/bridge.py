@@ -106,7 +106,10 @@ class Bridge:
             return web.Response(status=401)
         self._parting.discard(token)
         socket = web.WebSocketResponse(max_msg_size=0, compress=False, timeout=0.1)
-        await socket.prepare(request)
+        try:
+            await socket.prepare(request)
+        except ConnectionError:  # Codex has died since it dialled.
+            return web.Response()
         with anyio.CancelScope() as scope:
             self._lines[scope] = token
             try:

@@ -1,8 +1,10 @@
 """The bridge admits only Codex, and an executor that a command has taken over harms nobody else."""
 
 import json
+import socket
 import sys
 import tracemalloc
+from urllib.parse import urlsplit
 
 import aiohttp
 import anyio
@@ -62,6 +64,20 @@ async def test_a_revoked_token_hears_once_that_its_session_is_over_and_is_then_t
         assert (await greet())["error"]["message"] == "unknown session id"
         with pytest.raises(aiohttp.WSServerHandshakeError, match="401"):
             await greet()
+
+
+async def test_a_codex_that_dies_as_it_dials_leaves_no_traceback(machine, caplog):
+    async with machine.running() as peer, aiohttp.ClientSession() as session:
+        bridge = peer.codex._bridge
+        token, url = bridge.admit((await peer.open()).workspace.machine), urlsplit(bridge.url)
+        with socket.create_connection((url.hostname, url.port)) as dying:
+            dying.sendall(
+                f"GET / HTTP/1.1\r\nHost: bridge\r\nAuthorization: Bearer {token}\r\n"
+                "Connection: Upgrade\r\nUpgrade: websocket\r\nSec-WebSocket-Version: 13\r\n"
+                f"Sec-WebSocket-Key: {'A' * 22}==\r\n\r\n".encode()
+            )
+        async with dial(session, peer, token):
+            assert not caplog.text
 
 
 async def test_revoking_a_token_ends_the_sandbox_that_it_started(machine):
