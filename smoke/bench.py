@@ -1,6 +1,6 @@
 """What the peer costs over bare Codex.
 
-python -m smoke.bench [latency large parallel memory start idle control restart]
+python -m smoke.bench [latency large parallel memory disk start idle control restart]
 """
 
 import argparse
@@ -23,7 +23,7 @@ REST = 0.1
 """Seconds between samples, so that one side's after-work is not charged to the other."""
 
 BARE_START = """
-import aiohttp.web, anyio, nats, structlog, subprocess, sys
+import anyio, nats, structlog, subprocess, sys
 from pydantic import BaseModel
 codex = subprocess.Popen([sys.argv[1], "app-server"], stdin=-1, stdout=-1, stderr=-3, bufsize=0)
 codex.stdin.write(b'{"id":1,"method":"initialize","params":{"clientInfo":{"name":"a","version":"0"}}}\\n')
@@ -113,12 +113,12 @@ async def parallel(rig: Rig):
 
 
 async def memory(rig: Rig):
-    """Eight scopes at a time, each with two bursts of five messages."""
+    """Eight scopes at a time, each with two bursts of five messages. One in two runs a command."""
 
     async def converse(scopes):
         for scope in scopes:
-            for _ in range(2):
-                for answered in [await rig.send(f"memory{scope}", "Hello.") for _ in range(5)]:
+            for text in ("Hello.", "Run a command." if scope % 2 else "Hello."):
+                for answered in [await rig.send(f"memory{scope}", text) for _ in range(5)]:
                     await answered.wait()
 
     for first in range(0, 2000, 200):
@@ -128,12 +128,27 @@ async def memory(rig: Rig):
                 tasks.start_soon(converse, scopes)
         each = (time.perf_counter() - began) / 2000 * 1000
         await anyio.sleep(3)  # Codex unloads after a delay.
-        peer, codex = psutil.Process(rig.peer.pid), rig.peer.app_server()
+        peer = psutil.Process(rig.peer.pid)
+        family = [peer, *peer.children(recursive=True)]
+        together = sum(process.memory_full_info().pss for process in family)
         print(
-            f"After {first + 200} scopes: peer {peer.memory_info().rss / 1e6:.1f} MB, Codex "
-            f"{codex.memory_info().rss / 1e6:.0f} MB and {codex.num_fds()} descriptors, "
-            f"{each:.1f} ms a message"
+            f"After {first + 200} scopes: peer's RSS {peer.memory_info().rss / 1e6:.1f} MB; "
+            f"PSS of all {len(family)} processes {together / 1e6:.0f} MB, "
+            f"{sum(process.num_fds() for process in family)} descriptors; {each:.1f} ms a message"
         )
+
+
+async def disk(rig: Rig):
+    """Three turns each. The first 100 scopes fill the databases' write-ahead logs."""
+
+    async def used_after(scopes):
+        for scope in scopes:
+            for _ in range(3):
+                await rig.through_peer(f"disk{scope}")
+        return sum(path.lstat().st_blocks * 512 for path in rig.peer.state_dir.rglob("*"))
+
+    before, after = await used_after(range(100)), await used_after(range(100, 300))
+    print(f"Disk for a scope that only talks: {(after - before) / 200 / 1000:.0f} kB")
 
 
 async def start(rig: Rig):
@@ -202,7 +217,7 @@ async def restart(rig: Rig):
 
 
 MEASURES = {
-    f.__name__: f for f in (latency, large, parallel, memory, start, idle, control, restart)
+    f.__name__: f for f in (latency, large, parallel, memory, disk, start, idle, control, restart)
 }
 
 

@@ -111,7 +111,7 @@ async def test_a_history_that_has_outgrown_the_window_is_summarised(model, alice
     assert "summarised" in notices(alice)
 
 
-async def test_output_that_overflows_is_dropped_and_the_model_hears_what_it_ran(model, alice):
+async def test_output_that_overflows_is_dropped_and_the_model_hears_what_it_ran(team, model, alice):
     async def dig(request):
         if "you ran" in request.prompt:
             request.says("Found it.")
@@ -123,6 +123,7 @@ async def test_output_that_overflows_is_dropped_and_the_model_hears_what_it_ran(
     assert (await exchange(alice, "Dig.")).text == "Found it."
     assert remembers(model.requests[-1])
     assert model.requests[-1].everything.count("Dig.") == 1
+    assert team.peers[0].scopes()[f"dm:{alice.principal}"].tokens == 3 * 110
 
 
 async def with_sealed_reasoning(model, alice):
@@ -187,7 +188,7 @@ async def test_an_image_that_the_provider_refuses_leaves_the_thread(team, model,
     (team.workspace / "a.png").write_bytes(PNG)
     model.script = refusing(how, holds("input_image"), look)
 
-    outcomes = [(await exchange(alice, text)).outcome for text in ("Look.", "Hello.")]
+    outcomes = [(await exchange(alice, text)).outcome for text in ("x" * 400 + "Look.", "Hi.")]
 
     assert outcomes == ["failed", "completed"]
     assert model.requests[-1].thread == model.requests[0].thread
