@@ -75,6 +75,10 @@ class Limits:
     turns_per_hour: int = 300
     turn_timeout: float = 3600
     """Seconds."""
+    tokens_per_day: int | None = None
+    sender_tokens_per_day: int | None = None
+    prune_after: float | None = None
+    """Seconds for which an idle conversation is kept. None is for ever."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """The calls that we make, and the routing of each thread's events to its listener."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import anyio
@@ -29,7 +29,10 @@ class AppServer:
     def __init__(self, connection: Connection) -> None:
         self.rate_windows: dict[object, RateWindow] = {}
         """The latest that the provider's headers have said of each."""
+        self.greeting: Json = {}
+        """Its answer to `initialize`."""
         self._connection = connection
+        self._taps: list[Callable[[str, Json], None]] = []
         self._call = connection.call
         self._listeners: dict[str, Callable[[Event], None]] = {}
 
@@ -43,6 +46,19 @@ class AppServer:
 
     def unlisten(self, thread: str) -> None:
         self._listeners.pop(thread, None)
+
+    @contextmanager
+    def tapped(self, tap: Callable[[str, Json], None]) -> Iterator[None]:
+        """Show `tap` every notification as it came, for a client that speaks Codex's protocol."""
+        self._taps.append(tap)
+        try:
+            yield
+        finally:
+            self._taps.remove(tap)
+
+    async def relay(self, method: str, params: Json) -> Json:
+        """Make such a client's call."""
+        return await self._call(method, params)
 
     async def closed(self) -> None:
         await self._connection.closed.wait()
@@ -98,6 +114,14 @@ class AppServer:
         with suppress(RolloutGone):
             await self._call("thread/delete", {"threadId": thread})
 
+    async def threads_idle_since(self, moment: float) -> list[str]:
+        """Those on the disk, whatever their provider."""
+        params = {"limit": 100, "modelProviders": []}
+        pages = [await self._call("thread/list", params)]
+        while cursor := pages[-1].get("nextCursor"):
+            pages.append(await self._call("thread/list", params | {"cursor": cursor}))
+        return [each["id"] for page in pages for each in page["data"] if each["updatedAt"] < moment]
+
     async def revert(self, thread: str, *, before: str) -> str | None:
         """Drop that turn and all later ones from a loaded thread. Returns its new rollout."""
         result = await self._call("thread/revert", {"threadId": thread, "beforeTurnId": before})
@@ -148,7 +172,7 @@ class AppServer:
         }
         params = {"clientInfo": {"name": name, "version": version}, "capabilities": capabilities}
         try:
-            await self._call("initialize", params)
+            self.greeting = await self._call("initialize", params)
         except Gone as error:
             # No sender's text has reached Codex yet, so what it printed is safe to show.
             raise Gone(await self._connection.child.last_words() or str(error)) from None
@@ -160,6 +184,8 @@ class AppServer:
         except _MALFORMED:
             log.warning("codex.malformed_message", method=method)
             return
+        for tap in self._taps:
+            tap(method, params)
         if event and (listener := self._listeners.get(params.get("threadId", ""))):
             listener(event)
 

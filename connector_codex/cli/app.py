@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from connector_codex.cli.commands import examples, operating, serving, talking
+from connector_codex.cli.commands import examples, operating, overseeing, serving, talking
 from connector_codex.cli.exits import ExitCode, fail, flushing_stdout
 from connector_codex.cli.logs import log_to
 from connector_codex.errors import SetupError, first_of
@@ -17,7 +17,7 @@ from mesh import MeshError
 app = typer.Typer(
     rich_markup_mode="markdown", context_settings={"help_option_names": ["-h", "--help"]}
 )
-for commands in (serving, talking, operating):
+for commands in (serving, talking, operating, overseeing):
     app.add_typer(commands.app)
 
 

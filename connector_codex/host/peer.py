@@ -15,6 +15,9 @@ from connector_codex.app_server import Event
 from connector_codex.errors import ungrouped
 from connector_codex.host.access import People
 from connector_codex.host.capacity.gate import Gate
+from connector_codex.host.control.console import Console
+from connector_codex.host.control.retention import Retention
+from connector_codex.host.control.server import Control
 from connector_codex.host.discretion import Discretion
 from connector_codex.host.inbound.admission import Admission
 from connector_codex.host.inbound.reading import Reader
@@ -29,6 +32,7 @@ from connector_codex.host.outbound.replies import Composer
 from connector_codex.host.presence import show_presence
 from connector_codex.host.request import Request, ScopeId, Signer
 from connector_codex.host.scopes.books import Books
+from connector_codex.host.scopes.chronicle import Chronicle
 from connector_codex.host.scopes.healer import Healer
 from connector_codex.host.scopes.observers import Observers
 from connector_codex.host.scopes.prompt import Briefing, Prompts
@@ -39,6 +43,7 @@ from connector_codex.host.scopes.turn import Turn, Watch
 from connector_codex.host.scopes.worker import Worker
 from connector_codex.host.store.background import Background, Sent
 from connector_codex.host.store.database import Clock, Database, open_database
+from connector_codex.host.store.history import History
 from connector_codex.host.store.ledger import Ledger
 from connector_codex.host.store.positions import Positions
 from connector_codex.host.store.projects import projects_in
@@ -87,10 +92,18 @@ async def serve(
                 anyio.create_task_group() as tasks,
             ):
                 await gate.supervisor.started.wait()
-                start(settings, db, codex, gate, client, Signer(identity.secret), tasks)
+                console = start(settings, db, codex, gate, client, Signer(identity.secret), tasks)
+                retention = Retention(
+                    db, settings.codex, lambda: gate.server, console.runner.vacated
+                )
+                if age := settings.limits.prune_after:
+                    tasks.start_soon(retention.run, age)
                 upkeep = Upkeep(Pruning(db), codex.workspaces, db.now, settings.timing.tidy)
                 tasks.start_soon(upkeep.run)
-                async with client.present():
+                async with (
+                    Control(db, gate, console, retention).listening(folder),
+                    client.present(),
+                ):
                     online = Online(client.principal, codex.account.description, codex.model)
                     log.info("peer.online", **vars(online))
                     task_status.started(online)
@@ -105,7 +118,7 @@ def start(
     client: mesh.Client,
     signer: Signer,
     tasks: TaskGroup,
-) -> None:
+) -> Console:
     """Build each part from those that it may touch, and set it going among `tasks`."""
     timing, name = settings.timing, client.member.name
     requests, positions = Requests(db), Positions(db)
@@ -119,7 +132,8 @@ def start(
     asks = Asks(client, Sent(db), background, signer)
     approvals = Approvals(people, outbox, patience=timing.decision)
     asked = approvals if settings.codex.approvals is ApprovalMode.ASK else None
-    observers = Observers([])
+    chronicle = Chronicle(History(db), requests)
+    observers = Observers([chronicle.observe])
 
     def attend(thread: ScopeThread, scope: ScopeId, requests: list[Request]) -> Turn:
         toolbox = Toolbox(scope, requests, client, people, asks, gate)
@@ -147,6 +161,7 @@ def start(
             gate=gate,
             outbox=outbox,
             observers=observers,
+            chronicle=chronicle,
             discretion=discretion,
         )
 
@@ -166,6 +181,7 @@ def start(
         approvals=approvals,
         people=people,
         loop_guard=loop_guard,
+        budget=gate.budget,
         runner=Runner(tasks, books, hire, settings.limits, timing),
     )
     router = Router(
@@ -186,6 +202,7 @@ def start(
     if client.member.role:
         tasks.start_soon(Anycasts(client, router, deliveries, gate).run)
     tasks.start_soon(show_presence, client, gate)
+    return Console(admission, outbox, admission.runner, db.now)
 
 
 def _places(settings: CodexSettings) -> dict[Path, str]:

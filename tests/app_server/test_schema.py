@@ -60,6 +60,7 @@ async def test_every_call_fits_the_schema(machine, schemas, monkeypatch):
             codex.models(),
             codex.hooks(machine.workspace),
             codex.recent_turns(thread),
+            codex.threads_idle_since(0),
             codex.add_instructions(thread, "Be kind."),
             codex.revert(thread, before="turn"),
             codex.steer(thread, "turn", "text", client_id="m"),

@@ -190,6 +190,9 @@ class Files:
     def release(self):
         pass
 
+    def written(self, patched):
+        return []
+
     async def _work(self, *_, **__):
         await self.chance.pause(rare=100)
         return ""

@@ -24,6 +24,8 @@ from connector_codex.settings import (
 )
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
+_DAYS = {"d": 86_400, "w": 7 * 86_400}
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
 _SMALLEST = 4 * 2**20
 
 
@@ -38,6 +40,21 @@ def duration(text: str, *, bare_unit: str) -> float:
     if not match or not float(match[1]):
         raise typer.BadParameter(f"{text!r} is not a duration such as 90s, 45m or 2h")
     return float(match[1]) * _SECONDS[match[2] or bare_unit]
+
+
+def age(text: str) -> float:
+    """Seconds. The unit is needed, since a wrong guess at it could delete something."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])", text.strip().lower())
+    if not match or not float(match[1]):
+        raise typer.BadParameter(f"{text!r} is not an age such as 12h, 7d or 4w")
+    return float(match[1]) * (_SECONDS | _DAYS)[match[2]]
+
+
+def _tokens(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([km]?)", re.sub("[,_]", "", text).lower())
+    if not match or (count := round(float(match[1]) * _MULTIPLES[match[2]])) < 1:
+        raise typer.BadParameter(f"{text!r} is not a number of tokens such as 500000, 500k or 20M")
+    return count
 
 
 def _size(text: str) -> int:
@@ -242,6 +259,15 @@ class RunFlags(Flags):
             parser=functools.partial(duration, bare_unit="m"),
             show_default=f"{Limits.turn_timeout / 60:g}m",
         ),
+    ] = None
+    tokens_per_day: Annotated[
+        int | None, _limit("N", "For the whole peer, such as 20M. Days are UTC.", parser=_tokens)
+    ] = None
+    sender_tokens_per_day: Annotated[
+        int | None, _limit("N", "For each sender.", parser=_tokens)
+    ] = None
+    prune_older_than: Annotated[
+        float | None, _limit("AGE", "Run `prune` daily with this age, such as 90d.", parser=age)
     ] = None
     log_format: Annotated[
         LogFormat | None, _limit(None, "How to log.", show_default="console on a terminal")

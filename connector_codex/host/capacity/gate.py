@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 import structlog
 
 from connector_codex.app_server import AppServer, Gone, RateWindow
+from connector_codex.host.capacity.budget import Budget
 from connector_codex.host.capacity.outages import Outages
 from connector_codex.host.capacity.slots import Slots
 from connector_codex.host.capacity.supervisor import Supervisor
@@ -29,6 +30,7 @@ class Gate:
         self.slots = Slots(limits.max_turns, self.changes)
         self.outages = Outages(timing.account_retry)
         self.supervisor = Supervisor(codex, self.outages, timing)
+        self.budget = Budget(ledger, limits)
         self._ledger = ledger
         self._now = ledger.now
         self._limits = limits
@@ -43,7 +45,7 @@ class Gate:
 
     @contextmanager
     def informing(self, listener: Callable[[on.Event], None]) -> Iterator[None]:
-        """Of Codex's deaths, and of an outage's end."""
+        """Of Codex's deaths, of an outage's end, and of a budget's."""
         self._listeners[listener] = None
         try:
             yield
@@ -125,8 +127,12 @@ class Gate:
         self._ledger.begin(scope, senders, model, charged=scope in self._reserved)
         self._reserved.pop(scope, None)
 
+    def turn_joined(self, scope: ScopeId, senders: Iterable[Sender]) -> None:
+        self._ledger.join(scope, senders)
+
     def turn_spent(self, scope: ScopeId, tokens: int, model: str | None) -> None:
-        self._ledger.spend(scope, tokens)
+        for excess in self.budget.exceeded(self._ledger.spend(scope, tokens) if tokens else ()):
+            self._tell_all(excess)
         if tokens and self.outages.is_tried_by(scope):  # The others need not wait for its end.
             self.report(None, model)
 

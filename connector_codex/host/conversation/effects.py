@@ -142,6 +142,11 @@ class Close:
 
 
 @dataclass(frozen=True)
+class Abandon(Close):
+    """Also have the model told not to take them up again."""
+
+
+@dataclass(frozen=True)
 class Drop:
     """Close requests without a word, as completed."""
 

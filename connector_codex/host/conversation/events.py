@@ -56,6 +56,20 @@ class AccountRestored:
 
 
 @dataclass(frozen=True)
+class OverBudget:
+    payer: str | None
+    """None if it is the whole peer's budget that is spent."""
+    reason: str
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    """By the operator, who was shown this turn."""
+
+    turn: str
+
+
+@dataclass(frozen=True)
 class Crowded:
     """Too many scopes hold a thread that they are not using, and this is the oldest."""
 
@@ -166,6 +180,8 @@ Event = (
     | TurnEvent
     | Died
     | AccountRestored
+    | OverBudget
+    | Interrupted
     | Crowded
     | Answered
 )

@@ -24,8 +24,9 @@ _NO_ANSWER = "Codex finished without an answer. Try asking again."
 def next_input(queue: Jobs) -> Jobs:
     """The messages at the front of the queue, as many as fit one input."""
     messages = tuple(takewhile(lambda job: not job.command and job.rung is queue[0].rung, queue))
-    if messages and messages[0].rung is Rung.ALONE:
+    if messages and (messages[0].rung is Rung.ALONE or messages[0].is_operators):
         return messages[:1]
+    messages = tuple(takewhile(lambda job: not job.is_operators, messages))
     sizes = accumulate(job.request.size + len(job.task or "") + 500 for job in messages)
     return messages[: max(1, sum(size <= MAX_TEXT for size in sizes))]
 
@@ -101,6 +102,12 @@ def exchanges_of(turn: PastTurn) -> tuple[Exchange, ...]:
 
 def close(jobs: Jobs, outcome: Outcome, text: str) -> list[do.Effect]:
     return [do.Close(jobs, outcome, text)] if jobs else []
+
+
+def abandon(jobs: Jobs, why: str, if_new: Outcome, if_begun: Outcome) -> list[do.Effect]:
+    begun, new = split(jobs, lambda job: job.batch is not None)
+    stopped = do.Abandon(begun, if_begun, f"{why} The work may be partly done.")
+    return [*[stopped] * bool(begun), *close(new, if_new, why)]
 
 
 def requeue(state: Conversation, jobs: Jobs) -> Conversation:

@@ -66,6 +66,14 @@ class Job:
         return self.past is not Past.UNKNOWN and self.rung is Rung.NONE
 
     @property
+    def is_operators(self) -> bool:
+        return self.request.asker.sender.at_console
+
+    @property
+    def costs(self) -> bool:
+        return self.command in (None, Command.COMPACT)
+
+    @property
     def principal(self) -> str:
         return self.request.asker.sender.principal
 
@@ -124,6 +132,8 @@ class Running:
     transcript: Transcript = field(default_factory=Transcript)
     blocked: bool = False
     """A hook turned an input away, which ends the turn wherever the model had got to."""
+    overdrawn: bool = False
+    """It went over a budget with what looked like its last word, and was let finish."""
 
     @property
     def rung(self) -> Rung:

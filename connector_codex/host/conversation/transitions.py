@@ -16,6 +16,7 @@ behind it, which is how commands keep their order. Any event can come in any pha
 its ticket and Codex's events name their turn, so a late one shows.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 from itertools import takewhile
@@ -56,7 +57,7 @@ from connector_codex.host.conversation.state import (
     Yielding,
 )
 from connector_codex.host.request import Request
-from connector_codex.protocol import Command
+from connector_codex.protocol import Command, Outcome
 
 _ANY = ""
 """Stands for a compaction's turn, which is the next that Codex announces."""
@@ -68,10 +69,14 @@ def step(state: Conversation, event: on.Event) -> Step:
             return _arrive(state, jobs)
         case on.Cancelled(by):
             return _cancel(state, by)
+        case on.Interrupted(turn):
+            return _obey_the_operator(state, turn)
+        case on.OverBudget():
+            return _keep_to_the_budget(state, event)
         case on.CancelDated(at) if at > state.cancelled_at:
             return _awake(replace(state, cancelled_at=at), do.NoteCancel(at))
         case on.StatusAsked(request):
-            return _awake(state, do.ShowStatus(request, _doing(state.phase), len(state.queue)))
+            return _awake(state, do.ShowStatus(request, doing(state.phase), len(state.queue)))
         case on.Answered(state.ticket, result):
             return _resolve(state, result)
         case on.Answered(ticket, result) if isinstance(state.phase, Stopping):
@@ -278,8 +283,17 @@ def _adopt(state: Conversation, running: Running, turn: str | None) -> Step:
 def _steer(state: Conversation, running: Running) -> Step:
     """A turn can be steered only between its announcement and its end."""
     effects: list[do.Effect] = []
+    # The operator's own turn is theirs alone: a sender who joined it would get their answer.
+    is_private = bool(running.sent) and running.sent[0].is_operators
+    if is_private:
+        typed, rest = q.split(state.queue, lambda job: job.is_operators)
+        state = replace(state, queue=typed + rest)
+
+    def may_steer(job: Job) -> bool:
+        return job.may_steer and (job.is_operators or not is_private)
+
     while running.turn and running.turn == state.live and running.takes_steers:
-        ready = tuple(takewhile(lambda job: job.may_steer, q.next_input(state.queue)))
+        ready = tuple(takewhile(may_steer, q.next_input(state.queue)))
         if not ready:
             break
         state, jobs, remember = q.batch(state, ready)
@@ -385,6 +399,50 @@ def _cancel(state: Conversation, by: Request) -> Step:
     return _clear(state, *closings)
 
 
+def _obey_the_operator(state: Conversation, turn: str) -> Step:
+    """Stop that turn and whatever else the operator has typed. Other requests go on."""
+    phase = state.phase
+    is_meant = isinstance(phase, Running) and phase.turn == turn
+    tried = q.wind_up(phase, completed=False)[1] if isinstance(phase, Running) and is_meant else ()
+
+    def doomed(job: Job) -> bool:
+        return job.is_operators or job in tried
+
+    return _halt(state, doomed, "The operator stopped this.", "cancelled", "cancelled")
+
+
+def _keep_to_the_budget(state: Conversation, excess: on.OverBudget) -> Step:
+    def doomed(job: Job) -> bool:
+        return job.costs and excess.payer in (None, job.request.asker.sender.payer)
+
+    match state.phase:
+        case Running(sent, overdrawn=False) as running if any(map(doomed, sent)) and (
+            running.compacts or running.transcript.current.is_answered
+        ):  # Tokens are reported just before a turn ends, and its answer is paid for.
+            return replace(state, phase=replace(running, overdrawn=True)), []
+    return _halt(state, doomed, excess.reason, "refused", "failed")
+
+
+def _halt(
+    state: Conversation, doomed: Callable[[Job], bool], why: str, if_new: Outcome, if_begun: Outcome
+) -> Step:
+    """Close some requests. If that stops the turn, the others in it go into the next."""
+    queued, spared = q.split(state.queue, doomed)
+    state = replace(state, queue=spared)
+    closings = q.abandon(queued, why, if_new, if_begun)
+    match state.phase:
+        case Running() as running:
+            answers, unanswered, late = q.wind_up(running, completed=False)
+            sent, others = q.split(unanswered + late, doomed)
+            if sent:
+                state = q.requeue(state, q.with_past(others, Past.UNKNOWN))
+                closings = [*answers, *q.abandon(sent, why, if_new, if_begun), *closings]
+                return _interrupt(state, running.turn, *closings)
+        case Waiting() | Preparing() | Resting() | Yielding() if queued:
+            return move_on(state, *closings)
+    return _awake(state, *closings) if state.ticket == 0 else (state, closings)
+
+
 def _interrupt(state: Conversation, turn: str | None, *closings: do.Effect) -> Step:
     early = state.phase.early if isinstance(state.phase, Running) else ()
     over = frozenset(event.turn for event in early if isinstance(event, TurnCompleted))
@@ -437,7 +495,7 @@ def _awake(state: Conversation, *effects: do.Effect) -> Step:
     return state, [*effects]
 
 
-def _doing(phase: Phase) -> str:
+def doing(phase: Phase) -> str:
     match phase:
         case Idle() | Unloading() | Unloaded():
             return "idle"

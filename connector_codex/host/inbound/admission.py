@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import structlog
 
 from connector_codex.host.access import People
+from connector_codex.host.capacity.budget import Budget
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation.state import Job
 from connector_codex.host.loops import LoopGuard, Verdict
@@ -43,6 +44,7 @@ class Admission:
     approvals: Approvals
     people: People
     loop_guard: LoopGuard
+    budget: Budget
     runner: Runner
 
     def knows(self, key: str) -> Known | None:
@@ -70,6 +72,13 @@ class Admission:
         else:
             self._dispatch(Job.of(request))
 
+    def admit_from_the_console(self, request: Request) -> None:
+        if refusal := self._refusal(request):
+            self.outbox.close([request.asker], "refused", refusal)
+        else:
+            self.requests.record(request)
+            self._dispatch(Job.of(request))
+
     def admit_copy(self, known: Known, request: Request, delivery: Delivery) -> None:
         self.deliveries.hold(request.key, request.scope, delivery)
         is_a_post = request.command is Command.CANCEL and request.asker.route.channel
@@ -88,6 +97,8 @@ class Admission:
             return _STRANGER
         if request.immediate:
             return None
+        if Job(request).costs and (excess := self.budget.exceeded_by(request.asker.sender)):
+            return excess.reason
         if request.size > MAX_TEXT:
             return _TOO_LONG
         if self.requests.open_count(request.scope) >= MAX_OPEN:
@@ -135,5 +146,7 @@ class Admission:
         principal = request.asker.sender.principal
         decides = request.command in (Command.APPROVE, Command.DENY)
         return not (
-            self.people.admits(principal) or (decides and self.people.is_operator(principal))
+            request.asker.sender.at_console
+            or self.people.admits(principal)
+            or (decides and self.people.is_operator(principal))
         )

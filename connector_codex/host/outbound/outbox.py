@@ -1,7 +1,7 @@
 """The one way out for a request: journal its reply, publish that, and only then settle it."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import anyio
 import structlog
@@ -40,6 +40,8 @@ class Outbox:
         clock: Clock,
         discretion: Discretion,
     ) -> None:
+        self.at_console: dict[str, Callable[[Reply], None]] = {}
+        """By key, who hears of each request that the operator has made."""
         self._outcomes = outcomes
         self._deliveries = deliveries
         self._composer = composer
@@ -56,16 +58,16 @@ class Outbox:
 
     def answer(self, askers: Sequence[Asker], text: str, *, changed_files: bool = False) -> None:
         reply = _closing(askers, "answer", text, "completed").but(changed_files=changed_files)
-        self._commit(reply.closes, "completed", replies.for_each_context(reply))
+        self._close(reply, replies.for_each_context)
 
     def close(self, askers: Sequence[Asker], outcome: Outcome, text: str) -> None:
         reply = _closing(askers, "notice", self._veiled(text), outcome)
-        self._commit(reply.closes, outcome, replies.for_each_context(reply))
+        self._close(reply, replies.for_each_context)
 
     def close_as_one(self, askers: Sequence[Asker], outcome: Outcome, text: str) -> None:
         """Close the requests with a single notice, whatever their contexts."""
         reply = _closing(askers, "notice", self._veiled(text), outcome)
-        self._commit(reply.closes, outcome, replies.for_each_audience(reply))
+        self._close(reply, replies.for_each_audience)
 
     def drop(self, askers: Sequence[Asker], outcome: Outcome) -> None:
         """Close the requests without a word."""
@@ -79,7 +81,8 @@ class Outbox:
             reply = replies.remark(askers[-1].sender.principal, askers, type, self._veiled(text))
             if type == "progress":
                 self._latest_notes |= {asker.key: reply.nonce for asker in askers}
-            self._line_up(self._outcomes.enqueue(replies.for_each_audience(reply)))
+            if rest := self._past_the_console(reply):
+                self._line_up(self._outcomes.enqueue(replies.for_each_audience(rest)))
 
     def notify(self, principal: str, text: str) -> None:
         """Write to someone who has asked nothing."""
@@ -109,6 +112,22 @@ class Outbox:
                 self._unserved.append(audience)
                 self._changes.fire()
             self._lanes.setdefault(audience, deque()).append(queued.place)
+
+    def _close(self, reply: Reply, split: Callable[[Reply], list[Reply]]) -> None:
+        if (rest := self._past_the_console(reply)) and rest.outcome:
+            self._commit(rest.closes, rest.outcome, split(rest))
+
+    def _past_the_console(self, reply: Reply) -> Reply | None:
+        """Give the operator their part of the reply. Returns what is left for the mesh."""
+        for asker in (each for each in reply.askers if each.sender.at_console):
+            hear = self.at_console.get(asker.key)
+            if reply.outcome:
+                self.at_console.pop(asker.key, None)
+                self.drop([asker], reply.outcome)
+            if hear:
+                hear(reply.about((asker,)))
+        others = tuple(each for each in reply.askers if not each.sender.at_console)
+        return reply.about(others) if others else None
 
     def _commit(self, keys: Sequence[str], outcome: Outcome, saying: Sequence[Reply]) -> None:
         self._line_up(self._outcomes.close(keys, outcome, saying))

@@ -32,13 +32,16 @@ class Books:
                 text = with_relative_links(text, thread.workspace.cwd)
                 outbox.answer(askers_of(jobs), text, changed_files=changed_files)
             case do.Close(jobs, outcome, text):
+                if isinstance(entry, do.Abandon):
+                    thread.holds_cancelled_work()
                 outbox.close(askers_of(jobs), outcome, text)
             case do.Drop(jobs):
                 outbox.drop(askers_of(jobs), "completed")
             case do.CloseCancelled(jobs, by):
                 if any(job.batch for job in jobs):
                     thread.holds_cancelled_work()
-                text = f"Cancelled {len(jobs)} request{'s' * (len(jobs) > 1)}."
+                who = "The operator cancelled" if by and by.asker.sender.at_console else "Cancelled"
+                text = f"{who} {len(jobs)} request{'s' * (len(jobs) > 1)}."
                 askers = [*askers_of(jobs), *([by.asker] if by else [])]
                 outbox.close_as_one(askers, "cancelled", text if jobs else "Nothing was in hand.")
             case do.NoteCancel(at):

@@ -119,7 +119,9 @@ def entry(said: Said) -> str:
     who = label(sender.name) or sender.principal
     if sender.role:
         who += f"/{label(sender.role)}"
-    if route.channel:
+    if sender.at_console:
+        heading = "this peer's operator, at its terminal"
+    elif route.channel:
         heading = f"#{route.channel} @you {who}" if said.mentions_us else f"#{route.channel} {who}"
     else:
         heading = f"@{route.role} from {who}" if route.role else f"DM from {who}"

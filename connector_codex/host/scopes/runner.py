@@ -2,18 +2,21 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 from uuid import uuid4
 
+import anyio
 from anyio.abc import TaskGroup
 
 from connector_codex import app_server as codex
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation.state import Conversation, Unloaded
-from connector_codex.host.conversation.transitions import step
+from connector_codex.host.conversation.transitions import doing, step
 from connector_codex.host.request import ScopeId
 from connector_codex.host.scopes.books import Books
 from connector_codex.host.scopes.worker import Worker
@@ -22,6 +25,16 @@ from mesh.tasks import Signal
 
 MAX_IDLE = 64
 """Each loaded thread costs Codex memory and file descriptors."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a scope has in hand, for the operator's eyes."""
+
+    scope: str
+    doing: str
+    serving: list[str]
+    queued: int
 
 
 class Hire(Protocol):
@@ -40,8 +53,31 @@ class Runner:
         self._loaded: dict[ScopeId, Scope] = {}
         self._spare: dict[ScopeId, None] = {}
         """Those that are idle, or that wait with a thread open. The oldest first."""
+        self._held: dict[ScopeId, list[on.Event]] = {}
+        self._unloads = Signal()
+
+    def work(self) -> list[Work]:
+        return [work for scope in self._loaded.values() if (work := scope.work).doing != "idle"]
+
+    @asynccontextmanager
+    async def vacated(self, name: ScopeId) -> AsyncIterator[bool]:
+        """Unload an idle scope, and hold back its mail during the block. False if it stays."""
+        held = self._held[name] = []
+        try:
+            if scope := self._loaded.get(name):
+                scope.post(on.Crowded())
+            with anyio.move_on_after(self._timing.stop):
+                await self._unloads.until(lambda: name not in self._loaded)
+            yield name not in self._loaded and not held
+        finally:
+            for event in self._held.pop(name):
+                self.post(name, event)
 
     def post(self, name: ScopeId, event: on.Event) -> None:
+        if name in self._held:
+            self._spare.pop(name, None)
+            self._held[name].append(event)
+            return
         if name not in self._loaded:
             state = Conversation(
                 uuid4().hex, self._limits, self._timing, self._books.cancels.last(name)
@@ -54,6 +90,7 @@ class Runner:
     async def _run(self, name: ScopeId) -> None:
         await self._loaded[name].run(settled=partial(self._settled, name))
         del self._loaded[name]
+        self._unloads.fire()
         self._spare.pop(name, None)
 
     def _settled(self, name: ScopeId, is_spare: bool) -> None:
@@ -77,6 +114,12 @@ class Scope:
         self._mailbox: deque[on.Event | codex.Event] = deque()
         self._delivered = Signal()
         self._alarm: asyncio.TimerHandle | None = None
+
+    @property
+    def work(self) -> Work:
+        state, worker = self._state, self._worker
+        now = worker.in_detail(doing(state.phase))
+        return Work(str(self.name), now, worker.serving, len(state.queue))
 
     def post(self, mail: on.Event | codex.Event) -> None:
         """Messages that are waiting together become one event, and so one input."""
@@ -116,6 +159,9 @@ class Scope:
         gate, thread = self._gate, self._worker.thread
         match effect:
             case do.Acquire(ticket, needs_slot, new_work):
+                senders = (job.request.asker.sender for job in self._state.queue if job.costs)
+                for excess in gate.budget.exceeded(senders):
+                    self.post(excess)  # Ahead of the grant, which it makes stale.
                 answer = partial(self._answer, ticket)
                 gate.request(
                     self.name, answer, thread.own_model, needs_slot=needs_slot, new_work=new_work

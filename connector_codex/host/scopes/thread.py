@@ -285,9 +285,7 @@ class ScopeThread:
             loaded.model = model
 
     def _start_afresh(self) -> None:
-        old = self.saved
-        fresh = SavedThread(cwd=old.cwd, last_active=old.last_active)
-        self._save(replace(fresh, chosen_model=old.chosen_model, model=old.model))
+        self._save(self.saved.afresh())
 
     def _rollout_size(self) -> int:
         with suppress(OSError):

@@ -40,7 +40,6 @@ class Turn:
         approvals: Approvals | None,
         timing: Timing,
     ) -> None:
-        self.has_patched = False
         self._toolbox = toolbox
         self._tasks = tasks
         self._tell_the_model = tell_the_model
@@ -77,6 +76,9 @@ class Turn:
         return clip("; ".join(filter(None, [self._step, command])), 300) or "thinking"
 
     def steered(self, requests: Sequence[Request]) -> None:
+        is_operator = [asker.sender.at_console for asker in self.askers]
+        if requests[0].asker.sender.at_console and not any(is_operator):
+            self._outbox.remark(self._people(), "notice", "The operator is steering this work.")
         self._toolbox.requests += requests
 
     def heard(self, sender: Sender, text: Callable[[], str]) -> None:
@@ -125,8 +127,6 @@ class Turn:
                 self._retrying = True
             case codex.TokenUsage():
                 self._retrying = False
-            case codex.ItemCompleted(item=codex.FileChange(succeeded=True)):
-                self.has_patched = True
             case codex.ItemStarted(item=codex.CommandRun(command)):
                 self._commands.append(command)
             case codex.ItemCompleted(item=codex.CommandRun(command)):

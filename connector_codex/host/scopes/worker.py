@@ -18,6 +18,7 @@ from connector_codex.host.conversation.state import Jobs, askers_of
 from connector_codex.host.discretion import Discretion, without_places
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import Asker, Request, ScopeId
+from connector_codex.host.scopes.chronicle import Chronicle
 from connector_codex.host.scopes.commands import Commands, person
 from connector_codex.host.scopes.healer import Healer
 from connector_codex.host.scopes.observers import Observers
@@ -50,6 +51,7 @@ class Worker:
         gate: Gate,
         outbox: Outbox,
         observers: Observers,
+        chronicle: Chronicle,
         discretion: Discretion,
     ) -> None:
         self.thread = thread
@@ -63,6 +65,9 @@ class Worker:
         self._gate = gate
         self._outbox = outbox
         self._observers = observers
+        self._chronicle = chronicle
+        self._patched: set[str] = set()
+        self._ran_commands = False
         self._askers: Sequence[Asker] = ()
         """Of the turn in hand, or else of the last."""
         self._queue, self._queued = anyio.create_memory_object_stream[_Queued](math.inf)
@@ -78,6 +83,7 @@ class Worker:
             case do.Steer(jobs=jobs) if self._watch.turn:
                 self._watch.turn.steered([job.request for job in jobs])
                 self._askers = self._watch.turn.askers
+                self._gate.turn_joined(self._scope, (each.sender for each in self._askers))
             case do.Compact(request=request):
                 self._askers = [request.asker]
             case do.Interrupt():
@@ -122,7 +128,7 @@ class Worker:
             event.decline()
         match event:
             case codex.TurnStarted():
-                self._live = event.turn
+                self._live, self._patched, self._ran_commands = event.turn, set(), False
                 senders = [asker.sender for asker in askers]
                 self._gate.turn_began(
                     self._scope, senders, self.thread.model or self.thread.saved.model
@@ -145,7 +151,10 @@ class Worker:
                 return on.Produced(turn_id, item)
             case codex.ItemCompleted(item=codex.Other("contextCompaction")):
                 self.thread.was_compacted()
+            case codex.ItemCompleted(item=codex.FileChange(paths, succeeded=True)):
+                self._patched.update(paths)
             case codex.ItemStarted(turn_id, item):
+                self._ran_commands |= isinstance(item, codex.CommandRun)
                 is_message = isinstance(item, codex.UserMessage | codex.AgentMessage)
                 return None if is_message else on.Produced(turn_id, item)
         return None
@@ -159,12 +168,20 @@ class Worker:
             ending, self._live = codex.TurnCompleted(turn, "failed", None), None
             self._observers.show(self._scope, self._askers, ending)
 
-    async def show_status(self, asked: do.ShowStatus) -> None:
-        doing = asked.doing
+    @property
+    def serving(self) -> list[str]:
+        askers = self._watch.turn.askers if self._watch.turn else ()
+        return [*dict.fromkeys(asker.sender.name for asker in askers)]
+
+    def in_detail(self, doing: str) -> str:
         if doing == "waiting":
-            doing = f"waiting for {self._gate.shortage}"
-        elif doing == "working" and self._watch.turn:
-            doing = f"working ({self._watch.turn.doing})"
+            return f"waiting for {self._gate.shortage}"
+        if doing == "working" and self._watch.turn:
+            return f"working ({self._watch.turn.doing})"
+        return doing
+
+    async def show_status(self, asked: do.ShowStatus) -> None:
+        doing = self.in_detail(asked.doing)
         try:
             text = await self._commands.status(asked.request, doing, asked.queued)
         except Exception as error:
@@ -209,14 +226,17 @@ class Worker:
             case do.Perform(request=request):
                 return await self._commands.perform(request)
             case do.WrapUp():
-                patched = bool(self._watch.turn and self._watch.turn.has_patched)
+                patched = bool(self._patched) and not self._ran_commands  # Else we must look.
                 people = [*map(person, self._askers)]
-                return on.WrappedUp(await thread.workspace.end_turn(people, patched=patched))
+                changed = await thread.workspace.end_turn(people, patched=patched)
+                self._chronicle.wrote(self._scope, thread.workspace.written(self._patched))
+                return on.WrappedUp(changed)
             case do.Interrupt(turn):
                 await thread.interrupt(turn)
             case do.EndCommands():
                 if workspace := thread.used_workspace:
                     await workspace.stop([*map(person, self._askers)])
+                    self._chronicle.wrote(self._scope, workspace.written(self._patched))
                 return on.Done()
             case do.Unload():
                 await thread.unload()

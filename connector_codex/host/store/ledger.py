@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from connector_codex.host.request import ScopeId, Sender
-from connector_codex.host.store.database import HOUR, Database
+from connector_codex.host.store.database import DAY, HOUR, Database
+
+_NOBODY = Sender(principal="", name="")
 
 
 @dataclass(frozen=True)
@@ -24,17 +26,41 @@ class Ledger:
     def begin(
         self, scope: ScopeId, senders: Iterable[Sender], model: str | None, *, charged: bool
     ) -> None:
-        who = json.dumps([sender.model_dump() for sender in dict.fromkeys(senders)])
+        who = _as_json(senders)
         self._db.write(
             "INSERT INTO turns (scope, at, charged, senders, model) VALUES (?, ?, ?, ?, ?)",
             *(str(scope), self._db.now(), str(scope.parent) if charged else None, who, model),
         )
 
-    def spend(self, scope: ScopeId, tokens: int) -> None:
-        latest = "SELECT max(id) FROM turns WHERE scope = ?"
-        self._db.write(
-            f"UPDATE turns SET tokens = tokens + ? WHERE id = ({latest})", tokens, str(scope)
+    def join(self, scope: ScopeId, senders: Iterable[Sender]) -> None:
+        """These are now all whom the running turn serves."""
+        statement = "UPDATE turns SET senders = ? WHERE scope = ? AND outcome IS NULL"
+        self._db.write(statement, _as_json(senders), str(scope))
+
+    def spend(self, scope: ScopeId, tokens: int) -> list[Sender]:
+        """On the scope's latest turn, whose senders pay in equal shares. Returns them."""
+        latest = "SELECT id, senders FROM turns WHERE scope = ? ORDER BY id DESC LIMIT 1"
+        if not (row := self._db.one(latest, str(scope))):
+            return []
+        turn, senders = row[0], [*map(Sender.model_validate, json.loads(row[1]))] or [_NOBODY]
+        shares = (
+            (self._today, each.payer, each.principal, turn, each.name, (tokens + n) // len(senders))
+            for n, each in enumerate(senders)
         )
+        with self._db.transaction():
+            self._db.write("UPDATE turns SET tokens = tokens + ? WHERE id = ?", tokens, turn)
+            self._db.write_each(
+                """INSERT INTO spending VALUES (?, ?, ?, ?, ?, ?)
+                    ON CONFLICT DO UPDATE SET tokens = tokens + excluded.tokens""",
+                shares,
+            )
+        return senders
+
+    def spent_today(self, payer: str | None = None) -> int:
+        query = "SELECT total(tokens) FROM spending WHERE day = ?"
+        if payer is None:
+            return int(self._db.one(query, self._today)[0])
+        return int(self._db.one(f"{query} AND payer = ?", self._today, payer)[0])
 
     def end(self, scope: ScopeId, outcome: str) -> None:
         statement = "UPDATE turns SET outcome = ? WHERE scope = ? AND outcome IS NULL"
@@ -51,3 +77,13 @@ class Ledger:
     def usage(self, scope: ScopeId) -> Usage:
         query = "SELECT total(turns), total(tokens) FROM turns WHERE scope = ?"
         return Usage(*map(int, self._db.one(query, str(scope))))
+
+    @property
+    def _today(self) -> int:
+        return int(self._db.now() // DAY)
+
+
+def _as_json(senders: Iterable[Sender]) -> str:
+    """Each principal once, under its latest name."""
+    latest = {sender.principal: sender.model_dump() for sender in senders}
+    return json.dumps([*latest.values()])

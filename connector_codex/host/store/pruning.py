@@ -46,10 +46,17 @@ class Pruning:
     async def prune(self, *, as_of: float) -> None:
         """Forget what was a week old at that time."""
         for table, key, condition in _FORGOTTEN:
-            statement = f"DELETE FROM {table} WHERE {key} BETWEEN :first AND :last AND {condition}"
-            async for first, last in self._pages(table, key):
-                values = {"first": first, "last": last, "old": as_of - RETENTION}
-                self._db.connection.execute(statement, values)
+            await self._delete(table, key, condition, old=as_of - RETENTION)
+
+    async def forget_text(self, *, before: float, dry_run: bool) -> int:
+        """What was said and done before then. Returns in how many turns. The ledger stays."""
+        old = "(SELECT at < :old AND outcome NOTNULL FROM turns WHERE turns.id = turn)"
+        query = f"SELECT count(DISTINCT turn) FROM entries WHERE {old}"
+        (turns,) = self._db.connection.execute(query, {"old": before}).fetchone()
+        if not dry_run:
+            await self._delete("entries", "id", old, old=before)
+            self._db.write("UPDATE background SET body = NULL WHERE heard_at < ?", before)
+        return int(turns)
 
     async def idle_scopes(self, *, since: float) -> AsyncIterator[ScopeId]:
         """Each has no open request, and is still idle at the moment when it is given."""
@@ -60,6 +67,11 @@ class Pruning:
                 await checkpoint()
                 if self._db.one(idle, scope, scope, since):
                     yield ScopeId.parse(scope)
+
+    async def _delete(self, table: str, key: str, condition: str, *, old: float) -> None:
+        statement = f"DELETE FROM {table} WHERE {key} BETWEEN :first AND :last AND {condition}"
+        async for first, last in self._pages(table, key):
+            self._db.connection.execute(statement, {"first": first, "last": last, "old": old})
 
     async def _pages(self, table: str, key: str) -> AsyncIterator[tuple[object, object]]:
         """The first and last key of each. Paging by key bounds the rows that stay, too."""

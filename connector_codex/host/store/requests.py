@@ -53,6 +53,13 @@ class Requests:
     def whole(self, key: str) -> Request:
         return Request.from_json(self._db.one("SELECT body FROM requests WHERE key = ?", key)[0])
 
+    def sent_as(self, batch: str) -> list[Request]:
+        """The open requests that this input of Codex's carried."""
+        query = (
+            "SELECT body FROM attempts JOIN requests USING (key) WHERE batch = ? ORDER BY arrival"
+        )
+        return [Request.from_json(body) for (body,) in self._db.all(query, batch)]
+
     def job(self, key: str) -> Job:
         return _job(*self._db.one(f"{_JOBS} WHERE key = ?", key))
 

@@ -96,6 +96,27 @@ CREATE INDEX turns_by_scope ON turns (scope);
 CREATE INDEX turns_by_hour ON turns (charged, at) WHERE charged NOTNULL;
 CREATE INDEX running_turns ON turns (scope) WHERE outcome IS NULL;
 
+-- Ledger. Each sender's share of a turn's tokens, on each day of UTC since the epoch.
+CREATE TABLE spending (
+    day       INTEGER NOT NULL,
+    payer     TEXT NOT NULL,
+    principal TEXT NOT NULL,
+    turn      INTEGER NOT NULL,
+    name      TEXT NOT NULL,
+    tokens    INTEGER NOT NULL,
+    PRIMARY KEY (day, payer, principal, turn)
+) WITHOUT ROWID;
+
+-- History. What each turn read, did and answered, until it is pruned.
+CREATE TABLE entries (
+    id   INTEGER PRIMARY KEY,
+    turn INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    text TEXT NOT NULL,
+    who  TEXT
+);
+CREATE INDEX entries_by_turn ON entries (turn, kind);
+
 -- Background. Channel talk and late answers, for a scope's next input.
 CREATE TABLE background (
     scope    TEXT NOT NULL,

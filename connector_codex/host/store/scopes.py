@@ -35,6 +35,15 @@ class SavedThread:
     """The file that holds its history. It only grows."""
     rollout_size: int = 0
 
+    def afresh(self) -> "SavedThread":
+        """What the scope keeps when it is to have a new thread."""
+        return SavedThread(
+            cwd=self.cwd,
+            chosen_model=self.chosen_model,
+            model=self.model,
+            last_active=self.last_active,
+        )
+
 
 @dataclass(frozen=True)
 class Threads:

@@ -1,0 +1,152 @@
+"""The commands that show an operator the work and its cost, and let them step in."""
+
+from functools import partial
+from typing import Annotated, Literal
+
+import anyio
+import typer
+
+from connector_codex.cli.commands import Json, examples, finish
+from connector_codex.cli.config.flags import (
+    CardFlags,
+    CodexFlags,
+    MeshFlags,
+    RunFlags,
+    TrustFlags,
+    age,
+)
+from connector_codex.cli.config.groups import grouped
+from connector_codex.cli.exits import ExitCode
+from connector_codex.settings import CodexSettings
+
+app = typer.Typer()
+
+_SCOPE = "A person's name, a #CHANNEL or a scope's id."
+Scope = Annotated[str | None, typer.Argument(help=_SCOPE, show_default="all")]
+Since = Annotated[
+    float, typer.Option(metavar="AGE", help="How far back to look: 12h, 30d.", parser=age)
+]
+
+
+def _peer(where: MeshFlags, card: CardFlags, codex: CodexFlags, trust: TrustFlags) -> CodexSettings:
+    from connector_codex.cli.operate import settings_meant
+
+    return settings_meant(where, card, codex, trust).codex
+
+
+@app.command(epilog=examples("cotal-codex watch", "cotal-codex watch '#general'"))
+@grouped
+def watch(
+    where: MeshFlags,
+    card: CardFlags,
+    codex: CodexFlags,
+    trust: TrustFlags,
+    run: RunFlags,
+    scope: Scope = None,
+) -> None:
+    """Show live who is being served, the current command, the queue and the tokens."""
+    from connector_codex.cli.watch import watch
+
+    state_dir = _peer(where, card, codex, trust).state_dir
+    finish(partial(watch, state_dir, scope), stopped=ExitCode.DONE)
+
+
+@app.command(epilog=examples("cotal-codex cancel ada", "cotal-codex cancel '#general'"))
+@grouped
+def cancel(
+    where: MeshFlags,
+    card: CardFlags,
+    codex: CodexFlags,
+    trust: TrustFlags,
+    run: RunFlags,
+    scope: Annotated[str, typer.Argument(help=_SCOPE)],
+) -> None:
+    """Stop a conversation's work, drop what is queued there, and tell its people."""
+    from connector_codex.cli import control
+
+    finish(partial(control.cancel, _peer(where, card, codex, trust).state_dir, scope))
+
+
+@app.command(epilog=examples("cotal-codex attach", "cotal-codex attach ada"))
+@grouped
+def attach(
+    where: MeshFlags,
+    card: CardFlags,
+    codex: CodexFlags,
+    trust: TrustFlags,
+    run: RunFlags,
+    scope: Annotated[
+        str | None, typer.Argument(help=_SCOPE, show_default="the one at work, or the latest")
+    ] = None,
+) -> None:
+    """Open Codex's own terminal interface on a conversation: watch, type, steer, interrupt.
+
+    Nothing there changes the sandbox or the settings. Leaving it leaves the work running.
+    """
+    from connector_codex.cli import control
+
+    settings = _peer(where, card, codex, trust)
+    thread = anyio.run(control.thread_to_attach, settings.state_dir, scope)
+    raise typer.Exit(control.attach(settings, thread))
+
+
+@app.command(epilog=examples("cotal-codex history", "cotal-codex history ada --since 30d"))
+@grouped
+def history(
+    where: MeshFlags,
+    card: CardFlags,
+    codex: CodexFlags,
+    trust: TrustFlags,
+    run: RunFlags,
+    scope: Scope = None,
+    since: Since = "7d",  # type: ignore[assignment]
+    as_json: Json = False,
+) -> None:
+    """List turns: when, for whom, what they did and cost. With a SCOPE, show what was said."""
+    from connector_codex.cli import records
+
+    state_dir = _peer(where, card, codex, trust).state_dir
+    records.history(state_dir, scope, period=since, as_json=as_json)
+
+
+@app.command(epilog=examples("cotal-codex usage", "cotal-codex usage --by day --since 30d --json"))
+@grouped
+def usage(
+    where: MeshFlags,
+    card: CardFlags,
+    codex: CodexFlags,
+    trust: TrustFlags,
+    run: RunFlags,
+    by: Annotated[
+        Literal["person", "scope", "model", "day"], typer.Option(help="What to add up by.")
+    ] = "person",
+    since: Since = "7d",  # type: ignore[assignment]
+    as_json: Json = False,
+) -> None:
+    """Show who spent how many tokens, while the peer runs or after."""
+    from connector_codex.cli import records
+
+    records.usage(_peer(where, card, codex, trust).state_dir, by, period=since, as_json=as_json)
+
+
+@app.command(epilog=examples("cotal-codex prune --older-than 90d --dry-run"))
+@grouped
+def prune(
+    where: MeshFlags,
+    card: CardFlags,
+    codex: CodexFlags,
+    trust: TrustFlags,
+    run: RunFlags,
+    older_than: Annotated[
+        float, typer.Option(metavar="AGE", help="How long idle, such as 90d.", parser=age)
+    ],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+) -> None:
+    """Remove old conversations for good, and their copies.
+
+    A copy stays while it has work that is neither in your folder nor on a branch.
+    """
+    from connector_codex.cli import control
+
+    settings = _peer(where, card, codex, trust)
+    finish(partial(control.prune, settings, age=older_than, dry_run=dry_run))

@@ -1,0 +1,72 @@
+"""`watch`: a live view of a peer's work."""
+
+import sys
+from collections.abc import AsyncIterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import anyio
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from connector_codex.cli.control import call
+from connector_codex.cli.records import scopes_called, told
+from connector_codex.cli.tables import table
+from connector_codex.host.request import ScopeId, clip
+from connector_codex.host.store.database import Database
+from connector_codex.host.store.history import History
+from connector_codex.host.store.names import Names
+from connector_codex.host.store.status import reading
+
+INTERVAL = 0.5
+"""Seconds."""
+MAX_NAME = 30
+
+
+async def watch(state_dir: Path, named: str | None) -> None:
+    """On a terminal the view is redrawn. Into a pipe or a file, each change is added."""
+    await call(state_dir, "/work")
+    with reading(state_dir) as db:
+        if named is not None:
+            scopes_called(db, named)
+        if not sys.stdout.isatty():
+            async for work, turn in _views(state_dir, db, named):
+                print(f"{datetime.now():%H:%M:%S}", work, turn, sep="\n", flush=True)
+        with Live(console=(console := Console()), auto_refresh=False) as live:
+            async for work, turn in _views(state_dir, db, named):
+                room = max(1, console.height - work.count("\n") - 3)
+                view = "\n".join([work, "", *turn.splitlines()[-room:]])
+                live.update(Text(view, no_wrap=True, overflow="ellipsis"), refresh=True)
+
+
+async def _views(
+    state_dir: Path, db: Database, named: str | None
+) -> AsyncIterator[tuple[str, str]]:
+    """The work in hand, and the latest turn of the scope that was named."""
+    shown = None
+    while True:
+        now = await call(state_dir, "/work")
+        scopes = None if named is None else {*map(str, Names(db).scopes_called(named))}
+        turn = History(db).latest(scopes) if scopes else None
+        view = _work(now, scopes, db), told(turn, History(db).entries(turn.id)) if turn else ""
+        if view != shown:
+            yield (shown := view)
+        await anyio.sleep(INTERVAL)
+
+
+def _work(now: Any, scopes: set[str] | None, db: Database) -> str:
+    cap = f" of {now['tokens_per_day']:,}" if now["tokens_per_day"] else ""
+    today = f"{now['spent_today']:,}{cap} tokens today"
+    rows = [_row(each, db) for each in now["scopes"] if scopes is None or each["scope"] in scopes]
+    headings = ("CONVERSATION", "SERVING", "QUEUED", "TOKENS", "NOW")
+    return f"{today}\n{table([headings, *rows]) if rows else 'Nothing is in hand.'}"
+
+
+def _row(work: Any, db: Database) -> tuple[object, ...]:
+    name = Names(db).of(ScopeId.parse(work["scope"])) or work["scope"]
+    turn = History(db).latest([work["scope"]]) if work["serving"] else None
+    tokens = f"{turn.tokens:,}" if turn and turn.outcome == "running" else None
+    serving = clip(", ".join(work["serving"]), MAX_NAME)
+    return clip(name, MAX_NAME), serving, work["queued"], tokens, work["doing"]

@@ -1,0 +1,43 @@
+"""The tokens that the peer, and each sender, may spend in a day."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from connector_codex.host.conversation.events import OverBudget
+from connector_codex.host.request import Sender
+from connector_codex.host.store.database import DAY
+from connector_codex.host.store.ledger import Ledger
+from connector_codex.settings import Limits
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A day is one of UTC, since senders share no other."""
+
+    _ledger: Ledger
+    _limits: Limits
+
+    @property
+    def per_day(self) -> int | None:
+        return self._limits.tokens_per_day
+
+    @property
+    def spent_today(self) -> int:
+        return self._ledger.spent_today()
+
+    def exceeded(self, senders: Iterable[Sender]) -> set[OverBudget]:
+        return {excess for sender in {*senders} if (excess := self.exceeded_by(sender))}
+
+    def exceeded_by(self, sender: Sender) -> OverBudget | None:
+        """Why the sender can have no more work today, if that is so."""
+        shared, own = self._limits.tokens_per_day, self._limits.sender_tokens_per_day
+        if shared and self.spent_today >= shared:
+            return OverBudget(None, f"This peer has used its {self._allowance(shared)}")
+        if own and not sender.at_console and self._ledger.spent_today(sender.payer) >= own:
+            return OverBudget(sender.payer, f"You have used your {self._allowance(own)}")
+        return None
+
+    def _allowance(self, tokens: int) -> str:
+        hours, minutes = divmod(math.ceil((DAY - self._ledger.now() % DAY) / 60), 60)
+        return f"{tokens:,} tokens for today. That resets at 00:00 UTC, in {hours}h {minutes:02}m."

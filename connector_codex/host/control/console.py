@@ -1,0 +1,65 @@
+"""What the operator asks of a scope. It is journalled, queued and paid for like any request."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from uuid import uuid4
+
+import anyio
+
+from connector_codex.host.conversation import events as on
+from connector_codex.host.inbound.admission import Admission
+from connector_codex.host.outbound.outbox import Outbox
+from connector_codex.host.request import (
+    OPERATOR,
+    Asker,
+    ByMessage,
+    Reply,
+    Request,
+    ScopeId,
+    Sender,
+    Text,
+)
+from connector_codex.host.scopes.runner import Runner
+from connector_codex.host.store.database import Clock
+from connector_codex.protocol import Command
+
+_OPERATOR = Sender(principal=OPERATOR, name="the operator")
+
+
+@dataclass(frozen=True)
+class Console:
+    admission: Admission
+    outbox: Outbox
+    runner: Runner
+    now: Clock
+
+    def ask(
+        self, scope: ScopeId, text: str, command: Command | None, hear: Callable[[Reply], None]
+    ) -> str:
+        """Returns the request's key. `hear` gets what a sender would be sent."""
+        key = uuid4().hex
+        request = Request(
+            asker=Asker(key=key, sender=_OPERATOR, route=ByMessage(id="")),
+            parts=(Text(text=text),),
+            sent_at=None,
+            scope=scope,
+            command=command,
+            size=len(text) + 2 * text.count("\n"),
+            received_at=self.now(),
+        )
+        self.outbox.at_console[key] = hear
+        self.admission.admit_from_the_console(request)
+        return key
+
+    async def cancel(self, scope: ScopeId) -> str:
+        """Returns what its people were told, once the work has stopped."""
+        send, replies = anyio.create_memory_object_stream[Reply](1)
+        with send, replies:
+            key = self.ask(scope, "", Command.CANCEL, send.send_nowait)
+            try:
+                return (await replies.receive()).text
+            finally:
+                self.outbox.at_console.pop(key, None)
+
+    def interrupt(self, scope: ScopeId, turn: str) -> None:
+        self.runner.post(scope, on.Interrupted(turn))

@@ -1,0 +1,71 @@
+"""The control socket. Only the state folder's owner can open it, and no sandbox has that folder."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import asdict, dataclass
+
+import anyio
+from aiohttp import web
+
+from connector_codex.app_server import Gone
+from connector_codex.errors import SetupError
+from connector_codex.host.capacity.gate import Gate
+from connector_codex.host.control.console import Console
+from connector_codex.host.control.gateway import Gateway
+from connector_codex.host.control.retention import Retention
+from connector_codex.host.request import ScopeId
+from connector_codex.host.store.database import Database
+from connector_codex.host.store.requests import Requests
+from connector_codex.host.store.scopes import Threads
+from connector_codex.state import StateFolder
+
+
+@dataclass(frozen=True)
+class Control:
+    db: Database
+    gate: Gate
+    console: Console
+    retention: Retention
+
+    @asynccontextmanager
+    async def listening(self, folder: StateFolder) -> AsyncIterator[None]:
+        server = web.Server(self._handle, access_log=None)
+        runner = web.ServerRunner(server, shutdown_timeout=0.1)
+        await runner.setup()
+        try:
+            folder.socket.unlink(missing_ok=True)  # We hold the lock, so it is a dead peer's.
+            with folder.socket_address() as address:
+                await web.UnixSite(runner, address).start()
+            folder.socket.chmod(0o600)
+            yield
+        finally:
+            with anyio.CancelScope(shield=True):
+                await runner.cleanup()
+            folder.socket.unlink(missing_ok=True)
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            if (socket := web.WebSocketResponse(max_msg_size=0)).can_prepare(request):
+                gateway = Gateway(
+                    self.gate.server, self.console, Threads(self.db), Requests(self.db)
+                )
+                await socket.prepare(request)
+                await gateway.serve(socket)
+                return socket
+            return web.json_response(await self._answer(request.path, await request.json()))
+        except (SetupError, Gone) as error:
+            return web.Response(status=web.HTTPConflict.status_code, text=str(error))
+
+    async def _answer(self, path: str, body: object) -> object:
+        match path, body:
+            case "/work", _:
+                return {
+                    "scopes": [*map(asdict, self.console.runner.work())],
+                    "spent_today": self.gate.budget.spent_today,
+                    "tokens_per_day": self.gate.budget.per_day,
+                }
+            case "/cancel", {"scope": str(scope)}:
+                return {"text": await self.console.cancel(ScopeId.parse(scope))}
+            case "/prune", {"before": float(before), "dry_run": bool(dry_run)}:
+                return (await self.retention.prune(before=before, dry_run=dry_run)).model_dump()
+        raise SetupError("The running peer is of another release", "Restart it.")

@@ -1,0 +1,39 @@
+"""Writes down what each turn read, did and answered, for `cotal-codex history`."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from connector_codex import app_server as codex
+from connector_codex.host.request import Asker, ScopeId
+from connector_codex.host.store.history import Entry, History
+from connector_codex.host.store.requests import Requests
+
+
+@dataclass(frozen=True)
+class Chronicle:
+    history: History
+    requests: Requests
+
+    def observe(self, scope: ScopeId, askers: Sequence[Asker], event: codex.Event) -> None:
+        if entries := [*self._entries(event)]:
+            self.history.add(scope, entries)
+
+    def wrote(self, scope: ScopeId, paths: Iterable[str]) -> None:
+        self.history.add(scope, (Entry("file", path) for path in paths))
+
+    def _entries(self, event: codex.Event) -> Iterable[Entry]:
+        match event:
+            case codex.ItemCompleted(item=codex.UserMessage(str(batch))):
+                for request in self.requests.sent_as(batch):
+                    text = f"/{request.command} {request.text}" if request.command else request.text
+                    yield Entry("message", text, request.asker.sender.name)
+            case codex.ItemCompleted(
+                item=codex.AgentMessage(text, "answer" | "partial" | "unlabelled")
+            ):
+                yield Entry("answer", text)
+            case codex.ItemStarted(item=codex.CommandRun(command)):
+                yield Entry("command", command)
+            case codex.ItemStarted(item=codex.ToolUse(name=name)):
+                yield Entry("tool", name)
+            case codex.TurnCompleted(error=codex.TurnError(message)):
+                yield Entry("error", message)
