@@ -42,6 +42,7 @@ class Step(BaseModel, frozen=True, defer_build=True):
 class Summary(BaseModel, frozen=True, defer_build=True):
     """What a turn cost, and what it changed."""
 
+    seconds: float = Field(allow_inf_nan=False)
     tokens: int
     files: tuple[str, ...] = ()
     more_files: int = 0
@@ -138,7 +139,7 @@ def image_type(content: bytes) -> str | None:
     return f"image/{match.lastgroup}" if match else None
 
 
-def excess(sizes: list[int]) -> str | None:
+def over_the_limit(sizes: list[int]) -> str | None:
     """Why attachments of these sizes are too much for one message, if they are."""
     if len(sizes) <= MAX_ATTACHMENTS and sum(sizes) <= MAX_ATTACHED:
         return None
@@ -155,6 +156,7 @@ class Command(StrEnum):
     NEW = "new"
     COMPACT = "compact"
     MODEL = "model"
+    EFFORT = "effort"
     DIFF = "diff"
     COMMIT = "commit"
     SYNC = "sync"
@@ -162,7 +164,8 @@ class Command(StrEnum):
 
 _COMMAND = re.compile(
     r"/(cancel|stop|help|status|new|compact|sync)()"
-    r"|/(model|approve|deny)(?:\s+(\S+))?"
+    r"|/(cancel|stop)\s+(mine)"
+    r"|/(model|effort|approve|deny)(?:\s+(\S+))?"
     r"|/(diff)(?:\s+((?:--stat\s+)?(?:\S+|\"[^\"]+\")(?:\s+--stat)?))?"
     r"|/(commit)(?:\s+(.+))?",
     re.ASCII | re.DOTALL | re.IGNORECASE,

@@ -70,10 +70,17 @@ class AppServer:
         await self._call("account/login/start", {"type": "apiKey", "apiKey": api_key})
 
     async def models(self) -> list[str]:
+        return [model["model"] for model in await self._models()]
+
+    async def efforts(self) -> dict[str, list[str]]:
+        """Those of each model, with its default first."""
+        return {model["model"]: wire.efforts(model) for model in await self._models()}
+
+    async def _models(self) -> list[Json]:
         pages = [await self._call("model/list", {})]
         while cursor := pages[-1].get("nextCursor"):
             pages.append(await self._call("model/list", {"cursor": cursor}))
-        return [model["model"] for page in pages for model in page["data"]]
+        return [model for page in pages for model in page["data"]]
 
     async def hooks(self, cwd: Path) -> HookList:
         result = await self._call("hooks/list", {"cwds": [str(cwd)]})
@@ -129,15 +136,33 @@ class AppServer:
         return rollout
 
     async def start_turn(
-        self, thread: str, text: str, *, client_id: str, environment: Environment
+        self,
+        thread: str,
+        text: str,
+        *,
+        client_id: str,
+        environment: Environment,
+        images: Sequence[str] = (),
+        output_schema: Json | None = None,
+        effort: str | None = None,
     ) -> str:
-        """Return the turn's id. If a turn is running, this steers it and returns that one's."""
-        params = _input(thread, text, client_id) | {"environments": [environment.selection]}
+        """Return the turn's id. If a turn is running, this steers it and returns that one's.
+
+        `images` are data URLs. The schema is for this turn alone, but the effort stays.
+        """
+        params = _input(thread, text, images, client_id) | {
+            "environments": [environment.selection],
+            "outputSchema": output_schema,
+            "effort": effort,
+        }
         turn: str = (await self._call("turn/start", params))["turn"]["id"]
         return turn
 
-    async def steer(self, thread: str, turn: str, text: str, *, client_id: str) -> None:
-        await self._call("turn/steer", _input(thread, text, client_id) | {"expectedTurnId": turn})
+    async def steer(
+        self, thread: str, turn: str, text: str, *, client_id: str, images: Sequence[str] = ()
+    ) -> None:
+        params = _input(thread, text, images, client_id) | {"expectedTurnId": turn}
+        await self._call("turn/steer", params)
 
     async def interrupt(self, thread: str, turn: str) -> None:
         """Refused before `TurnStarted`. The turn's commands run on."""
@@ -233,9 +258,12 @@ async def launch(
             tasks.cancel_scope.cancel()
 
 
-def _input(thread: str, text: str, client_id: str) -> Json:
+def _input(thread: str, text: str, images: Sequence[str], client_id: str) -> Json:
     return {
         "threadId": thread,
         "clientUserMessageId": client_id,
-        "input": [{"type": "text", "text": text}],
+        "input": [
+            {"type": "text", "text": text},
+            *({"type": "image", "url": url} for url in images),
+        ],
     }

@@ -193,6 +193,11 @@ def rate_windows(limits: Json) -> dict[tuple[str | None, str], RateWindow]:
     }
 
 
+def efforts(model: Json) -> list[str]:
+    supported = (each["reasoningEffort"] for each in model["supportedReasoningEfforts"])
+    return [*dict.fromkeys([model["defaultReasoningEffort"], *supported])]
+
+
 def _tokens(usage: Json) -> int:
     """Not `totalTokens`, which Codex sets to the window's size when that overflows."""
     return int(usage["inputTokens"] + usage["outputTokens"])

@@ -27,10 +27,12 @@ from connector_codex.host.loops import LoopGuard
 from connector_codex.host.outbound.approvals import Approvals
 from connector_codex.host.outbound.asks import Asks
 from connector_codex.host.outbound.deliveries import Deliveries
+from connector_codex.host.outbound.live import Live
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.outbound.replies import Composer
 from connector_codex.host.presence import show_presence
 from connector_codex.host.request import Request, ScopeId, Signer
+from connector_codex.host.scopes.attachments import Attachments
 from connector_codex.host.scopes.books import Books
 from connector_codex.host.scopes.chronicle import Chronicle
 from connector_codex.host.scopes.healer import Healer
@@ -50,7 +52,9 @@ from connector_codex.host.store.projects import projects_in
 from connector_codex.host.store.pruning import Pruning
 from connector_codex.host.store.requests import Attempts, Outcomes, Parking, Requests
 from connector_codex.host.store.scopes import Cancels, Healths, Loops, Threads
+from connector_codex.host.store.uploads import Uploads
 from connector_codex.host.upkeep import Upkeep
+from connector_codex.protocol import WISHES
 from connector_codex.runtime import Codex, check_workspace
 from connector_codex.settings import ApprovalMode, CodexSettings, Settings
 from connector_codex.state import Identity, StateFolder
@@ -133,7 +137,8 @@ def start(
     approvals = Approvals(people, outbox, patience=timing.decision)
     asked = approvals if settings.codex.approvals is ApprovalMode.ASK else None
     chronicle = Chronicle(History(db), requests)
-    observers = Observers([chronicle.observe])
+    live = Live(client, discretion, lambda scope: Threads(db).of(scope).cwd)
+    observers = Observers([live.observe, chronicle.observe])
 
     def attend(thread: ScopeThread, scope: ScopeId, requests: list[Request]) -> Turn:
         toolbox = Toolbox(scope, requests, client, people, asks, gate)
@@ -156,6 +161,7 @@ def start(
             thread=thread,
             healer=Healer(scope, thread, Healths(db)),
             prompts=Prompts(scope, requests, background, people),
+            attachments=Attachments(Uploads(db), requests),
             watch=watch,
             attend=partial(attend, thread, scope),
             gate=gate,
@@ -175,6 +181,7 @@ def start(
     )
     admission = Admission(
         requests=requests,
+        uploads=Uploads(db),
         background=background,
         deliveries=deliveries,
         outbox=outbox,
@@ -197,6 +204,7 @@ def start(
     admission.resume()
     inbox = Inbox(client, router, deliveries, outbox, positions)
     tasks.start_soon(outbox.run)
+    tasks.start_soon(live.run)
     tasks.start_soon(inbox.run)
     tasks.start_soon(Channels(client, router, positions, floor=settings.backfill_floor).run)
     if client.member.role:
@@ -227,7 +235,9 @@ def _member(
     settings: Settings, identity: Identity, codex: Codex, positions: Positions
 ) -> mesh.Member:
     member = settings.member
-    meta = {"connector": "codex-app-server"} | ({"model": codex.model} if codex.model else {})
+    meta = {"connector": "codex-app-server", WISHES: "1"} | (
+        {"model": codex.model} if codex.model else {}
+    )
     member = replace(member, meta={**member.meta, **meta}, inbox_expiry=None)
     if settings.access.authenticated:
         return member

@@ -220,6 +220,12 @@ class Request(Said, frozen=True):
         """Whether it is about the work in hand, and so cannot wait its turn behind that work."""
         return self.command in _IMMEDIATE
 
+    @property
+    def spares_others(self) -> bool:
+        """Whether it is a `/cancel mine`, in a scope that others share."""
+        is_a_cancel = self.command is Command.CANCEL
+        return is_a_cancel and self.scope.kind == "channel" and self.text.lower() == "mine"
+
 
 class Reply(Value, frozen=True):
     version: Literal[2] = 2

@@ -49,6 +49,7 @@ class Codex:
     ) -> None:
         self.account = account
         self.model = profile.model
+        self.effort: str | None = profile.config.get("model_reasoning_effort")
         self.lists_models = profile.lists_models
         """Whether Codex's list of models describes the provider in use."""
         self._secrets = frozenset(secrets.of_profile(profile)).union(

@@ -179,6 +179,7 @@ class Files:
     is_elsewhere = False
 
     folder = cwd = Path("/project")
+    is_busy = False
 
     def __init__(self, chance):
         self.chance = chance
@@ -206,14 +207,14 @@ class Files:
     async def sync(self):
         return Result(await self._work() or "Synced", ["app.py"] * self.chance.of(0.5))
 
-    begin_turn = end_turn = status = start_afresh = _work
+    begin_turn = end_turn = status = whereabouts = start_afresh = _work
     stop = close = _stop
 
 
 class Codex:
     """What is on disk outlives each of its processes."""
 
-    model, secrets = "model", ()
+    model, effort, secrets = "model", None, ()
 
     def __init__(self, chance, witness):
         self.chance, self.witness = chance, witness
@@ -292,7 +293,7 @@ class Server:
         await self.call()
         self.submit(thread, None, "")
 
-    async def start_turn(self, thread, text, *, client_id, environment):
+    async def start_turn(self, thread, text, *, client_id, **_):
         await self.call()
         if self.chance.of(0.05):
             self.intrude(thread)
@@ -301,7 +302,7 @@ class Server:
         await self.call()  # The turn's events can overtake the response.
         return turn.id
 
-    async def steer(self, thread, turn, text, *, client_id):
+    async def steer(self, thread, turn, text, *, client_id, **_):
         await self.call()
         if not ((running := self.running(thread)) and running.id == turn):
             raise codex.Refused(0, "no active turn")

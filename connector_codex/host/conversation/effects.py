@@ -158,6 +158,7 @@ class CloseCancelled:
     jobs: Jobs
     by: Request | None
     """None if the cancel has been answered already."""
+    ended_commands: bool = False
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,7 @@ class Delegated:
 
 @dataclass(frozen=True)
 class Done:
-    pass
+    ended_commands: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ from itertools import accumulate, filterfalse, takewhile
 
 from connector_codex.app_server import PastTurn
 from connector_codex.host.conversation import effects as do
-from connector_codex.host.conversation.healing import Rung
 from connector_codex.host.conversation.state import Conversation, Job, Jobs, Past, Running
 from connector_codex.host.conversation.transcript import Exchange, Transcript
 from connector_codex.host.request import MAX_TEXT
-from connector_codex.protocol import Command, Outcome
+from connector_codex.protocol import MAX_ATTACHED, Command, Outcome
 
 _NO_REPLY = r"[^\w\n]{0,8}_{0,2}(?:(?i:no\\?_reply)|NO[ -]?REPLY)_{0,2}[^\w\n]{0,8}"
 _SILENCE = re.compile(rf"\A(?:```\w*\n)?{_NO_REPLY}(?:\n```)?$|^{_NO_REPLY}\Z", re.MULTILINE)
@@ -24,11 +23,18 @@ _NO_ANSWER = "Codex finished without an answer. Try asking again."
 def next_input(queue: Jobs) -> Jobs:
     """The messages at the front of the queue, as many as fit one input."""
     messages = tuple(takewhile(lambda job: not job.command and job.rung is queue[0].rung, queue))
-    if messages and (messages[0].rung is Rung.ALONE or messages[0].is_operators):
-        return messages[:1]
-    messages = tuple(takewhile(lambda job: not job.is_operators, messages))
-    sizes = accumulate(job.request.size + len(job.task or "") + 500 for job in messages)
+    sizes = accumulate(map(_weight, takewhile(_may_share, messages)))
     return messages[: max(1, sum(size <= MAX_TEXT for size in sizes))]
+
+
+def _may_share(job: Job) -> bool:
+    return not (job.goes_alone or job.is_operators)
+
+
+def _weight(job: Job) -> int:
+    """In characters. As many attachments as one message may have fill an input."""
+    attached = sum(part.size for part in job.request.attachments) * MAX_TEXT // MAX_ATTACHED
+    return job.request.size + len(job.task or "") + attached + 500
 
 
 def new_work(queue: Jobs) -> Jobs:

@@ -38,7 +38,7 @@ class Job:
     """A request together with what has been tried for it."""
 
     request: Request
-    """Without a message's parts, which wait in the journal until they are framed."""
+    """Without a message's text, which waits in the journal until it is framed."""
     batch: str | None = None
     """The id of the input that last carried it to Codex."""
     thread: str | None = None
@@ -54,7 +54,7 @@ class Job:
 
     @classmethod
     def of(cls, request: Request) -> Self:
-        return cls(request if request.command else request.but(parts=()))
+        return cls(request if request.command else request.but(parts=request.attachments))
 
     @property
     def command(self) -> Command | None:
@@ -63,7 +63,11 @@ class Job:
     @property
     def may_steer(self) -> bool:
         """What may have been answered before a crash is recalled first, and a thread is healed."""
-        return self.past is not Past.UNKNOWN and self.rung is Rung.NONE
+        return self.past is not Past.UNKNOWN and self.rung is Rung.NONE and not self.goes_alone
+
+    @property
+    def goes_alone(self) -> bool:
+        return self.rung is Rung.ALONE or self.request.has_schema
 
     @property
     def is_operators(self) -> bool:
@@ -145,7 +149,7 @@ class Running:
 
     @property
     def takes_steers(self) -> bool:
-        return not self.compacts and self.rung is not Rung.ALONE
+        return not self.compacts and not any(job.goes_alone for job in self.sent)
 
     @property
     def cut_by_hook(self) -> bool:

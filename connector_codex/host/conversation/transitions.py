@@ -159,6 +159,12 @@ def _resolve(state: Conversation, result: on.Result) -> Step:
 
         case Stopping(), on.Alarm():
             return state, [do.RestartCodex()]
+        case Clearing(closings), on.Done(ended_commands=True):
+            told = (
+                replace(each, ended_commands=True) if isinstance(each, do.CloseCancelled) else each
+                for each in closings
+            )
+            return move_on(state, *told)
         case Clearing(closings), on.Done() | on.Failed():
             return move_on(state, *closings)
     return state, []
@@ -207,7 +213,10 @@ def _lose_codex(state: Conversation) -> Step:
             return _finish(state, finishing)
         case Stopping(closings) | Clearing(closings):
             return move_on(state, *closings)
-        case Performing(job) if job.command is Command.MODEL:  # The others need no Codex.
+        case Performing(job) if job.command in (
+            Command.MODEL,
+            Command.EFFORT,
+        ):  # The others need no Codex.
             return die(state, (job,))
         case Preparing() | Yielding():
             return move_on(state)
@@ -370,6 +379,8 @@ def _cancel(state: Conversation, by: Request) -> Step:
     """It is for what the broker stored before it. Without two dates, for what we heard before."""
 
     def doomed(job: Job) -> bool:
+        if by.spares_others and job.principal != by.asker.sender.principal:
+            return False
         sent_at = job.request.sent_at
         return sent_at is None or by.sent_at is None or sent_at <= by.sent_at
 
@@ -379,10 +390,14 @@ def _cancel(state: Conversation, by: Request) -> Step:
         return state, [*answers, *effects]
     if isinstance(state.phase, Recalling | Performing):
         held = state.phase.jobs if isinstance(state.phase, Recalling) else (state.phase.job,)
+        if by.spares_others and not any(map(doomed, held)):
+            queued, spared = q.split(state.queue, doomed)
+            return replace(state, queue=spared), [do.CloseCancelled(queued, by)]
         state = q.requeue(state, held)
     queued, spared = q.split(state.queue, doomed)
-    state = replace(state, queue=spared, cancelled_at=max(state.cancelled_at, by.sent_at or 0))
-    noted: list[do.Effect] = [do.NoteCancel(state.cancelled_at)] if by.sent_at else []
+    date = None if by.spares_others else by.sent_at  # A date would doom others' latecomers too.
+    state = replace(state, queue=spared, cancelled_at=max(state.cancelled_at, date or 0))
+    noted: list[do.Effect] = [do.NoteCancel(state.cancelled_at)] if date else []
     closings: tuple[do.Effect, ...] = (*noted, do.CloseCancelled(queued, by))
     match state.phase:
         case Running() as running:
@@ -396,7 +411,7 @@ def _cancel(state: Conversation, by: Request) -> Step:
             return _interrupt(state, running.turn, *answers, *noted, closing)
         case Stopping() | Clearing() as phase:
             return replace(state, phase=replace(phase, closings=phase.closings + closings)), []
-    return _clear(state, *closings)
+    return move_on(state, *closings) if by.spares_others else _clear(state, *closings)
 
 
 def _obey_the_operator(state: Conversation, turn: str) -> Step:

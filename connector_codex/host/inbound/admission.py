@@ -12,12 +12,13 @@ from connector_codex.host.loops import LoopGuard, Verdict
 from connector_codex.host.outbound.approvals import Approvals
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
-from connector_codex.host.request import MAX_TEXT, Request, ScopeId
+from connector_codex.host.request import MAX_TEXT, Image, Request, ScopeId
 from connector_codex.host.scopes.commands import HELP
 from connector_codex.host.scopes.runner import Runner
 from connector_codex.host.store.background import Background
 from connector_codex.host.store.requests import Known, Requests
-from connector_codex.protocol import Command
+from connector_codex.host.store.uploads import Uploads
+from connector_codex.protocol import Command, image_type, over_the_limit
 from mesh import Delivery
 
 log = structlog.get_logger()
@@ -31,6 +32,11 @@ _STRANGER = "This peer takes no requests from you. Its operator can add you to -
 _TOO_LONG = f"That is over the limit of {MAX_TEXT:,} characters. Send less, or name a file."
 _CROWDED = f"{MAX_OPEN} requests are open here already. Wait for them, or /cancel."
 _SWAMPED = f"This peer has {MAX_BACKLOG:,} requests open already. Ask again later."
+_INCOMPLETE = (
+    "An attachment did not arrive whole, or too many are waiting here. "
+    "Send it again once your other requests are answered."
+)
+_NO_IMAGE = "An attached image is not a PNG, JPEG, GIF or WebP. Convert it, or send it as a file."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +44,7 @@ class Admission:
     """Nothing here waits, so each admission is one atomic step."""
 
     requests: Requests
+    uploads: Uploads
     background: Background
     deliveries: Deliveries
     outbox: Outbox
@@ -60,8 +67,11 @@ class Admission:
             self._dispatch(job)
 
     def admit(self, request: Request, delivery: Delivery) -> None:
-        if not (refusal := self._refusal(request)):  # A refusal needs none of the text.
-            self.requests.record(request)
+        if refusal := self._refusal(request):  # A refusal needs none of the text.
+            self.uploads.discard(request)
+        else:
+            with self.uploads.claiming(request):
+                self.requests.record(request)
         self.deliveries.hold(request.key, request.scope, delivery)
         log.info("request.received", key=request.key, scope=str(request.scope), size=request.size)
         gets_no_turn = bool(refusal or request.command)
@@ -82,7 +92,8 @@ class Admission:
     def admit_copy(self, known: Known, request: Request, delivery: Delivery) -> None:
         self.deliveries.hold(request.key, request.scope, delivery)
         is_a_post = request.command is Command.CANCEL and request.asker.route.channel
-        if is_a_post and request.sent_at and known.outcome == "cancelled":
+        is_for_all = is_a_post and not request.spares_others
+        if is_for_all and request.sent_at and known.outcome == "cancelled":
             self.runner.post(request.scope, on.CancelDated(request.sent_at))
         if known.done:
             self.deliveries.settle([request.key], known.outcome)
@@ -95,6 +106,8 @@ class Admission:
     def _refusal(self, request: Request) -> str | None:
         if self._is_from_a_stranger(request):
             return _STRANGER
+        if flaw := request.flaw or self._flaw_in_attachments(request):
+            return flaw
         if request.immediate:
             return None
         if Job(request).costs and (excess := self.budget.exceeded_by(request.asker.sender)):
@@ -104,6 +117,17 @@ class Admission:
         if self.requests.open_count(request.scope) >= MAX_OPEN:
             return _CROWDED
         return _SWAMPED if self.requests.backlog() >= MAX_BACKLOG else None
+
+    def _flaw_in_attachments(self, request: Request) -> str | None:
+        if too_much := over_the_limit([part.size for part in request.attachments]):
+            return too_much
+        for part in request.attachments:
+            if not self.uploads.is_whole(part.upload, part.size):
+                return _INCOMPLETE
+            start = next(self.uploads.read(part.upload), b"")
+            if isinstance(part, Image) and not image_type(start):
+                return _NO_IMAGE
+        return None
 
     def _is_a_loop(self, request: Request, *, is_an_echo: bool) -> bool:
         """Close the request if its scope is paused. A notice draws a bot's reply as answers do."""

@@ -9,9 +9,12 @@ from connector_codex.host.request import (
     Asker,
     ByMessage,
     Data,
+    File,
+    Image,
     Part,
     Request,
     Said,
+    Schema,
     ScopeId,
     Sender,
     Text,
@@ -20,11 +23,12 @@ from connector_codex.host.request import (
     well_formed,
 )
 from connector_codex.host.store.database import Clock
-from connector_codex.protocol import Command, Mark, parse_command
+from connector_codex.protocol import WISHES, Command, Mark, Wishes, misspelling, parse_command
 from mesh import Channel, Delivery, Message, Role
 
 _ORIGIN = re.compile(r"[0-9]-[0-9a-f]{32}")
 _LINE_BREAKS = "\r\n\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+_UNREADABLE = f"This peer cannot read that message's {WISHES}. Use a client of its own release."
 
 
 @dataclass(frozen=True)
@@ -62,17 +66,23 @@ class Reader:
         origin = mark.origin if mark else None
         if origin is not None and not _ORIGIN.fullmatch(origin):
             origin = f"1-{digest(origin)}"
-        text = said.text
+        text, readable = said.text, Wishes.of(delivery.message)
+        wishes = readable or Wishes()
+        named = None if origin or said.asker.route.channel else wishes.conversation
+        more = _wished_parts(wishes, delivery.sender)
+        hint = None if more else misspelling(text, self.our_name)
         return Request(
-            asker=said.asker,
-            parts=(Text(text=argument),) if command else said.parts,
+            asker=said.asker.but(conversation=wishes.conversation, interest=wishes.interest),
+            parts=(Text(text=argument),) if command else (*said.parts, *more),
             mentions_us=said.mentions_us,
             sent_at=said.sent_at,
-            scope=_scope_of(delivery, origin),
+            scope=_scope_of(delivery, origin or named),
             command=command,
             hops=int(origin[0]) if origin else 0,
             size=len(text) + 2 * sum(map(text.count, _LINE_BREAKS)),  # Each line is indented.
             received_at=self.now(),
+            has_schema=wishes.output_schema is not None and not command,
+            flaw=hint if readable else _UNREADABLE,
         )
 
 
@@ -81,6 +91,18 @@ def _parts_of(message: Message) -> tuple[Part, ...]:
     attached = (part for part in message.parts if part.kind in ("data", "artifact"))
     data = (json.dumps(part.to_wire(), ensure_ascii=False) for part in attached)
     return Text(text=well_formed(message.text)), *(Data(text=well_formed(each)) for each in data)
+
+
+def _wished_parts(wishes: Wishes, sender: str) -> list[Part]:
+    parts: list[Part] = [
+        (Image if each.kind == "image" else File)(
+            name=clip(well_formed(each.name), 255),
+            upload=digest(sender, each.upload),
+            size=each.size,
+        )
+        for each in wishes.attachments
+    ]
+    return parts if wishes.output_schema is None else [*parts, Schema(source=wishes.output_schema)]
 
 
 def _scope_of(delivery: Delivery, origin: str | None = None) -> ScopeId:

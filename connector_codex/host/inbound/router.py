@@ -1,5 +1,7 @@
 """Decides what each message is: a request, an answer to one of our scopes, or only talk."""
 
+from base64 import b64decode
+from contextlib import suppress
 from dataclasses import dataclass
 
 from connector_codex.host.access import People
@@ -7,10 +9,10 @@ from connector_codex.host.inbound.admission import Admission
 from connector_codex.host.inbound.reading import Reader
 from connector_codex.host.loops import LoopGuard
 from connector_codex.host.outbound.asks import Asked, Asks
-from connector_codex.host.request import Request
+from connector_codex.host.request import Request, digest
 from connector_codex.host.store.background import Background
 from connector_codex.host.store.requests import Known
-from connector_codex.protocol import Command, Mark
+from connector_codex.protocol import Command, Mark, Piece, Wishes
 from mesh import Delivery
 from mesh.ledger import ACK
 
@@ -41,6 +43,10 @@ class Router:
 
     def route(self, delivery: Delivery, *, stale: bool = False) -> None:
         """A `stale` mention is only talk."""
+        if (wishes := Wishes.of(delivery.message)) and wishes.piece:
+            self._keep(wishes.piece, delivery.sender)
+            delivery.settle(ACK)
+            return
         reading = self._read(delivery, stale=stale)
         if reading.known:
             self.admission.admit_copy(reading.known, reading.request, delivery)
@@ -50,6 +56,13 @@ class Router:
         else:
             self._overhear(reading)
             delivery.settle(ACK)
+
+    def _keep(self, piece: Piece, sender: str) -> None:
+        if self.people.admits(sender):
+            with suppress(ValueError):  # Its request will find it missing.
+                content = b64decode(piece.base64, validate=True)
+                upload = digest(sender, piece.upload)
+                self.admission.uploads.add(sender, upload, piece.start, content)
 
     def _read(self, delivery: Delivery, *, stale: bool) -> Reading:
         mark = Mark.of(delivery.message)

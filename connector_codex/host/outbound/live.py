@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from connector_codex import app_server as codex
+from connector_codex.host.discretion import Discretion
 from connector_codex.host.request import Asker, ScopeId, clip, well_formed
 from connector_codex.protocol import Mark, Step, StepKind
 from mesh import Client, Direct, MeshError
@@ -49,8 +50,11 @@ class _Watcher(NamedTuple):
 
 
 class Live:
-    def __init__(self, client: Client, folder_of: Callable[[ScopeId], str | None]) -> None:
+    def __init__(
+        self, client: Client, discretion: Discretion, folder_of: Callable[[ScopeId], str | None]
+    ) -> None:
         self._client = client
+        self._veiled = discretion.for_the_mesh
         self._folder_of = folder_of
         self._remarks: dict[ScopeId, Remarks] = {}
         self._waiting: deque[tuple[_Watcher, Step]] = deque(maxlen=MAX_WAITING)
@@ -61,7 +65,10 @@ class Live:
             self._remarks.pop(scope, None)
         elif watchers := _watchers(askers):
             remark = self._remarks.setdefault(scope, Remarks()).made_in(event)
-            steps = [*([_step("remark", remark)] if remark else []), *self._steps(scope, event)]
+            steps = [
+                *([self._step("remark", remark)] if remark else []),
+                *self._steps(scope, event),
+            ]
             self._waiting.extend((watcher, step) for watcher in watchers for step in steps)
             self._arrivals.fire()
 
@@ -82,18 +89,24 @@ class Live:
         match event:
             case codex.PlanUpdated(steps=plan):
                 lines = (f"{_BOXES[each.status]} {' '.join(each.text.split())}" for each in plan)
-                return [_step("plan", "\n".join(lines))]
+                return [self._step("plan", "\n".join(lines))]
             case codex.Retrying():
-                return [_step("tool", "The model provider is failing. Trying again.")]
+                return [self._step("tool", "The model provider is failing. Trying again.")]
             case codex.ItemStarted(item=codex.CommandRun(command)):
-                return [_step("command", as_typed(command))]
+                return [self._step("command", as_typed(command))]
             case codex.ItemCompleted(item=codex.CommandRun(command, code)):
-                return [_step("exit", as_typed(command), code)]
+                return [self._step("exit", as_typed(command), code)]
             case codex.ItemStarted(item=codex.ToolUse(name=name)):
-                return [_step("tool", name)]
+                return [self._step("tool", name)]
             case codex.ItemCompleted(item=codex.FileChange(paths, succeeded=True)):
-                return [_step("file", name) for name in relative(paths, self._folder_of(scope))]
+                return [
+                    self._step("file", name) for name in _relative(paths, self._folder_of(scope))
+                ]
         return []
+
+    def _step(self, kind: StepKind, text: str, code: int | None = None) -> Step:
+        text = self._veiled(well_formed(text[: 2 * MAX_STEP]))
+        return Step(kind=kind, text=clip(text, MAX_STEP), code=code)
 
 
 def as_typed(command: str) -> str:
@@ -105,16 +118,12 @@ def as_typed(command: str) -> str:
     return command
 
 
-def relative(paths: Iterable[str], folder: Path | str | None) -> list[str]:
+def _relative(paths: Iterable[str], folder: Path | str | None) -> list[str]:
     """Where the project lies is the operator's business, so a path outside it is only a name."""
     return [
         str(path.relative_to(folder)) if folder and path.is_relative_to(folder) else path.name
         for path in map(Path, paths)
     ]
-
-
-def _step(kind: StepKind, text: str, code: int | None = None) -> Step:
-    return Step(kind=kind, text=clip(well_formed(text), MAX_STEP), code=code)
 
 
 def _watchers(askers: Sequence[Asker]) -> list[_Watcher]:

@@ -13,7 +13,7 @@ from connector_codex.host.outbound.replies import Composer
 from connector_codex.host.request import Asker, Reply
 from connector_codex.host.store.database import RETENTION, Clock
 from connector_codex.host.store.requests import Outcomes, Queued
-from connector_codex.protocol import Outcome, ReplyType
+from connector_codex.protocol import Outcome, ReplyType, Summary
 from mesh import Address, Denied, Direct, MeshError, TooLarge, Unavailable
 from mesh.tasks import Signal, background
 
@@ -56,8 +56,17 @@ class Outbox:
         """By open request, the nonce of the one progress note that is still true."""
         self._line_up(outcomes.unsent())
 
-    def answer(self, askers: Sequence[Asker], text: str, *, changed_files: bool = False) -> None:
+    def answer(
+        self,
+        askers: Sequence[Asker],
+        text: str,
+        *,
+        changed_files: bool = False,
+        summary: Summary | None = None,
+    ) -> None:
         reply = _closing(askers, "answer", text, "completed").but(changed_files=changed_files)
+        if any(asker.interest for asker in askers):
+            reply = reply.but(summary=summary)
         self._close(reply, replies.for_each_context)
 
     def close(self, askers: Sequence[Asker], outcome: Outcome, text: str) -> None:

@@ -1,17 +1,20 @@
-"""Hands a request's images to the model, and its files to the scope's sandbox."""
+"""What comes with a request's text: images and a schema for the model, files for the sandbox."""
 
 import json
 import re
 from base64 import b64encode
 from dataclasses import dataclass
 
-from connector_codex.host.conversation.state import Jobs, Past
-from connector_codex.host.request import File, Image
+from connector_codex.app_server import Json
+from connector_codex.host.conversation.state import Job, Jobs, Past
+from connector_codex.host.request import File, Image, Schema
 from connector_codex.host.scopes.prompt import aside, label
+from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.uploads import Uploads
 from connector_codex.protocol import image_type
 from connector_codex.runtime import Workspace
 
+_IN_THE_THREAD = (Past.HELD, Past.FAILED)
 _SUFFIX = re.compile(r"(\.tar)?\.[A-Za-z0-9]{1,10}\Z")
 
 
@@ -26,10 +29,11 @@ class Shown:
 @dataclass(frozen=True)
 class Attachments:
     uploads: Uploads
+    requests: Requests
 
     async def show(self, jobs: Jobs, workspace: Workspace) -> Shown:
         lines, images = [], []
-        for job in (job for job in jobs if job.past is not Past.HELD):  # Else the thread has them.
+        for job in (job for job in jobs if job.past not in _IN_THE_THREAD):
             who = label(job.request.asker.sender.name)
             for part in job.request.attachments:
                 if isinstance(part, Image):
@@ -41,6 +45,10 @@ class Attachments:
                 name = json.dumps(part.name, ensure_ascii=False)
                 lines.append(aside(f"{who} attached {name} ({part.size:,} bytes). It is {where}"))
         return Shown("".join(f"{line}\n\n" for line in lines), images)
+
+    def schema_of(self, job: Job) -> Json | None:
+        parts = self.requests.whole(job.request.key).parts if job.request.has_schema else ()
+        return next((json.loads(part.source) for part in parts if isinstance(part, Schema)), None)
 
     def _url(self, image: Image) -> str:
         content = b"".join(self.uploads.read(image.upload))

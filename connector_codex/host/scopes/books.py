@@ -11,6 +11,8 @@ from connector_codex.host.loops import LoopGuard
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import ScopeId
+from connector_codex.host.scopes.prompt import label
+from connector_codex.host.scopes.summary import Labour
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.store.requests import Attempts
 from connector_codex.host.store.scopes import Cancels
@@ -25,12 +27,15 @@ class Books:
     loop_guard: LoopGuard
     gate: Gate
 
-    def enter(self, entry: do.Entry, scope: ScopeId, thread: ScopeThread) -> None:
+    def enter(
+        self, entry: do.Entry, scope: ScopeId, thread: ScopeThread, labour: Labour | None
+    ) -> None:
         outbox = self.outbox
         match entry:
             case do.Answer(jobs, text, changed_files):
                 text = with_relative_links(text, thread.workspace.cwd)
-                outbox.answer(askers_of(jobs), text, changed_files=changed_files)
+                summary = labour.summary() if labour else None
+                outbox.answer(askers_of(jobs), text, changed_files=changed_files, summary=summary)
             case do.Close(jobs, outcome, text):
                 if isinstance(entry, do.Abandon):
                     thread.holds_cancelled_work()
@@ -40,10 +45,8 @@ class Books:
             case do.CloseCancelled(jobs, by):
                 if any(job.batch for job in jobs):
                     thread.holds_cancelled_work()
-                who = "The operator cancelled" if by and by.asker.sender.at_console else "Cancelled"
-                text = f"{who} {len(jobs)} request{'s' * (len(jobs) > 1)}."
                 askers = [*askers_of(jobs), *([by.asker] if by else [])]
-                outbox.close_as_one(askers, "cancelled", text if jobs else "Nothing was in hand.")
+                outbox.close_as_one(askers, "cancelled", _cancelled(entry))
             case do.NoteCancel(at):
                 self.cancels.save(scope, at)
             case do.TellHeld(jobs, fault):
@@ -64,6 +67,18 @@ class Books:
                     self.loop_guard.count(scope)
             case do.Report(fault):
                 self.gate.report(fault, thread.own_model)
+
+
+def _cancelled(closing: do.CloseCancelled) -> str:
+    by, count = closing.by, len(closing.jobs)
+    requests = f"{count} request{'s' * (count > 1)}" if count else "the commands left running here"
+    if not (count or closing.ended_commands):
+        return f"Nothing{' of yours' * bool(by and by.spares_others)} was in hand."
+    if by and by.asker.sender.at_console:
+        return f"The operator cancelled {requests}."
+    if by and by.scope.kind == "channel":
+        return f"{label(by.asker.sender.name)} cancelled {requests}."
+    return f"Cancelled {requests}."
 
 
 def _held(fault: Fault, model: str | None) -> str:

@@ -18,11 +18,12 @@ from connector_codex.runtime import Person, View
 
 HELP = """\
 Write to me, or mention me on a channel. A follow-up steers the work in hand.
-/cancel, /stop: stop the work in hand and drop what is queued
-/status: what I am doing here, the queue, the model and usage
+/cancel, /stop: stop the work in hand and drop what is queued; /cancel mine: only your own
+/status: what I am doing here, the queue, the folder, the model and usage
 /new: start this conversation afresh; work that is not committed stays
 /compact: shorten this conversation's history
 /model [NAME | default]: show or change this conversation's model
+/effort [LEVEL | default]: show or change how hard the model thinks here
 /diff [--stat] [PATH]: show this conversation's work
 /commit [--branch NAME] [message]: put that work on a branch
 /sync: move that work onto the project's current commit
@@ -33,6 +34,9 @@ _ELSEWHERE = (
     "My operator can move it with --workspace"
 )
 
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
+_ANY_MODELS_EFFORTS = [*dict.fromkeys(["medium", *_EFFORTS])]
+"""For one that Codex does not list."""
 _UNITS = ((24 * 60, "day"), (60, "hour"), (1, "minute"))
 
 _RESOLVE = (
@@ -61,6 +65,8 @@ class Commands:
                 return await self._new(request)
             case Command.MODEL:
                 return await self._model(request.text)
+            case Command.EFFORT:
+                return await self._effort(request.text.lower())
             case Command.DIFF:
                 return Performed(await self.thread.workspace.files.diff(_view(request.text)))
             case Command.COMMIT:
@@ -78,15 +84,18 @@ class Commands:
         usage = self.gate.usage(request.scope)
         try:
             workspace = self.thread.workspace
+            folder = await workspace.whereabouts()
             files = await workspace.files.status() + _ELSEWHERE * workspace.is_elsewhere
         except SetupError as error:
-            files = without_places(str(error))
+            folder, files = "not known", without_places(str(error))
         return "\n".join(
             [
                 f"Now: {doing}",
                 f"Queued: {queued}",
+                f"Folder: {folder}",
                 f"Files: {files}",
                 f"Model: {self._model_name}",
+                f"Effort: {self._effort_name}",
                 f"Used here: {usage.turns} turn{'s' * (usage.turns != 1)}, {usage.tokens:,} tokens",
                 f"Rate limit: {_spell(self.gate.fullest_window)}",
             ]
@@ -95,6 +104,10 @@ class Commands:
     @property
     def _model_name(self) -> str:
         return self.thread.model or self.thread.saved.model or "Codex's default"
+
+    @property
+    def _effort_name(self) -> str:
+        return self.thread.effort or "the model's default"
 
     async def _new(self, request: Request) -> Performed:
         self.prompts.forget_background(heard_until=request.received_at)
@@ -118,6 +131,21 @@ class Commands:
         doubt = f" If the provider does not know it, use /model default.{listing}"
         is_unknown = chosen is not None and chosen not in listed
         return Performed(f"The model here is now {self._model_name}.{doubt * is_unknown}")
+
+    async def _effort(self, level: str) -> Performed:
+        by_model = await self.gate.server.efforts()
+        levels = by_model.get(self._model_name, _ANY_MODELS_EFFORTS)
+        listing = f"The levels are {', '.join(sorted(levels, key=_rank))}."
+        if not level:
+            return Performed(f"The effort here is {self._effort_name}. {listing}")
+        if level not in (*levels, "default"):
+            return Performed(f"This model has no such effort. {listing}", "refused")
+        self.thread.choose_effort(None if level == "default" else level, levels[0])
+        return Performed(f"The effort here is now {self._effort_name}.")
+
+
+def _rank(effort: str) -> int:
+    return (*_EFFORTS, effort).index(effort)
 
 
 def _spell(window: RateWindow | None) -> str:

@@ -184,7 +184,7 @@ class Scope:
             case _ if isinstance(effect, do.Call):
                 self._worker.submit(effect)
             case _:
-                self._books.enter(effect, self.name, thread)
+                self._books.enter(effect, self.name, thread, self._worker.labour)
 
     def _answer(self, ticket: int, result: on.Result) -> None:
         self.post(on.Answered(ticket, result))

@@ -12,6 +12,7 @@ from connector_codex.app_server import (
     AppServer,
     AppServerError,
     Event,
+    Json,
     PastTurn,
     Refused,
     RolloutGone,
@@ -101,6 +102,15 @@ class ScopeThread:
         self._save(replace(self.saved, chosen_model=chosen, model=now, last_active=self._now()))
 
     @property
+    def effort(self) -> str | None:
+        return self.saved.effort or self._codex.effort
+
+    def choose_effort(self, effort: str | None, models_own: str) -> None:
+        """None for the peer's. As with a model, going back takes a name."""
+        chosen = effort or (None if self._codex.effort else models_own)
+        self._save(replace(self.saved, effort=chosen, last_active=self._now()))
+
+    @property
     def name(self) -> str:
         """Changes whenever something that the thread has read may have left it."""
         return f"{self.saved.id}{f'#{self.saved.reverts}' * bool(self.saved.reverts)}"
@@ -122,7 +132,9 @@ class ScopeThread:
                 self._start_afresh()
                 self._loaded = await self._load(tell)
 
-    async def start_turn(self, text: str, batch: str) -> str:
+    async def start_turn(
+        self, text: str, batch: str, images: Sequence[str], schema: Json | None
+    ) -> str:
         loaded = self._current
         await self._renew_instructions(loaded)
         if self.saved.cancel_untold:
@@ -130,14 +142,21 @@ class ScopeThread:
         await self._follow_model(loaded)
         thread = loaded.thread
         turn = await loaded.server.start_turn(
-            thread.id, text, client_id=batch, environment=thread.environment
+            thread.id,
+            text,
+            client_id=batch,
+            environment=thread.environment,
+            images=images,
+            output_schema=schema,
+            effort=self.effort,
         )
         self._save(replace(self.saved, last_active=self._now()))
         return turn
 
-    async def steer(self, turn: str, text: str, batch: str) -> None:
+    async def steer(self, turn: str, text: str, batch: str, images: Sequence[str]) -> None:
+        loaded = self._current
         with suppress(Refused):  # The turn has just ended.
-            await self._current.server.steer(self._current.thread.id, turn, text, client_id=batch)
+            await loaded.server.steer(loaded.thread.id, turn, text, client_id=batch, images=images)
 
     async def interrupt(self, turn: str) -> None:
         with suppress(Refused):  # The turn has just ended.
@@ -177,7 +196,9 @@ class ScopeThread:
     async def change_for(self, other: SavedThread | None) -> None:
         """For one that it had before, or for a new one. The files and the sandbox stay."""
         if other:
-            self._save(replace(other, chosen_model=self.saved.chosen_model, model=self.saved.model))
+            ours = self.saved
+            choices = replace(other, chosen_model=ours.chosen_model, effort=ours.effort)
+            self._save(replace(choices, model=ours.model))
         else:
             self._start_afresh()
         await self._let_go()

@@ -18,11 +18,13 @@ from connector_codex.host.conversation.state import Jobs, askers_of
 from connector_codex.host.discretion import Discretion, without_places
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import Asker, Request, ScopeId
+from connector_codex.host.scopes.attachments import Attachments
 from connector_codex.host.scopes.chronicle import Chronicle
 from connector_codex.host.scopes.commands import Commands, person
 from connector_codex.host.scopes.healer import Healer
 from connector_codex.host.scopes.observers import Observers
 from connector_codex.host.scopes.prompt import Prompts
+from connector_codex.host.scopes.summary import Labour
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.scopes.turn import Turn, Watch
 from connector_codex.host.store.database import JournalError
@@ -46,6 +48,7 @@ class Worker:
         thread: ScopeThread,
         healer: Healer,
         prompts: Prompts,
+        attachments: Attachments,
         watch: Watch,
         attend: Callable[[list[Request]], Turn],
         gate: Gate,
@@ -55,8 +58,10 @@ class Worker:
         discretion: Discretion,
     ) -> None:
         self.thread = thread
+        self.labour: Labour | None = None
         self._scope = scope
         self._prompts = prompts
+        self._attachments = attachments
         self._healer = healer
         self._discretion = discretion
         self._commands = Commands(thread, healer, prompts, gate)
@@ -80,6 +85,8 @@ class Worker:
             case do.StartTurn(jobs=jobs):
                 self._watch.turn = self._attend([job.request for job in jobs])
                 self._askers = askers_of(jobs)
+                if not (self.labour and self.labour.key == jobs[0].request.key):
+                    self.labour = Labour(jobs[0].request.key)
             case do.Steer(jobs=jobs) if self._watch.turn:
                 self._watch.turn.steered([job.request for job in jobs])
                 self._askers = self._watch.turn.askers
@@ -142,6 +149,8 @@ class Worker:
             case codex.TokenUsage():
                 spent = self.thread.spent(event, is_a_replay=event.turn != self._live)
                 self._gate.turn_spent(self._scope, spent, self.thread.own_model)
+                if self.labour:
+                    self.labour.tokens += spent
             case codex.ItemCompleted(turn_id, codex.UserMessage(batch) as item):
                 self._prompts.was_read(batch)
                 self.thread.was_read(batch)
@@ -215,7 +224,9 @@ class Worker:
             case do.StartTurn(jobs=jobs, note=note):
                 return on.Accepted(await self._start_turn(jobs, note))
             case do.Steer(turn, jobs):
-                await thread.steer(turn, self._prompts.for_a_steer(jobs), str(jobs[0].batch))
+                shown = await self._attachments.show(jobs, thread.workspace)
+                text = shown.preface + self._prompts.for_a_steer(jobs)
+                await thread.steer(turn, text, str(jobs[0].batch), shown.images)
             case do.Compact(request=request):
                 if thread.saved.has_history:
                     await self._healer.mend(Rung.NONE, 0, self._teller([request.asker]))
@@ -229,14 +240,19 @@ class Worker:
                 patched = bool(self._patched) and not self._ran_commands  # Else we must look.
                 people = [*map(person, self._askers)]
                 changed = await thread.workspace.end_turn(people, patched=patched)
-                self._chronicle.wrote(self._scope, thread.workspace.written(self._patched))
+                written = thread.workspace.written(self._patched)
+                self._chronicle.wrote(self._scope, written)
+                if self.labour:
+                    self.labour.files.update(written)
                 return on.WrappedUp(changed)
             case do.Interrupt(turn):
                 await thread.interrupt(turn)
             case do.EndCommands():
                 if workspace := thread.used_workspace:
+                    was_busy = workspace.machine.is_busy
                     await workspace.stop([*map(person, self._askers)])
                     self._chronicle.wrote(self._scope, workspace.written(self._patched))
+                    return on.Done(ended_commands=was_busy)
                 return on.Done()
             case do.Unload():
                 await thread.unload()
@@ -270,9 +286,11 @@ class Worker:
         untold = self._watch.catch_up()
         for text in untold:
             self._outbox.remark(askers_of(jobs), "notice", text)
-        text = self._prompts.for_a_new_turn(jobs, [*untold, *filter(None, [note])])
+        shown = await self._attachments.show(jobs, self.thread.workspace)
+        text = shown.preface + self._prompts.for_a_new_turn(jobs, [*untold, *filter(None, [note])])
         text = self._healer.with_recap(text, jobs[0].batch)
-        return await self.thread.start_turn(text, str(jobs[0].batch))
+        schema = self._attachments.schema_of(jobs[0])
+        return await self.thread.start_turn(text, str(jobs[0].batch), shown.images, schema)
 
     def _dismiss(self) -> None:
         if turn := self._watch.turn:

@@ -22,7 +22,7 @@ FORMAT = 2
 _FORMAT_1_TABLES = "scopes requests outbox context sent turns cursors inbox peer".split()  # noqa: SIM905
 _FROM_FORMAT_1 = """
 INSERT INTO threads SELECT name, thread, cwd, has_history, instructions, tools, chosen_model, model,
-    thread_tokens, cancel_untold, last_active, 0, 0, NULL, 0
+    thread_tokens, cancel_untold, last_active, 0, 0, NULL, 0, NULL
     FROM old_scopes WHERE last_active OR thread NOTNULL;
 INSERT INTO cancels SELECT name, cancelled_at FROM old_scopes
     WHERE cancelled_at AND name LIKE 'dm:%';

@@ -22,6 +22,7 @@ _FORGOTTEN = (
     # An anycast that the broker has not given back in a week was finished by another peer.
     ("requests", "arrival", "(SELECT at FROM parked WHERE parked.key = requests.key) < :old"),
     ("background", "rowid", "heard_at < :old"),
+    ("uploads", "rowid", "request IS NULL AND at < :old"),
     ("sent", "key", "at < :old"),
     ("loops", "scope", "heard_at < :old"),
     ("cancels", "scope", "at < :old AND scope NOT IN (SELECT scope FROM threads)"),

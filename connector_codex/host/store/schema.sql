@@ -24,6 +24,18 @@ CREATE TABLE attempts (
     task     TEXT -- What a command has left for the model to do.
 ) WITHOUT ROWID;
 
+-- Uploads. The pieces of attachments. `request` is null until the one that they belong to has come.
+CREATE TABLE uploads (
+    upload  TEXT NOT NULL,
+    start   INTEGER NOT NULL,
+    sender  TEXT NOT NULL,
+    at      REAL NOT NULL,
+    request TEXT REFERENCES requests (key) ON DELETE CASCADE,
+    content BLOB NOT NULL,
+    PRIMARY KEY (upload, start)
+);
+CREATE INDEX uploads_by_request ON uploads (request);
+
 -- Parking. Anycasts that have gone back to the broker, and that another peer may be doing.
 CREATE TABLE parked (
     key TEXT PRIMARY KEY REFERENCES requests (key) ON DELETE CASCADE,
@@ -63,7 +75,8 @@ CREATE TABLE threads (
     context       INTEGER NOT NULL,
     reverts       INTEGER NOT NULL,
     rollout       TEXT,
-    rollout_size  INTEGER NOT NULL
+    rollout_size  INTEGER NOT NULL,
+    effort        TEXT
 ) WITHOUT ROWID;
 
 -- Healths. A row, as JSON, only for a thread that is ailing or being healed.

@@ -34,6 +34,7 @@ class SavedThread:
     rollout: str | None = None
     """The file that holds its history. It only grows."""
     rollout_size: int = 0
+    effort: str | None = None
 
     def afresh(self) -> "SavedThread":
         """What the scope keeps when it is to have a new thread."""
@@ -41,6 +42,7 @@ class SavedThread:
             cwd=self.cwd,
             chosen_model=self.chosen_model,
             model=self.model,
+            effort=self.effort,
             last_active=self.last_active,
         )
 

@@ -17,6 +17,7 @@ from connector_codex.runtime.sandbox.policy import HOME
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.copied import Copied, Person
 from connector_codex.runtime.workspace.record import Shelf
+from connector_codex.runtime.workspace.repository import short
 from connector_codex.runtime.workspace.shared import Shared
 from connector_codex.runtime.workspace.site import Site
 from connector_codex.settings import CodexSettings, WorkspaceMode
@@ -83,6 +84,12 @@ class Workspace:
             fleet=fleet,
             settings=settings,
         )
+
+    async def whereabouts(self) -> str:
+        """The folder by its name alone, and the branch that the operator has checked out."""
+        repository = await self._site.guard.repository()
+        branch = await repository.current_branch() if repository else None
+        return f"{self.folder.name}, on the branch {short(branch)}" if branch else self.folder.name
 
     def instructions(self) -> str:
         site = self._site
