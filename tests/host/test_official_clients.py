@@ -1,5 +1,6 @@
 """The habits of Cotal's own agents, and of a person's own clients."""
 
+import re
 from dataclasses import replace
 
 from structlog.testing import capture_logs
@@ -54,15 +55,16 @@ async def test_an_ask_gets_an_answer_that_is_stamped_with_an_older_message(team,
     hello = await official.dms("Hello.")
     (await model.asked()).says("Hello to you.")
     await bot.outcome_of(hello)
-    await alice.says("Find out.")
-    (await model.asked()).calls("cotal_ask", to="bot", text="Which animal?")
-    await bot.hears("Which animal?")
 
-    await official.dms("A walrus.")
-    request = await model.asked("A walrus.")
-    assert "[answer from" in request.tool_output
-    request.says("Found.")
-    await alice.hears("Found.")
+    for person, word in ((alice, "walrus"), (await team.person("bob"), "heron")):
+        await person.says("Find out.")
+        (await model.asked()).calls("cotal_ask", to="bot", text=f"Is it a {word}?")
+        await bot.hears(word)
+        await official.dms("It is.")
+        request = await model.asked("It is.")
+        assert "[answer from" in request.tool_output
+        request.says("Found.")
+        await person.hears("Found.")
 
     model.script = answering("Done.")
     await bot.outcome_of(await official.dms("Fix the weasel."))
@@ -70,29 +72,45 @@ async def test_an_ask_gets_an_answer_that_is_stamped_with_an_older_message(team,
     assert "weasel" not in model.requests[-1].everything
 
 
-async def test_only_the_first_late_reply_reaches_the_scope_that_asked_and_no_other(team, model):
-    peer = await team.peer()
-    alice, bob, bot = await team.person(), await team.person("bob"), await team.agent()
-    ask = await alice.says("Find out.")
-    (await model.asked()).calls("cotal_ask", to="bot", text="Which animal?", timeout_s=0.05)
+async def asks_in_vain(person, model, text):
+    ask = await person.says("Find out.")
+    (await model.asked()).calls("cotal_ask", to="bot", text=text, timeout_s=0.05)
     (await model.asked("No answer in time")).says("I will know later.")
-    await alice.outcome_of(ask)
+    await person.outcome_of(ask)
+
+
+async def test_only_the_first_late_reply_reaches_the_scope_that_asked(team, model):
+    peer, alice, bot = await team.peer(), await team.person(), await team.agent()
+    await asks_in_vain(alice, model, "Which animal?")
     await peer.restart()
-    await bob.says("Ask too.")
-    (await model.asked()).calls("cotal_ask", to="bot", text="Which bird?")
-    question, bobs = await bot.hears("Which animal?"), await bot.hears("Which bird?")
-    model.script = answering("Noted.")
+    question, model.script = await bot.hears("Which animal?"), answering("Noted.")
 
     for text in ("A walrus.", "Fix the weasel."):
         assert (await bot.outcome_of(await bot.answers(question, text))).text == "Noted."
-    await bot.answers(bobs, "A heron.")
-    await bob.hears("Noted.")
-    assert "heron" in model.requests[-1].tool_output
-    assert "walrus" not in model.requests[-1].everything
 
     await alice.outcome_of(await alice.says("Well?"))
     assert "[DM from bot] A walrus." in model.requests[-1].prompt.partition("📨")[0]
     assert "weasel" not in model.requests[-1].everything
+
+
+async def test_a_dm_that_could_be_for_either_of_two_scopes_reaches_neither(team, model):
+    await team.peer()
+    alice, bob, bot = await team.person(), await team.person("bob"), await team.agent()
+    official = OfficialAgent(bot)
+    await asks_in_vain(alice, model, "Which animal?")
+    ask = await bob.says("Ask too.")
+    (await model.asked()).calls("cotal_ask", to="bot", text="Which bird?")
+    await bot.hears("Which bird?")
+    model.script = answering("Noted.")
+
+    await bot.outcome_of(await official.dms("A walrus or a heron."))
+    await bob.says("/cancel")
+    await bob.outcome_of(ask)
+    await bot.outcome_of(await official.dms("Fix the weasel."))
+
+    for person in (alice, bob):
+        await person.outcome_of(await person.says("Well?"))
+        assert not re.search("walrus|weasel", model.requests[-1].everything)
 
 
 async def test_an_owners_chats_and_cli_are_one_scope_and_each_gets_its_replies(team, model):

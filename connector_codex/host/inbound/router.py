@@ -51,9 +51,10 @@ class Router:
         if reading.known:
             self.admission.admit_copy(reading.known, reading.request, delivery)
         elif reading.is_request:
-            self._share_answer(reading)
+            self._share_answer(reading, self._use_stamp(reading) or reading.answers)
             self.admission.admit(reading.request, delivery)
         else:
+            self._use_stamp(reading)
             self._overhear(reading)
             delivery.settle(ACK)
 
@@ -92,6 +93,12 @@ class Router:
         asker = request.asker
         return not (mark or asker.route.channel or self.people.is_person(asker.sender.principal))
 
+    def _use_stamp(self, reading: Reading) -> Asked | None:
+        request, stamp = reading.request, reading.delivery.message.reply_to
+        if stamp and self._may_be_stamped(request, reading.mark):
+            return self.asks.use_stamp(request, stamp)
+        return None
+
     def _overhear(self, reading: Reading) -> None:
         said, mark = self.reader.said(reading.delivery), reading.mark
         sender, channel = said.asker.sender, said.asker.route.channel
@@ -106,11 +113,9 @@ class Router:
             if channel not in self.quiet:
                 self.background.keep(reading.request.scope, said)
 
-    def _share_answer(self, reading: Reading) -> None:
+    def _share_answer(self, reading: Reading, asked: Asked | None) -> None:
         """A request of its own scope may also answer what another scope posted or asked."""
-        request, asked, stamp = reading.request, reading.answers, reading.delivery.message.reply_to
-        if stamp and not request.command and self._may_be_stamped(request, reading.mark):
-            asked = self.asks.overdue(request, stamp)
+        request = reading.request
         if asked is None or asked.scope == request.scope or request.command:
             return
         if self.people.admits(request.asker.sender.principal):

@@ -118,16 +118,24 @@ class Asks:
         named = self.answered_by(said, [stamp])
         if named and named.is_waiting:
             return named
+        is_stale = named is None or self._sent.is_spent(digest(stamp))
         match self._waiting_for(said.asker.sender.principal):
-            case [only] if named is None or named.scope == only.scope:
+            case [only] if is_stale or (named and named.scope == only.scope):
                 return Asked(only.scope, only)
         return None
 
-    def overdue(self, said: Said, stamp: str) -> Asked | None:
-        """The ask that was given up on, for the first DM that bears its stamp and for no other."""
-        named = self.answered_by(said, [stamp])
-        is_over = named is not None and named.enquiry is None
-        return named if is_over and self._sent.take_awaited(digest(stamp)) else None
+    def use_stamp(self, said: Said, stamp: str) -> Asked | None:
+        """The ask that this DM is the first reply to, unless another scope waits for its sender.
+
+        Any other DM may be the answer to an open ask, whose id would then go on the wrong one.
+        """
+        named, principal = self.answered_by(said, [stamp]), said.asker.sender.principal
+        if named and self._sent.take_awaited(digest(stamp)):
+            waiting = {enquiry.scope for enquiry in self._waiting_for(principal)}
+            if named.is_waiting or waiting <= {named.scope}:
+                return named
+        self._sent.await_nothing_from(principal)
+        return None
 
     def _waiting_for(self, principal: str) -> list[Enquiry]:
         asked = (each for each in self._enquiries.values() if each.to == lasting(principal))

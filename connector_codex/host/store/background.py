@@ -68,7 +68,7 @@ class Sent:
     _db: Database
 
     def record(self, key: str, scope: ScopeId, addressee: str, *, awaited: bool = False) -> None:
-        row = (key, self._db.now(), str(scope), addressee, awaited)
+        row = (key, self._db.now(), str(scope), addressee, awaited or None)
         self._db.write("INSERT INTO sent VALUES (?, ?, ?, ?, ?)", *row)
 
     def take_awaited(self, key: str) -> bool:
@@ -76,6 +76,13 @@ class Sent:
         statement = "UPDATE sent SET awaited = 0 WHERE key = ? AND awaited"
         with self._db.transaction():
             return self._db.all(statement, key).rowcount > 0
+
+    def await_nothing_from(self, addressee: str) -> None:
+        self._db.write("UPDATE sent SET awaited = 0 WHERE addressee = ? AND awaited", addressee)
+
+    def is_spent(self, key: str) -> bool:
+        """Whether it is a question that needs no more answers."""
+        return bool(self._db.one("SELECT 1 FROM sent WHERE key = ? AND awaited = 0", key))
 
     def scope_of(self, key: str, addressees: Sequence[str]) -> ScopeId | None:
         row = self._db.one("SELECT scope, addressee FROM sent WHERE key = ?", key)

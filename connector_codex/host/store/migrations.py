@@ -41,7 +41,7 @@ INSERT INTO parked SELECT key, at FROM old_requests WHERE parked AND outcome IS 
 INSERT INTO outbox SELECT place, at, sent, as_reply(body) FROM old_outbox;
 INSERT INTO background SELECT scope, key, at, at, as_talk(key, sender, text, at)
     FROM old_context ORDER BY rowid;
-INSERT INTO sent SELECT *, 0 FROM old_sent;
+INSERT INTO sent SELECT *, NULL FROM old_sent;
 INSERT INTO cursors SELECT *, NULL FROM old_cursors;
 INSERT INTO inbox SELECT * FROM old_inbox;
 INSERT INTO peer SELECT * FROM old_peer;

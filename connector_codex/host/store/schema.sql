@@ -147,7 +147,7 @@ CREATE TABLE sent (
     at        REAL NOT NULL,
     scope     TEXT NOT NULL,
     addressee TEXT NOT NULL,
-    awaited   INTEGER NOT NULL -- A question of `cotal_ask`, until it has had an answer.
+    awaited   INTEGER -- Only for a question of `cotal_ask`: whether its answer is still to come.
 ) WITHOUT ROWID;
 
 -- Positions. The stream sequence up to which each channel pattern has been read.
