@@ -94,8 +94,8 @@ async def _chat_with_peer(settings: Settings, banner: Banner) -> ExitCode:
     access, peer = settings.access, settings.member
     async with (
         # The person joins first, so that an answer left over from the last run finds an inbox.
-        seated(access, "chat", own_name(None, peer.name), peer.channels) as person,
-        mesh.connect(access, person) as client,
+        seated(access, "chat", own_name(None, peer.name), peer.channels) as seat,
+        mesh.connect(access, seat.member) as client,
         anyio.create_task_group() as tasks,
     ):
         online: Online = await tasks.start(_serve, settings)
@@ -104,6 +104,7 @@ async def _chat_with_peer(settings: Settings, banner: Banner) -> ExitCode:
         print(banner(online), file=sys.stderr)
         code = await converse(
             client,
+            seat,
             peer.name,
             peer.name,
             partial(apply, settings.codex),

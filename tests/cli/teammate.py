@@ -1,6 +1,7 @@
 """A teammate on a real mesh, whose every reply the test writes."""
 
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import anyio
 
@@ -46,9 +47,9 @@ def thread_of(request):
 
 
 @asynccontextmanager
-async def teammate(space, name, **card):
+async def teammate(space, name, meta=(), **card):
     access, member = await space.admit(name, kind="agent", **card)
-    async with mesh.connect(access, member) as client, client.present():
+    async with mesh.connect(access, replace(member, meta=dict(meta))) as client, client.present():
         yield Teammate(client)
 
 

@@ -4,19 +4,25 @@ import signal
 import psutil
 import pytest
 
+from connector_codex.protocol import WISHES, Wishes
 from tests.cli.teammate import admitted, teammate, thread_of
+from tests.support.pictures import png
 from tests.support.waiting import suspend
 
 
 @pytest.fixture
 async def codex(space):
-    async with teammate(space, "codex", role="review") as codex:
+    async with teammate(space, "codex", role="review", meta={WISHES: "1"}) as codex:
         yield codex
 
 
 @pytest.fixture
 async def flags(space):
     return await admitted(space)
+
+
+def conversation_of(request):
+    return Wishes.of(request.message).conversation
 
 
 async def test_a_split_answer_is_joined_and_only_it_reaches_stdout(user, any_space):
@@ -64,7 +70,7 @@ async def test_stdin_goes_to_a_role_and_json_is_exact(user, space, codex, flags)
     text = "\x1b[2J\x9b1m\r\n"
     async with (
         teammate(space, "mallory") as mallory,
-        user.starts("ask", *flags, "--to", "role:review", "--json") as ask,
+        user.starts("ask", *flags, "--to", "role:review", "--json", piped=True) as ask,
     ):
         await ask.types("\ufeffone\r\ntwo")
         await ask.process.stdin.aclose()
@@ -80,6 +86,9 @@ async def test_stdin_goes_to_a_role_and_json_is_exact(user, space, codex, flags)
         "text": text,
         "notices": [],
         "from": codex.client.principal,
+        "conversation": None,
+        "usage": None,
+        "files": None,
     }
 
 
@@ -92,7 +101,7 @@ async def test_replies_cannot_drive_the_terminal(user, codex, flags):
     assert (result.out, result.err) == ("�[2J�\n", "�]0;title�\n")
 
 
-async def test_asks_in_turn_are_one_sender_and_overlapping_ones_are_two(user, codex, flags):
+async def test_asks_in_turn_are_one_conversation_and_overlapping_ones_are_two(user, codex, flags):
     async with user.starts("ask", *flags, "one") as one:
         first = await codex.hears()
         async with user.starts("ask", *flags, "two") as two:
@@ -102,7 +111,8 @@ async def test_asks_in_turn_are_one_sender_and_overlapping_ones_are_two(user, co
             assert [(await ask.ends()).out for ask in (one, two)] == ["1\n", "2\n"]
     async with user.starts("ask", *flags, "three"):
         third = await codex.hears()
-    assert third.sender == first.sender != second.sender
+    assert third.sender == first.sender == second.sender
+    assert conversation_of(third) == conversation_of(first) != conversation_of(second)
 
 
 async def test_a_cancel_finds_the_ask_that_was_given_up(user, codex, flags):
@@ -120,7 +130,7 @@ async def test_a_cancel_finds_the_ask_that_was_given_up(user, codex, flags):
             cancel = await codex.hears()
             await codex.replies(cancel, "Cancelled.", "notice", "cancelled")
             await ask.ends()
-        assert cancel.sender == meant.sender
+        assert conversation_of(cancel) == conversation_of(meant)
 
 
 async def test_asks_that_share_credentials_take_turns_and_leave_other_mail(user, auth_space):
@@ -166,13 +176,22 @@ async def test_an_interrupted_ask_does_not_pass_for_an_answered_one(user, codex,
 @pytest.mark.parametrize(
     ("args", "cause"),
     [
-        (["--to", "nobody", "hi"], "nobody"),
+        (["--image", "notes.txt", "hi"], "not a whole PNG"),
+        (["--image", "cut.png", "hi"], "not a whole PNG"),
+        (["--file", "/dev/zero", "hi"], "20 MB"),
+        (["--file", "notes.txt"] * 11, "at most 10"),
+        (["--file", ".", "hi"], "Is a directory"),
+        (["--output-schema", "notes.txt", "hi"], "not a JSON Schema"),
+        (["--conversation", "a b", "hi"], "not a name"),
+        (["--last"], "No `ask` is remembered"),
         (["--to", "#general", "hi"], "chat"),
         (["--to", "", "hi"], "blank"),
         ([], "empty"),
     ],
 )
 async def test_a_question_that_cannot_be_put_gets_one_line(user, flags, args, cause):
+    (user.workspace / "notes.txt").write_text("Just words.")
+    (user.workspace / "cut.png").write_bytes(png(40)[:2000])
     result = await user.runs("ask", *flags, *args)
     [line] = result.err.splitlines()
     assert result.code == 1
@@ -210,3 +229,65 @@ async def test_user_credentials_come_from_the_variables(user, auth_space):
         await codex.replies(request, "hello")
         assert (await ask.ends()).out == "hello\n"
     assert request.sender == auth_space.principal(ada)
+
+
+async def test_what_is_piped_in_follows_the_words_and_a_wait_for_it_is_told(user, codex, flags):
+    async with user.starts("ask", *flags, "Review this", piped=True) as ask:
+        await ask.shows("Waiting for stdin.*</dev/null")
+        await ask.types("+ a line\n")
+        await ask.process.stdin.aclose()
+        assert (await codex.hears()).message.text == "Review this\n\n+ a line\n"
+
+
+async def test_an_image_on_stdin_is_attached_and_other_bytes_are_refused(user, codex, flags):
+    refused = await user.runs("ask", *flags, "What is it?", input=b"\x7fELF\0\0")
+    assert (refused.code, "--file" in refused.err) == (1, True)
+
+    async with user.starts("ask", *flags, "What is it?", piped=True) as ask:
+        await ask.types(png())
+        await ask.process.stdin.aclose()
+        await codex.hears()
+        request = (await codex.hears()).message
+    assert (request.text, Wishes.of(request).attachments[0].kind) == ("What is it?", "image")
+
+
+async def test_a_teammate_that_would_ignore_an_attachment_is_sent_nothing(user, space, flags):
+    (user.workspace / "notes.txt").write_text("Just words.")
+    async with teammate(space, "codex"):
+        result = await user.runs("ask", *flags, "--file", "notes.txt", "hi")
+    assert (result.code, await space.stored("DM")) == (1, [])
+
+
+@pytest.mark.parametrize("answer", ['{"n": "7"}', "Seven.", '{"n": NaN}'])
+async def test_an_answer_that_does_not_fit_the_schema_fails(user, codex, flags, answer):
+    (user.workspace / "schema.json").write_text('{"properties": {"n": {"type": "number"}}}')
+    async with user.starts("ask", *flags, "--output-schema", "schema.json", "hi") as ask:
+        await codex.replies(await codex.hears(), answer)
+        result = await ask.ends()
+    assert (result.code, result.out, "does not fit" in result.err) == (5, "", True)
+
+
+async def test_ask_waits_for_a_teammate_who_is_away_but_not_for_ever(user, space, flags):
+    async with user.starts("ask", *flags, "hi") as ask:
+        await ask.shows("Waiting for codex")
+        async with teammate(space, "codex") as codex:
+            await codex.replies(await codex.hears(), "Back.")
+            assert (await ask.ends()).out == "Back.\n"
+    result = await user.runs("ask", *flags, "--to", "nobody", "--timeout", "2", "hi")
+    assert (result.code, "Nobody named" in result.err) == (1, True)
+
+
+async def test_last_prints_an_answer_that_came_late_and_does_so_again(user, any_space):
+    flags = await admitted(any_space)
+    async with teammate(any_space, "codex") as codex:
+        async with user.starts("ask", *flags, "hi") as ask:
+            request = await codex.hears()
+            ask.process.send_signal(signal.SIGINT)
+            await ask.ends()
+        await codex.replies(request, "La", outcome=None)
+        async with user.starts("ask", *flags, "--last") as last:
+            await codex.replies(request, "Nearly.", "notice", outcome=None)
+            await last.shows("Nearly.")
+            await codex.replies(request, "te.")
+            assert (await last.ends()).out == "Late.\n"
+    assert (await user.runs("ask", *flags, "--last")).out == "Late.\n"

@@ -2,10 +2,12 @@ import json
 
 import pytest
 
+from connector_codex.protocol import Mark
+from mesh import Channel
 from tests.cli.teammate import admitted, teammate
 from tests.support.waiting import eventually
 
-CTRL_C, CTRL_D, ALT_ENTER = "\x03", "\x04", "\x1b\r"
+CTRL_C, CTRL_D, ALT_ENTER, UP = "\x03", "\x04", "\x1b\r", "\x1b[A"
 
 
 @pytest.fixture
@@ -74,7 +76,7 @@ async def test_a_command_on_a_channel_is_for_the_agent_last_asked_there(user, sp
         await chat.shows("write @rita")
         await chat.types(CTRL_C)
         posts = [await rita.reads() for _ in range(2)]
-    assert (posts[1].message.text, posts[1].message.mentions) == ("/cancel", ("rita",))
+    assert (posts[1].message.text, posts[1].message.mentions) == ("/cancel mine", ("rita",))
 
 
 @pytest.mark.parametrize("name", ["Zoë", "Rita Ö"])
@@ -225,3 +227,42 @@ async def test_reply_answers_the_conversation_that_asked_and_a_plain_line_does_n
     other, answer = (await codex.hears()).message, (await codex.hears()).message
     assert other.reply_to is None
     assert (answer.text, answer.reply_to, answer.context_id) == ("Port  8080.", "asked", "ports")
+
+
+async def test_a_chat_opens_with_its_past_and_with_what_was_posted_meanwhile(user, space, codex):
+    flags = (*await admitted(space), "--channel", "general")
+    async with user.starts("chat", *flags, terminal=True) as chat:
+        await chat.shows("codex>")
+        await chat.types("Any news?\r")
+        await codex.replies(await codex.hears(), "None yet.")
+        await codex.client.publish(codex.client.compose(Channel("general"), "Seen live."))
+        await chat.shows(r"None yet\.")
+        await chat.shows(r"Seen live\.")
+        await chat.types(CTRL_D)
+        await chat.ends()
+    await codex.client.publish(codex.client.compose(Channel("general"), "Missed."))
+    async with user.starts("ask", *flags[:2], "Elsewhere?") as ask:
+        request = await codex.hears()
+        mark = Mark(
+            type="answer", covers=(request.message.id,), outcome="completed", conversation="ask"
+        )
+        await codex.writes_back(request, "For the script.", extra=mark.as_extra())
+        await ask.ends()
+    await codex.writes_back(request, "Also missed.")
+
+    async with user.starts("chat", *flags, terminal=True) as chat:
+        await chat.shows(r"(?s)Any news\?.*None yet\..*Missed\.")
+        await chat.shows(r"Also missed\.")
+        await chat.types(f"{UP}\r")
+        assert (await codex.hears()).message.text == "Any news?"
+    assert (chat.out.count("None yet."), "Seen live." in chat.out) == (1, False)
+    assert "For the script." not in chat.out
+
+
+async def test_a_misspelt_command_is_not_sent_and_a_huge_post_stops_nothing(chat, codex):
+    await chat.types("/atach\r")
+    await chat.shows(r"Did you mean /attach\?")
+    await codex.client.publish(codex.client.compose(Channel("general"), "*a [" * 150_000 + "end."))
+    await chat.shows(r"\[end\.")
+    await chat.types("hi\r")
+    assert (await codex.hears()).message.text == "hi"

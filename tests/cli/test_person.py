@@ -15,8 +15,8 @@ def own_home(user, monkeypatch):
 
 
 async def actor_on(access):
-    async with seated(access, "chat", "ada") as member:
-        return member.actor
+    async with seated(access, "chat", "ada") as seat:
+        return seat.member.actor
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(None, None), (Token("a"), Token("b"))])

@@ -48,7 +48,7 @@ class Running:
 
     async def types(self, text):
         if self._keyboard is None:
-            await self.process.stdin.send(text.encode())
+            await self.process.stdin.send(os.fsencode(text))
         else:
             os.write(self._keyboard, text.encode())
 
@@ -111,18 +111,21 @@ class User:
         (meshes / f"space.{access.space.encode().hex()}.json").write_text(json.dumps(record))
 
     async def runs(self, *args, input="", **options):
-        async with self.starts(*args, **options) as command:
+        async with self.starts(*args, piped=True, **options) as command:
             with suppress(anyio.BrokenResourceError):
                 await command.types(input)
             await command.process.stdin.aclose()
             return await command.ends()
 
     @asynccontextmanager
-    async def starts(self, *args, program=None, env=None, cwd=None, terminal=False):
+    async def starts(self, *args, program=None, env=None, cwd=None, terminal=False, piped=False):
+        """`ask` would wait for its stdin to end, so it has none unless it is `piped`."""
         keyboard, device = pty.openpty() if terminal else (None, subprocess.PIPE)
         process = await anyio.open_process(
             [*(program or self.program), *map(str, args)],
-            stdin=device,
+            stdin=subprocess.DEVNULL
+            if args[:1] == ("ask",) and not (piped or terminal)
+            else device,
             stdout=device,
             stderr=device,
             env=self.env | (env or {}),

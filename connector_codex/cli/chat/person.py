@@ -1,12 +1,12 @@
 """The person at the keyboard, as a member of a mesh."""
 
 import getpass
+import hashlib
 import itertools
-import os
 import secrets
 import sys
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TextIO
@@ -14,6 +14,8 @@ from typing import Literal, TextIO
 import anyio
 
 from connector_codex import locks
+from connector_codex.cli.chat.memory import Memory
+from connector_codex.cli.chat.questions import mark_of
 from connector_codex.cli.config import folders, variables
 from connector_codex.cli.config.agent_file import Persona
 from connector_codex.cli.config.connection import (
@@ -26,7 +28,7 @@ from connector_codex.cli.config.connection import (
 from connector_codex.cli.config.flags import MeshFlags
 from connector_codex.cli.local_mesh import LocalMesh, find_running, running_in
 from connector_codex.errors import SetupError
-from mesh import Access, Creds, Grants, Member, Token, UserAuth
+from mesh import Access, Channel, Creds, Delivery, Grants, Member, Message, Token, UserAuth
 
 CHAT_INBOX_EXPIRY = 7 * 24 * 3600
 
@@ -76,6 +78,30 @@ def visitor(access: Access, name: str, channels: tuple[str, ...] = ()) -> Member
     return Member(name=name, kind="endpoint", lifecycle_uid=uid, channels=channels)
 
 
+@dataclass(frozen=True)
+class Seat:
+    member: Member
+    conversation: str | None
+    """None for the one that the person's chat opens, and that any other client would write in."""
+    memory: Memory
+
+    def keep(self, delivery: Delivery) -> None:
+        mark = mark_of(delivery.message)
+        if mark.type == "progress":
+            return
+        if isinstance(delivery.address, Channel):
+            self.memory.keep(delivery.address, delivery)
+        else:
+            self.memory.keep(mark.conversation if mark.covers else self.conversation, delivery)
+
+    def keep_sent(self, message: Message) -> None:
+        self.keep(Delivery(message, message.sender.id, message.address, "history"))
+
+
+def memory_of(access: Access) -> Memory:
+    return Memory(folders.state_root() / "chats" / _key(access))
+
+
 @asynccontextmanager
 async def seated(
     access: Access,
@@ -83,50 +109,82 @@ async def seated(
     name: str,
     channels: tuple[str, ...] = (),
     *,
+    conversation: str | None = None,
     to_cancel: bool = False,
-) -> AsyncIterator[Member]:
-    """A member that no other command on this machine is using, and the same one each time.
+) -> AsyncIterator[Seat]:
+    """The person, who is one principal in all their commands, in one of their conversations.
 
-    A peer keeps one conversation for each principal, so a lasting one is what lets a
-    conversation go on, and a shared one would mix two commands' questions and answers.
-    A command that comes `to_cancel` is the member whose wait was last given up.
+    Unless one is named, it is the first that no other command is using. A command that comes
+    `to_cancel` is in the one whose wait was last given up.
     """
-    member = visitor(access, name, channels)
-    if access.authenticated:
-        with await _only_seat(access):
-            yield member
-        return
-    seat, given_up = _free_seat(access, purpose, name, to_cancel=to_cancel)
-    with seat:
-        if not (actor := seat.read().strip()):
-            locks.rewrite(seat, actor := secrets.token_hex(16))
-        member = replace(member, actor=actor)
-        if purpose == "chat":
-            # One lasting inbox too, for the answers that come while the chat is closed.
-            member = replace(member, lifecycle_uid=actor, inbox_expiry=CHAT_INBOX_EXPIRY)
+    member, memory = visitor(access, name, channels), memory_of(access)
+    memory.open()
+    meant: list[str | None] = [conversation] if conversation else memory.given_up() * to_cancel
+    with ExitStack() as held:
+        if access.authenticated:
+            held.enter_context(await _only_seat(access))
+            conversation = next(iter(meant), None)
+        else:
+            member = replace(member, actor=await _actor(access))
+            if purpose == "chat" or not conversation:  # Several may ask in a named one.
+                choices = meant if conversation else itertools.chain(meant, _usual(purpose))
+                conversation = _first_free(access, purpose, choices, held)
+            if purpose == "chat":
+                member = _with_a_lasting_inbox(member, conversation, memory)
         try:
-            yield member
+            yield Seat(member, conversation, memory)
         except anyio.get_cancelled_exc_class():
-            given_up.touch()
+            if purpose == "ask":
+                memory.note_wait(conversation, given_up=True)
             raise
-        given_up.unlink(missing_ok=True)
+        if purpose == "ask":
+            memory.note_wait(conversation, given_up=False)
 
 
-def _free_seat(access: Access, purpose: str, name: str, *, to_cancel: bool) -> tuple[TextIO, Path]:
-    """The seat, and the file that marks it when its wait is given up."""
+def _usual(purpose: str) -> Iterator[str | None]:
+    yield None if purpose == "chat" else purpose
+    yield from (f"{purpose}-{number}" for number in itertools.count(2))
+
+
+def _first_free(
+    access: Access, purpose: str, conversations: Iterable[str | None], held: ExitStack
+) -> str | None:
+    for each in conversations:
+        if seat := locks.claim(_seats() / folders.label(purpose, _key(access), each or "")):
+            held.enter_context(seat)
+            return each
+    raise SetupError("That conversation is open in another chat", "Go there, or leave it first.")
+
+
+def _with_a_lasting_inbox(member: Member, conversation: str | None, memory: Memory) -> Member:
+    """For what comes while the chat is closed. A new one starts where `ask` has left off."""
+    uid = member.actor
+    if conversation:
+        uid = hashlib.sha256(f"{member.actor}/{conversation}".encode()).hexdigest()[:32]
+    since = max((each.sent_at for each in memory.recall(conversation)), default=None)
+    return replace(member, lifecycle_uid=uid, inbox_expiry=CHAT_INBOX_EXPIRY, inbox_since=since)
+
+
+async def _actor(access: Access) -> str:
+    """Drawn once for each mesh that gives us none."""
+    with await locks.wait_to_claim(_seats() / f"chat-{_key(access)}-1") as file:
+        if not (actor := file.read().strip()):
+            locks.rewrite(file, actor := secrets.token_hex(16))
+        return actor
+
+
+def _key(access: Access) -> str:
+    """Stands for the person on that mesh, whatever name they show."""
+    if access.authenticated:
+        return folders.label(access.space, _principal(access))
     # `up` keeps its token even when it has to change its port.
     broker = [access.auth.value] if isinstance(access.auth, Token) else sorted(access.servers)
-    key = folders.label(name, access.space, *broker)
-    marks: Iterable[Path] = (_seats() / f"{purpose}-{key}-{n}.given-up" for n in itertools.count(1))
-    if to_cancel:
-        marked = _seats().glob(f"{purpose}-{key}-*.given-up")
-        marks = itertools.chain(sorted(marked, key=os.path.getmtime, reverse=True), marks)
-    return next((seat, mark) for mark in marks if (seat := locks.claim(mark.with_suffix(""))))
+    return folders.label(own_name(None, Persona.name), access.space, *broker)
 
 
 async def _only_seat(access: Access) -> TextIO:
     """Credentials are one principal with one inbox, so their users take turns."""
-    path = _seats() / folders.label(access.space, _principal(access))
+    path = _seats() / _key(access)
     if not (seat := locks.claim(path)):
         print("Waiting for another chat or ask that uses these credentials.", file=sys.stderr)
     return seat or await locks.wait_to_claim(path)

@@ -4,10 +4,12 @@ import sys
 
 import anyio
 
+from connector_codex.cli.chat.person import Seat
 from connector_codex.cli.chat.questions import is_result, mark_of
 from connector_codex.cli.chat.session import Apply, Chat
 from connector_codex.cli.exits import ExitCode, complain
 from connector_codex.cli.text import one_line, open_stdin, printable
+from connector_codex.protocol import Interest
 from mesh import Client, Delivery
 
 PATIENCE = 5
@@ -16,6 +18,8 @@ PATIENCE = 5
 
 class PlainScreen:
     """Answers go to stdout, and everything else to stderr."""
+
+    interest: Interest | None = None
 
     async def show(self, delivery: Delivery, *, is_reply: bool) -> None:
         message, mark = delivery.message, mark_of(delivery.message)
@@ -30,8 +34,10 @@ class PlainScreen:
         print(text, file=sys.stderr)
 
 
-async def converse(client: Client, target: str, peer: str, apply: Apply | None = None) -> ExitCode:
-    chat = Chat(client, PlainScreen(), target, peer, apply)
+async def converse(
+    client: Client, seat: Seat, target: str, peer: str, apply: Apply | None = None
+) -> ExitCode:
+    chat = Chat(client, seat, PlainScreen(), target, peer, apply)
     stdin = open_stdin()
     async with chat.listening():
         while line := await anyio.to_thread.run_sync(stdin.readline, abandon_on_cancel=True):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import mesh
 from connector_codex.cli.exits import ExitCode
 from connector_codex.errors import SetupError
-from connector_codex.protocol import Mark, Outcome
-from mesh import Address, Channel, Client, Delivery, Direct, Message, Role
+from connector_codex.protocol import WISHES, Mark, Outcome
+from mesh import Address, Card, Channel, Client, Delivery, Direct, Message, Role
 
 EXIT_CODES: dict[Outcome, ExitCode] = {
     "completed": ExitCode.DONE,
@@ -68,3 +68,24 @@ def address_of(client: Client, target: str) -> Address:
     if target.startswith("role:"):
         return Role(target.removeprefix("role:"))
     return Direct(client.roster.resolve(target.removeprefix("@")))
+
+
+def peer_for(client: Client, address: Direct | Role) -> Direct:
+    """A teammate there who reads our wishes. Any other would pass over them in silence."""
+    able = [
+        peer
+        for peer in client.roster.peers()
+        if WISHES in peer.card.meta and _is_at(address, peer.card)
+    ]
+    if not able:
+        raise SetupError(
+            "Attachments, named conversations, schemas and settings need a running peer of this "
+            "release of cotal-codex",
+            "Ask one of those, or send plain text.",
+        )
+    freest = min(able, key=lambda peer: (peer.status == "offline", peer.status != "idle"))
+    return Direct(freest.card.id)
+
+
+def _is_at(address: Direct | Role, card: Card) -> bool:
+    return card.role == address.name if isinstance(address, Role) else card.id == address.principal

@@ -1,81 +1,128 @@
-"""How a chat's messages look. Nothing that a sender writes reaches Rich as markup."""
+"""How messages look at a terminal. Nothing that a sender writes reaches Rich as markup."""
 
-from markdown_it import MarkdownIt
-from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
-from rich.markdown import CodeBlock, Markdown, TableElement
-from rich.padding import Padding
-from rich.segment import Segment
-from rich.syntax import Syntax
-from rich.table import Table
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TextIO
+
+from rich.console import Console
+from rich.segment import Segment, Segments
 from rich.text import Text
 
+from connector_codex.cli.chat import markdown
 from connector_codex.cli.chat.questions import mark_of
 from connector_codex.cli.text import one_line, printable
+from connector_codex.protocol import Mark, Step
 from mesh import Channel, Delivery
 
-# Rich drops HTML, and with it the `<T>` of `List<T>`.
-_PARSER = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"])
+MAX_MARKDOWN = 64_000
+"""Characters. A longer text is shown as it is, since laying it out would take seconds."""
+NAMED_FILES = 3
+
 _NOTICE_STYLES = {"completed": "", "failed": "red"}
+_PLAN = {"[x]": ("✓", "dim"), "[>]": ("▸", "bold"), "[ ]": ("·", "")}
 
 
-class _Code(CodeBlock):
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        # In the terminal's own colours, which suit a light background too, and with no frame.
-        yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
+class Painter:
+    """Each method returns whole lines, ready for the terminal."""
 
+    def __init__(self, terminal: TextIO, *, indent: str = "") -> None:
+        """An indent keeps a body from passing for somebody else's heading."""
+        self._console = Console(file=terminal)
+        self._indent = indent
+        self._last_step: Step | None = None
 
-class _Table(TableElement):
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        for table in super().__rich_console__(console, options):
-            assert isinstance(table, Table)
-            for column in table.columns:
-                column.overflow = "fold"  # Rich would cut a long path short.
-            yield table
+    def received(self, delivery: Delivery) -> str:
+        message, mark = delivery.message, mark_of(delivery.message)
+        name = one_line(message.sender.name) or delivery.sender
+        if mark.type == "progress":
+            return self.remark(f"{name} · {one_line(message.text)}", "dim")
+        place = f" in #{delivery.address.name}" if isinstance(delivery.address, Channel) else ""
+        heading = self._heading((name, "bold magenta"), place)
+        body = self.body(message.text or "(a message with no text)", mark)
+        return f"{heading}{body}{self.footer(mark)}\n"
 
+    def typed(self, name: str, target: str, line: str) -> str:
+        heading = self._heading((one_line(name), "bold cyan"), f" to {one_line(target)}")
+        return f"{heading}{self._draw([Text(printable(line))])}\n"
 
-class ChatMarkdown(Markdown):
-    """Markdown that keeps its line breaks, and shows each link's address."""
+    def remark(self, text: str, style: str) -> str:
+        return f"{self.gap()}{self._draw([Text(printable(text), style)])}\n"
 
-    elements = Markdown.elements | {"fence": _Code, "code_block": _Code, "table_open": _Table}
+    def quiet(self, text: str) -> str:
+        return self._draw([Text(printable(text), "dim")])
 
-    def __init__(self, text: str) -> None:
-        super().__init__("", hyperlinks=False)
-        self.parsed = _PARSER.parse(text)
-        for block in self.parsed:
-            for token in block.children or ():
-                if token.type == "softbreak":
-                    token.type = "hardbreak"
+    def gap(self) -> str:
+        """The blank line that ends a run of steps."""
+        gap, self._last_step = "\n" * bool(self._last_step), None
+        return gap
 
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        # Only after parsing, which turns an entity such as `&#x202e;` into its character.
-        for segment in super().__rich_console__(console, options):
-            assert isinstance(segment, Segment)
-            yield segment._replace(text=printable(segment.text))
+    def body(self, text: str, mark: Mark) -> str:
+        text = printable(text)
+        # An operator must see exactly what they are asked to approve. Only /diff is Markdown.
+        if mark.type == "notice" and not (mark.outcome == "completed" and text.startswith("```")):
+            return self._draw([Text(text, _NOTICE_STYLES.get(mark.outcome or "", "yellow"))])
+        return self._draw(self._laid_out(text))
 
+    def footer(self, mark: Mark) -> str:
+        if (summary := mark.summary) is None:
+            return ""
+        minutes, seconds = divmod(round(summary.seconds), 60)
+        time = f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+        count = len(summary.files) + summary.more_files
+        files = f"{count or 'no'} file{'s' * (count != 1)} changed"
+        if 0 < count <= NAMED_FILES:
+            files += f": {one_line(', '.join(summary.files))}"
+        return self.quiet(f"{time} · {files} · {summary.tokens:,} tokens")
 
-def received(delivery: Delivery) -> RenderableType:
-    message, mark = delivery.message, mark_of(delivery.message)
-    name = one_line(message.sender.name) or delivery.sender
-    if mark.type == "progress":
-        return Text(f"  {name} · {one_line(message.text)}\n", style="dim")
-    place = f" in #{delivery.address.name}" if isinstance(delivery.address, Channel) else ""
-    heading = Text.assemble((name, "bold magenta"), (printable(place), "dim"))
-    if mark.type == "notice":
-        # Not Markdown: an operator must see exactly the command that they are asked to approve.
-        style = _NOTICE_STYLES.get(mark.outcome or "", "yellow")
-        return _entry(heading, Text(printable(message.text), style=style))
-    return _entry(heading, ChatMarkdown(message.text or "(a message with no text)"))
+    def steps(self, steps: Sequence[Step]) -> str:
+        lines: list[Text] = []
+        for step in steps:
+            lines += self._step(step, printable(step.text))
+            self._last_step = step
+        return self._draw(lines)
 
+    def _step(self, step: Step, text: str) -> Iterator[Text]:
+        match step.kind:
+            case "remark":
+                for line in self._laid_out(text):
+                    line.stylize("italic")
+                    yield line
+            case "plan":
+                for item in text.split("\n"):
+                    sign, style = _PLAN.get(item[:3], ("", ""))
+                    yield Text(f"{sign}{item[3:]}", style)
+            case "command":
+                yield Text.assemble(("$ ", "dim"), text)
+            case "exit":
+                follows_it = self._last_step == Step(kind="command", text=step.text)
+                status = "ended" if step.code is None else f"exit {step.code}"
+                which = "" if follows_it else f" · {one_line(text)}"
+                yield Text.assemble(
+                    (f"  {status}", "red" if step.code else "green"), (which, "dim")
+                )
+            case "file":
+                yield Text.assemble(("changed ", "yellow"), one_line(text))
+            case "tool":
+                yield Text(one_line(text), "dim")
 
-def typed(name: str, target: str, line: str) -> RenderableType:
-    heading = Text.assemble((one_line(name), "bold cyan"), (f" to {one_line(target)}", "dim"))
-    return _entry(heading, Text(printable(line)))
+    def _laid_out(self, text: str) -> Iterable[Text]:
+        if len(text) > MAX_MARKDOWN:
+            return [Text(text)]
+        return markdown.lines_of(text, self._console, self._console.width - len(self._indent))
 
+    def _heading(self, name: tuple[str, str], rest: str) -> str:
+        heading = Text.assemble(name, (printable(rest), "dim"))
+        return self.gap() + self._draw([heading], indented=False)
 
-def remark(text: str, style: str) -> RenderableType:
-    return Padding(Text(printable(text), style=style), (0, 0, 1, 2))
-
-
-def _entry(heading: Text, body: RenderableType) -> RenderableType:
-    # The indent keeps a body from passing for somebody else's heading.
-    return Group(heading, Padding(body, (0, 0, 1, 2)))
+    def _draw(self, lines: Iterable[Text], *, indented: bool = True) -> str:
+        """By segments, so that Rich neither wraps nor pads a line, nor expands its tabs."""
+        indent, segments = self._indent * indented, []
+        for line in lines:
+            segments.append(Segment(indent if line else ""))
+            for part in (Text() + line).render(self._console):  # Alone, it would drop its style.
+                segments.append(
+                    part._replace(text=printable(part.text).replace("\n", f"\n{indent}"))
+                )
+            segments.append(Segment.line())
+        with self._console.capture() as capture:
+            self._console.print(Segments(segments), crop=False)
+        return capture.get()

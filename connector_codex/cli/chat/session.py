@@ -1,30 +1,43 @@
 """A person's side of a conversation: what a typed line does, and what is still unanswered."""
 
+import os
+import shlex
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import Protocol
 
 import anyio
 
 import mesh
-from connector_codex.cli.chat.questions import EXIT_CODES, Question, address_of, mark_of
+from connector_codex.cli.chat import enclosures
+from connector_codex.cli.chat.enclosures import Enclosure
+from connector_codex.cli.chat.person import Seat
+from connector_codex.cli.chat.questions import EXIT_CODES, Question, address_of, mark_of, peer_for
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.tables import roster_table
 from connector_codex.errors import SetupError
-from connector_codex.protocol import parse_command
-from mesh import Address, Card, Channel, Client, Delivery, Direct, MeshError, Message
+from connector_codex.protocol import Attachment, Interest, Wishes, misspelling, parse_command
+from mesh import Address, Card, Channel, Client, Delivery, Direct, MeshError, Message, Role
 from mesh.tasks import Signal
 
 HELP = """\
 /to NAME, /to #CHANNEL, /to role:ROLE   choose where your lines go
 /reply TEXT                             answer what a teammate has just written to you
+/attach PATH                            send an image or a file with your next line
 /apply [SCOPE]                          put the work into your folder (in the chat of `up`)
 /who                                    list the teammates
 /quit                                   leave (or Ctrl-D)
 Tab completes. Alt-Enter starts a new line. On a channel, @NAME asks that teammate."""
 
 QUIT = ("/quit", "/exit")
+OWN_COMMANDS = ("apply", "attach", "exit", "quit", "reply", "to", "who")
+TAIL = 6
+"""Messages of earlier runs that a chat opens with."""
+RECEIPT_TIMEOUT = 60
+FRESH = 10
+"""Seconds for which a note is worth showing, if it is about no question of this run."""
 
 Apply = Callable[[str], Awaitable[str]]
 """Puts a scope's work into the folder, and says what it did. Only the chat of `up` has one."""
@@ -33,6 +46,8 @@ _CHANGED = "The changes are in this conversation's own copy of the project. /dif
 
 
 class Screen(Protocol):
+    interest: Interest | None
+
     async def show(self, delivery: Delivery, *, is_reply: bool) -> None: ...
 
     async def tell(self, text: str) -> None:
@@ -41,19 +56,34 @@ class Screen(Protocol):
 
 class Chat:
     def __init__(
-        self, client: Client, screen: Screen, target: str, peer: str, apply: Apply | None = None
+        self,
+        client: Client,
+        seat: Seat,
+        screen: Screen,
+        target: str,
+        peer: str,
+        apply: Apply | None = None,
     ) -> None:
         self._apply = apply
         self.client = client
         self.target = target
         self.exit_code = ExitCode.DONE
         """That of the worst outcome so far."""
+        self.enclosed: list[Enclosure] = []
+        """What goes with the next message."""
+        self._seat = seat
         self._screen = screen
         self._questions: list[Question] = []
         self._last_asked = [peer]
         """The agents whom a command on a channel is for."""
         self._address: Address | None = None
         self._seen: deque[tuple[str, str]] = deque(maxlen=1000)
+        for place in (*map(Channel, client.channels), seat.conversation):
+            self._seen += map(_key_of, seat.memory.recall(place))
+        self._watched: deque[str] = deque(maxlen=100)
+        """The ids of messages whose work we have seen step by step."""
+        self._closed: deque[str] = deque(maxlen=100)
+        self._probes: deque[str] = deque(maxlen=100)
         self._closed_one = Signal()
         self._to_answer: Delivery | None = None
 
@@ -62,12 +92,26 @@ class Chat:
         """The questions that the next line would add to, or cancel."""
         return [q for q in self._questions if q.message.address == self._address]
 
+    def tail(self) -> list[Delivery]:
+        """The end of what was said where lines now go."""
+        place = Channel(self.target[1:]) if self.target.startswith("#") else self._seat.conversation
+        return [*self._seat.memory.recall(place)][-TAIL:]
+
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
-        async with self.client.present(), anyio.create_task_group() as tasks:
-            tasks.start_soon(self._read, self.client.inbox())
-            tasks.start_soon(self._read, self.client.posts(since=self.client.joined_at))
-            yield
+        client, memory, conversation = self.client, self._seat.memory, self._seat.conversation
+        read_to = memory.channel_mark(conversation)
+        since = read_to[0] if read_to and client.still_counts(*read_to) else client.joined_at
+        async with client.present(), anyio.create_task_group() as tasks:
+            tasks.start_soon(self._read, client.inbox())
+            tasks.start_soon(self._read, client.posts(since=since))
+            try:
+                yield
+            finally:
+                with anyio.move_on_after(1, shield=True), suppress(MeshError):
+                    if client.channels:
+                        mark = await client.channel_mark()
+                        memory.keep_channel_mark(conversation, mark, client.last_post_at)
             tasks.cancel_scope.cancel()
 
     async def enter(self, line: str) -> bool:
@@ -81,13 +125,18 @@ class Chat:
                 await self._screen.tell(roster_table(self.client.roster.peers()))
             case ["/apply", *words] if len(words) <= 1:
                 await self._screen.tell(await self._apply_work(*words))
-            case ["/to" | "/reply"]:
+            case ["/to" | "/reply" | "/attach"]:
                 await self._screen.tell(HELP)
             case ["/to", *words]:
                 target = " ".join(words)
                 self._address, self.target = address_of(self.client, target), target
             case ["/reply", *_]:
                 await self._reply(line.split(maxsplit=1)[1])
+            case ["/attach", *_]:
+                await self._attach(line.split(maxsplit=1)[1].strip())
+            case [word] if hint := misspelling(word, "", OWN_COMMANDS):
+                self.exit_code = max(self.exit_code, ExitCode.REFUSED)
+                await self._screen.tell(hint)
             case ["/help"]:
                 await self._screen.tell(HELP)
                 await self._send(line)
@@ -101,16 +150,35 @@ class Chat:
 
     async def _send(self, text: str) -> None:
         # A name is looked up once, so that a newcomer who takes it does not take the conversation.
-        self._address = self._address or address_of(self.client, self.target)
-        now = self.client.broker_time()
-        if isinstance(self._address, Channel):
-            message = self.client.compose(self._address, text, mentions=self._mentions(text))
-            agents = self._agents_named(message)
+        to = self._address = self._address or address_of(self.client, self.target)
+        mentions = self._mentions(text) if isinstance(to, Channel) else []
+        enclosed = [] if parse_command(text, self._last_asked[0])[0] else self.enclosed
+        attachments = enclosures.announced(enclosed)
+        asked: list[Direct | Role]
+        if isinstance(to, Channel):
+            agents = self._agents_named(mentions)
             self._last_asked = [agent.name for agent in agents] or self._last_asked
-            questions = [Question(message, Direct(agent.id), now) for agent in agents]
+            asked = [Direct(agent.id) for agent in agents]
         else:
-            message = self.client.compose(self._address, text)
-            questions = [Question(message, self._address, now)]
+            if (
+                enclosed
+            ):  # All its pieces, and so all that follows, must reach one holder of a role.
+                to = self._address = peer_for(self.client, to)
+            asked = [to]
+        if enclosed:
+            await self._upload(attachments, asked)
+        wishes = Wishes(
+            conversation=self._seat.conversation,
+            interest=self._screen.interest,
+            attachments=attachments,
+        )
+        message = self.client.compose(to, text, mentions=mentions, extra=wishes.as_extra())
+        self._seat.keep_sent(message)
+        await self._publish(message, asked)
+        enclosed.clear()
+
+    async def _publish(self, message: Message, asked: Sequence[Direct | Role]) -> None:
+        questions = [Question(message, each, self.client.broker_time()) for each in asked]
         # Noted first, since a reply can overtake the broker's receipt.
         self._questions += questions
         try:
@@ -119,11 +187,42 @@ class Chat:
             self._forget(questions)
             raise
 
+    async def _attach(self, typed: str) -> None:
+        enclosure = await anyio.to_thread.run_sync(
+            Enclosure.read, _path_in(typed), abandon_on_cancel=True
+        )
+        enclosures.check_limits([*self.enclosed, enclosure])
+        self.enclosed.append(enclosure)
+        await self._screen.tell(f"The {enclosure.kind} {enclosure.name} goes with your next line.")
+
+    async def _upload(
+        self, attachments: Sequence[Attachment], asked: Sequence[Direct | Role]
+    ) -> None:
+        if not asked:
+            raise SetupError("An attachment is for an agent", "Mention one, as in @NAME.")
+        for peer in [peer_for(self.client, each) for each in asked]:
+            await enclosures.upload(self.client, peer, attachments, self.enclosed)
+            if isinstance(self._address, Channel):
+                await self._until_read_by(peer)
+
+    async def _until_read_by(self, peer: Direct) -> None:
+        """A post could overtake our DMs. A peer reads those in order, and answers /help at once."""
+        wishes = Wishes(conversation=self._seat.conversation)
+        probe = self.client.compose(peer, "/help", extra=wishes.as_extra())
+        self._probes.append(probe.id)
+        await self._publish(probe, [peer])
+        with anyio.move_on_after(RECEIPT_TIMEOUT):
+            await self._closed_one.until(lambda: probe.id in self._closed)
+            return
+        self._forget([q for q in self._questions if q.message is probe])
+        raise SetupError("The attachment has not been received", "Send your line again.")
+
     async def _apply_work(self, scope: str | None = None) -> str:
         if self._apply is None:
             raise SetupError("That is for the peer's operator, who can run `cotal-codex apply`.")
         on_a_channel = self.target.startswith("#")
-        here = f"channel:{self.target[1:]}" if on_a_channel else f"dm:{self.client.principal}"
+        ours = "#".join(filter(None, [self.client.principal, self._seat.conversation]))
+        here = f"channel:{self.target[1:]}" if on_a_channel else f"dm:{ours}"
         return await self._apply(scope or here)
 
     def _ways_home(self) -> str:
@@ -147,36 +246,74 @@ class Chat:
             return self._last_asked
         return list(mesh.mentions_in(text, (peer.card.name for peer in self.client.roster.peers())))
 
-    def _agents_named(self, post: Message) -> list[Card]:
+    def _agents_named(self, mentions: list[str]) -> list[Card]:
         return [
             peer.card
             for peer in self.client.roster.peers()
             if peer.card.kind == "agent"
             and peer.status != "offline"
-            and peer.card.name.lower() in post.mentions
+            and peer.card.name.lower() in map(str.lower, mentions)
         ]
 
     async def _read(self, deliveries: AsyncIterator[Delivery]) -> None:
         async for delivery in deliveries:
-            key = (delivery.sender, delivery.message.id)
             replied = [q for q in self._questions if q.is_replied_to_by(delivery)]
-            if not delivery.message.id or key not in self._seen:
-                self._seen.append(key)
-                await self._screen.show(delivery, is_reply=bool(replied))
-                if replied and (mark := mark_of(delivery.message)).changed and mark.outcome:
-                    await self._screen.tell(self._ways_home())
-                if not replied and _invites_a_reply(delivery):
-                    self._to_answer = delivery
-                    await self._screen.tell("Answer that with /reply TEXT.")
+            is_news = not delivery.message.id or _key_of(delivery) not in self._seen
+            if is_news and not any(q.message.id in self._probes for q in replied):
+                self._seen.append(_key_of(delivery))
+                await self._take_in(delivery, is_reply=bool(replied))
             # Before the questions close, since a piped chat ends with its last one.
             await delivery.ack()
             if replied and (outcome := mark_of(delivery.message).outcome):
                 self.exit_code = max(self.exit_code, EXIT_CODES[outcome])
                 self._forget(replied)
 
+    async def _take_in(self, delivery: Delivery, *, is_reply: bool) -> None:
+        mark = mark_of(delivery.message)
+        is_elsewhere = mark.covers and mark.conversation != self._seat.conversation
+        if is_elsewhere and isinstance(delivery.address, Direct) and not is_reply:
+            self._seat.keep(delivery)  # Under credentials, no other inbox has it.
+            return
+        if mark.type == "progress" and not self._is_worth_showing(delivery, is_reply=is_reply):
+            return
+        await self._screen.show(delivery, is_reply=is_reply)
+        self._seat.keep(delivery)
+        if is_reply and mark.changed and mark.outcome:
+            await self._screen.tell(self._ways_home())
+        if not is_reply and _invites_a_reply(delivery):
+            self._to_answer = delivery
+            await self._screen.tell("Answer that with /reply TEXT.")
+
+    def _is_worth_showing(self, note: Delivery, *, is_reply: bool) -> bool:
+        mark = mark_of(note.message)
+        covers = {*mark.covers}
+        is_fresh = note.source == "live" or note.sent_at > self.client.broker_time() - FRESH
+        if not mark.steps:  # A channel's notes only repeat the steps.
+            is_repeated = isinstance(note.address, Channel) and covers & {*self._watched}
+            return (is_reply or is_fresh) and not is_repeated
+        self._watched += covers - {*self._watched}
+        # Steps bear no name. So of work from an earlier run, we show only the addressee's.
+        sender = self.client.roster.get(note.sender)
+        is_addressee = sender is not None and sender.card.name == self.target
+        goes_on = is_fresh and is_addressee and covers.isdisjoint(self._closed)
+        return self._screen.interest == "live" and (is_reply or goes_on)
+
     def _forget(self, questions: list[Question]) -> None:
         self._questions = [q for q in self._questions if q not in questions]
+        self._closed += (question.message.id for question in questions)
         self._closed_one.fire()
+
+
+def _key_of(delivery: Delivery) -> tuple[str, str]:
+    return delivery.sender, delivery.message.id
+
+
+def _path_in(typed: str) -> Path:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    with suppress(ValueError):
+        if not os.path.lexists(typed) and len(words := shlex.split(typed)) == 1:
+            [typed] = words
+    return Path(os.path.expanduser(typed.replace("\0", "")))  # noqa: PTH111 - This never raises.
 
 
 def _invites_a_reply(delivery: Delivery) -> bool:

@@ -5,23 +5,24 @@ import sys
 from collections.abc import Callable
 
 import mesh
-from connector_codex.cli.chat.person import Venue, seated, visitor
+from connector_codex.cli.chat.person import Seat, Venue, seated, visitor
 from connector_codex.cli.chat.session import Apply
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.tables import roster_rows, roster_table
 from mesh import Client
 
 
-async def chat(venue: Venue, name: str, target: str) -> ExitCode:
+async def chat(venue: Venue, name: str, target: str, conversation: str | None) -> ExitCode:
     async with (
-        seated(venue.access, "chat", name, venue.channels) as member,
-        mesh.connect(venue.access, member) as client,
+        seated(venue.access, "chat", name, venue.channels, conversation=conversation) as seat,
+        mesh.connect(venue.access, seat.member) as client,
     ):
-        return await converse(client, target, venue.peer)
+        return await converse(client, seat, target, venue.peer)
 
 
 async def converse(
     client: Client,
+    seat: Seat,
     target: str,
     peer: str,
     apply: Apply | None = None,
@@ -30,11 +31,11 @@ async def converse(
     if sys.stdin.isatty() and sys.stdout.isatty():
         from connector_codex.cli.chat import terminal
 
-        return await terminal.converse(client, target, peer, apply, reason_to_stay)
+        return await terminal.converse(client, seat, target, peer, apply, reason_to_stay)
 
     from connector_codex.cli.chat import piped
 
-    return await piped.converse(client, target, peer, apply)
+    return await piped.converse(client, seat, target, peer, apply)
 
 
 async def who(venue: Venue, *, as_json: bool) -> None:

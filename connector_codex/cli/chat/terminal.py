@@ -1,41 +1,69 @@
 """A chat at a terminal: messages scroll by above a prompt that stays live."""
 
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 
 import anyio
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import in_terminal
 from prompt_toolkit.buffer import ValidationState
-from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.completion import (
+    CompleteEvent,
+    Completer,
+    Completion,
+    PathCompleter,
+    WordCompleter,
+)
+from prompt_toolkit.document import Document
 from prompt_toolkit.formatted_text import StyleAndTextTuples
+from prompt_toolkit.history import FileHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.validation import Validator
-from rich.console import Console, RenderableType
 
-from connector_codex.cli.chat import rendering
-from connector_codex.cli.chat.session import QUIT, Apply, Chat
+from connector_codex.cli.chat.person import Seat
+from connector_codex.cli.chat.questions import mark_of
+from connector_codex.cli.chat.rendering import Painter
+from connector_codex.cli.chat.session import OWN_COMMANDS, QUIT, Apply, Chat
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.text import one_line
 from connector_codex.errors import SetupError
-from connector_codex.protocol import Command
+from connector_codex.protocol import Command, Interest
 from mesh import Channel, Client, Delivery, Direct, MeshError
 
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 FRAME = 0.1
-COMMANDS = sorted(f"/{name}" for name in (*Command, "stop", "apply", "reply", "to", "who", "quit"))
+COMMANDS = sorted(f"/{name}" for name in (*Command, "stop", *OWN_COMMANDS))
+
+
+class _Completer(Completer):
+    def __init__(self, words: Callable[[], Iterable[str]]) -> None:
+        self._words = WordCompleter(lambda: list(words()), ignore_case=True, WORD=True)
+
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterable[Completion]:
+        command, space, path = document.text_before_cursor.partition(" ")
+        if command == "/attach" and space:
+            return PathCompleter(expanduser=True).get_completions(Document(path), event)
+        return self._words.get_completions(document, event)
 
 
 class Terminal:
-    def __init__(self, client: Client, target: str, peer: str, apply: Apply | None = None) -> None:
+    interest: Interest | None = "live"
+
+    def __init__(
+        self, client: Client, seat: Seat, target: str, peer: str, apply: Apply | None = None
+    ) -> None:
         self._client = client
-        self._chat = Chat(client, self, target, peer, apply)
-        self._console = Console()
+        self._chat = Chat(client, seat, self, target, peer, apply)
+        self._painter = Painter(sys.stdout, indent="  ")
+        self._conversation = seat.conversation
         self._last_line = ""
         self._session: PromptSession[str] = PromptSession(
             self._prompt,
-            completer=WordCompleter(lambda: list(self._words()), ignore_case=True, WORD=True),
+            history=FileHistory(seat.memory.typed_lines),
+            completer=_Completer(self._words),
             complete_while_typing=False,
             key_bindings=self._keys(),
             validator=Validator.from_callable(
@@ -48,7 +76,13 @@ class Terminal:
         )
 
     async def run(self, reason_to_stay: Callable[[], str | None]) -> None:
-        await self.tell("Type a message. /help lists the commands, and Ctrl-D leaves.")
+        for earlier in self._chat.tail():
+            if earlier.sender == self._client.principal:
+                await self._echo(earlier.message.text)
+            else:
+                await self.show(earlier, is_reply=False)
+        named = f"This is your conversation {self._conversation}. " * bool(self._conversation)
+        await self.tell(f"{named}Type a message. /help lists the commands, and Ctrl-D leaves.")
         async with self._chat.listening(), anyio.create_task_group() as tasks:
             tasks.start_soon(self._animate)
             while await self._take_line() or await self._stays(reason_to_stay()):
@@ -56,21 +90,23 @@ class Terminal:
             tasks.cancel_scope.cancel()
 
     async def show(self, delivery: Delivery, *, is_reply: bool) -> None:
-        await self._print(rendering.received(delivery))
+        if steps := mark_of(delivery.message).steps:
+            await self._print(partial(self._painter.steps, steps))
+        else:
+            await self._print(partial(self._painter.received, delivery))
 
     async def tell(self, text: str) -> None:
-        await self._print(rendering.remark(text, "dim"))
+        await self._print(partial(self._painter.remark, text, "dim"))
 
-    async def _print(self, entry: RenderableType) -> None:
-        # A long answer takes seconds to lay out, and under `up` the peer shares this event loop.
-        drawn = await anyio.to_thread.run_sync(self._draw, entry, abandon_on_cancel=True)
+    async def _echo(self, line: str) -> None:
+        name, target = self._client.member.name, self._chat.target
+        await self._print(partial(self._painter.typed, name, target, line))
+
+    async def _print(self, paint: Callable[[], str]) -> None:
+        # A long answer takes a while to lay out, and under `up` the peer shares this event loop.
+        drawn = await anyio.to_thread.run_sync(paint, abandon_on_cancel=True)
         async with in_terminal():
             print(drawn, end="", flush=True)
-
-    def _draw(self, entry: RenderableType) -> str:
-        with self._console.capture() as capture:
-            self._console.print(entry)
-        return capture.get()
 
     async def _take_line(self) -> bool:
         try:
@@ -80,17 +116,17 @@ class Terminal:
         if not line.strip():
             return True
         self._last_line = line
-        await self._print(rendering.typed(self._client.member.name, self._chat.target, line))
+        await self._echo(line)
         try:
             return await self._chat.enter(line)
         except (MeshError, SetupError) as error:
-            await self._print(rendering.remark(str(error), "red"))
+            await self._print(partial(self._painter.remark, str(error), "red"))
             return True
 
     async def _stays(self, reason: str | None) -> bool:
         if reason is None:
             return False
-        await self._print(rendering.remark(reason, "yellow"))
+        await self._print(partial(self._painter.remark, reason, "yellow"))
         answer = "yes"  # A second Ctrl-C or Ctrl-D insists.
         with suppress(EOFError):
             question: PromptSession[str] = PromptSession(interrupt_exception=EOFError)
@@ -108,10 +144,13 @@ class Terminal:
 
         @keys.add("c-c")
         def back_out(event: KeyPressEvent) -> None:
+            cancel = "/cancel mine" if self._chat.target.startswith("#") else "/cancel"
             if event.current_buffer.text:
                 event.current_buffer.reset()
-            elif self._client.connected and self._chat.open_here and self._last_line != "/cancel":
-                event.app.exit(result="/cancel")
+            elif self._chat.enclosed:
+                self._chat.enclosed.clear()
+            elif self._client.connected and self._chat.open_here and self._last_line != cancel:
+                event.app.exit(result=cancel)
             else:
                 event.app.exit(exception=EOFError())
 
@@ -126,7 +165,9 @@ class Terminal:
 
     def _prompt(self) -> StyleAndTextTuples:
         prompt = ("bold ansicyan", f"{one_line(self._chat.target)}> ")
-        return [("ansiyellow", self._status()), prompt]
+        names = ", ".join(each.name for each in self._chat.enclosed)
+        enclosed = f"Attached: {names} · Ctrl-C takes that off\n" * bool(names)
+        return [("ansiyellow", self._status() + enclosed), prompt]
 
     def _status(self) -> str:
         """A line above the prompt, during an outage or while a question is open where lines go."""
@@ -158,10 +199,11 @@ class Terminal:
 
 async def converse(
     client: Client,
+    seat: Seat,
     target: str,
     peer: str,
     apply: Apply | None,
     reason_to_stay: Callable[[], str | None],
 ) -> ExitCode:
-    await Terminal(client, target, peer, apply).run(reason_to_stay)
+    await Terminal(client, seat, target, peer, apply).run(reason_to_stay)
     return ExitCode.DONE

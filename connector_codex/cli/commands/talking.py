@@ -1,7 +1,12 @@
 """The commands of a person on the mesh."""
 
+import re
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -10,14 +15,64 @@ from connector_codex.cli.config.flags import (
     MeshFlags,
     duration,
 )
-from connector_codex.cli.config.groups import grouped
+from connector_codex.cli.config.groups import absolute, grouped
 from connector_codex.cli.exits import ExitCode
+from connector_codex.errors import SetupError
+from connector_codex.protocol import CONVERSATION, MAX_ATTACHED, MAX_ATTACHMENTS
 
 app = typer.Typer()
 
 OwnName = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Your display name.", show_default="your login")
 ]
+
+
+def _conversation(text: str) -> str:
+    if not re.fullmatch(CONVERSATION, text):
+        raise typer.BadParameter(f"{text!r} is not a name of up to 64 letters, digits and . _ -")
+    return text
+
+
+def _word(text: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,128}", text):
+        raise typer.BadParameter(f"{text!r} is not a single word")
+    return text
+
+
+def _option(metavar: str, text: str, parser: Callable[[str], object]) -> Any:
+    return typer.Option(metavar=metavar, help=text, parser=parser)
+
+
+Conversation = Annotated[
+    str | None, _option("NAME", "A lasting conversation of that name.", _conversation)
+]
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What `ask` can send beside its text."""
+
+    image: Annotated[
+        list[Path] | None,
+        _option("FILE", "Show it a PNG, JPEG, GIF or WebP. Repeatable.", absolute),
+    ] = None
+    file: Annotated[
+        list[Path] | None,
+        _option(
+            "FILE",
+            f"Put a file in its sandbox. Repeatable. With the images, at most {MAX_ATTACHMENTS}, "
+            f"of {MAX_ATTACHED // 10**6} MB in all.",
+            absolute,
+        ),
+    ] = None
+    output_schema: Annotated[
+        Path | None, _option("FILE", "Print JSON that fits this JSON Schema, or fail.", absolute)
+    ] = None
+    model: Annotated[
+        str | None, _option("NAME", "This conversation's model, from now on.", _word)
+    ] = None
+    effort: Annotated[str | None, _option("LEVEL", "Its reasoning effort, likewise.", _word)] = None
+    new: Annotated[bool, typer.Option("--new", help="Ask in a conversation of its own.")] = False
 
 
 @app.command(
@@ -36,6 +91,7 @@ def chat(
     channel: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Read this channel. Repeatable.")
     ] = None,
+    conversation: Conversation = None,
     name: OwnName = None,
 ) -> None:
     """Talk with a teammate or on a channel. With no flags it finds the running `up`."""
@@ -43,20 +99,22 @@ def chat(
 
     venue = person.find_venue(where, channel)
     parties = (person.own_name(name, venue.peer), venue.target(to))
-    finish(partial(teammate.chat, venue, *parties), stopped=ExitCode.DONE)
+    finish(partial(teammate.chat, venue, *parties, conversation), stopped=ExitCode.DONE)
 
 
 @app.command(
     epilog=examples(
         'cotal-codex ask "Why does the build fail?"',
-        "git diff | cotal-codex ask --to role:review --json",
+        'git diff | cotal-codex ask --new "Review this" --to role:review --json',
+        'cotal-codex ask --conversation login --image shot.png "Why is the button cut off?"',
     )
 )
 @grouped
 def ask(
     where: MeshFlags,
+    extras: Extras,
     text: Annotated[
-        list[str] | None, typer.Argument(help="The message. Read from stdin if left out.")
+        list[str] | None, typer.Argument(help="The message. What is piped in follows it.")
     ] = None,
     to: Annotated[
         str | None, typer.Option(metavar="WHOM", help="A name or role:ROLE.", show_default="codex")
@@ -69,6 +127,10 @@ def ask(
             parser=partial(duration, bare_unit="s"),
         ),
     ] = "1h",  # type: ignore[assignment]
+    conversation: Conversation = None,
+    last: Annotated[
+        bool, typer.Option("--last", help="Print the latest ask's answer, waiting if need be.")
+    ] = False,
     name: OwnName = None,
     as_json: Json = False,
 ) -> None:
@@ -77,10 +139,30 @@ def ask(
     Exits 0 if answered, 2 if refused or cancelled, 3 if the time ran out, 5 if the work failed.
     """
     from connector_codex.cli.chat import ask, person
+    from connector_codex.cli.chat.enclosures import Enclosure
+    from connector_codex.cli.chat.inputs import OutputSchema
 
     venue = person.find_venue(where)
-    request = (venue, person.own_name(name, venue.peer), venue.target(to), ask.message_from(text))
-    finish(partial(ask.ask, *request, timeout=timeout, as_json=as_json))
+    asker = (venue, person.own_name(name, venue.peer))
+    if last:
+        if text or extras.image or extras.file or extras.new:
+            raise SetupError("--last sends nothing", "Leave out the message and its flags.")
+        finish(partial(ask.last, *asker, conversation, timeout=timeout, as_json=as_json))
+    if extras.new and conversation:
+        raise SetupError("--new and --conversation exclude each other", "Give one of them.")
+    settings = {"model": extras.model, "effort": extras.effort}
+    errand = ask.Errand(
+        target=venue.target(to),
+        text=" ".join(text or ()),
+        conversation=f"new-{secrets.token_hex(4)}" if extras.new else conversation,
+        enclosed=(
+            *(Enclosure.read(path, "image") for path in extras.image or ()),
+            *(Enclosure.read(path, "file") for path in extras.file or ()),
+        ),
+        schema=OutputSchema.read(extras.output_schema) if extras.output_schema else None,
+        settings=tuple(f"/{command} {value}" for command, value in settings.items() if value),
+    )
+    finish(partial(ask.ask, *asker, errand, timeout=timeout, as_json=as_json))
 
 
 @app.command(epilog=examples("cotal-codex who", "cotal-codex who --creds me.creds --json"))

@@ -1,0 +1,136 @@
+"""`ask` and `chat` against the real peer and Codex."""
+
+import json
+import re
+
+import pytest
+
+from connector_codex.stand_in import responses
+from tests.cli.teammate import admitted
+from tests.support.peer import answering
+from tests.support.pictures import images_in, png
+
+CTRL_C, CTRL_D = "\x03", "\x04"
+PATCH = "*** Begin Patch\n*** Add File: pkg/__init__.py\n+x = 1\n*** End Patch"
+SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+
+
+@pytest.fixture
+async def peer(open_team, user):
+    return await open_team.peer(role="review")
+
+
+@pytest.fixture
+async def flags(peer, space):
+    return await admitted(space)
+
+
+async def test_the_chat_shows_each_step_then_a_summary_and_a_coloured_diff(
+    peer, user, flags, model
+):
+    async with user.starts("chat", *flags, terminal=True) as chat:
+        await chat.shows("codex>")
+        await chat.types("Add a package.\r")
+        plan = {"plan": [{"step": "Write it", "status": "in_progress"}]}
+        (await model.asked()).sends(
+            responses.message("I will look first.", "commentary"),
+            responses.function_call("update_plan", plan),
+        )
+        await chat.shows(r"(?s)I will look first\..*▸ Write it")
+        (await model.asked()).runs("echo made > by-shell.txt; exit 3")
+        await chat.shows(r"(?s)\$ echo made > by-shell.txt; exit 3\r?\n.*  exit 3\r?\n")
+        (await model.asked()).patches(PATCH)
+        await chat.shows("changed pkg/__init__.py")
+        (await model.asked()).says("Done.")
+        await chat.shows(
+            r"Done\.\s+\d+s · 2 files changed: by-shell.txt, pkg/__init__.py · 440 tokens"
+        )
+        await chat.types("/diff\r")
+        await chat.shows(r"\+x = 1")
+
+    assert "\x1b[32m+x = 1" in chat.out
+    assert "```" not in chat.out
+    assert str(peer.workspace) not in chat.out
+
+
+async def test_a_large_screenshot_and_a_file_reach_one_holder_of_a_role(peer, user, flags, model):
+    (user.workspace / "shot.png").write_bytes(shot := png(1000))
+    (user.workspace / "$(report) 1.csv").write_text("walrus,7\n")
+    attached = ("--image", "shot.png", "--file", "$(report) 1.csv")
+    async with user.starts(
+        "ask", *flags, "--to", "role:review", "--json", *attached, "Look"
+    ) as ask:
+        request = await model.asked("Look")
+        where = re.search(r'"\$\(report\) 1.csv".* the file (\S+\.csv)', request.prompt)[1]
+        request.runs(f"cp {where} copied.csv; cat {where}")
+        (await model.asked("walrus,7")).says("Seen.")
+        result = json.loads((await ask.ends()).out)
+
+    assert len(shot) > 3_000_000
+    assert images_in(request) == [shot]
+    assert "report" not in where
+    assert (result["files"], result["usage"]["tokens"]) == (["copied.csv"], 220)
+
+    async with user.starts("ask", *flags, "--new", "Snoop"):
+        (await model.asked("Snoop")).runs(f"cat {where} copied.csv")
+        assert "walrus" not in (await model.asked("No such file")).everything
+
+
+async def test_attach_steers_with_an_image_and_ctrl_c_spares_others_on_a_channel(
+    open_team, peer, user, flags, model
+):
+    bob = await open_team.person("bob")
+    (user.workspace / "my shot.png").write_bytes(png())
+    on_a_channel = ("--channel", "general", "--to", "#general")
+    bobs = await bob.mentions("@codex Bob's job.")
+    await (await model.asked("Bob's job.")).stalls()
+    async with user.starts("chat", *flags, *on_a_channel, terminal=True) as chat:
+        await chat.shows("#general>")
+        await chat.types("/attach my\\ shot.png\r")
+        await chat.shows("Attached: my shot.png")
+        await chat.types("@codex And this.\r")
+        steered = await model.asked("And this.")
+        await chat.shows("write @codex")
+        await chat.types(CTRL_C)
+        notice = await bob.hears("cancelled")
+        (await model.asked("Bob's job.")).says("Bob's answer.")
+        await chat.shows("Bob's answer.")
+
+    assert images_in(steered) == [png()]
+    assert notice.text == "ada cancelled 1 request."
+    assert (await bob.outcome_of(bobs)).text == "Bob's answer."
+    assert not any("steps" in heard.mark for heard in bob.heard)
+    assert "/compact" not in chat.out
+
+
+async def test_conversations_are_apart_but_are_one_persons(open_team, user, space, model):
+    peer = await open_team.peer(turns_per_hour=3)
+    flags, model.script = await admitted(space), answering("Noted.")
+    await user.runs("ask", *flags, "--conversation", "login", "The word is walrus.")
+    await user.runs("ask", *flags, "--new", "--name", "x", "Anything?")
+    async with user.starts("chat", *flags, "--conversation", "login", terminal=True) as chat:
+        await chat.shows(r"(?s)The word is walrus\..*Noted\..*codex>")
+        await chat.types("Again?\r")
+        await chat.shows(r"(?s)Again\?.*Noted\.")
+    over = await user.runs("ask", *flags, "--new", "--name", "y", "More?")
+
+    assert ["walrus" in request.everything for request in model.requests] == [True, False, True]
+    assert (over.code, "3 turns" in over.err) == (2, True)
+    assert len({scope.partition("#")[0] for scope in peer.scopes()}) == 1
+
+
+async def test_a_schema_a_model_and_an_effort_reach_the_provider(peer, user, flags, model):
+    (user.workspace / "schema.json").write_text("\ufeff" + json.dumps(SCHEMA))
+    model.script = answering('{"n": 7}')
+    settings = ("--model", "gpt-5.5", "--effort", "high")
+    fitting = await user.runs("ask", *flags, "--output-schema", "schema.json", *settings, "Count")
+    await user.runs("ask", *flags, "--new", "Elsewhere")
+    refused = await user.runs("ask", *flags, "--effort", "hihg", "Never sent")
+    await user.runs("ask", *flags, "--effort", "default", "As usual")
+
+    first, elsewhere, usual = (request.body for request in model.requests)
+    assert (fitting.code, fitting.out) == (0, '{"n": 7}\n')
+    assert (first["text"]["format"]["schema"], first["reasoning"]["effort"]) == (SCHEMA, "high")
+    assert usual["reasoning"]["effort"] == elsewhere["reasoning"]["effort"] != "high"
+    assert "format" not in usual.get("text", {})
+    assert (refused.code, refused.out, "high" in refused.err) == (2, "", True)
