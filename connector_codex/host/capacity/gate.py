@@ -122,9 +122,16 @@ class Gate:
             self._tell_all(on.AccountRestored())
         self.changes.fire()
 
-    def turn_began(self, scope: ScopeId, senders: Iterable[Sender], model: str | None) -> None:
+    def turn_began(
+        self,
+        scope: ScopeId,
+        senders: Iterable[Sender],
+        model: str | None,
+        turn: str,
+        count: int | None,
+    ) -> None:
         """A retry is not charged, nor is a turn that we did not start."""
-        self._ledger.begin(scope, senders, model, charged=scope in self._reserved)
+        self._ledger.begin(scope, senders, model, turn, count, charged=scope in self._reserved)
         self._reserved.pop(scope, None)
 
     def turn_joined(self, scope: ScopeId, senders: Iterable[Sender]) -> None:
@@ -138,6 +145,9 @@ class Gate:
 
     def turn_ended(self, scope: ScopeId, outcome: str) -> None:
         self._ledger.end(scope, outcome)
+
+    def count_before(self, scope: ScopeId, turn: str) -> int | None:
+        return self._ledger.count_before(scope, turn)
 
     def usage(self, scope: ScopeId) -> Usage:
         return self._ledger.usage(scope)

@@ -144,6 +144,11 @@ class Running:
         return max((job.rung for job in self.sent), default=Rung.NONE)
 
     @property
+    def is_operators(self) -> bool:
+        """Such a turn is theirs alone: a sender who joined it would get their answer."""
+        return bool(self.sent) and self.sent[0].is_operators
+
+    @property
     def compacts(self) -> bool:
         return self.rung is Rung.SHORTEN or any(job.command for job in self.sent)
 

@@ -292,14 +292,12 @@ def _adopt(state: Conversation, running: Running, turn: str | None) -> Step:
 def _steer(state: Conversation, running: Running) -> Step:
     """A turn can be steered only between its announcement and its end."""
     effects: list[do.Effect] = []
-    # The operator's own turn is theirs alone: a sender who joined it would get their answer.
-    is_private = bool(running.sent) and running.sent[0].is_operators
-    if is_private:
+    if running.is_operators:
         typed, rest = q.split(state.queue, lambda job: job.is_operators)
         state = replace(state, queue=typed + rest)
 
     def may_steer(job: Job) -> bool:
-        return job.may_steer and (job.is_operators or not is_private)
+        return job.may_steer and (job.is_operators or not running.is_operators)
 
     while running.turn and running.turn == state.live and running.takes_steers:
         ready = tuple(takewhile(may_steer, q.next_input(state.queue)))
@@ -416,14 +414,12 @@ def _cancel(state: Conversation, by: Request) -> Step:
 
 def _obey_the_operator(state: Conversation, turn: str) -> Step:
     """Stop that turn and whatever else the operator has typed. Other requests go on."""
-    phase = state.phase
-    is_meant = isinstance(phase, Running) and phase.turn == turn
-    tried = q.wind_up(phase, completed=False)[1] if isinstance(phase, Running) and is_meant else ()
-
-    def doomed(job: Job) -> bool:
-        return job.is_operators or job in tried
-
-    return _halt(state, doomed, "The operator stopped this.", "cancelled", "cancelled")
+    meant = q.split(state.queue, lambda job: job.is_operators)[0]
+    match state.phase:
+        case Running(sent) as running if running.turn == turn or running.is_operators:
+            _, tried, _ = q.wind_up(running, completed=False)
+            meant += tuple(job for job in sent if job.is_operators or job in tried)
+    return _halt(state, meant.__contains__, "The operator stopped this.", "cancelled", "cancelled")
 
 
 def _keep_to_the_budget(state: Conversation, excess: on.OverBudget) -> Step:

@@ -191,7 +191,10 @@ class ScopeThread:
         self._save(lost)
         loaded = self._current
         rollout = await loaded.server.revert(loaded.thread.id, before=dropped[-1].id)
-        self._save(replace(self.saved, rollout=rollout, has_history=len(dropped) < of))
+        count = self._gate.count_before(self._scope, dropped[-1].id)
+        self._save(
+            replace(self.saved, rollout=rollout, has_history=len(dropped) < of, tokens=count)
+        )
 
     async def change_for(self, other: SavedThread | None) -> None:
         """For one that it had before, or for a new one. The files and the sandbox stay."""

@@ -90,7 +90,6 @@ class Worker:
             case do.Steer(jobs=jobs) if self._watch.turn:
                 self._watch.turn.steered([job.request for job in jobs])
                 self._askers = self._watch.turn.askers
-                self._gate.turn_joined(self._scope, (each.sender for each in self._askers))
             case do.Compact(request=request):
                 self._askers = [request.asker]
             case do.Interrupt():
@@ -137,9 +136,9 @@ class Worker:
             case codex.TurnStarted():
                 self._live, self._patched, self._ran_commands = event.turn, set(), False
                 senders = [asker.sender for asker in askers]
-                self._gate.turn_began(
-                    self._scope, senders, self.thread.model or self.thread.saved.model
-                )
+                saved = self.thread.saved
+                model = self.thread.model or saved.model
+                self._gate.turn_began(self._scope, senders, model, event.turn, saved.tokens)
                 return event
             case codex.TurnCompleted():
                 self._turn_ended(event)
@@ -152,6 +151,7 @@ class Worker:
                 if self.labour:
                     self.labour.tokens += spent
             case codex.ItemCompleted(turn_id, codex.UserMessage(batch) as item):
+                self._gate.turn_joined(self._scope, (asker.sender for asker in askers))
                 self._prompts.was_read(batch)
                 self.thread.was_read(batch)
                 self._healer.was_read(batch)

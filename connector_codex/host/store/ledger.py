@@ -24,12 +24,21 @@ class Ledger:
         return self._db.now()
 
     def begin(
-        self, scope: ScopeId, senders: Iterable[Sender], model: str | None, *, charged: bool
+        self,
+        scope: ScopeId,
+        senders: Iterable[Sender],
+        model: str | None,
+        turn: str,
+        count: int | None,
+        *,
+        charged: bool,
     ) -> None:
-        who = _as_json(senders)
+        """`turn` is Codex's id for it, and `count` is Codex's count of the thread's tokens."""
         self._db.write(
-            "INSERT INTO turns (scope, at, charged, senders, model) VALUES (?, ?, ?, ?, ?)",
-            *(str(scope), self._db.now(), str(scope.parent) if charged else None, who, model),
+            """INSERT INTO turns (scope, at, charged, senders, model, codex_id, count_before)
+                VALUES (?, ?, ?, ?, ?, ?, ?)""",
+            *(str(scope), self._db.now(), str(scope.parent) if charged else None),
+            *(_as_json(senders), model, turn, count),
         )
 
     def join(self, scope: ScopeId, senders: Iterable[Sender]) -> None:
@@ -73,6 +82,11 @@ class Ledger:
     def charged_this_hour(self, scope: ScopeId) -> int:
         query = "SELECT count(*) FROM turns WHERE charged = ? AND at > ?"
         return int(self._db.one(query, str(scope.parent), self._db.now() - HOUR)[0])
+
+    def count_before(self, scope: ScopeId, turn: str) -> int | None:
+        query = "SELECT count_before FROM turns WHERE scope = ? AND codex_id = ? ORDER BY id DESC"
+        row = self._db.one(query, str(scope), turn)
+        return row[0] if row else None
 
     def usage(self, scope: ScopeId) -> Usage:
         query = "SELECT total(turns), total(tokens) FROM turns WHERE scope = ?"

@@ -103,7 +103,9 @@ CREATE TABLE turns (
     model   TEXT,
     turns   INTEGER NOT NULL DEFAULT 1,
     tokens  INTEGER NOT NULL DEFAULT 0,
-    outcome TEXT
+    outcome TEXT,
+    codex_id     TEXT,
+    count_before INTEGER -- Codex's count of the thread's tokens, to which a revert takes it back.
 );
 CREATE INDEX turns_by_scope ON turns (scope);
 CREATE INDEX turns_by_hour ON turns (charged, at) WHERE charged NOTNULL;

@@ -1,0 +1,79 @@
+"""`prune`: old text is gone from every file, and no work is."""
+
+import time
+from dataclasses import replace
+
+import pytest
+
+from connector_codex.host.scopes.thread import ScopeThread
+from connector_codex.host.store.database import DAY
+from tests.operator.conftest import exchange, files_holding
+from tests.support.machine import repository
+from tests.support.peer import answering
+from tests.support.waiting import eventually
+
+
+async def works(person, model, text, command):
+    ask = await person.says(text)
+    (await model.asked(text)).runs(command)
+    (await model.asked()).says(f"Done: {text}")
+    await person.outcome_of(ask)
+
+
+@pytest.mark.parametrize("is_running", [True, False], ids=["running", "stopped"])
+async def test_old_text_is_gone_and_work_stays(team, model, operator, is_running):
+    repository(team.workspace, {"app.py": ""})
+    peer, ago = await team.peer(start=False), 100 * DAY
+    alice, bob, carol = [await team.person(name) for name in ("alice", "bob", "carol")]
+    peer.clock = lambda: time.time() - ago
+    await peer.start()
+    await works(alice, model, "Mind the narwhal.", "echo narwhal > $TMPDIR/kept; echo narwhal")
+    await works(bob, model, "Another narwhal.", "echo mine > work.txt")
+    ago = 0
+    await works(carol, model, "Mind the puffin.", "true")
+    await peer.has_settled_all()
+    if not is_running:
+        await peer.stop()
+
+    planned = await operator.runs("prune", "--older-than=90d", "--dry-run")
+    holders = " ".join(files_holding(peer.state_dir, "narwhal"))
+    assert all(place in holders for place in ("journal", "codex/sessions", "codex/state", "tmp/"))
+    assert len(peer.files_named("app.py")) == 3
+    done = await operator.runs("prune", "--older-than=90d")
+    assert done == planned.replace("Would remove", "Removed").replace("Would keep", "Kept")
+    assert "Removed the copy of alice" in done
+    assert "Kept the copy of bob" in done
+    assert "carol" not in done
+    assert files_holding(peer.state_dir, "narwhal") == []
+    assert len(peer.files_named("app.py")) == 2
+    assert sum(scope.tokens for scope in peer.scopes().values()) == 660
+
+    if not is_running:
+        await peer.start()
+    model.script = answering("Yes.")
+    await exchange(carol, "Still there?")
+    assert "puffin" in model.requests[-1].everything
+    assert (await exchange(alice, "And me?")).text == "Yes."
+    assert "narwhal" not in model.requests[-1].everything
+    assert "+mine" in (await exchange(bob, "/diff")).text
+
+
+async def test_the_setting_prunes_abandoned_threads_and_spares_open_work(team, model, monkeypatch):
+    peer, alice, bob = await team.peer(), await team.person(), await team.person("bob")
+    model.script = answering("Yes.")
+    await exchange(alice, "Mind the narwhal.")
+    monkeypatch.setattr(ScopeThread, "delete", lambda *_: eventually(lambda: True))
+    await exchange(alice, "/new")
+    await exchange(bob, "Mind the puffin.")
+    model.script = None
+    ask = await bob.says("Take your time.")
+    await model.asked()
+    assert any("sessions" in path for path in files_holding(peer.state_dir, "narwhal"))
+
+    peer.clock = lambda: time.time() + 2 * DAY
+    await peer.restart(limits=replace(peer.settings.limits, prune_after=DAY))
+    again = await model.asked("Take your time.")
+    await eventually(lambda: not files_holding(peer.state_dir, "narwhal"))
+    assert "puffin" in again.everything
+    again.says("Done.")
+    assert (await bob.outcome_of(ask)).text == "Done."
