@@ -30,6 +30,12 @@ class ApprovalMode(StrEnum):
     ASK = "ask"
 
 
+class Events(StrEnum):
+    OFF = "off"
+    ON = "on"
+    REQUIRED = "required"
+
+
 @dataclass(frozen=True, kw_only=True)
 class CodexSettings:
     """Which Codex runs, on whose account, and what it may touch. Paths are absolute."""
@@ -103,6 +109,8 @@ class Timing:
     """For an approval, or the answer to a question."""
     pause: float = 600
     """Of silence, to end a scope's pause."""
+    rest: float = 3
+    """After a turn of the seat's, before other work shows. An editor waits 2 s for more."""
     unload: float = 600
     """Before an idle scope is unloaded."""
     tidy: float = 3600
@@ -126,5 +134,8 @@ class Settings:
     """Channels whose talk is not kept as context."""
     muted: frozenset[str] = frozenset()
     """Channels where even a mention is dropped."""
+    events: Events = Events.OFF
+    prompt: str | None = None
+    """The launcher's, which is the seat's first turn."""
     backfill_floor: int = 0
     """Channel history up to this stream sequence is never replayed."""

@@ -115,6 +115,8 @@ class TokenUsage:
     """Spent since the thread began, or since its context window last overflowed."""
     last: int = 0
     """On the latest request. Codex can repeat an event, so these do not add up."""
+    window: int | None = None
+    """The size of the model's context window."""
 
 
 @dataclass(frozen=True)

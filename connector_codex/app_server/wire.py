@@ -158,7 +158,8 @@ def notification(method: str, params: Json) -> Event | None:
         case "error", {"turnId": turn, "willRetry": True, "error": error}:
             return Retrying(turn, _error(error))
         case "thread/tokenUsage/updated", {"turnId": turn, "tokenUsage": usage}:
-            return TokenUsage(turn, _tokens(usage["total"]), _tokens(usage["last"]))
+            window = usage.get("modelContextWindow")
+            return TokenUsage(turn, _tokens(usage["total"]), _tokens(usage["last"]), window)
         case "turn/plan/updated", {"turnId": turn, "plan": plan}:
             return PlanUpdated(turn, tuple(PlanStep(each["step"], each["status"]) for each in plan))
         case "hook/completed", {

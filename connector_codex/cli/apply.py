@@ -22,8 +22,8 @@ class _Candidate:
     def names(self) -> list[str]:
         """The most readable first."""
         kind, _, place = self.status.scope.partition(":")
-        known_as = [f"#{place}", place] if kind == "channel" else [*self.copy.people[:1], place]
-        return [*known_as, self.status.scope, *filter(None, [self.copy.branch])]
+        known_as = {"channel": [f"#{place}"], "seat": [kind]}.get(kind, self.copy.people[:1])
+        return [*known_as, place, self.status.scope, *filter(None, [self.copy.branch])]
 
 
 async def apply(settings: CodexSettings, named: str | None) -> str:
@@ -38,7 +38,7 @@ async def apply(settings: CodexSettings, named: str | None) -> str:
     if len(with_work) > 1:
         raise SetupError(f"Several conversations have work. Name one: {_choices(with_work)}.")
     if not with_work:
-        if meant or not named or named.startswith(("dm:", "channel:")):
+        if meant or not named or named.startswith(("dm:", "channel:", "seat:")):
             return "There is no work to apply."
         others = f" These have a copy: {_choices(candidates)}." if candidates else ""
         raise SetupError(f"No conversation of {one_line(named)} has a copy.{others}")

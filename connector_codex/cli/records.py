@@ -66,7 +66,7 @@ def _row(turn: PastTurn) -> tuple[object, ...]:
     return (
         moment(turn.at),
         ", ".join(sender.name or sender.principal for sender in turn.senders),
-        f"#{scope.name}" if scope.kind == "channel" else "DM",
+        {"channel": f"#{scope.name}", "dm": "DM"}.get(scope.kind, scope.kind),
         *(turn.outcome, turn.commands, len(turn.files), f"{turn.tokens:,}"),
     )
 

@@ -8,7 +8,7 @@ import hmac
 import json
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -41,9 +41,9 @@ def well_formed(text: str) -> str:
 class ScopeId:
     """One conversation. Keys, reply ids, folders and branches derive from its spelling."""
 
-    kind: Literal["dm", "channel"]
+    kind: Literal["dm", "channel", "seat"]
     name: str
-    """The principal or the channel."""
+    """The principal, the channel, or for the seat the lifecycle uid that we were spawned with."""
     origin: str | None = None
     """Subdivides a sender's own scope, by a conversation's name or the scope that is writing."""
 
@@ -52,6 +52,8 @@ class ScopeId:
         kind, _, rest = text.partition(":")
         if kind == "channel":
             return cls("channel", rest)
+        if kind == "seat":
+            return cls("seat", rest)
         name, _, origin = rest.partition("#")
         return cls("dm", name, origin or None)
 
@@ -160,19 +162,34 @@ class ByMessage(Value, frozen=True):
     """Whose queue an anycast came from."""
 
 
+class BySeat(Value, frozen=True):
+    """A route: the reply ends a run on the event plane, for the whole space to read."""
+
+    kind: Literal["seat"] = "seat"
+    id: str
+    """The name of the seat's scope."""
+    context_id: ClassVar[None] = None
+    channel: ClassVar[None] = None
+    role: ClassVar[None] = None
+
+
 class Asker(Value, frozen=True):
     """All that a reply needs to know of a request."""
 
     key: str
     """What every copy of the message has in common, and no other sender's can have."""
     sender: Sender
-    route: ByMessage
+    route: Annotated[ByMessage | BySeat, Field(discriminator="kind")]
     conversation: str | None = None
     interest: Interest | None = None
 
     @property
     def is_anycast(self) -> bool:
         return self.route.role is not None
+
+    @property
+    def is_seated(self) -> bool:
+        return isinstance(self.route, BySeat)
 
 
 class Said(Value, frozen=True):

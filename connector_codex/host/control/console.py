@@ -48,7 +48,7 @@ class Console:
             received_at=self.now(),
         )
         self.outbox.at_console[key] = hear
-        self.admission.admit_from_the_console(request)
+        self.admission.admit(request)
         return key
 
     async def cancel(self, scope: ScopeId) -> str:

@@ -66,27 +66,24 @@ class Admission:
             self.deliveries.expect(job.request.key, job.request.scope)
             self._dispatch(job)
 
-    def admit(self, request: Request, delivery: Delivery) -> None:
+    def admit(self, request: Request, delivery: Delivery | None = None) -> None:
+        """A request from the seat or the operator's console has no delivery."""
         if refusal := self._refusal(request):  # A refusal needs none of the text.
             self.uploads.discard(request)
         else:
             with self.uploads.claiming(request):
                 self.requests.record(request)
-        self.deliveries.hold(request.key, request.scope, delivery)
+        if delivery:
+            self.deliveries.hold(request.key, request.scope, delivery)
+        else:
+            self.deliveries.expect(request.key, request.scope)
         log.info("request.received", key=request.key, scope=str(request.scope), size=request.size)
-        gets_no_turn = bool(refusal or request.command)
-        if self._is_a_loop(request, is_an_echo=gets_no_turn and bool(delivery.message.reply_to)):
+        is_an_echo = bool((refusal or request.command) and delivery and delivery.message.reply_to)
+        if self._is_a_loop(request, is_an_echo=is_an_echo):
             return
         if refusal:
             self.outbox.close([request.asker], "refused", refusal)
         else:
-            self._dispatch(Job.of(request))
-
-    def admit_from_the_console(self, request: Request) -> None:
-        if refusal := self._refusal(request):
-            self.outbox.close([request.asker], "refused", refusal)
-        else:
-            self.requests.record(request)
             self._dispatch(Job.of(request))
 
     def admit_copy(self, known: Known, request: Request, delivery: Delivery) -> None:
@@ -119,7 +116,8 @@ class Admission:
         return _SWAMPED if self.requests.backlog() >= MAX_BACKLOG else None
 
     def _flaw_in_attachments(self, request: Request) -> str | None:
-        if too_much := over_the_limit([part.size for part in request.attachments]):
+        too_much = over_the_limit([part.size for part in request.attachments])
+        if too_much and not request.asker.is_seated:  # The endpoint has limits of its own.
             return too_much
         for part in request.attachments:
             if not self.uploads.is_whole(part.upload, part.size):
@@ -167,6 +165,8 @@ class Admission:
                 self.runner.post(request.scope, on.Arrived((job,)))
 
     def _is_from_a_stranger(self, request: Request) -> bool:
+        if request.asker.is_seated:  # The endpoint has judged its caller.
+            return False
         principal = request.asker.sender.principal
         decides = request.command in (Command.APPROVE, Command.DENY)
         return not (

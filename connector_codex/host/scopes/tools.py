@@ -171,8 +171,8 @@ class Dm(Tool):
 
     async def run(self, box: Toolbox) -> str:
         principal = await box.teammate(self.to)
-        askers = (request.asker for request in box.requests)
-        theirs = {a.route.id: a.route for a in askers if a.sender.principal == principal}
+        routes = (r.asker.route for r in box.requests if r.asker.sender.principal == principal)
+        theirs = {route.id: route for route in routes if isinstance(route, ByMessage)}
         if self.reply_to and self.reply_to not in theirs:
             ids = json.dumps([label(id) for id in theirs])
             raise Unfit(f"Leave `replyTo` out, or name a message of theirs in this turn: {ids}.")

@@ -19,9 +19,11 @@ class Names:
     _db: Database
 
     def of(self, scope: ScopeId) -> str | None:
-        """Its channel, or the name that its sender last gave."""
+        """Its channel, `seat`, or the name that its sender last gave."""
         if scope.kind == "channel":
             return f"#{scope.name}"
+        if scope.kind == "seat":
+            return scope.kind
         row = self._db.one(_OF_AN_OPEN_REQUEST, str(scope)) or self._db.one(_OF_A_TURN, str(scope))
         return str(row[0]) if row and row[0] else None
 
@@ -30,7 +32,7 @@ class Names:
         scopes = [ScopeId.parse(scope) for (scope,) in self._db.all(_SCOPES).fetchall()]
         if word.startswith("#"):
             word = f"channel:{word[1:]}"
-        if word.startswith(("dm:", "channel:")):
+        if word.startswith(("dm:", "channel:", "seat:")):
             return [scope for scope in scopes if str(scope) == word]
         if by_principal := [each for each in scopes if each.kind == "dm" and each.name == word]:
             return by_principal
