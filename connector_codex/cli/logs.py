@@ -1,12 +1,23 @@
 """Log set-up."""
 
 import logging
+from contextlib import suppress
 from typing import TextIO
 
 import structlog
 from structlog.typing import Processor
 
 from connector_codex.cli.config.flags import LogFormat
+
+
+class _Lenient(structlog.WriteLogger):
+    """A log on a full disk loses lines, and must not end the peer."""
+
+    def msg(self, message: str) -> None:
+        with suppress(OSError):
+            super().msg(message)
+
+    debug = info = warning = error = msg
 
 
 def log_to(stream: TextIO, style: LogFormat | None = None, level: int = logging.INFO) -> None:
@@ -31,5 +42,5 @@ def log_to(stream: TextIO, style: LogFormat | None = None, level: int = logging.
             renderer,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(stream),
+        logger_factory=lambda *_: _Lenient(stream),
     )

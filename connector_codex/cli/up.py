@@ -25,9 +25,10 @@ from connector_codex.cli.local_mesh import find_nats_server, run_local_mesh
 from connector_codex.cli.logs import log_to
 from connector_codex.cli.tables import table
 from connector_codex.cli.text import one_line
+from connector_codex.errors import SetupError
 from connector_codex.host.peer import Online, serve
 from connector_codex.host.store.status import waiting_senders
-from connector_codex.runtime import LoggedOut, check_workspace
+from connector_codex.runtime import LoggedOut, check_workspace, room
 from connector_codex.runtime.config.profile import STAND_IN
 from connector_codex.settings import Settings
 from connector_codex.state import StateFolder
@@ -63,6 +64,8 @@ async def up(hosting: UpFlags, card: CardFlags, codex: CodexFlags, run: RunFlags
     state_dir = (codex.state_dir or folders.up_folder(workspace)).resolve()
     check_workspace(workspace, state_dir)
     StateFolder(state_dir).create()
+    if room.free_room(state_dir) < room.ENOUGH:  # A peer would wait, but its broker cannot.
+        raise SetupError(f"The disk of {state_dir} is full", "Free some space.")
     async with run_local_mesh(program, state_dir, workspace, persona.name, channels, door) as local:
         version = await mesh.create_space(local.access)
         settings = _guarding(door, peer_settings(local.access, persona, codex, run, state_dir))

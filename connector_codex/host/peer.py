@@ -19,6 +19,7 @@ from connector_codex.host.control.console import Console
 from connector_codex.host.control.retention import Retention
 from connector_codex.host.control.server import Control
 from connector_codex.host.discretion import Discretion
+from connector_codex.host.full_disk import DiskGuard
 from connector_codex.host.inbound.admission import Admission
 from connector_codex.host.inbound.reading import Reader
 from connector_codex.host.inbound.router import Router
@@ -81,8 +82,16 @@ async def serve(
     back what it holds, and the next start reads the journal as it would after a crash.
     """
     check_workspace(settings.codex.workspace, settings.codex.state_dir)  # Before any writing.
-    folder = StateFolder(settings.codex.state_dir)
-    with folder.lock(), open_database(folder.journal, clock=clock) as db, ungrouped():
+    guard = DiskGuard(StateFolder(settings.codex.state_dir), settings.access)
+    await guard.keep_running(partial(_run, settings, guard, clock, task_status))
+
+
+async def _run(
+    settings: Settings, guard: DiskGuard, clock: Clock, task_status: TaskStatus[Online]
+) -> None:
+    folder = guard.folder
+    journal = open_database(folder.journal, clock=clock, is_full=guard.is_full)
+    with folder.lock(), journal as db, ungrouped():
         identity = folder.identity()
         sandboxes = max(settings.codex.max_sandboxes, settings.limits.max_turns)
         codex = Codex.prepare(replace(settings.codex, max_sandboxes=sandboxes))
@@ -110,7 +119,9 @@ async def serve(
                 ):
                     online = Online(client.principal, codex.account.description, codex.model)
                     log.info("peer.online", **vars(online))
-                    task_status.started(online)
+                    if not guard.member:
+                        task_status.started(online)
+                    guard.member = member
                     await anyio.sleep_forever()
 
 

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from structlog.testing import capture_logs
 
 from connector_codex.errors import SetupError
 from connector_codex.host import peer as host
@@ -90,8 +91,9 @@ async def test_a_damaged_state_folder_takes_no_work_and_says_why(team, damage):
     assert path.read_bytes() == before
 
 
-async def test_a_full_disk_stops_the_peer_and_loses_nothing(team, model, monkeypatch):
-    def on_a_small_disk(db):
+async def test_a_journal_that_may_not_grow_loses_nothing(team, model, monkeypatch):
+    def under_a_quota_once(db):
+        monkeypatch.setattr(host, "Ledger", Ledger)
         (pages,) = db.one("PRAGMA page_count")
         db.one(f"PRAGMA max_page_count={pages + 2}")
         return Ledger(db)
@@ -101,13 +103,12 @@ async def test_a_full_disk_stops_the_peer_and_loses_nothing(team, model, monkeyp
     model.script = answering(answer)
     ask = await alice.says("Work.")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(host, "Ledger", on_a_small_disk)
-        with pytest.raises(SetupError, match=r"disk is full.*Free some space"):
-            await serve(peer.settings)
-    assert await peer.unacked() == 1
-    await peer.start()
+    monkeypatch.setattr(host, "Ledger", under_a_quota_once)
+    with capture_logs() as logs:
+        await peer.start()
+        await alice.outcome_of(ask)
 
+    assert "disk.full" in [line["event"] for line in logs]
     assert (await alice.outcome_of(ask)).text == answer
     assert len(model.requests) == 1
 

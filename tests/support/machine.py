@@ -3,7 +3,7 @@
 import math
 import os
 import subprocess
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from itertools import count
 
@@ -69,6 +69,9 @@ class Minder:
     async def may_reach(self, host):
         self.refused.append(host)
         return False
+
+    def waiting(self, reason):
+        return nullcontext()
 
 
 class Talk:

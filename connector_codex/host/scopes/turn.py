@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from functools import partial
 
 import anyio
@@ -181,7 +181,7 @@ class Turn:
     async def _decide(self, host: str) -> None:
         allowed, scope = False, self._toolbox.scope
         if self._approvals:
-            async with self._waiting("an operator's approval"):
+            async with self.waiting("an operator's approval"):
                 allowed = await self._approvals.ask(scope, host)
         if allowed:
             await self._tell_the_model(f"An operator has let this turn's commands reach {host}.")
@@ -207,14 +207,14 @@ class Turn:
         self._follow_ups.clear()
         heading = f"Codex asks{' (mention me to answer)' * bool(people[0].route.channel)}:"
         self._outbox.remark(people, "notice", "\n".join([heading, *lines]))
-        async with self._waiting("an answer to its question"):
+        async with self.waiting("an answer to its question"):
             with anyio.move_on_after(self._timing.decision):
                 await self._changes.until(lambda: self._follow_ups)
         answer = "\n".join(self._follow_ups)
         question.respond({prompt.id: answer for prompt in question.questions if answer})
 
     @asynccontextmanager
-    async def _waiting(self, reason: str) -> AsyncIterator[None]:
+    async def waiting(self, reason: str) -> AsyncIterator[None]:
         self._waiting_for.append(reason)
         try:
             async with self._toolbox.gate.lend(self._toolbox.scope):
@@ -245,3 +245,6 @@ class Watch:
     async def may_reach(self, host: str) -> bool:
         """Between turns there is nobody to ask or to tell."""
         return await self.turn.may_reach(host) if self.turn else False
+
+    def waiting(self, reason: str) -> AbstractAsyncContextManager[None]:
+        return self.turn.waiting(reason) if self.turn else nullcontext()

@@ -20,10 +20,20 @@ DAY = 24 * HOUR
 RETENTION = 7 * DAY
 
 
+class DiskFull(SetupError):
+    """The journal has refused a write for want of room."""
+
+
+class _Full(sqlite3.OperationalError):
+    sqlite_errorcode = sqlite3.SQLITE_FULL
+
+
 @dataclass(frozen=True)
 class Database:
     connection: sqlite3.Connection
     now: Clock = time.time
+    is_full: Callable[[], bool] = lambda: False
+    """Asked before each write, since a used file has room to spare when nothing else has."""
 
     def one(self, query: str, *values: object) -> Any:
         return self.all(query, *values).fetchone()
@@ -44,6 +54,8 @@ class Database:
         if self.connection.in_transaction:
             yield
             return
+        if self.is_full():
+            raise _Full("the disk is full")
         with self.connection:
             self.connection.execute("BEGIN")
             yield
@@ -57,7 +69,11 @@ class Database:
 
 @contextmanager
 def open_database(
-    path: Path, *, read_only: bool = False, clock: Clock = time.time
+    path: Path,
+    *,
+    read_only: bool = False,
+    clock: Clock = time.time,
+    is_full: Callable[[], bool] = lambda: False,
 ) -> Iterator[Database]:
     """A failure of the file, at any time inside the block, leaves it as a `SetupError`."""
     uri = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rwc'}"
@@ -72,7 +88,7 @@ def open_database(
                     f"The journal {path} has format {version}, and this release knows "
                     f"{migrations.FORMAT}. Upgrade cotal-codex."
                 )
-            db = Database(file, clock)
+            db = Database(file, clock, is_full)
             if not read_only:
                 _prepare(file)
             elif version < migrations.FORMAT:  # The release that wrote it may still be running.
@@ -83,7 +99,8 @@ def open_database(
                     migrations.bring_up_to_date(db.connection, version)
             yield db
     except sqlite3.DatabaseError as error:
-        raise SetupError(_explain(path, error)) from error
+        is_for_room = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+        raise (DiskFull if is_for_room else SetupError)(_explain(path, error)) from error
 
 
 def _prepare(db: sqlite3.Connection) -> None:

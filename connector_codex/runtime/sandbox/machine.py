@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ import structlog
 
 from connector_codex.app_server import Json
 from connector_codex.errors import SetupError
+from connector_codex.runtime import room
 from connector_codex.runtime.processes import descendants_of
 from connector_codex.runtime.sandbox import executor, limits, proxy
 from connector_codex.runtime.sandbox.bridge import Line
@@ -35,6 +36,10 @@ _DISK_FULL = (
     "This conversation has filled its disk space ({why}), so its commands were stopped. They "
     "can now only read and delete. Once there is room, writing works from the next message on."
 )
+_NO_ROOM = (
+    "The peer's disk has no room for this conversation's copy of the project. The work goes on "
+    "once the operator has freed some."
+)
 _MADE_WAY = (
     "What this conversation had left running was stopped, to make room for other conversations. "
     "Its files are as they were."
@@ -49,6 +54,9 @@ class Minder(Protocol):
 
     def tell(self, text: str) -> None:
         """Something has happened to the sandbox that the people and the model should know of."""
+
+    def waiting(self, reason: str) -> AbstractAsyncContextManager[None]:
+        """The turn can do nothing until the block ends."""
 
 
 @dataclass(frozen=True)
@@ -255,8 +263,7 @@ class Machine:
         self._changes.fire()
 
     async def _start(self, stack: AsyncExitStack) -> _Sandbox:
-        await stack.enter_async_context(self._fleet.berth(self))
-        provision = await self._provider.provide()
+        provision = await self._move_in(stack)
         stack.enter_context(limits.ballast(self._settings.state_dir))
         disk = await self._measure(provision)
         plan = replace(provision.plan, max_file=disk.largest_file)
@@ -274,6 +281,21 @@ class Machine:
         self._sandbox = _Sandbox(running, len(helpers), disk)
         stack.callback(setattr, self, "_sandbox", None)
         return self._sandbox
+
+    async def _move_in(self, stack: AsyncExitStack) -> Provision:
+        """A copy that does not fit is tried again once the disk has more room than it had."""
+        state = self._settings.state_dir
+        while True:
+            had = max(0, limits.spare_room(state))
+            with suppress(room.NoRoom):
+                async with AsyncExitStack() as attempt:
+                    await attempt.enter_async_context(self._fleet.berth(self))
+                    provision = await self._provider.provide()
+                    stack.push_async_exit(attempt.pop_all())
+                    return provision
+            self._report(_NO_ROOM)
+            async with self._minder.waiting("room on the peer's disk"):
+                await room.until(partial(limits.spare_room, state), at_least=had + limits.SLACK)
 
     async def _measure(self, provision: Provision) -> limits.DiskMeter:
         def deleted_files() -> int:

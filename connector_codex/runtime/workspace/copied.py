@@ -12,6 +12,7 @@ import anyio
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import GitFailed
 from connector_codex.runtime.processes import remove, run, system
+from connector_codex.runtime.room import NoRoom
 from connector_codex.runtime.sandbox.machine import Provision
 from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import Quarters
@@ -29,6 +30,10 @@ from connector_codex.settings import WorkspaceMode
 _CLOCK_TICK = 0.02
 _MAX_PEOPLE = 20
 _BRANCH_CONFLICTS = "The branch has new commits that conflict with the work"
+_NOT_RENEWED = (
+    "The project's dependencies have changed, but the peer's disk has no room to copy them. This "
+    "conversation still has the old ones."
+)
 
 BEHIND = (
     "The project has changed since this conversation's copy was made. The copy has work of its "
@@ -76,14 +81,17 @@ class Copied:
 
     async def begin_turn(self) -> str:
         """Follow the project, or else return what the model should know."""
-        self._is_behind, self.written = False, set()
+        self._is_behind, self.written, note = False, set(), ""
         if not self._shelf.copy.exists():
             await self._stop()
         elif not await self._is_current():
-            async with self._opened() as (work, branches):
-                await self._follow(work, branches)
+            try:
+                async with self._opened() as (work, branches):
+                    await self._follow(work, branches)
+            except NoRoom:  # The turn goes on, since it may be the one that clears up.
+                note = _NOT_RENEWED
         self._began = time.time()
-        return BEHIND if self._is_behind else ""
+        return BEHIND if self._is_behind else note
 
     async def provide(self) -> Provision:
         shelf = self._shelf

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import structlog
 
-from connector_codex.errors import SetupError
 from connector_codex.runtime.faults import writing
 from connector_codex.runtime.git import GitFailed, terminated
 from connector_codex.runtime.paths import real
 from connector_codex.runtime.processes import remove, run, system
-from connector_codex.runtime.sandbox.limits import size_of, spare_room
+from connector_codex.runtime.room import NoRoom, check_room, sparing_the_reserve
+from connector_codex.runtime.sandbox.limits import size_of
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.files import Files
@@ -66,11 +66,11 @@ class Copy:
     async def make(self, footing: Footing, now: Snapshot) -> None:
         """It appears whole or not at all."""
         shelf, store, record = self._shelf, self.project.store, self.record
-        _check_room(shelf.state)
+        check_room(shelf.state)
         record.footing, record.pending, record.edited = footing, None, False
         record.applied = record.applied if record.tip else None
         await self._keep()
-        async with store.draft() as draft:
+        async with store.draft() as draft, sparing_the_reserve(shelf.state):
             (root := draft / "copy").mkdir()
             files = Files(root, shelf.notes / "files", store, self._policy)
             history = History(root, store, self._policy)
@@ -82,7 +82,7 @@ class Copy:
             await history.index_as(footing.base, footing.quiet)
             for path in now.extras:
                 await self._bring(path, root)
-            _check_room(shelf.state)
+            check_room(shelf.state)
             record.extras, record.size = dict(now.extras), await size_of([root])
             self.save()
             with writing(shelf.copy):
@@ -158,7 +158,7 @@ class Copy:
     async def renew_extras(self, now: Snapshot) -> None:
         """Nothing of the scope may be running: this is done from outside."""
         for path in self.stale_extras(now):
-            _check_room(self._shelf.state)
+            check_room(self._shelf.state)
             self.record.size += await self._bring(path, self._shelf.copy)
             self.record.extras[path] = now.extras[path]
             self.save()
@@ -191,7 +191,7 @@ class Copy:
             staged, old = draft / "new", draft / "old"
             done = await run(system("cp", *_CP, source, staged, tethered=True))
             if "No space left" in done.complaint:
-                raise _no_room()
+                raise NoRoom
             await run(system("chmod", "-R", "u+rwX", draft))
             unwanted = ("(", *_PRIVATE, "-o", *_REMOTES, ")", "-prune", "-exec", "rm", "-rf")
             await run(system("find", staged, "-mindepth", "1", *unwanted, "{}", "+"))
@@ -216,14 +216,3 @@ async def tags_of(project: Project, commit: str, *, since: str = "") -> Mapping[
             await project.lend(*tags.values())
         return tags
     return {}
-
-
-def _check_room(state: Path) -> None:
-    if spare_room(state) <= 0:
-        raise _no_room()
-
-
-def _no_room() -> SetupError:
-    return SetupError(
-        "The peer's disk has no room for a copy", "Ask the operator to free some space."
-    )

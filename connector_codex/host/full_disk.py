@@ -1,0 +1,78 @@
+"""Outlasting a full disk.
+
+On one, any failure may be the disk's, so none may become an outcome. The journal therefore takes
+no write, which stops the peer as a crash would. It starts again when there is room.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import anyio
+import structlog
+
+import mesh
+from connector_codex.errors import SetupError
+from connector_codex.host.store.database import DiskFull
+from connector_codex.runtime import room
+from connector_codex.state import StateFolder
+from mesh.tasks import background
+
+log = structlog.get_logger()
+
+REJOIN = 2
+"""Seconds between starts that find the broker away."""
+
+_CONDITION = mesh.Condition(code="failed", message="this peer's disk is full; requests are kept")
+
+
+@dataclass
+class DiskGuard:
+    folder: StateFolder
+    access: mesh.Access
+    member: mesh.Member | None = None
+    """Who the peer is on the mesh, once it has been online."""
+
+    def is_full(self) -> bool:
+        return self._room() < room.FULL
+
+    async def keep_running(self, run: Callable[[], Awaitable[None]]) -> None:
+        self.folder.create()
+        while True:
+            try:
+                await run()
+            except (SetupError, OSError) as error:
+                # The stop itself frees a little.
+                if not (isinstance(error, DiskFull) or self._room() < room.ENOUGH):
+                    raise
+            except mesh.Unavailable:
+                if not self.member:
+                    raise
+                await anyio.sleep(REJOIN)
+                continue
+            await self._sit_out()
+
+    async def _sit_out(self) -> None:
+        """The folder is not held meanwhile, so that the operator's commands can clear it up."""
+        with self.folder.lock():
+            await room.drop_leftovers(self.folder.path)
+        remedy = "Free some space. The peer then goes on by itself."
+        log.error("disk.full", folder=str(self.folder.path), remedy=remedy)
+        async with background() as tasks:
+            if self.member:
+                tasks.start_soon(self._say_so, self.member)
+            await anyio.sleep(room.PAUSE)  # A quota can refuse writes while the disk shows room.
+            await room.until(
+                lambda: 0 if self.folder.in_use() else self._room(), at_least=room.ENOUGH
+            )
+        log.info("disk.has_room")
+
+    async def _say_so(self, member: mesh.Member) -> None:
+        with suppress(mesh.MeshError):
+            async with mesh.connect(self.access, member, watch_roster=False) as client:
+                client.set_presence("waiting", None, _CONDITION)
+                async with client.present():
+                    await anyio.sleep_forever()
+
+    def _room(self) -> int:
+        return room.free_room(self.folder.path)
