@@ -27,7 +27,7 @@ from connector_codex.cli.tables import table
 from connector_codex.cli.text import one_line
 from connector_codex.errors import SetupError
 from connector_codex.host.peer import Online, serve
-from connector_codex.host.store.status import waiting_senders
+from connector_codex.host.store.status import waiting_askers
 from connector_codex.runtime import LoggedOut, check_workspace, room
 from connector_codex.runtime.config.profile import STAND_IN
 from connector_codex.settings import Settings
@@ -111,15 +111,19 @@ async def _chat_with_peer(settings: Settings, banner: Banner) -> ExitCode:
             peer.name,
             peer.name,
             partial(apply, settings.codex),
-            partial(_reason_to_stay, settings, client.principal),
+            partial(_reason_to_stay, settings, (client.principal, seat.conversation)),
         )
         tasks.cancel_scope.cancel()
     return code
 
 
-def _reason_to_stay(settings: Settings, me: str) -> str | None:
-    senders = waiting_senders(settings.codex.state_dir)
-    if not (others := [one_line(each.name) for each in senders if each.principal != me]):
+def _reason_to_stay(settings: Settings, this_chat: tuple[str, str | None]) -> str | None:
+    others = [
+        one_line(each.sender.name)
+        for each in waiting_askers(settings.codex.state_dir)
+        if (each.sender.principal, each.conversation) != this_chat
+    ]
+    if not others:
         return None
     names = ", ".join(dict.fromkeys(others))
     return f"Codex is working for {names}. Leaving stops that until `up` runs here again."
