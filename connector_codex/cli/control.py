@@ -15,7 +15,9 @@ from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.records import scopes_called
 from connector_codex.cli.text import one_line
 from connector_codex.errors import SetupError
+from connector_codex.host.control.keys import Keys
 from connector_codex.host.control.retention import Pruned, prune_at_rest
+from connector_codex.host.request import ScopeId
 from connector_codex.host.store.status import ScopeStatus, read_status, reading
 from connector_codex.runtime.config.binary import find_binary
 from connector_codex.settings import CodexSettings
@@ -32,23 +34,24 @@ tui.show_tooltips = false
 
 async def call(state_dir: Path, path: str, **body: object) -> Any:
     folder = StateFolder(state_dir)
+    if not folder.in_use():
+        remedy = "Start it, or give this command the flags that you give `join`."
+        raise SetupError(f"No peer is running on {state_dir}", remedy)
+    headers = {"Authorization": Keys.of(folder).authorization}
     try:
         with folder.socket_address() as address:
             async with (
                 aiohttp.ClientSession(
                     connector=aiohttp.UnixConnector(address), timeout=aiohttp.ClientTimeout()
                 ) as session,
-                session.post(f"http://peer{path}", json=body) as response,
+                session.post(f"http://peer{path}", json=body, headers=headers) as response,
             ):
                 if not response.ok:
                     raise SetupError(await response.text())
                 return await response.json()
     except aiohttp.ClientError:
-        if folder.in_use():
-            remedy = "If it is starting or stopping, try again. Otherwise restart it."
-            raise SetupError(f"The peer on {state_dir} does not answer", remedy) from None
-        remedy = "Start it, or give this command the flags that you give `join`."
-        raise SetupError(f"No peer is running on {state_dir}", remedy) from None
+        remedy = "If it is starting or stopping, try again. Otherwise restart it."
+        raise SetupError(f"The peer on {state_dir} does not answer", remedy) from None
 
 
 async def cancel(state_dir: Path, named: str) -> None:
@@ -63,8 +66,8 @@ async def thread_to_attach(state_dir: Path, named: str | None) -> str:
         raise SetupError(f"{_label(scope)} has no thread just now", "Attach once it has a turn.")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise SetupError("`attach` needs a terminal", "`watch` and `history` do not.")
-    print(f"Attaching to {_label(scope)}. Leaving with /quit stops nothing.", file=sys.stderr)
-    return scope.thread
+    print(f"{_label(scope)}: Esc or Ctrl-C stops its turn, and /quit leaves.", file=sys.stderr)
+    return Keys.of(StateFolder(state_dir)).thread_of(ScopeId.parse(scope.scope))
 
 
 def attach(settings: CodexSettings, thread: str) -> ExitCode:

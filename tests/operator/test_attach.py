@@ -3,6 +3,8 @@
 import anyio
 from aiohttp import ClientSession, UnixConnector
 
+from connector_codex.host.control.keys import Keys
+from connector_codex.host.request import ScopeId
 from connector_codex.state import StateFolder
 from tests.operator.conftest import exchange
 from tests.support.peer import answering
@@ -96,7 +98,8 @@ async def test_the_gateway_changes_no_setting_and_shows_no_other_scope(team, mod
     model.script = answering("Yes.")
     await exchange(alice, "Mine.")
     await exchange(bob, "The narwhal is private.")
-    ours, theirs = (request.thread for request in model.requests)
+    keys, thread = Keys.of(StateFolder(peer.state_dir)), model.requests[0].thread
+    ours, theirs = (keys.thread_of(ScopeId("dm", each.principal)) for each in (alice, bob))
     config = (peer.state_dir / "codex/config.toml").read_text()
     heard = []
 
@@ -115,6 +118,9 @@ async def test_the_gateway_changes_no_setting_and_shows_no_other_scope(team, mod
             ClientSession(connector=UnixConnector(address)) as session,
             session.ws_connect("http://peer/") as socket,
         ):
+            async with session.post("http://peer/work", json={}) as keyless:
+                assert not keyless.ok
+            assert "error" in await call("thread/resume", threadId=thread), "commands know this id"
             assert "result" in await call("thread/resume", threadId=ours)
             edit = {"keyPath": "model", "value": "other", "mergeStrategy": "replace"}
             for method, params in [
@@ -133,6 +139,6 @@ async def test_the_gateway_changes_no_setting_and_shows_no_other_scope(team, mod
             await call("turn/start", threadId=ours, input=text, model="other", effort="high")
             await until(lambda message: message.get("method") == "turn/completed")
 
-    assert (model.requests[-1].thread, model.requests[-1].model) == (ours, model.name)
+    assert (model.requests[-1].thread, model.requests[-1].model) == (thread, model.name)
     assert (peer.state_dir / "codex/config.toml").read_text() == config
     assert "narwhal" not in str(heard)

@@ -34,15 +34,17 @@ async def test_history_and_usage_say_what_was_done_for_whom(team, model, operato
     assert "touch touched.txt" in direct["commands"][0]
     assert (direct["outcome"], direct["tokens"]) == ("completed", 330)
     assert [sender["name"] for sender in channel["senders"]] == ["alice", "bob"]
+    model.script = answering("A summary.")
+    await exchange(alice, "/compact")
     await peer.stop()
 
     told = await operator.runs("history", "alice")
     assert "  alice: Write two files.\n      2027-01-01 forged \ufffd[2J\n" in told
     assert "  Codex: Both are there.\n  changed: patched.txt, touched.txt" in told
-    assert "Plan the release" not in told
+    assert ("Plan the release" in told, told.count("changed:")) == (False, 1)
     spent = await operator.runs("usage", "--json")
     assert [(row["name"], row["turns"], row["tokens"]) for row in spent["rows"]] == [
-        ("alice", 2, 465),
+        ("alice", 3, 575),
         ("bob", 1, 26),
     ]
     by_scope = (await operator.runs("usage", "--by=scope")).splitlines()
@@ -50,7 +52,7 @@ async def test_history_and_usage_say_what_was_done_for_whom(team, model, operato
     assert {scope.name for scope in peer.scopes().values()} == {"alice", "#general"}
     with reading(peer.state_dir) as db:
         assert [(each.key, each.tokens) for each in History(db).spent("model", since=1)] == [
-            (model.name, 491)
+            (model.name, 601)
         ]
         assert History(db).spent("day", since=time.time()) == []
 

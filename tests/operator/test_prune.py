@@ -7,14 +7,15 @@ import pytest
 
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.store.database import DAY
+from tests.host.test_wishes import uploaded, wishing
 from tests.operator.conftest import exchange, files_holding
 from tests.support.machine import repository
 from tests.support.peer import answering
 from tests.support.waiting import eventually
 
 
-async def works(person, model, text, command):
-    ask = await person.says(text)
+async def works(person, model, text, command, **fields):
+    ask = await person.says(text, **fields)
     (await model.asked(text)).runs(command)
     (await model.asked()).says(f"Done: {text}")
     await person.outcome_of(ask)
@@ -27,7 +28,10 @@ async def test_old_text_is_gone_and_work_stays(team, model, operator, is_running
     alice, bob, carol = [await team.person(name) for name in ("alice", "bob", "carol")]
     peer.clock = lambda: time.time() - ago
     await peer.start()
-    await works(alice, model, "Mind the narwhal.", "echo narwhal > $TMPDIR/kept; echo narwhal")
+    notes = await uploaded(alice, b"An attached narwhal.", kind="file", name="notes.txt")
+    attached = wishing(attachments=[notes])
+    await works(alice, model, "Mind the narwhal.", "cat $TMPDIR/attached-*", **attached)
+    assert "An attached narwhal." in model.requests[-1].tool_output
     await works(bob, model, "Another narwhal.", "echo mine > work.txt")
     ago = 0
     await works(carol, model, "Mind the puffin.", "true")

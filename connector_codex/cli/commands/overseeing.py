@@ -17,6 +17,7 @@ from connector_codex.cli.config.flags import (
 )
 from connector_codex.cli.config.groups import grouped
 from connector_codex.cli.exits import ExitCode
+from connector_codex.errors import SetupError
 from connector_codex.settings import CodexSettings
 
 app = typer.Typer()
@@ -138,8 +139,8 @@ def prune(
     trust: TrustFlags,
     run: RunFlags,
     older_than: Annotated[
-        float, typer.Option(metavar="AGE", help="How long idle, such as 90d.", parser=age)
-    ],
+        float | None, typer.Option(metavar="AGE", help="How long idle, such as 90d.", parser=age)
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
 ) -> None:
     """Remove old conversations for good, and their copies.
@@ -149,4 +150,6 @@ def prune(
     from connector_codex.cli import control
 
     settings = _peer(where, card, codex, trust)
+    if not (older_than := older_than or run.prune_older_than):
+        raise SetupError("`prune` needs an age", "Give one, as in --older-than 90d.")
     finish(partial(control.prune, settings, age=older_than, dry_run=dry_run))

@@ -6,7 +6,6 @@ interface never loads the thread: that would be without its sandbox.
 """
 
 import json
-import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -17,11 +16,15 @@ from aiohttp import WSMsgType, web
 
 from connector_codex.app_server import AppServer, AppServerError, Json, Refused
 from connector_codex.host.control.console import Console
+from connector_codex.host.control.keys import Keys
 from connector_codex.host.request import Reply, ScopeId, well_formed
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.scopes import Threads
 from connector_codex.protocol import Command
 from mesh.tasks import background
+
+MAX_BEHIND = 2_000
+"""Messages that may wait for an interface that has been suspended. Then it must reconnect."""
 
 _NOT_HERE = "That cannot be done through `cotal-codex attach`."
 _NO_SHELL = "That would run outside the sandbox. Ask Codex to run it."
@@ -37,16 +40,18 @@ class Gateway:
     """One connection. It keeps to the scope of the first thread that it names."""
 
     def __init__(
-        self, server: AppServer, console: Console, threads: Threads, requests: Requests
+        self, server: AppServer, console: Console, threads: Threads, requests: Requests, keys: Keys
     ) -> None:
         self._server = server
         self._console = console
         self._threads = threads
         self._requests = requests
-        self._out, self._outgoing = anyio.create_memory_object_stream[Json](math.inf)
+        self._out, self._outgoing = anyio.create_memory_object_stream[Json](MAX_BEHIND)
+        self._keys = keys
+        self._connected = anyio.CancelScope()
         self._scope: ScopeId | None = None
         self._thread = ""
-        """As the interface knows it. `/new` and healing give the scope others."""
+        """As the interface knows it, whichever thread `/new` or healing gives the scope."""
         self._is_showing = False
         self._live: str | None = None
         self._expects_a_turn = False
@@ -64,17 +69,16 @@ class Gateway:
             async for frame in socket:
                 if frame.type is WSMsgType.TEXT:
                     await self._read(frame.json())
-            tasks.cancel_scope.cancel()
+            self._connected.cancel()
 
-        with self._out, self._outgoing, self._server.tapped(self._copy_down):
+        with self._connected, self._out, self._outgoing, self._server.tapped(self._copy_down):
             try:
                 async with background() as tasks:
                     tasks.start_soon(write)
                     tasks.start_soon(read)
                     await self._server.closed()
             finally:
-                for key in self._typed:
-                    self._console.outbox.at_console.pop(key, None)
+                self._stop_listening()
 
     async def _read(self, message: Json) -> None:
         if "id" not in message or "method" not in message:
@@ -110,7 +114,7 @@ class Gateway:
             case "turn/steer":
                 return {"turnId": params["expectedTurnId"]}, partial(self._say, scope, params)
             case "turn/interrupt":
-                return {}, partial(self._console.interrupt, scope, params["turnId"])
+                return {}, partial(self._interrupt, scope, params["turnId"])
             case "thread/compact/start":
                 self._expects_a_turn = True
                 return {}, partial(self._ask, scope, "", Command.COMPACT, {})
@@ -126,7 +130,9 @@ class Gateway:
 
     def _scope_of(self, thread: object) -> ScopeId:
         if self._scope is None and isinstance(thread, str):
-            scopes = (scope for scope, saved in self._threads.all() if saved.id == thread)
+            scopes = (
+                each for each, _ in self._threads.all() if self._keys.thread_of(each) == thread
+            )
             self._scope, self._thread = next(scopes, None), thread
         if self._scope is None or thread != self._thread:
             raise Refused(_REFUSED, _NOT_HERE)
@@ -137,7 +143,9 @@ class Gateway:
         return self._threads.of(self._scope).id if self._scope else None
 
     async def _look_up(self, method: str, params: Json) -> Json:
-        result = await self._server.relay(method, params | {"threadId": self._current_thread})
+        if not (thread := self._current_thread):
+            raise Refused(_REFUSED, "This conversation has no thread until its next turn.")
+        result = await self._server.relay(method, params | {"threadId": thread})
         if "thread" in result:
             result["thread"]["id"] = self._thread
         return result
@@ -173,6 +181,15 @@ class Gateway:
         key = self._console.ask(scope, text, command, self._hear)
         if key in self._console.outbox.at_console:  # It was not refused on the spot.
             self._typed[key] = echo
+
+    def _interrupt(self, scope: ScopeId, turn: str) -> None:
+        if self._live:  # It will see that end, and sends again what the turn has not read.
+            self._stop_listening()
+        self._console.interrupt(scope, turn)
+
+    def _stop_listening(self) -> None:
+        while self._typed:
+            self._console.outbox.at_console.pop(self._typed.popitem()[0], None)
 
     def _hear(self, reply: Reply) -> None:
         """The interface has shown the answers and the progress already."""
@@ -218,7 +235,10 @@ class Gateway:
         self._send({"method": method, "params": params | {"threadId": self._thread}})
 
     def _send(self, message: Json) -> None:
-        self._out.send_nowait(message)
+        try:
+            self._out.send_nowait(message)
+        except anyio.WouldBlock:
+            self._connected.cancel()
 
 
 def _turn() -> Json:

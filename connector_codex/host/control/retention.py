@@ -50,7 +50,7 @@ class Retention:
             try:
                 pruned = await self.prune(before=self.db.now() - age)
                 log.info("prune.done", conversations=len(pruned.conversations), turns=pruned.turns)
-            except SetupError as fault:
+            except (SetupError, OSError) as fault:
                 log.error("prune.failed", cause=str(fault))
             await anyio.sleep(DAY)
 
@@ -68,7 +68,7 @@ class Retention:
                 raise SetupError(f"Codex did not delete a thread: {error}", "Try again.") from error
             pruned.turns = await pruning.forget_text(before=before, dry_run=dry_run)
             if not dry_run:
-                await anyio.to_thread.run_sync(self._scrub)
+                await self._scrub()
         return pruned
 
     async def _prune_scope(self, scope: ScopeId, pruned: Pruned, dry_run: bool) -> None:
@@ -106,10 +106,11 @@ class Retention:
         both = Threads(self.db).of(scope), Healths(self.db).of(scope).former
         return {saved.id for saved in both if saved and saved.id}
 
-    def _scrub(self) -> None:
+    async def _scrub(self) -> None:
+        # Not in a thread: the peer would take the lock that this holds for a failing disk.
         scrub(StateFolder(self.settings.state_dir).journal)
         for path, trace in Archive(self.settings).databases():
-            scrub(path, emptying=trace)
+            await anyio.to_thread.run_sync(scrub, path, trace)
 
 
 async def prune_at_rest(settings: CodexSettings, *, before: float, dry_run: bool) -> Pruned:

@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
+from hmac import compare_digest
 
 import anyio
 from aiohttp import web
@@ -12,9 +14,10 @@ from connector_codex.errors import SetupError
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.control.console import Console
 from connector_codex.host.control.gateway import Gateway
+from connector_codex.host.control.keys import Keys
 from connector_codex.host.control.retention import Retention
 from connector_codex.host.request import ScopeId
-from connector_codex.host.store.database import Database
+from connector_codex.host.store.database import Database, JournalError
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.scopes import Threads
 from connector_codex.state import StateFolder
@@ -29,7 +32,7 @@ class Control:
 
     @asynccontextmanager
     async def listening(self, folder: StateFolder) -> AsyncIterator[None]:
-        server = web.Server(self._handle, access_log=None)
+        server = web.Server(partial(self._handle, Keys.of(folder)), access_log=None)
         runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await runner.setup()
         try:
@@ -43,17 +46,20 @@ class Control:
                 await runner.cleanup()
             folder.socket.unlink(missing_ok=True)
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _handle(self, keys: Keys, request: web.BaseRequest) -> web.StreamResponse:
         try:
             if (socket := web.WebSocketResponse(max_msg_size=0)).can_prepare(request):
                 gateway = Gateway(
-                    self.gate.server, self.console, Threads(self.db), Requests(self.db)
+                    self.gate.server, self.console, Threads(self.db), Requests(self.db), keys
                 )
                 await socket.prepare(request)
                 await gateway.serve(socket)
                 return socket
+            shown = request.headers.get("Authorization", "").encode(errors="replace")
+            if not compare_digest(shown, keys.authorization.encode()):
+                raise SetupError("The peer's identity.json has changed", "Restart the peer.")
             return web.json_response(await self._answer(request.path, await request.json()))
-        except (SetupError, Gone) as error:
+        except (SetupError, Gone, JournalError, OSError) as error:
             return web.Response(status=web.HTTPConflict.status_code, text=str(error))
 
     async def _answer(self, path: str, body: object) -> object:

@@ -1,16 +1,17 @@
 """Making deleted text unreadable. SQLite leaves it in free pages, and in its write-ahead log."""
 
 import sqlite3
+import time
 from contextlib import closing
 from pathlib import Path
 
 from connector_codex.errors import SetupError
 
-PATIENCE = 20
+PATIENCE = 5
 """Seconds for others who have the file open to finish what they are doing."""
 
 
-def scrub(path: Path, *, emptying: str | None = None) -> None:
+def scrub(path: Path, emptying: str | None = None) -> None:
     """Rewrite a database, ours or Codex's, whether or not it is in use. `emptying` is a table."""
     remedy = "Deleted text may still be readable in it. Mend that, and prune again."
     try:
@@ -18,8 +19,11 @@ def scrub(path: Path, *, emptying: str | None = None) -> None:
             if emptying:
                 db.execute(f"DELETE FROM {emptying}")
             db.execute("VACUUM")
-            (is_busy, _, _) = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+            deadline = time.monotonic() + PATIENCE
+            # SQLite waits for readers, but not for another checkpoint, as Codex may be making.
+            while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                if time.monotonic() > deadline:
+                    raise SetupError(f"Another program is reading {path}", remedy)
+                time.sleep(0.05)
     except sqlite3.Error as error:
         raise SetupError(f"Cannot rewrite {path}: {error}", remedy) from error
-    if is_busy:
-        raise SetupError(f"Another program is reading {path}", remedy)

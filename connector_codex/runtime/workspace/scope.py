@@ -118,7 +118,9 @@ class Workspace:
     def written(self, patched: Iterable[str]) -> list[str]:
         """What the last turn changed, from the project's top. In a shared one, only patches."""
         top = self._site.policy.launcher.seen_at(self.files.mount)
-        found = self.files.written if isinstance(self.files, Copied) else ()
+        found: set[str] = set()
+        if isinstance(self.files, Copied):  # Once: a compaction is a turn that does not look.
+            found, self.files.written = self.files.written, set()
         return sorted({*found, *(path.removeprefix(f"{top}/") for path in patched)})
 
     async def stop(self, people: Sequence[Person] = ()) -> None:

@@ -1,0 +1,28 @@
+"""What a client of the control socket shows, to prove that it can read the state folder.
+
+The socket's mode is not enough: on macOS, a command that may use the network may connect to it.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+from uuid import UUID
+
+from connector_codex.host.request import ScopeId, Signer
+from connector_codex.state import StateFolder
+
+
+@dataclass(frozen=True)
+class Keys:
+    _signer: Signer
+
+    @classmethod
+    def of(cls, folder: StateFolder) -> Self:
+        return cls(Signer(folder.identity().secret))
+
+    @property
+    def authorization(self) -> str:
+        return f"Bearer {self._signer.sign('control')}"
+
+    def thread_of(self, scope: ScopeId) -> str:
+        """Codex's interface sends no header, so its key is the id that we give it to resume."""
+        return str(UUID(self._signer.sign("attach", str(scope)), version=4))
