@@ -47,6 +47,11 @@ class StateFolder:
             yield str(link / self.socket.name)
 
     @property
+    def events(self) -> Path:
+        """The frames that the event plane still owes its readers."""
+        return self.path / "events.json"
+
+    @property
     def _lock(self) -> Path:
         return self.path / "peer.lock"
 

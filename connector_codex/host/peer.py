@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from anyio.abc import TaskGroup, TaskStatus
 
 import mesh
 from connector_codex.app_server import Event
-from connector_codex.errors import ungrouped
+from connector_codex.errors import SetupError, ungrouped
 from connector_codex.host.access import People
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.control.console import Console
@@ -23,6 +24,7 @@ from connector_codex.host.full_disk import DiskGuard
 from connector_codex.host.inbound.admission import Admission
 from connector_codex.host.inbound.reading import Reader
 from connector_codex.host.inbound.router import Router
+from connector_codex.host.inbound.seat import Seat
 from connector_codex.host.inbound.sources import Anycasts, Channels, Inbox
 from connector_codex.host.loops import LoopGuard
 from connector_codex.host.outbound.approvals import Approvals
@@ -33,6 +35,7 @@ from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.outbound.replies import Composer
 from connector_codex.host.presence import show_presence
 from connector_codex.host.request import Request, ScopeId, Signer
+from connector_codex.host.runs import Runs
 from connector_codex.host.scopes.attachments import Attachments
 from connector_codex.host.scopes.books import Books
 from connector_codex.host.scopes.chronicle import Chronicle
@@ -57,7 +60,7 @@ from connector_codex.host.store.uploads import Uploads
 from connector_codex.host.upkeep import Upkeep
 from connector_codex.protocol import WISHES
 from connector_codex.runtime import Codex, check_workspace
-from connector_codex.settings import ApprovalMode, CodexSettings, Settings
+from connector_codex.settings import ApprovalMode, CodexSettings, Events, Settings
 from connector_codex.state import Identity, StateFolder
 
 log = structlog.get_logger()
@@ -74,22 +77,31 @@ async def serve(
     settings: Settings,
     *,
     clock: Clock = time.time,
+    show: Callable[[str], None] = print,
     task_status: TaskStatus[Online] = anyio.TASK_STATUS_IGNORED,
 ) -> None:
     """Be a teammate until cancelled. Raises `SetupError` or `MeshError`.
+
+    With events off, the answer to the launcher's prompt goes to `show`.
 
     A stop needs no steps of its own: Codex's turns end with its process, the mesh client hands
     back what it holds, and the next start reads the journal as it would after a crash.
     """
     check_workspace(settings.codex.workspace, settings.codex.state_dir)  # Before any writing.
     guard = DiskGuard(StateFolder(settings.codex.state_dir), settings.access)
-    await guard.keep_running(partial(_run, settings, guard, clock, task_status))
+    await guard.keep_running(partial(_run, settings, guard, clock, show, task_status))
 
 
 async def _run(
-    settings: Settings, guard: DiskGuard, clock: Clock, task_status: TaskStatus[Online]
+    settings: Settings,
+    guard: DiskGuard,
+    clock: Clock,
+    show: Callable[[str], None],
+    task_status: TaskStatus[Online],
 ) -> None:
     folder = guard.folder
+    if guard.member:  # This run follows a full disk, and an earlier one took the prompt.
+        settings = replace(settings, prompt=None)
     journal = open_database(folder.journal, clock=clock, is_full=guard.is_full)
     with folder.lock(), journal as db, ungrouped():
         identity = folder.identity()
@@ -102,27 +114,32 @@ async def _run(
             member = _member(settings, identity, codex, Positions(db))
             async with (
                 mesh.connect(settings.access, member, watch_roster=False) as client,
+                _event_plane(client, settings.events, folder) as plane,
                 anyio.create_task_group() as tasks,
             ):
                 await gate.supervisor.started.wait()
-                console = start(settings, db, codex, gate, client, Signer(identity.secret), tasks)
-                retention = Retention(
-                    db, settings.codex, lambda: gate.server, console.runner.vacated
-                )
-                if age := settings.limits.prune_after:
-                    tasks.start_soon(retention.run, age)
-                upkeep = Upkeep(Pruning(db), codex.workspaces, db.now, settings.timing.tidy)
-                tasks.start_soon(upkeep.run)
-                async with (
-                    Control(db, gate, console, retention).listening(folder),
-                    client.present(),
-                ):
-                    online = Online(client.principal, codex.account.description, codex.model)
-                    log.info("peer.online", **vars(online))
-                    if not guard.member:
-                        task_status.started(online)
-                    guard.member = member
-                    await anyio.sleep_forever()
+                async with client.present():  # An editor looks for us before it reads our runs.
+                    signer = Signer(identity.secret)
+                    console = start(settings, db, codex, gate, client, signer, tasks, plane, show)
+                    control = _look_after(settings, db, codex, gate, console, tasks)
+                    async with control.listening(folder):
+                        online = Online(client.principal, codex.account.description, codex.model)
+                        log.info("peer.online", **vars(online))
+                        if not guard.member:
+                            task_status.started(online)
+                        guard.member = member
+                        await anyio.sleep_forever()
+
+
+def _look_after(
+    settings: Settings, db: Database, codex: Codex, gate: Gate, console: Console, tasks: TaskGroup
+) -> Control:
+    """Set the clean-up going. Returns what the operator's commands talk to."""
+    retention = Retention(db, settings.codex, lambda: gate.server, console.runner.vacated)
+    if age := settings.limits.prune_after:
+        tasks.start_soon(retention.run, age)
+    tasks.start_soon(Upkeep(Pruning(db), codex.workspaces, db.now, settings.timing.tidy).run)
+    return Control(db, gate, console, retention)
 
 
 def start(
@@ -133,6 +150,8 @@ def start(
     client: mesh.Client,
     signer: Signer,
     tasks: TaskGroup,
+    plane: mesh.EventPlane | None = None,
+    show: Callable[[str], None] = print,
 ) -> Console:
     """Build each part from those that it may touch, and set it going among `tasks`."""
     timing, name = settings.timing, client.member.name
@@ -143,13 +162,17 @@ def start(
     loop_guard = LoopGuard(Loops(db), db.now, quiet=timing.pause)
     deliveries = Deliveries(Parking(db), db.flush)
     discretion = Discretion(lambda: codex.secrets, _places(settings.codex))
-    outbox = Outbox(Outcomes(db), deliveries, Composer(client, signer), db.now, discretion)
+    seat_scope = ScopeId("seat", str(client.member.lifecycle_uid))
+    runs = Runs(plane, seat_scope, show, gate.changes, rest=timing.rest)
+    outbox = Outbox(
+        Outcomes(db), deliveries, Composer(client, signer), db.now, discretion, runs.deliver
+    )
     asks = Asks(client, Sent(db), background, signer)
     approvals = Approvals(people, outbox, patience=timing.decision)
     asked = approvals if settings.codex.approvals is ApprovalMode.ASK else None
     chronicle = Chronicle(History(db), requests)
     live = Live(client, discretion, lambda scope: Threads(db).of(scope).cwd)
-    observers = Observers([live.observe, chronicle.observe])
+    observers = Observers([runs.observe, live.observe, chronicle.observe])
 
     def attend(thread: ScopeThread, scope: ScopeId, requests: list[Request]) -> Turn:
         toolbox = Toolbox(scope, requests, client, people, asks, gate)
@@ -212,6 +235,17 @@ def start(
         quiet=settings.quiet,
         muted=settings.muted,
     )
+    seat = Seat(
+        client=client,
+        admission=admission,
+        requests=requests,
+        uploads=Uploads(db),
+        outbox=outbox,
+        runs=runs,
+        people=people,
+        now=db.now,
+    )
+    tasks.start_soon(seat.run, seat.left_open(), settings.prompt)
     admission.resume()
     inbox = Inbox(client, router, deliveries, outbox, positions)
     tasks.start_soon(outbox.run)
@@ -220,7 +254,8 @@ def start(
     tasks.start_soon(Channels(client, router, positions, floor=settings.backfill_floor).run)
     if client.member.role:
         tasks.start_soon(Anycasts(client, router, deliveries, gate).run)
-    tasks.start_soon(show_presence, client, gate)
+    tasks.start_soon(show_presence, client, gate, runs)
+    tasks.start_soon(runs.show_outlines)
     return Console(admission, outbox, admission.runner, db.now)
 
 
@@ -242,6 +277,18 @@ def _log_other_projects(db: Database, codex: CodexSettings) -> None:
         log.warning("threads.work_elsewhere", folder=str(project), count=count, remedy=remedy)
 
 
+def _event_plane(
+    client: mesh.Client, wanted: Events, folder: StateFolder
+) -> AbstractAsyncContextManager[mesh.EventPlane | None]:
+    try:
+        return nullcontext() if wanted is Events.OFF else client.events(folder.events)
+    except mesh.Denied as error:
+        if wanted is Events.REQUIRED:
+            raise SetupError(f"This mesh requires events. {error}") from None
+        log.warning("events.off", cause=str(error))
+        return nullcontext()
+
+
 def _member(
     settings: Settings, identity: Identity, codex: Codex, positions: Positions
 ) -> mesh.Member:
@@ -249,7 +296,7 @@ def _member(
     meta = {"connector": "codex-app-server", WISHES: "1"} | (
         {"model": codex.model} if codex.model else {}
     )
-    member = replace(member, meta={**member.meta, **meta}, inbox_expiry=None)
+    member = replace(member, meta={**member.meta, **meta}, attention="dnd", inbox_expiry=None)
     if settings.access.authenticated:
         return member
     lifecycle_uid = member.lifecycle_uid or identity.lifecycle_uid

@@ -98,6 +98,10 @@ class Broker:
         marks = ((reply, reply.model_extra["x-codex"]) for reply in self.replies.values())
         return [reply for reply, mark in marks if id in mark["covers"] and "outcome" in mark]
 
+    @asynccontextmanager
+    async def serving(self, controls):
+        yield mesh.Turns()
+
     def lose_the_peer(self):
         for stored in self.requests.values():
             stored.due = 0

@@ -1,7 +1,7 @@
 """The one way out for a request: journal its reply, publish that, and only then settle it."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import anyio
 import structlog
@@ -39,12 +39,14 @@ class Outbox:
         composer: Composer,
         clock: Clock,
         discretion: Discretion,
+        to_the_seat: Callable[[Reply], Awaitable[None]],
     ) -> None:
         self.at_console: dict[str, Callable[[Reply], None]] = {}
         """By key, who hears of each request that the operator has made."""
         self._outcomes = outcomes
         self._deliveries = deliveries
         self._composer = composer
+        self._to_the_seat = to_the_seat
         self._now = clock
         self._veiled = discretion.for_the_mesh
         self._changes = Signal()
@@ -205,6 +207,9 @@ class Outbox:
     async def _publish(self, queued: Queued) -> list[Reply]:
         """Publish what is left of the reply, or return others to send in its place."""
         client, reply, sent = self._composer.client, queued.reply, queued.sent
+        if any(asker.is_seated for asker in reply.askers):
+            await self._to_the_seat(reply)
+            return []
         if reply.channel and not client.may_post(reply.channel):
             return replies.by_dm(reply)
         while message := self._composer.part(reply, sent):

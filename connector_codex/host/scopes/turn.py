@@ -162,7 +162,8 @@ class Turn:
         self._tasks.start_soon(run)
 
     def _people(self) -> list[Asker]:
-        return [asker for asker in self.askers if not asker.sender.is_agent]
+        """Those who can write while the turn runs. The seat's next words wait for its end."""
+        return [each for each in self.askers if not (each.sender.is_agent or each.is_seated)]
 
     async def _report_progress(self) -> None:
         """A note each interval. The first comes early if the model addresses its people."""

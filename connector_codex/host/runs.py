@@ -1,0 +1,187 @@
+"""What the event plane shows of the work. The whole space can read it, and scopes are private.
+
+So only the seat's runs carry text. Each lasts from its request's arrival to its outcome, through
+any retries. Any other turn shows as an outline, which says what kinds of tool it used and no more.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import anyio
+
+from connector_codex import app_server as codex
+from connector_codex.host.request import Asker, Reply, ScopeId, digest
+from connector_codex.protocol import Outcome
+from mesh import ContextUse, Ending, EventPlane, Run
+from mesh.tasks import Signal
+
+MAX_OUTLINES = 100
+"""Held back at once. Beyond that the oldest are dropped."""
+MAX_CALLS = 100
+"""In an outline, so that it is one frame."""
+
+_OUTLINES = "mesh"
+"""The thread of every outline."""
+_SHOWN_BY_NAME = {"cotal_send", "cotal_dm", "cotal_ask", "cotal_anycast"}
+_ENDINGS: dict[Outcome, Ending] = {
+    "completed": "success",
+    "cancelled": "interrupt",
+    "failed": "error",
+    "refused": "error",
+}
+_IN_A_COPY = (
+    "The changes are in this conversation's own copy of the project. /diff shows them, /commit "
+    "puts them on a branch, and `cotal-codex apply` puts them in your folder."
+)
+
+
+@dataclass
+class SeatTurn:
+    key: str
+    run: Run | None
+    calls: dict[str, str] = field(default_factory=dict)
+    """The run's id for each of Codex's actions."""
+    has_answered: bool = False
+    outcome: Outcome | None = None
+    over: anyio.Event = field(default_factory=anyio.Event)
+
+
+@dataclass
+class _Outline:
+    tools: dict[str, str] = field(default_factory=dict)
+    succeeded: dict[str, bool] = field(default_factory=dict)
+    """Both by the id of Codex's action."""
+    ending: Ending = "unstated"
+
+    def draw(self, run: Run) -> None:
+        for action, tool in self.tools.items():
+            call = run.call(tool)
+            if action in self.succeeded:
+                run.result(call, failed=not self.succeeded[action])
+        run.end(self.ending)
+
+
+class Runs:
+    """An observer, and the end of the seat's route. With no plane, `show` gets its replies."""
+
+    def __init__(
+        self,
+        plane: EventPlane | None,
+        seat: ScopeId,
+        show: Callable[[str], None],
+        changes: Signal,
+        *,
+        rest: float,
+    ) -> None:
+        self.seat = seat
+        self.in_hand: SeatTurn | None = None
+        self.context: ContextUse | None = None
+        self._plane = plane
+        self._show = show
+        self._changes = changes
+        self._rest = rest
+        self._rests_until = 0.0
+        self._running: dict[ScopeId, _Outline] = {}
+        self._held: deque[_Outline] = deque(maxlen=MAX_OUTLINES)
+
+    @property
+    def rest_left(self) -> float:
+        """Seconds for which no work may show, or an editor would take it for part of its turn."""
+        return 0 if self.in_hand else max(0, self._rests_until - anyio.current_time())
+
+    def begin(self, key: str) -> SeatTurn:
+        thread = f"seat-{digest(self.seat.name)[:16]}"
+        self.in_hand = SeatTurn(key, self._plane.start(thread, "human") if self._plane else None)
+        self._changes.fire()
+        return self.in_hand
+
+    def observe(self, scope: ScopeId, askers: Sequence[Asker], event: codex.Event) -> None:
+        if scope != self.seat:
+            self._outline(scope, event)
+        elif isinstance(event, codex.TokenUsage) and event.window:
+            self.context = ContextUse(event.last, event.window)
+        elif (turn := self.in_hand) and turn.run and any(each.key == turn.key for each in askers):
+            _follow(turn, turn.run, event)
+
+    async def deliver(self, reply: Reply) -> None:
+        """Return once the broker has it. Progress notes quote commands, and so are left out."""
+        if reply.type == "progress" or all(a.route.id != self.seat.name for a in reply.askers):
+            return
+        has_words, turn = reply.outcome != "cancelled", self.in_hand
+        if not turn and has_words and reply.closes:  # The last run of the peer owed it.
+            turn = self.begin(reply.closes[0])
+        if turn and has_words:
+            self._say(turn, reply)
+        if turn and reply.outcome and turn.key in reply.closes:
+            await self._end(turn, reply.outcome)
+
+    async def show_outlines(self) -> None:
+        while self._plane:
+            await self._changes.until(lambda: self._held and not self.in_hand)
+            if self.rest_left:
+                await anyio.sleep(self.rest_left)
+            else:
+                self._held.popleft().draw(self._plane.start(_OUTLINES, "channel"))
+                await self._plane.flush()
+
+    def _say(self, turn: SeatTurn, reply: Reply) -> None:
+        remarks = [_IN_A_COPY] * reply.changed_files
+        if not (turn.run and self._plane and self._plane.is_on):
+            self._show("\n\n".join([reply.text, *remarks]))
+            return
+        # An answer has been shown as it came, unless it was found after a crash.
+        is_shown = reply.type == "answer" and turn.has_answered
+        for text in [*[reply.text] * (not is_shown), *remarks]:
+            turn.run.say(text)
+
+    async def _end(self, turn: SeatTurn, outcome: Outcome) -> None:
+        if turn.run and self._plane:
+            turn.run.end(_ENDINGS[outcome])
+            self._rests_until = anyio.current_time() + self._rest
+        self.in_hand, turn.outcome = None, outcome
+        self._changes.fire()
+        if self._plane:
+            await self._plane.flush()
+        turn.over.set()
+
+    def _outline(self, scope: ScopeId, event: codex.Event) -> None:
+        match event, self._running.get(scope):
+            case codex.TurnStarted(), _ if self._plane:
+                self._running[scope] = _Outline()
+            case codex.ItemStarted(item=codex.Action() as action), _Outline(tools):
+                if len(tools) < MAX_CALLS:
+                    tools[action.id] = _kind_of(action)
+            case codex.ItemCompleted(item=codex.Action() as action), _Outline(tools, succeeded):
+                if action.id in tools:
+                    succeeded[action.id] = action.succeeded
+            case codex.TurnCompleted(status=status), _Outline() as outline:
+                # Never an error, which would fail whatever an editor is waiting for.
+                outline.ending = "success" if status == "completed" else "unstated"
+                self._held.append(self._running.pop(scope))
+                self._changes.fire()
+
+
+def _follow(turn: SeatTurn, run: Run, event: codex.Event) -> None:
+    match event:
+        case codex.ItemStarted(item=codex.ToolUse(name=name) as action):
+            turn.calls[action.id] = run.call(name)
+        case codex.ItemStarted(item=codex.Action() as action):
+            turn.calls[action.id] = run.call(_kind_of(action))
+        case codex.ItemCompleted(item=codex.Action() as action) if action.id in turn.calls:
+            run.result(turn.calls.pop(action.id), failed=not action.succeeded)
+        case codex.ItemCompleted(item=codex.AgentMessage(text, kind)):
+            run.say(text)
+            turn.has_answered |= kind in ("answer", "unlabelled")
+
+
+def _kind_of(action: codex.Action) -> str:
+    """From a fixed list. The dashboard has wording of its own for the first two."""
+    match action:
+        case codex.CommandRun():
+            return "Bash"
+        case codex.FileChange():
+            return "Edit"
+        case codex.ToolUse("ours", name) if name in _SHOWN_BY_NAME:
+            return name
+    return "Tool"
