@@ -7,6 +7,7 @@ import anyio
 
 import mesh
 from mesh import Direct
+from tests.support.editor import Dashboard
 from tests.support.launcher import Launcher
 from tests.support.machine import put
 from tests.support.waiting import PATIENCE
@@ -27,12 +28,15 @@ async def test_a_spawned_peer_is_ready_by_presence_and_stops_in_time(user, any_s
     access, seat = await any_space.admit("rita")
     options = {"name": "rita", "servers": access.servers[0]}
     options |= {"id": seat.actor, "lifecycleUid": seat.lifecycle_uid}
+    has_events = access.authenticated
+    options |= {"prompt": "Greet the bittern \ud83d", "events": has_events}
+    options["eventsRequired"] = has_events
     if access.authenticated:
         options["creds"] = str(access.auth.path)
     (user.workspace / "rita.md").write_text("---\nname: rita\n---\nSpeak like a heron.\n")
     launcher = await Launcher(user).add_extension()
     launch = await launcher.build_launch(
-        options | {"configPath": "rita.md", "variant": "low"},
+        options | {"configPath": "rita.md", "variant": "low", "envAllow": ["PYTHONPATH"]},
         env={"CODEX_HOME": str(model.profile(user.home))},
     )
     principal = any_space.principal(seat)
@@ -46,6 +50,14 @@ async def test_a_spawned_peer_is_ready_by_presence_and_stops_in_time(user, any_s
         *_, record = await any_space.stored_raw("KV_cotal_presence_main")
         assert json.loads(record["data"])["lifecycleUid"] == seat.lifecycle_uid
         assert not Path(launch["env"]["COTAL_LAUNCH_MATERIAL"]).parent.exists()
+
+        assert "bittern" not in json.dumps(launch)
+        (await model.asked("Greet the bittern")).says("Boom\x1b.")
+        if has_events:
+            [run] = await Dashboard(any_space, principal).ended(1)
+            assert run.messages == ["Boom\x1b."]
+        else:
+            await peer.shows("Boom\ufffd.")
 
         await manager.publish(manager.compose(Direct(principal), "Hello"))
         request = await model.asked("Hello")

@@ -44,14 +44,11 @@ const OPTIONS = `
 `.trim().split(/\s+/);
 
 const UNSUPPORTED = {
-  prompt: "takes no --prompt, since its answer would have no audience; spawn it, then send a DM",
-  firstCommand: "takes no first command; spawn it, then send a DM",
+  firstCommand: "takes no first command; use --prompt",
   resume: "cannot --resume a session; it keeps its own thread for each sender and channel",
   continueSession: "cannot continue a session; it resumes its own threads when it starts",
   reopenSession: "cannot reopen a session; it resumes its own threads when it starts",
   reasoningEvents: "publishes none of the model's reasoning",
-  events: "publishes no event plane; spawn it with --no-events",
-  eventsRequired: "publishes no event plane, which this mesh requires",
   mcpServers: "cannot share MCP servers, which would run outside its sandbox",
   endpoints: "cannot call service endpoints; take `endpoints` out of the persona",
   modes: "has no launch modes",
@@ -123,6 +120,7 @@ function environment(opts) {
     // An array becomes a comma list, and an empty one the empty string, which means "none".
     if (opts[option] !== undefined && opts[option] !== null) env[name] = String(opts[option]);
   }
+  env.COTAL_EVENTS = opts.events || opts.eventsRequired ? "1" : "0";
   if (opts.configPath) env.COTAL_AGENT_FILE = resolve(opts.configPath);
   return env;
 }
@@ -147,6 +145,9 @@ function buildLaunch(opts) {
     if (isRequested(opts[option])) refuse(reason);
   }
   if (opts.creds && opts.userAuth) refuse("takes a creds file or user credentials, not both");
+  // Through UTF-8, since half of a surrogate pair is not valid JSON to the peer.
+  const prompt = opts.prompt == null ? undefined : Buffer.from(opts.prompt).toString();
+  if (prompt?.trim() === "") refuse("cannot start on a blank --prompt");
 
   const [command, ...args] = joinCommand();
   args.push(...Object.entries(opts.launchOptions ?? {}).map(optionFlag));
@@ -156,7 +157,8 @@ function buildLaunch(opts) {
   // Written last: a refusal after this point would leave the file behind. It is always written,
   // since the peer knows by it that it was launched.
   const { servers = DEFAULT_SERVER, creds, userAuth } = opts;
-  const material = { servers, creds: creds && resolve(creds), userAuth };
+  const material = { servers, creds: creds && resolve(creds), userAuth, prompt };
+  if (opts.eventsRequired) material.eventsRequired = true;
   const folder = writeArtifact({ "material.json": JSON.stringify(material) });
   env.COTAL_LAUNCH_MATERIAL = join(folder, "material.json");
   return { command, args, env, artifacts: [folder] };
@@ -179,6 +181,8 @@ export default function extend(host) {
     name: NAME,
     supportsLaunchValidation: true,
     supportsModelVariant: true,
+    supportsPrompt: true,
+    eventChannel: ({ owner, actor }) => `events.${owner}.${actor}`,
     buildLaunch,
   });
   host.register({

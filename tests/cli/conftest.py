@@ -18,7 +18,7 @@ def join(user, monkeypatch):
     def join(*args, **env):
         served = []
 
-        async def serve(settings):
+        async def serve(settings, **_):
             served.append(settings)
 
         with monkeypatch.context() as patch:

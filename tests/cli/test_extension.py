@@ -58,6 +58,7 @@ async def test_a_launch_passes_lists_unwidened_and_the_connection_in_a_private_f
     assert {name: value for name, value in env.items() if name.startswith("COTAL_")} == {
         "COTAL_SPACE": "main",
         "COTAL_NAME": "codex",
+        "COTAL_EVENTS": "0",
         "COTAL_DISPLAY_NAME": "Rita R",
         "COTAL_SUBSCRIBE": "a,b",
         "COTAL_ALLOW_PUBLISH": "",
@@ -101,14 +102,12 @@ async def test_the_peer_inherits_only_what_is_listed(launcher):
 
 async def test_what_we_cannot_honour_is_refused_and_leaves_no_file(launcher):
     refused = [
-        ({"prompt": "Hello"}, "--prompt"),
-        ({"prompt": ""}, "--prompt"),
+        ({"prompt": " \n"}, "blank --prompt"),
+        ({"prompt": ""}, "blank --prompt"),
         ({"resume": "abc"}, "--resume"),
         ({"continueSession": "abc"}, "continue"),
         ({"reopenSession": "abc"}, "reopen"),
         ({"reasoningEvents": True}, "reasoning"),
-        ({"events": True}, "--no-events"),
-        ({"eventsRequired": True}, "event plane"),
         ({"mcpServers": {"db": {}}}, "MCP"),
         ({"creds": "/a", "userAuth": {"owner": "o"}}, "not both"),
         ({"launchOptions": {"a.b": "c"}}, '"a.b"'),

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from connector_codex.settings import ApprovalMode, Limits, WorkspaceMode
+from connector_codex.settings import ApprovalMode, Events, Limits, WorkspaceMode
 from mesh import Access, Creds, Password, Token, UserAuth
 from tests.support.operator import Key, Operator, Seat
 
@@ -205,8 +205,7 @@ def test_a_bad_flag_gets_one_line(refusal, flags, cause):
         ({"COTAL_BACKFILL_FLOOR": "-1"}, "COTAL_BACKFILL_FLOOR"),
         ({"COTAL_AGENT_FILE": "~no-such-user/a.md"}, "no-such-user"),
         ({"COTAL_CREDS": "~no-such-user/a.creds"}, "no-such-user"),
-        ({"COTAL_EVENTS": "1"}, "--no-events"),
-        ({"COTAL_EVENTS_REQUIRED": "true"}, "--no-events"),
+        ({"COTAL_EVENTS": "maybe"}, "COTAL_EVENTS"),
         ({"COTAL_ACCEPTED_TOKEN": "x"}, "creds file"),
         ({"COTAL_TOKEN": "t", "COTAL_CREDS": "a.creds"}, "Keep one"),
         ({"COTAL_OWNER": OWNER}, "COTAL_ACTOR is not set"),
@@ -262,6 +261,19 @@ def test_launch_material_is_read_once_and_deleted_with_its_folder(join, material
     assert not path.parent.exists()
 
 
+def test_events_are_off_unless_asked_for_and_a_mesh_can_require_them(join, refusal, material, user):
+    (filed := user.home / "events.toml").write_text("events = true")
+    assert join().events is Events.OFF
+    assert join("--events").events is join(COTAL_EVENTS="1").events is Events.ON
+    assert join("--config", filed).events is Events.ON
+    assert join("--config", filed, COTAL_EVENTS="0").events is Events.OFF
+    assert join("--no-events", COTAL_EVENTS="1").events is Events.OFF
+    assert join(COTAL_EVENTS_REQUIRED="1").events is Events.REQUIRED
+    assert "requires events" in refusal("--no-events", COTAL_EVENTS_REQUIRED="1")
+    path = material({"servers": SERVER, "eventsRequired": True})
+    assert join(COTAL_LAUNCH_MATERIAL=path).events is Events.REQUIRED
+
+
 def test_a_folder_that_the_launcher_did_not_make_is_kept(join, material):
     path = material({"token": "t"}, prefix="mine-")
     assert join(COTAL_LAUNCH_MATERIAL=path).access.auth == Token("t")
@@ -277,7 +289,7 @@ def test_a_folder_that_the_launcher_did_not_make_is_kept(join, material):
         ({"token": ["hunter2"]}, 0o600, "bad `token`"),
         ({"servers": " "}, 0o600, "bad `servers`"),
         ({"servers": SERVER, "eventsRequired": False}, 0o600, "bad `eventsRequired`"),
-        ({"servers": SERVER, "eventsRequired": True}, 0o600, "event plane"),
+        ({"eventsRequired": True, "prompt": "Hello"}, 0o600, "names no connection"),
     ],
 )
 def test_bad_launch_material_never_passes_for_an_open_mesh(refusal, material, content, mode, cause):

@@ -52,6 +52,11 @@ try {
     const connector = find("connector", "codex-app-server");
     const options = JSON.parse(raw[0]);
     options.validateOnly &&= connector.supportsLaunchValidation;
+    if ("prompt" in options && !connector.supportsPrompt) throw new Error("it takes no prompt");
+    if (options.events && options.creds) {
+      const channel = connector.eventChannel({ owner: "local", actor: options.id });
+      options.allowPublish = [...(options.allowPublish ?? []), channel];
+    }
     console.log(JSON.stringify(connector.buildLaunch(options)));
   } else {
     await find("command", word).run({ values: {}, positionals: raw, raw });

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from contextlib import suppress
 from functools import partial
 
 import typer
@@ -19,6 +20,7 @@ from connector_codex.cli.config.flags import (
 from connector_codex.cli.config.groups import grouped
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.logs import log_to
+from connector_codex.cli.text import printable
 
 app = typer.Typer()
 
@@ -69,4 +71,9 @@ def join(
         from connector_codex.cli.config.material import discard_material
 
         discard_material(material)
-    finish(partial(serve, settings), stopped=ExitCode.DONE)
+    finish(partial(serve, settings, show=_print_answer), stopped=ExitCode.DONE)
+
+
+def _print_answer(text: str) -> None:
+    with suppress(OSError):  # The launcher's terminal may be gone, and the peer stays.
+        print(printable(text), flush=True)

@@ -123,8 +123,6 @@ def _from_material(path: Path) -> Stated:
     if clashing := [name for name in _REPLACED_BY_MATERIAL if variables.text(name)]:
         raise SetupError(f"COTAL_LAUNCH_MATERIAL and {clashing[0]} are both set. Unset one.")
     material = read_material(path)
-    if material.events_required:
-        raise SetupError("This mesh requires an event plane, which this connector lacks.")
     user = None
     if u := material.user_auth:
         user = UserAuth(u.owner, u.actor, absolute(u.sentinel_creds_path), u.bearer_cmd)

@@ -269,6 +269,10 @@ class RunFlags(Flags):
     prune_older_than: Annotated[
         float | None, _limit("AGE", "Run `prune` daily with this age, such as 90d.", parser=age)
     ] = None
+    events: Annotated[
+        bool | None,
+        _mesh(None, "Show work on Cotal's dashboard, and let editors in.", "--events/--no-events"),
+    ] = None
     log_format: Annotated[
         LogFormat | None, _limit(None, "How to log.", show_default="console on a terminal")
     ] = None

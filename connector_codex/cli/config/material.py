@@ -31,6 +31,8 @@ class Material(_Record):
     control_token: _Text | None = None
     user_auth: User | None = None
     events_required: Literal[True] | None = None
+    prompt: _Text | None = None
+    """Our own extension's. In a variable or an argument, other programs could read it."""
 
 
 def read_material(path: Path) -> Material:
@@ -49,7 +51,7 @@ def read_material(path: Path) -> Material:
         # Not the error's own text, which quotes the values.
         key = ".".join(map(str, error.errors()[0]["loc"]))
         raise unusable(f"has a bad `{key}`" if key else "is not a JSON object") from None
-    if not material.model_dump(exclude_none=True):
+    if not material.model_dump(exclude_none=True, exclude={"events_required", "prompt"}):
         raise unusable("names no connection")
     return material
 

@@ -18,8 +18,9 @@ from connector_codex.cli.config.agent_file import Persona, read_agent_file
 from connector_codex.cli.config.connection import access_for, filed_link, link_channels, stated
 from connector_codex.cli.config.flags import CardFlags, CodexFlags, MeshFlags, RunFlags, TrustFlags
 from connector_codex.cli.config.groups import Flags
+from connector_codex.cli.config.material import Material, read_material
 from connector_codex.errors import SetupError
-from connector_codex.settings import ApprovalMode, CodexSettings, Limits, Settings
+from connector_codex.settings import ApprovalMode, CodexSettings, Events, Limits, Settings
 from mesh import Access, Creds, Kind, Member, UserAuth
 
 log = structlog.get_logger()
@@ -38,6 +39,8 @@ def join_settings(
         codex = launched.placed(codex, access, variables.text("COTAL_NAME") or persona.name)
     state_dir = codex.state_dir or folders.peer_folder(access, persona.name)
     settings = peer_settings(access, persona, codex, run, state_dir)
+    path = variables.path("COTAL_LAUNCH_MATERIAL")
+    material = read_material(path) if path else Material()
     return replace(
         settings,
         member=replace(
@@ -50,6 +53,8 @@ def join_settings(
         codex=replace(settings.codex, approvals=trust.approvals),
         allow_from=frozenset(trust.allow_from or ()),
         operators=frozenset(trust.operator or ()),
+        events=_events(run, material),
+        prompt=material.prompt,
         backfill_floor=variables.count("COTAL_BACKFILL_FLOOR"),
     )
 
@@ -79,6 +84,7 @@ def peer_settings(
             sender_tokens_per_day=run.sender_tokens_per_day,
             prune_after=run.prune_older_than,
         ),
+        events=Events.ON if run.events else Events.OFF,
         persona=persona.body,
         quiet=frozenset(persona.quiet),
         muted=frozenset(persona.muted),
@@ -213,9 +219,18 @@ def _credential_files(access: Access) -> tuple[list[Path], list[Path]]:
     return [], []
 
 
+def _events(run: RunFlags, material: Material) -> Events:
+    wanted = run.typed().events
+    if material.events_required or variables.switch("COTAL_EVENTS_REQUIRED"):
+        if wanted is False:
+            raise SetupError("This mesh requires events. Drop --no-events.")
+        return Events.REQUIRED
+    if wanted is None:
+        wanted = variables.switch("COTAL_EVENTS") if variables.text("COTAL_EVENTS") else run.events
+    return Events.ON if wanted else Events.OFF
+
+
 def _check_launch(access: Access, persona: Persona) -> None:
-    if variables.switch("COTAL_EVENTS") or variables.switch("COTAL_EVENTS_REQUIRED"):
-        raise SetupError("This connector publishes no event plane. Spawn it with --no-events.")
     if variables.text("COTAL_ACCEPTED_TOKEN") and not isinstance(access.auth, Creds):
         raise SetupError("COTAL_ACCEPTED_TOKEN belongs to a creds file. Give one, or unset it.")
     if persona.capabilities:
