@@ -186,7 +186,7 @@ async def test_leaving_does_not_wait_for_a_broker_that_says_nothing(space, monke
 
 async def test_closing_a_connection_that_was_just_reset_raises_nothing(broker):
     session = Session("ada")
-    await session.open(broker.url, tls=False)
+    await session.open(broker.url, access=mesh.Access((broker.url,), "main"))
     await suspend(psutil.Process(broker.process.pid))
     await session.send("unread", b"so that the socket is reset rather than closed")
     await anyio.wait_all_tasks_blocked()
