@@ -1,6 +1,7 @@
 """What a peer runs with, once flags, variables and files have been reconciled."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
@@ -56,6 +57,11 @@ class CodexSettings:
     options: tuple[str, ...] = ()
     """`--opt` values as typed: `KEY=VALUE`."""
     hooks: Path | None = None
+    skills: tuple[Path, ...] = ()
+    """Folders of the operator's own."""
+    config_file: Path | None = None
+    mcp_servers: Mapping[str, object] = field(default_factory=dict, repr=False)
+    """Its tables, as written."""
     env: tuple[str, ...] = ()
     network: bool = False
     allow_hosts: tuple[str, ...] = ()

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-HIDDEN = "[hidden]"
-SHORTEST_IN_PROSE = 8
-"""Characters. A shorter value, such as a header's `true`, is as likely to be one of our words."""
+from connector_codex.runtime.config.secrets import HIDDEN, SHORTEST_IN_PROSE, hidden
 
 _FENCED = re.compile(r"(^(`{3,})[^\n`]*\n.*?^\2$)", re.DOTALL | re.MULTILINE)
 _URL_SECRET = re.compile(r"(?<=://)[^/\s]{1,2000}(?=@)")
@@ -34,12 +32,12 @@ class Discretion:
 
     def for_the_log(self, text: str) -> str:
         """A provider's words. It can quote a token that we never saw, so we go by looks too."""
-        text = _without(self.secrets(), text)[:1000]
+        text = hidden(text, self.secrets())[:1000]
         return _KEY.sub(HIDDEN, _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_SECRET.sub(HIDDEN, text)))
 
     def _veiled(self, text: str) -> str:
         secrets = [secret for secret in self.secrets() if len(secret) >= SHORTEST_IN_PROSE]
-        text = _URL_SECRET.sub(HIDDEN, _without(secrets, text))
+        text = _URL_SECRET.sub(HIDDEN, hidden(text, secrets))
         for place in sorted(self.places, key=lambda path: -len(path.parts)):
             if len(place.parts) > 1:
                 name = self.places[place]
@@ -56,9 +54,3 @@ def with_relative_links(answer: str, folder: Path) -> str:
     """Codex's models link to files by their full paths, which mean nothing to a reader."""
     prefix = "|".join(map(re.escape, {f"{folder}{os.sep}", f"{quote(str(folder))}/"}))
     return re.sub(rf"(\]\(<?|\[`?|\]: <?)(?:file://)?(?:{prefix})", r"\1", answer)
-
-
-def _without(secrets: Collection[str], text: str) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN)
-    return text

@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from subprocess import DEVNULL
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -22,6 +23,7 @@ from connector_codex.runtime.config.home import PrivateHome
 from connector_codex.runtime.config.hooks import Hooks, files_named
 from connector_codex.runtime.config.profile import Profile, read_profile
 from connector_codex.runtime.faults import writing
+from connector_codex.runtime.mcp.placement import Server, place_servers
 from connector_codex.runtime.paths import real
 from connector_codex.runtime.sandbox.bridge import Bridge
 from connector_codex.runtime.sandbox.machine import Minder
@@ -32,9 +34,13 @@ from connector_codex.runtime.threads import Thread, ThreadSetup
 from connector_codex.runtime.workspace import migration
 from connector_codex.runtime.workspace.directory import Directory
 from connector_codex.runtime.workspace.guard import undo_a_crash
+from connector_codex.runtime.workspace.saved import remember_guarded
 from connector_codex.runtime.workspace.scope import Workspace
 from connector_codex.runtime.workspace.site import check_folders
 from connector_codex.settings import CodexSettings
+
+if TYPE_CHECKING:
+    from connector_codex.runtime.mcp.gateway import Gateway
 
 CLIENT = {"name": "cotal-codex", "version": "1"}
 
@@ -52,8 +58,10 @@ class Codex:
         self.effort: str | None = profile.config.get("model_reasoning_effort")
         self.lists_models = profile.lists_models
         """Whether Codex's list of models describes the provider in use."""
+        servers = place_servers(settings)
+        self._gateway = _gateway_to(servers) if servers else None
         self._secrets = frozenset(secrets.of_profile(profile)).union(
-            *map(secrets.of_login, login_files(settings))
+            *map(secrets.of_login, login_files(settings)), *(s.listing.secrets for s in servers)
         )
         self._settings = settings
         self._binary = binary
@@ -79,16 +87,25 @@ class Codex:
             account.auth_file,
             profile.provider.get("credential_file"),
             Path.home() / profile.cloud.folder if profile.cloud else None,
+            *(file for server in servers for file in server.secret_files),
         ]
         guarded = replace(
             settings,
             secrets=(*settings.secrets, *profile.files, *map(Path, filter(None, credentials))),
-            trusted=(*settings.trusted, *profile.catalog, *helper_files),
+            trusted=(
+                *settings.trusted,
+                *profile.catalog,
+                *helper_files,
+                *settings.skills,
+                *(file for server in servers for file in server.files),
+            ),
         )
         self.workspaces = Directory(guarded, binary, profile, self._hooks)
         with writing(self._state):
             self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.workspaces.drafts.mkdir(exist_ok=True)
+            hook_files = self._hooks.programs(real(settings.workspace)) if self._hooks else []
+            remember_guarded(guarded, hook_files)
             migration.move_checkouts(self._state)
             if self._home.is_from_the_first_release:
                 migration.remove_placeholders(real(settings.workspace))
@@ -131,6 +148,8 @@ class Codex:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self.workspaces.sweep)
             await stack.enter_async_context(self._bridge.listening())
+            if self._gateway:
+                await stack.enter_async_context(self._gateway.listening())
             try:
                 server = await self._start(stack)
                 await self._get_ready(server)
@@ -166,25 +185,33 @@ class Codex:
         self._home.follow_the_machine()
         # A new id each time, since adding an old one again does not reach a loaded thread.
         environment = Environment(next(self._environment_ids), workspace.cwd)
+        token = self._bridge.admit(workspace.machine)
         setup = ThreadSetup(
+            mcp_servers=self._gateway.admit(token, workspace.machine.minder)
+            if self._gateway
+            else {},
             environment=environment,
             hooks=self._trusted_hooks,
             provider=self._profile.provider_id,
             model=model or self.model,
             instructions=instructions,
         )
-        token = self._bridge.admit(workspace.machine)
         try:
             await server.add_environment(environment.id, self._bridge.url, token)
             opened = await setup.open(server, thread_id, tools)
         except BaseException:
-            self._bridge.revoke(token)
+            self._revoke(token)
             raise
         return Thread(opened.id, environment, token, opened.model, instructions, opened.rollout)
 
     def revoke(self, thread: Thread) -> None:
         """Or else Codex would start the sandbox again as soon as it is closed."""
-        self._bridge.revoke(thread.token)
+        self._revoke(thread.token)
+
+    def _revoke(self, token: str) -> None:
+        self._bridge.revoke(token)
+        if self._gateway:
+            self._gateway.revoke(token)
 
     async def _start(self, stack: AsyncExitStack) -> AppServer:
         """Strictly, or Codex would answer a mistake by running on its defaults.
@@ -193,6 +220,8 @@ class Codex:
         """
         argv = [str(self._binary.path), "app-server"]
         env, cwd = self._home.environment(), self._home.path
+        if self._gateway:
+            env = self._gateway.past_any_proxy(env)
         flags = ["--strict-config"]
         while True:
             try:
@@ -232,6 +261,12 @@ class Codex:
             plan = site.policy.plan(Quarters(home=home, temp=temp, project=project, env={}))
             launcher = site.policy.launcher
             self._greeting |= await prove_sandbox(launcher, plan, home, self._state / "canary")
+
+
+def _gateway_to(servers: Sequence[Server]) -> "Gateway":
+    from connector_codex.runtime.mcp.gateway import Gateway  # The SDK is large.
+
+    return Gateway(servers)
 
 
 async def _check_config(argv: Sequence[str], env: dict[str, str], cwd: Path) -> None:

@@ -18,7 +18,9 @@ from connector_codex.runtime.config.account import KEY_VARIABLES, Account, find_
 from connector_codex.runtime.config.binary import NEWEST_TESTED, Binary, dotted, find_binary
 from connector_codex.runtime.config.files import table
 from connector_codex.runtime.config.profile import OPENAI, Profile, read_profile
+from connector_codex.runtime.config.skills import operators_skills
 from connector_codex.runtime.faults import BadProfile, writing
+from connector_codex.runtime.mcp.placement import Server, place_servers
 from connector_codex.runtime.paths import real
 from connector_codex.runtime.workspace.guard import undo_a_crash
 from connector_codex.runtime.workspace.site import check_folders
@@ -29,7 +31,7 @@ _PRIVATE = {
     "AGENTS.override.md": "your private instructions; use --agent-file",
     "hooks.json": "use --hooks",
     "rules": "the sandbox decides what commands may do",
-    "skills": "only the project's are listed",
+    "skills": "use --skills",
 }
 """What a Codex home can hold beside its settings."""
 
@@ -72,6 +74,14 @@ async def diagnose(settings: CodexSettings) -> list[Check]:
         check_folders(settings)
         checks.append(Check("workspace", True, f"{settings.workspace} ({settings.workspace_mode})"))
         usable = True
+    if settings.skills:
+        with checking("skills"):
+            names = (folder.name for folder in operators_skills(settings.skills))
+            checks.append(Check("skills", True, ", ".join(names)))
+    if usable:
+        with checking("mcp"):
+            checks += [await _check_server(server) for server in place_servers(settings)]
+    settings = replace(settings, skills=(), mcp_servers={})
     if not (binary and usable):
         return checks
     with checking("sandbox"):
@@ -88,6 +98,23 @@ async def diagnose(settings: CodexSettings) -> list[Check]:
             await _trial_run(settings, binary, profile, account)
             checks.append(Check("hooks", True, f"Codex lists every hook in {settings.hooks}"))
     return checks
+
+
+async def _check_server(server: Server) -> Check:
+    from connector_codex.runtime.mcp.client import Unavailable, look_at, only_reads
+
+    name, listing = f"mcp {server.name}", server.listing
+    try:
+        tools = (await look_at(server)).tools
+    except Unavailable as fault:
+        return Check(name, False, fault.cause, fault.remedy)
+    named = {*listing.tools, *(listing.enabled_tools or ()), *listing.disabled_tools}
+    if unknown := sorted(named - tools.keys()):
+        return Check(name, False, f"It has no tool {unknown[0]!r}", f"It has {', '.join(tools)}.")
+    offered = [tool for tool in tools.values() if listing.offers(tool.name)]
+    asked = [t.name for t in offered if listing.needs_approval(t.name, only_reads=only_reads(t))]
+    approval = f"; these need approval: {', '.join(asked)}" * bool(asked)
+    return Check(name, True, f"{len(offered)} tool{'s' * (len(offered) != 1)}{approval}")
 
 
 def _version(binary: Binary) -> Check:

@@ -29,6 +29,7 @@ class ThreadSetup:
 
     environment: Environment
     hooks: Json
+    mcp_servers: Json
     provider: str
     model: str | None
     instructions: str
@@ -43,7 +44,7 @@ class ThreadSetup:
             "modelProvider": self.provider,
             "model": self.model,
             "developerInstructions": self.instructions,
-            "config": {"hooks": self.hooks},
+            "config": {"hooks": self.hooks, "mcp_servers": self.mcp_servers},
         }
         if saved:
             opened = await server.resume_thread(saved, settings)

@@ -70,6 +70,10 @@ class Minder:
         self.refused.append(host)
         return False
 
+    async def may_use(self, server, tool, arguments):
+        self.refused.append(tool)
+        return False
+
     def waiting(self, reason):
         return nullcontext()
 

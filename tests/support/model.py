@@ -5,6 +5,7 @@ Set `CODEX_BIN` to run the tests on another Codex than the one from the `[codex]
 
 import json
 import os
+import sys
 from contextlib import AsyncExitStack
 from itertools import takewhile
 from pathlib import Path
@@ -22,11 +23,19 @@ from tests.support.waiting import PATIENCE
 CODEX_BIN = Path(os.environ.get("CODEX_BIN") or codex_cli_bin.bundled_codex_path()).absolute()
 PLAIN_TOOLS = "gpt-5.5"
 CODE_MODE = "gpt-6.2-sol"
+TRACKER = Path(__file__).with_name("tracker.py")
 
 
 def pytest_configure():
     # Whatever a test starts then finds this Codex, as a user's peer would find theirs.
     os.environ["PATH"] = f"{CODEX_BIN.parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def tracker(log, **more):
+    """The listing of an MCP server that writes to `log`. Of its tools, `comment` is approved."""
+    listing = {"command": sys.executable, "args": ["-P", str(TRACKER)]}
+    approved = {"comment": {"approval_mode": "approve"}}
+    return listing | {"env": {"TRACKER_LOG": str(log)}, "tools": approved} | more
 
 
 class ModelRequest:
@@ -78,6 +87,13 @@ class ModelRequest:
             self._evaluates(tool, arguments)
         else:
             self.sends(responses.function_call(tool, arguments))
+
+    def uses(self, server, tool, /, **arguments):
+        """Call a tool of an MCP server."""
+        if self.code_mode:
+            self._evaluates(f"mcp__{server}__{tool}", arguments)
+        else:
+            self.sends(responses.function_call(tool, arguments) | {"namespace": f"mcp__{server}"})
 
     def patches(self, patch):
         if self.code_mode:

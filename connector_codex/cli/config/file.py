@@ -46,6 +46,13 @@ class ConfigFile:
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise cls(path).fault(f"it is not valid TOML: {error}") from None
 
+    @property
+    def servers(self) -> Mapping[str, object]:
+        servers = self.entries.get(SERVERS, self.entries.get(key_of(SERVERS), {}))
+        if not isinstance(servers, dict):
+            raise self.fault(f"`{SERVERS}` must hold tables: [{SERVERS}.NAME]")
+        return servers
+
     def fault(self, what: str) -> SetupError:
         return SetupError(f"Fix the config file {self.path}: {what.rstrip('.')}.")
 

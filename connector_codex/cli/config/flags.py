@@ -229,6 +229,9 @@ class CodexFlags(Flags):
         list[str] | None, _codex("KEY=VALUE", "A model or provider setting. Repeatable.")
     ] = None
     hooks: Annotated[Path | None, _codex("FILE", "A hooks.json to trust.", parser=absolute)] = None
+    skills: Annotated[
+        list[Path] | None, _codex("DIR", "Offer the skills in it too. Repeatable.", parser=absolute)
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -241,7 +244,8 @@ class TrustFlags(Flags):
         list[str] | None, _trust("ID", "Who may approve. Repeatable.", parser=_identity)
     ] = None
     approvals: Annotated[
-        ApprovalMode, _trust(None, "Whether an operator is asked about a host that is not allowed.")
+        ApprovalMode,
+        _trust(None, "Whether an operator is asked about an unlisted host, or a tool that writes."),
     ] = ApprovalMode.NEVER
 
 

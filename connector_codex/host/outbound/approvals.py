@@ -1,4 +1,4 @@
-"""Asking the operators whether a turn may reach a host that is not listed."""
+"""Asking the operators whether a turn may reach an unlisted host, or use a tool that writes."""
 
 import secrets
 from contextlib import suppress
@@ -28,7 +28,7 @@ class Approvals:
         self._patience = patience
         self._pending: dict[str, _Pending] = {}
 
-    async def ask(self, scope: ScopeId, host: str) -> bool:
+    async def ask(self, scope: ScopeId, wish: str) -> bool:
         with suppress(MeshError):  # Those who are listed in full can still be asked.
             await self._people.roster.refresh()
         operators = self._people.operator_principals()
@@ -36,7 +36,7 @@ class Approvals:
             return False
         code = secrets.token_hex(4).upper()
         text = (
-            f"In {scope}, a command asks to reach {host} for the rest of its turn.\n"
+            f"In {scope}, {wish}\n"
             f"/approve {code} or /deny {code}. Silence denies in {self._patience / 60:.3g} min."
         )
         for principal in operators:

@@ -1,5 +1,6 @@
 """Sees to a running turn: its tool calls, questions and new hosts, and notes on its progress."""
 
+import json
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
@@ -23,6 +24,8 @@ log = structlog.get_logger()
 
 MAX_HOSTS = 8
 """Unlisted hosts that one turn may have people asked or told about."""
+MAX_DENIALS = 3
+"""Calls of tools that an operator may have to turn down in one turn."""
 MAX_COMMENTS = 3
 """The latest of the model's remarks, which go into a note."""
 
@@ -52,6 +55,7 @@ class Turn:
         self._announced: set[str] = set()
         self._hosts: dict[str, bool | None] = {}
         """Whether the turn may reach each that it has tried. None until that is decided."""
+        self._denials = 0
         self._commands: list[str] = []
         self._step: str | None = None
         self._retrying = False
@@ -112,6 +116,26 @@ class Turn:
             )
         await self._changes.until(lambda: self._hosts[host] is not None)
         return bool(self._hosts[host])
+
+    async def may_use(self, server: str, tool: str, arguments: codex.Json) -> bool:
+        """An approval is for this one call, whose arguments the operator sees in full."""
+        allowed, scope = False, self._toolbox.scope
+        if not self._approvals:
+            setting = f'tools.{tool}.approval_mode = "approve"'
+            remedy = f"The operator can allow that with `{setting}` under [mcp_servers.{server}]."
+            self.announce(f"Codex may not use {tool} of {server}. {remedy}")
+        elif self._denials < MAX_DENIALS:
+            wish = f"Codex asks to call {tool} of {server}, once:\n{_shown(arguments)}"
+            with anyio.CancelScope() as waiting:
+                self._running.add(waiting)
+                async with self.waiting("an operator's approval"):
+                    approved = await self._approvals.ask(scope, wish)
+                allowed = approved  # Not if the turn ends while it waits for its slot.
+            self._running.remove(waiting)
+            self._denials += not allowed
+        if not allowed:
+            log.warning("mcp.refused", scope=str(scope), server=server, tool=tool)
+        return allowed
 
     def observe(self, event: codex.Event) -> None:
         match event:
@@ -182,8 +206,9 @@ class Turn:
     async def _decide(self, host: str) -> None:
         allowed, scope = False, self._toolbox.scope
         if self._approvals:
+            wish = f"a command asks to reach {host} for the rest of its turn."
             async with self.waiting("an operator's approval"):
-                allowed = await self._approvals.ask(scope, host)
+                allowed = await self._approvals.ask(scope, wish)
         if allowed:
             await self._tell_the_model(f"An operator has let this turn's commands reach {host}.")
         else:
@@ -224,6 +249,13 @@ class Turn:
             self._waiting_for.remove(reason)
 
 
+def _shown(arguments: codex.Json) -> str:
+    """Fenced and escaped, so that what a sender chose cannot pass for our words or hide itself."""
+    text = json.dumps(arguments, indent=2, ensure_ascii=False)
+    text = "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
+    return f"```json\n{text}\n```"
+
+
 class Watch:
     """The sandbox's `Minder`. What happens between turns is kept for the next."""
 
@@ -249,3 +281,6 @@ class Watch:
 
     def waiting(self, reason: str) -> AbstractAsyncContextManager[None]:
         return self.turn.waiting(reason) if self.turn else nullcontext()
+
+    async def may_use(self, server: str, tool: str, arguments: codex.Json) -> bool:
+        return await self.turn.may_use(server, tool, arguments) if self.turn else False

@@ -1,9 +1,9 @@
-"""The secret values among an account's and a provider's settings."""
+"""The secret values among the settings of an account, a provider or a server."""
 
 import base64
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
@@ -15,8 +15,14 @@ from connector_codex.runtime.config.profile import Profile
 
 SHORTEST = 4
 """Characters. Hiding a value such as `1` would garble every text and protect nothing."""
+SHORTEST_IN_PROSE = 8
+"""Characters. A shorter value, such as a header's `true`, is as likely to be an ordinary word."""
+HIDDEN = "[hidden]"
 
-_SECRET_NAME = re.compile(r"key|token|secret|passw|credential|auth(?!_mode)|_pat$|_pass$", re.I)
+_SECRET_NAME = re.compile(
+    r"key|token|secret|passw|credential|cookie|auth(?!_mode)|_pat$|_pass$", re.I
+)
+_OPAQUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=]{20,}")
 _USER_INFO = re.compile(r"(?:^|://)([^/\s]+)@")
 _QUERY_VALUE = re.compile(r"[?&][^=&]+=([^&#]+)")
 
@@ -43,8 +49,25 @@ def of_login(path: Path) -> set[str]:
     return set()
 
 
+def among(named: Collection[tuple[str, str]]) -> set[str]:
+    """Of values that are mostly harmless, those that are named or shaped like a secret."""
+    found = [value for name, value in named if is_secret_name(name) or _OPAQUE.fullmatch(value)]
+    found += [part for _, value in named if "://" in value for part in _in_url(value)]
+    return {value for value in _spellings(found) if len(value) >= SHORTEST_IN_PROSE}
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def hidden(text: str, secrets: Collection[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    return text
+
+
 def _named_like_secrets(values: Json) -> Iterator[object]:
-    return (value for name, value in values.items() if _SECRET_NAME.search(name))
+    return (value for name, value in values.items() if is_secret_name(name))
 
 
 def _in_url(url: str) -> Iterator[str]:

@@ -52,8 +52,11 @@ class Minder(Protocol):
     async def may_reach(self, host: str) -> bool:
         """Asked about a host that `--allow-host` does not name."""
 
+    async def may_use(self, server: str, tool: str, arguments: Json) -> bool:
+        """Asked about each call of an MCP tool that writes and is not approved by name."""
+
     def tell(self, text: str) -> None:
-        """Something has happened to the sandbox that the people and the model should know of."""
+        """Something has happened that the people and the model should know of."""
 
     def waiting(self, reason: str) -> AbstractAsyncContextManager[None]:
         """The turn can do nothing until the block ends."""
@@ -129,7 +132,7 @@ class Machine:
         """Whether it was started with no room to write, so that it can only clear up."""
         self._scope = scope
         self._provider = provider
-        self._minder = minder
+        self.minder = minder
         self._launcher = launcher
         self._fleet = fleet
         self._settings = settings
@@ -160,7 +163,7 @@ class Machine:
 
     async def make_way(self) -> None:
         if self.is_busy and not any(scope.cancel_called for scope in self._working):
-            self._minder.tell(_MADE_WAY)
+            self.minder.tell(_MADE_WAY)
         await self.stop()
 
     async def close(self) -> None:
@@ -255,7 +258,7 @@ class Machine:
 
     async def _refuse(self, line: Line, request: Json, error: Exception) -> None:
         log.error("sandbox.not_started", scope=self._scope, cause=str(error))
-        self._minder.tell(f"No command can run here. {error}")
+        self.minder.tell(f"No command can run here. {error}")
         await line.refuse(request, str(error))
 
     def _stir(self) -> None:
@@ -294,7 +297,7 @@ class Machine:
                     stack.push_async_exit(attempt.pop_all())
                     return provision
             self._report(_NO_ROOM)
-            async with self._minder.waiting("room on the peer's disk"):
+            async with self.minder.waiting("room on the peer's disk"):
                 await room.until(partial(limits.spare_room, state), at_least=had + limits.SLACK)
 
     async def _measure(self, provision: Provision) -> limits.DiskMeter:
@@ -318,7 +321,7 @@ class Machine:
     async def _allows(self, host: str) -> bool:
         if proxy.is_listed(host, self._settings.allow_hosts):
             return True
-        return await self._minder.may_reach(host)
+        return await self.minder.may_reach(host)
 
     async def _watch(self, sandbox: _Sandbox) -> None:
         """Return when a limit is passed. A sandbox with nothing running in it costs nothing."""
@@ -364,7 +367,7 @@ class Machine:
 
     def _report(self, text: str) -> None:
         log.warning("sandbox.over_limit", scope=self._scope, notice=text)
-        self._minder.tell(text)
+        self.minder.tell(text)
 
 
 def _give_way(group: int, processes: Sequence[psutil.Process]) -> None:

@@ -51,6 +51,7 @@ class Policy:
         folder: Path,
         top: Path,
         trusted: Sequence[Path],
+        skills: Sequence[Path] = (),
     ) -> None:
         """`trusted` is whatever else runs or loads outside the sandbox."""
         self.launcher = launcher
@@ -69,9 +70,9 @@ class Policy:
         ]
         self._protected = [
             *(binary.install, *binary.launchers, *self._tools.paths),
-            *(*imports.own_install(), *settings.trusted, *trusted),
+            *(*imports.own_install(), *settings.trusted, *trusted, *skills),
         ]
-        self._readable = [*self._tools.paths, *settings.allow_read]
+        self._readable = [*self._tools.paths, *settings.allow_read, *skills]
         if settings.network:
             self._readable.append(SYSTEM_CONFIG / "resolv.conf")  # Often a link into /run.
         self.rules = self._host_rules()

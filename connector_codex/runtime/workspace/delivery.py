@@ -176,7 +176,7 @@ def _refuse_places(project: Project, paths: Iterable[str], protected: Sequence[P
         elif real(place.parent) != place.parent and not beneath(path.rpartition("/")[0], paths):
             why = "is behind a link in your folder"
         elif within(place, map(real, protected)):
-            why = "is kept read-only by --protect"
+            why = "is named by --protect, or is run or loaded by the peer"
         elif folder.is_dir() and not os.access(folder, os.W_OK | os.X_OK):
             why = "is in a folder that you cannot write to"
         else:

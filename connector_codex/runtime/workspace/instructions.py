@@ -4,15 +4,13 @@ They come from the operator's folder and never from a copy, so no sender's file 
 """
 
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-import yaml
-
+from connector_codex.runtime.config.skills import HEAD, skill_files, summary
 from connector_codex.runtime.paths import read_plain_file, real, within
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.project import Project
@@ -21,7 +19,7 @@ from connector_codex.runtime.workspace.store import beneath
 USUAL = ("AGENTS.override.md", "AGENTS.md")
 MAX_SKILLS = 100
 
-_SKILLS = "The project's skills. When one fits or is named, read its file and follow it:"
+_SKILLS = "Skills. When one fits or is named, read its file and follow it:"
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,8 @@ class Instructions:
     """In each folder, the first that exists wins."""
     max_bytes: int
     """For all the files together, spent from the top down."""
+    more_skills: Sequence[str] = ()
+    """The summaries of the operator's own."""
 
     @property
     def folders(self) -> list[Path]:
@@ -53,7 +53,7 @@ class Instructions:
                 budget = max(0, budget - len(text.encode()))
                 parts += [f"The project's {self.project.relative(path)}:\n\n{text}"] * bool(text)
         skills = filter(None, map(self._summary, filter(is_genuine, self._skill_files())))
-        if listed := [*islice(skills, MAX_SKILLS)]:
+        if listed := [*islice(skills, MAX_SKILLS), *self.more_skills]:
             parts.append("\n".join([_SKILLS, *listed]))
         return "\n\n".join(parts)
 
@@ -65,17 +65,10 @@ class Instructions:
         for skills in (home / "skills" for home in self._homes):
             if within(real(skills), [self.project.top]):
                 with suppress(OSError, RecursionError):
-                    # `**` passes over a link, and a skill's folder is often one.
-                    yield from sorted({*skills.glob("*/SKILL.md"), *skills.glob("**/SKILL.md")})
+                    yield from skill_files(skills)
 
     def _summary(self, skill: Path) -> str | None:
-        front = re.match(r"---\n(.*?)\n---", self._text(skill, 8192), re.DOTALL)
-        with suppress(yaml.YAMLError, ValueError, RecursionError):
-            match front and yaml.safe_load(front[1]):
-                case {"name": str(name), "description": str(description)}:
-                    place = os.path.relpath(skill, self.project.folder)
-                    return f"- {name} ({place}): {' '.join(description.split())}"
-        return None
+        return summary(self._text(skill, HEAD), os.path.relpath(skill, self.project.folder))
 
     def _text(self, path: Path, limit: int) -> str:
         """A link counts if it leads to a file of the project's that senders may read."""

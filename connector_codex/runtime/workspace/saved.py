@@ -1,5 +1,8 @@
 """A scope's copy as a command of the operator's finds it, whether or not the peer is running."""
 
+import json
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +18,9 @@ from connector_codex.runtime.workspace.record import Record, Shelf
 from connector_codex.runtime.workspace.repository import short
 from connector_codex.runtime.workspace.site import check_workspace
 from connector_codex.settings import CodexSettings, WorkspaceMode
+from connector_codex.state import write_whole
+
+_GUARDED = "guarded.json"
 
 
 @dataclass(frozen=True)
@@ -56,5 +62,24 @@ def saved_copy(settings: CodexSettings, scope: str) -> Saved | None:
     shelf = Shelf(real(settings.state_dir), scope)
     record = shelf.read()
     return (
-        Saved(settings, shelf, record) if record and (shelf.copy.exists() or record.tip) else None
+        Saved(_as_guarded(settings), shelf, record)
+        if record and (shelf.copy.exists() or record.tip)
+        else None
     )
+
+
+def remember_guarded(settings: CodexSettings, hook_files: Sequence[Path]) -> None:
+    """So that `apply` spares what the peer does, whatever flags it is given itself."""
+    paths = {"trusted": [*settings.trusted, *hook_files], "secrets": settings.secrets}
+    write_whole(settings.state_dir / _GUARDED, json.dumps(paths, default=str), durably=True)
+
+
+def _as_guarded(settings: CodexSettings) -> CodexSettings:
+    with suppress(FileNotFoundError):
+        paths = json.loads((settings.state_dir / _GUARDED).read_bytes())
+        return replace(
+            settings,
+            trusted=(*settings.trusted, *map(Path, paths["trusted"])),
+            secrets=(*settings.secrets, *map(Path, paths["secrets"])),
+        )
+    return settings

@@ -13,6 +13,7 @@ from connector_codex.errors import SetupError
 from connector_codex.runtime.config.binary import Binary
 from connector_codex.runtime.config.hooks import Hooks
 from connector_codex.runtime.config.profile import Profile
+from connector_codex.runtime.config.skills import operators_skills
 from connector_codex.runtime.git import Git
 from connector_codex.runtime.paths import real, within
 from connector_codex.runtime.sandbox.plan import Launcher
@@ -49,7 +50,10 @@ class Site:
         git = Git.find(outside=folder)
         top = top_of(folder, git)
         programs = hooks.programs(folder) if hooks else []
-        policy = Policy(settings, binary, launcher, folder=folder, top=top, trusted=programs)
+        skills = operators_skills(settings.skills)
+        policy = Policy(
+            settings, binary, launcher, folder=folder, top=top, trusted=programs, skills=[*skills]
+        )
         _check_reach(folder, policy, programs)
         name = hashlib.sha256(bytes(folder)).hexdigest()[:16]
         project = Project(
@@ -58,11 +62,16 @@ class Site:
             git,
             Store.at(state / "stores" / name, git, state / "drafts"),
             secrets=policy.secrets,
-            includes=[*settings.include, *(p for p in settings.allow_read if real(p) != top)],
+            includes=[
+                *settings.include,
+                *(p for p in (*settings.allow_read, *skills) if real(p) != top),
+            ],
             uncommitted=mode in (WorkspaceMode.COPY, WorkspaceMode.READ_ONLY),
         )
         file_names = (*USUAL, *profile.instruction_files)
-        instructions = Instructions(project, file_names, profile.instruction_bytes)
+        instructions = Instructions(
+            project, file_names, profile.instruction_bytes, [*skills.values()]
+        )
         guard = Guard(
             instructions,
             policy,

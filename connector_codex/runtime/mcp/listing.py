@@ -1,0 +1,142 @@
+"""The `[mcp_servers.NAME]` tables of the config file, in Codex's own form."""
+
+import os
+import re
+from difflib import get_close_matches
+from itertools import pairwise
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, Field, PositiveFloat, ValidationError, model_validator
+
+from connector_codex.errors import SetupError
+from connector_codex.runtime.config import secrets
+from connector_codex.settings import CodexSettings
+
+Mode = Literal["auto", "writes", "prompt", "approve"]
+Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Header = Annotated[str, Field(pattern=r"^[ -~]*$")]
+
+_ONLY_WITH = {
+    "command": {"args", "cwd", "env", "env_vars"},
+    "url": {"bearer_token_env_var", "http_headers", "env_http_headers"},
+}
+
+
+class _Table(BaseModel, extra="forbid", strict=True, frozen=True, defer_build=True):
+    pass
+
+
+class ToolRule(_Table, frozen=True):
+    approval_mode: Mode | None = None
+
+
+class Listing(_Table, frozen=True):
+    command: Word | None = None
+    args: list[Word] = []
+    cwd: Word | None = None
+    env: dict[str, Word] = {}
+    env_vars: list[str] = []
+    url: str | None = None
+    bearer_token_env_var: str | None = None
+    http_headers: dict[str, Header] = {}
+    env_http_headers: dict[str, str] = {}
+    enabled: bool = True
+    required: bool = False
+    startup_timeout_sec: PositiveFloat = 30
+    tool_timeout_sec: Annotated[float, Field(gt=0, le=24 * 3600)] = 60
+    enabled_tools: list[str] | None = None
+    disabled_tools: list[str] = []
+    default_tools_approval_mode: Mode = "auto"
+    tools: dict[str, ToolRule] = {}
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("it needs either `command` or `url`")
+        other = "url" if self.command else "command"
+        if stray := sorted(self.model_fields_set & _ONLY_WITH[other]):
+            raise ValueError(f"`{stray[0]}` is for a server with a `{other}`")
+        if self.url and urlsplit(self.url).scheme not in ("http", "https"):
+            raise ValueError("`url` must start with http:// or https://")
+        if self.default_tools_approval_mode == "approve":
+            raise ValueError(
+                "senders would get every tool that it ever adds. Approve each by name instead, "
+                'as in tools.NAME.approval_mode = "approve"'
+            )
+        return self
+
+    def offers(self, tool: str) -> bool:
+        is_enabled = self.enabled_tools is None or tool in self.enabled_tools
+        return is_enabled and tool not in self.disabled_tools
+
+    def needs_approval(self, tool: str, *, only_reads: bool) -> bool:
+        rule = self.tools.get(tool)
+        mode = (rule and rule.approval_mode) or self.default_tools_approval_mode
+        return mode == "prompt" or not (mode == "approve" or only_reads)
+
+    @property
+    def variables(self) -> list[str]:
+        """Those of the peer's that it is given."""
+        named = (*self.env_vars, self.bearer_token_env_var, *self.env_http_headers.values())
+        return [name for name in named if name]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {name: os.environ[name] for name in self.env_vars if name in os.environ} | self.env
+
+    @property
+    def headers(self) -> dict[str, str]:
+        named = self.env_http_headers.items()
+        found = {header: os.environ.get(name, "").strip() for header, name in named}
+        if token := os.environ.get(self.bearer_token_env_var or "", "").strip():
+            found["Authorization"] = f"Bearer {token}"
+        return self.http_headers | {header: value for header, value in found.items() if value}
+
+    @property
+    def named_values(self) -> list[tuple[str, str]]:
+        """All that it is told, each with the name or flag that it is told under."""
+        words = [part for word in self.args for part in _flag_and_value(word)]
+        flags = [(a if a.startswith("-") else "", b) for a, b in pairwise(["", *words])]
+        return [*self.environment.items(), *self.headers.items(), *flags, ("", self.url or "")]
+
+    @property
+    def secrets(self) -> set[str]:
+        return secrets.among(self.named_values)
+
+
+def read_listings(settings: CodexSettings) -> dict[str, Listing]:
+    """Those that are enabled."""
+
+    def fault(name: str, what: str) -> SetupError:
+        return SetupError(
+            f"[mcp_servers.{name}] cannot be used: {what}", f"Fix it in {settings.config_file}."
+        )
+
+    listings = {}
+    for name, table in settings.mcp_servers.items():
+        if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+            raise fault(ascii(name), "a server's name takes only letters, digits, - and _")
+        try:
+            listings[name] = Listing.model_validate(table)
+        except ValidationError as error:
+            raise fault(name, _mistake(error)) from None
+    return {name: listing for name, listing in listings.items() if listing.enabled}
+
+
+def _flag_and_value(word: str) -> list[str]:
+    return word.split("=", 1) if re.match(r"[\w-]+=", word) else [word]
+
+
+def _mistake(error: ValidationError) -> str:
+    """Not the error's own text, which quotes the values."""
+    first = error.errors()[0]
+    place = [str(step) for step in first["loc"]]
+    if first["type"] == "extra_forbidden":
+        keys = (ToolRule if len(place) > 1 else Listing).model_fields
+        (nearest,) = get_close_matches(place[-1], keys, n=1, cutoff=0)
+        return f"{'.'.join(place)!r} is no key. The nearest key is `{nearest}`"
+    if first["type"] == "model_type":
+        return f"{f'`{place[-1]}`' if place else 'it'} must be a table"
+    what = first["msg"].removeprefix("Value error, ")
+    return f"`{'.'.join(place)}`: {what}" if place else what

@@ -1,0 +1,119 @@
+"""Where a listed server runs and from which files: never from those that a sender can change."""
+
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from connector_codex.errors import SetupError
+from connector_codex.runtime.config import secrets
+from connector_codex.runtime.config.files import table
+from connector_codex.runtime.config.system import FOLDER, System
+from connector_codex.runtime.git import Git
+from connector_codex.runtime.mcp.listing import Listing, read_listings
+from connector_codex.runtime.paths import joined, links_on_the_way, real, search_path, within
+from connector_codex.runtime.processes import Invocation
+from connector_codex.runtime.workspace.repository import top_of
+from connector_codex.settings import CodexSettings, WorkspaceMode
+
+_SCRIPT = re.compile(r".*\.(py[cz]?|sh|[cm]?[jt]s|rb|php|jar)")
+
+
+@dataclass(frozen=True, repr=False)
+class Server:
+    name: str
+    listing: Listing
+    command: Invocation | None = None
+    """None for one that is reached by HTTP."""
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that it is run from or told of."""
+        if not self.command:
+            return []
+        told = _paths(self.command, [value for _, value in self.listing.named_values])
+        return [Path(self.command.argv[0]), *filter(os.path.isfile, told)]
+
+    @property
+    def secret_files(self) -> list[Path]:
+        """Such as that of GOOGLE_APPLICATION_CREDENTIALS or `--env-file`."""
+        if not self.command:
+            return []
+        named = self.listing.named_values
+        told = [v for name, v in named if secrets.is_secret_name(name) or name == "--env-file"]
+        return [*filter(os.path.isfile, _paths(self.command, told))]
+
+
+def place_servers(settings: CodexSettings) -> list[Server]:
+    if not (listings := read_listings(settings)):
+        return []
+    folder = real(settings.workspace)
+    project = top_of(folder, Git.find(outside=folder))
+    machine = table(System.read().switched_off(), "mcp_servers")
+    for name, listing in listings.items():
+        if name in machine:
+            raise SetupError(
+                f"{FOLDER} has an MCP server named {name} too, which stays switched off",
+                f"Give yours another name in {settings.config_file}.",
+            )
+        for variable in settings.env:
+            if any(secret in os.environ.get(variable, "") for secret in listing.secrets):
+                raise SetupError(
+                    f"--env {variable} would show commands a secret of the MCP server {name}",
+                    "Take it out of --env.",
+                )
+    return [_place(name, listing, settings, project) for name, listing in listings.items()]
+
+
+def _place(name: str, listing: Listing, settings: CodexSettings, project: Path) -> Server:
+    if not listing.command:
+        return Server(name, listing)
+    written = [*map(real, settings.allow_write)]
+    written += [project] * (settings.workspace_mode is WorkspaceMode.SHARED)
+    # Work on a copy reaches the project too, by `apply` or a merge.
+    changed = [project, *written]
+
+    beside = settings.config_file.parent if settings.config_file else Path.home()
+    cwd = (
+        beside / _expanded(listing.cwd) if listing.cwd else real(settings.state_dir) / "mcp" / name
+    )
+    search = joined(entry for entry in search_path() if not _leads_into(entry, changed))
+    env = {"PATH": search} | listing.environment
+    program = _expanded(listing.command)
+    found = str(cwd / program) if "/" in program else shutil.which(program, path=env["PATH"])
+    command = Invocation([found or shutil.which(program) or program, *listing.args], env, cwd)
+
+    lists = [value for key, value in env.items() if key.endswith("PATH")]
+    told = _paths(command, [value for _, value in listing.named_values])
+    code = [
+        *(cwd, cwd / command.argv[0]),
+        *_paths(command, [entry for value in lists for entry in value.split(os.pathsep)]),
+        *(path for path in told if _is_code(path)),
+    ]
+    unsafe = [path for path in code if _leads_into(path, changed)]
+    unsafe += [path for path in told if _leads_into(path, written)]
+    if unsafe:
+        raise SetupError(
+            f"The MCP server {name} runs outside the sandbox, and senders can change {unsafe[0]}",
+            "Install it, and keep its `cwd` and files, outside the project and --allow-write.",
+        )
+    return Server(name, listing, command)
+
+
+def _paths(command: Invocation, words: list[str]) -> list[Path]:
+    """What each word would mean if it were a path."""
+    return [command.cwd / _expanded(word) for word in words if word]
+
+
+def _expanded(word: str) -> str:
+    return os.path.expanduser(word)  # noqa: PTH111 - `Path`'s raises on `~nobody`.
+
+
+def _is_code(path: Path) -> bool:
+    is_program = os.path.isfile(path) and os.access(path, os.X_OK)  # noqa: PTH113
+    return is_program or bool(_SCRIPT.fullmatch(path.name))
+
+
+def _leads_into(path: Path, folders: list[Path]) -> bool:
+    return any(within(step, folders) for step in (real(path), *links_on_the_way(path)))
