@@ -58,3 +58,13 @@ async def test_apply_waits_for_a_conversation_that_is_still_working(user):
 
     assert (await user.runs("apply")).code == 0
     assert (repo / "app.py").read_text() == "half\n"
+
+
+async def test_apply_spares_what_the_peer_protected_without_being_told_again(user):
+    repo = repository(user.workspace)
+    await user.runs("up", "--protect", "app.py", input="!echo two > app.py\n")
+    assert "app.py is named by --protect" in (await user.runs("apply")).err
+    assert (repo / "app.py").read_text() == "one\n"
+
+    await user.runs("up")
+    assert (await user.runs("apply")).code == 0
