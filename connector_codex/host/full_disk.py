@@ -45,9 +45,10 @@ class DiskGuard:
                 # The stop itself frees a little.
                 if not (isinstance(error, DiskFull) or self._room() < room.ENOUGH):
                     raise
-            except mesh.Unavailable:
+            except (mesh.Unavailable, mesh.Unreachable) as error:
                 if not self.member:
                     raise
+                log.warning("peer.rejoin_delayed", cause=str(error))
                 await anyio.sleep(REJOIN)
                 continue
             await self._sit_out()

@@ -1,11 +1,11 @@
 """A real disk fills under the peer. Whatever it was doing, the request is kept and answered."""
 
-import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
 
 import anyio
+from structlog.testing import capture_logs
 
 from tests.runtime.sandbox.apart import SMALL_DISK, apart
 from tests.support.machine import put, repository
@@ -17,11 +17,10 @@ FILLER = SMALL_DISK / "filler"
 
 
 def fill(leaving=0):
-    with FILLER.open("ab", buffering=0) as file:
-        os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(SMALL_DISK).free - leaving)
-        with suppress(OSError):
-            while not leaving:
-                file.write(bytes(4096))
+    """Codex may be writing too."""
+    with FILLER.open("ab", buffering=0) as file, suppress(OSError):
+        while shutil.disk_usage(SMALL_DISK).free > leaving:
+            file.write(bytes(MB // 4))
 
 
 def says_it_is_full(presence):
@@ -72,7 +71,12 @@ async def test_a_request_outlasts_a_full_disk_at_each_step(open_team):
     fill()  # At the reply, which Codex cannot save either.
     model.script = answering("A walrus. " * 5000)
     await model.script(request)
-    await is_kept_until_there_is_room(alice, ask)
+    await alice.sees(peer, says_it_is_full)
+    team.space.broker.stop()  # It may well have been on the same disk.
+    with capture_logs() as logs:
+        await is_kept_until_there_is_room(alice, ask)
+        await eventually(lambda: "peer.rejoin_delayed" in str(logs))
+    team.space.broker.start()
     assert (await alice.outcome_of(ask)).text.startswith("A walrus.")
 
     await alice.outcome_of(await alice.says("And now?"))
