@@ -171,11 +171,15 @@ class EventPlane:
         }
 
     def _write_log(self) -> None:
-        if self._path:
-            entry = {"channel": self.channel, "messages": self._unsent + self._ending}
-            draft = self._path.with_suffix(".draft")
+        if not self._path:
+            return
+        entry = {"channel": self.channel, "messages": self._unsent + self._ending}
+        draft = self._path.with_suffix(".draft")
+        try:
             draft.write_bytes(encode(entry))
             draft.replace(self._path)
+        except OSError:  # A full disk passes. Meanwhile no log is better than an old one.
+            self._path.unlink(missing_ok=True)
 
     def _left_over(self) -> list[Json]:
         """A log that is missing, damaged or another principal's has nothing that we can send."""

@@ -42,7 +42,7 @@ class SeatTurn:
     run: Run | None
     calls: dict[str, str] = field(default_factory=dict)
     """The run's id for each of Codex's actions."""
-    has_answered: bool = False
+    said: list[str] = field(default_factory=list)
     outcome: Outcome | None = None
     over: anyio.Event = field(default_factory=anyio.Event)
 
@@ -105,8 +105,8 @@ class Runs:
             _follow(turn, turn.run, event)
 
     async def deliver(self, reply: Reply) -> None:
-        """Return once the broker has it. Progress notes quote commands, and so are left out."""
-        if reply.type == "progress" or all(a.route.id != self.seat.name for a in reply.askers):
+        """Return once the broker has it. What an earlier spawn's seat was owed is dropped."""
+        if all(asker.route.id != self.seat.name for asker in reply.askers):
             return
         has_words, turn = reply.outcome != "cancelled", self.in_hand
         if not turn and has_words and reply.closes:  # The last run of the peer owed it.
@@ -131,7 +131,7 @@ class Runs:
             self._show("\n\n".join([reply.text, *remarks]))
             return
         # An answer has been shown as it came, unless it was found after a crash.
-        is_shown = reply.type == "answer" and turn.has_answered
+        is_shown = reply.type == "answer" and reply.text.rstrip().endswith(tuple(turn.said))
         for text in [*[reply.text] * (not is_shown), *remarks]:
             turn.run.say(text)
 
@@ -170,9 +170,9 @@ def _follow(turn: SeatTurn, run: Run, event: codex.Event) -> None:
             turn.calls[action.id] = run.call(_kind_of(action))
         case codex.ItemCompleted(item=codex.Action() as action) if action.id in turn.calls:
             run.result(turn.calls.pop(action.id), failed=not action.succeeded)
-        case codex.ItemCompleted(item=codex.AgentMessage(text, kind)):
+        case codex.ItemCompleted(item=codex.AgentMessage(text)) if text.strip():
             run.say(text)
-            turn.has_answered |= kind in ("answer", "unlabelled")
+            turn.said.append(text.strip())
 
 
 def _kind_of(action: codex.Action) -> str:

@@ -8,9 +8,12 @@ import pytest
 import mesh
 from connector_codex.errors import SetupError
 from connector_codex.host.peer import serve
+from connector_codex.host.runs import Runs
 from connector_codex.settings import Events
 from connector_codex.stand_in import responses
+from tests.host.test_approvals import question
 from tests.support.editor import Dashboard, editor_on, presence_of
+from tests.support.peer import hang
 from tests.support.waiting import eventually
 
 PIXEL = (
@@ -20,7 +23,7 @@ PIXEL = (
 
 
 async def test_an_editor_drives_the_seat_and_the_dashboard_shows_it(team):
-    peer = await team.peer(events=Events.ON, prompt="Look at\nthe heron.", rest=0.1)
+    peer = await team.peer(events=Events.ON, prompt="Look at\nthe heron.", rest=0.1, progress=0.05)
     dashboard, model = Dashboard(team.space, peer.principal), team.model
     async with editor_on(team.space) as editor:
         record = await editor.finds(team.space, peer.principal)
@@ -33,16 +36,19 @@ async def test_an_editor_drives_the_seat_and_the_dashboard_shows_it(team):
         assert "everyone on the mesh" in first.instructions
         ids = [await editor.asks(text) for text in ("Then the stork.", "Never mind.", "/diff")]
         await editor.calls("command-cancel", id=ids[1])
-        command = {"cmd": "echo egret | tee ibis.txt; false"}
+        command = {"cmd": "echo egret; false"}
         first.sends(
             responses.message("Looking.", "commentary"),
             responses.function_call("exec_command", command),
         )
-        (await model.asked("egret")).fails(500)
+        (await model.asked("egret")).sends(question())  # Nobody could answer it in this turn.
+        (await model.asked("answers")).fails(500)
         retry = await model.asked("heron")
         assert "stork" not in retry.everything
         assert await editor.state_of(ids[0]) == {"kind": "queued"}
-        retry.sends(responses.message("It is grey.", "final_answer"), tokens=1234)
+        retry.runs("echo egret | tee ibis.txt")
+        answer = responses.message("It is grey.", "final_answer")
+        (await model.asked("egret")).sends(answer, tokens=1234)
 
         second = await model.asked("stork")
         assert (second.thread, await editor.state_of(ids[0])) == (first.thread, {"kind": "started"})
@@ -56,13 +62,10 @@ async def test_an_editor_drives_the_seat_and_the_dashboard_shows_it(team):
         prompted, interrupted, diffed = await dashboard.ended(3)
         assert await editor.calls("interrupt") == {"state": "idle"}
 
-    assert prompted.messages[:2] == ["Looking.", "It is grey."]
-    assert prompted.messages.count("It is grey.") == 1
-    assert (prompted.calls, prompted.ending, prompted.source) == (
-        [("Bash", True)],
-        "success",
-        "human",
-    )
+    assert prompted.messages[:-1] == ["Looking.", "It is grey."]
+    assert "cotal-codex apply" in prompted.messages[-1]
+    assert prompted.calls == [("Bash", True), ("Bash", False)]
+    assert (prompted.ending, prompted.source) == ("success", "human")
     assert (interrupted.messages, interrupted.ending) == ([], "interrupt")
     assert "ibis.txt" in diffed.messages[0]
     assert prompted.thread == interrupted.thread
@@ -184,6 +187,20 @@ async def test_a_restart_ends_the_cut_run_and_finishes_its_turn_but_a_new_spawn_
     assert answered.thread != finished.thread
     assert sum("gulls" in request.prompt for request in model.requests) == 1
     assert not any(scope.open_requests for scope in peer.scopes().values())
+
+
+async def test_an_answer_that_a_stop_kept_from_the_plane_comes_after_it(open_team, monkeypatch):
+    with monkeypatch.context() as patched:
+        reached = hang(patched, Runs, "deliver")
+        patched.setattr("mesh.Run.say", lambda *_: None)
+        peer = await open_team.peer(events=Events.ON, prompt="Count the rooks.")
+        (await open_team.model.asked("rooks")).says("Nine.")
+        await reached.wait()
+        await peer.stop()
+    await peer.start(prompt=None)
+    cut, owed = await Dashboard(open_team.space, peer.principal).ended(2)
+    assert (cut.ending, owed.ending, owed.messages) == ("error", "success", ["Nine."])
+    assert len(open_team.model.requests) == 1
 
 
 async def test_without_the_grant_events_are_off_unless_they_are_required(team):

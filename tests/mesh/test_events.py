@@ -64,8 +64,9 @@ async def test_the_next_start_ends_a_run_that_a_crash_cut(
     assert [run.ending for run in runs] == ["success" if frame == 2 else "error", *["success"] * 2]
 
 
-async def test_events_wait_out_an_outage(space):
-    async with joined(space, "ada") as ada, ada.events() as plane:
+async def test_events_outlast_an_outage_and_a_full_disk(space, folder):
+    (folder / "log.draft").symlink_to("/dev/full")
+    async with joined(space, "ada") as ada, ada.events(folder / "log") as plane:
         space.broker.stop()
         await eventually(lambda: not ada.connected)
         plane.start("t").end()
