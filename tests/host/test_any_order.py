@@ -16,6 +16,8 @@ from connector_codex.host.request import ScopeId, Signer, digest
 from connector_codex.host.store.database import open_database
 from connector_codex.host.store.ledger import Ledger
 from connector_codex.host.store.requests import Requests
+from connector_codex.host.store.scopes import Threads
+from connector_codex.protocol import Command
 from connector_codex.settings import CodexSettings, Limits, Settings, Timing
 from tests.host.simulation import US, Broker, Chance, Codex, HastyLoop
 
@@ -28,7 +30,7 @@ SETTINGS = Settings(
     timing=Timing(unload=3, ping=600),
 )
 CHAOS = {"message": 30, "anycast": 6, "cancel": 4, "command": 6, "intrude": 2}
-CHAOS |= {"kill_codex": 2, "crash": 3, "flap": 2}
+CHAOS |= {"kill_codex": 2, "crash": 3, "flap": 2, "operator_types": 4, "operator_stops": 4}
 
 
 class World:
@@ -38,7 +40,8 @@ class World:
         self.db, self.tasks = db, tasks
         self.broker, self.codex = Broker(self.chance), Codex(self.chance, self)
         self.answered = set()
-        self.life = None
+        self.life = self.console = None
+        self.stopped = set()
 
     def submitted(self, scope, ids):
         for id in ids:
@@ -59,7 +62,7 @@ class World:
                 )
                 tasks.start_soon(gate.run)
                 await gate.supervisor.started.wait()
-                peer.start(
+                self.console = peer.start(
                     SETTINGS, self.db, self.codex, gate, self.broker, Signer("secret"), tasks
                 )
         over.set()
@@ -68,6 +71,7 @@ class World:
         if self.life:
             self.life.cancel()
             await self.over.wait()
+        self.console = None
         self.broker.lose_the_peer()
         self.life, self.over = anyio.CancelScope(), anyio.Event()
         self.tasks.start_soon(self.live, self.life, self.over)
@@ -91,6 +95,23 @@ class World:
     async def intrude(self):
         if (server := self.codex.server) and server.listeners:
             server.intrude(self.random.choice([*server.listeners]))
+
+    async def operator_types(self):
+        if self.console:
+            self.console.ask(self.any_scope(), "Mine.", None, id)
+
+    async def operator_stops(self):
+        if not (self.console and self.codex.server):
+            return
+        self.stopped.add((scope := self.any_scope()).name)
+        thread = Threads(self.db).of(scope).id
+        if thread and (turn := self.codex.server.running(thread)):
+            self.console.interrupt(scope, turn.id)
+        else:
+            self.console.ask(scope, "", Command.CANCEL, id)
+
+    def any_scope(self):
+        return ScopeId("dm", f"local.{self.random.choice(PEOPLE)}")
 
     async def kill_codex(self):
         if self.codex.server:
@@ -122,7 +143,9 @@ class World:
             assert reply.to == sender
             if mark["type"] == "answer" and stored.message.text != "/sync":
                 assert id in json.loads(reply.text), "answered without being read"
-            if mark["outcome"] == "cancelled":
+            if reply.text.startswith("The operator"):
+                assert sender in self.stopped
+            elif mark["outcome"] == "cancelled":
                 later = (each for each in cancels if each.sent_at >= stored.sent_at)
                 assert sender in {each.message.sender.id for each in later}, "nobody cancelled it"
             yield mark["outcome"]

@@ -21,7 +21,7 @@ async def test_the_operator_sees_steers_interrupts_and_leaves(team, model, opera
     async with operator.attached("alice") as tui:
         await tui.shows("Count the walruses.")
         held.runs("echo $((6 * 7000))")
-        await tui.shows("42000")
+        await tui.shows("Ran echo")
         await (await model.asked("42000")).stalls()
         await tui.enters("Count seals too.")
         await alice.hears("The operator is steering")
