@@ -19,6 +19,7 @@ WAIT_MS = 5000
 """How long Codex waits on a command before it comes back to us, and so how long a steer waits."""
 
 _REQUESTS = re.compile(r"^📨.*", re.MULTILINE | re.DOTALL)
+_CONTEXT = re.compile(r"^[📚📨\[].*(?:\n  .*)*", re.MULTILINE)
 _ENTRY = re.compile(r"^\[[^\]\n]*\] ?(?:@\S+[ \t]*)*(.*(?:\n  .*)*)", re.MULTILINE)
 
 
@@ -42,7 +43,8 @@ def serve() -> AbstractAsyncContextManager[str]:
 def next_step(history: Sequence[Item]) -> Item:
     """Wait for the running command, or start the next one, or answer."""
     turn = list(takewhile(lambda item: not _ends_turn(item), reversed(history)))[::-1]
-    lines = [line for item in turn if item.get("role") == "user" for line in _asked(text_of(item))]
+    prompts = [text_of(item) for item in turn if item.get("role") == "user"]
+    lines = [line for prompt in prompts for line in _asked(prompt)] or _own_words(prompts)
     commands = [line[1:].strip() for line in lines if _is_command(line)]
     runs = _runs(turn)
     if runs and runs[-1].session is not None:
@@ -68,6 +70,11 @@ def _asked(prompt: str) -> list[str]:
     requests = _REQUESTS.search(prompt)
     entries = _ENTRY.findall(requests.group()) if requests else []
     return [line for entry in entries for line in entry.split("\n  ")]
+
+
+def _own_words(prompts: Sequence[str]) -> list[str]:
+    """The seat's owner writes with no header. Codex's own inputs come before theirs."""
+    return _CONTEXT.sub("", "".join(prompts[-1:])).strip().splitlines()
 
 
 def _is_command(line: str) -> bool:
