@@ -189,6 +189,18 @@ async def test_a_restart_ends_the_cut_run_and_finishes_its_turn_but_a_new_spawn_
     assert not any(scope.open_requests for scope in peer.scopes().values())
 
 
+async def test_a_prompt_that_is_passed_again_in_mid_turn_runs_once(open_team):
+    peer = await open_team.peer(events=Events.ON, prompt="Count the jays.")
+    await open_team.model.asked("jays")
+    await peer.restart()
+    (await open_team.model.asked("jays")).says("Three.")
+    async with editor_on(open_team.space) as editor:
+        await editor.finds(open_team.space, peer.principal)
+        await editor.asks("/status")
+        *_, answered, status = await Dashboard(open_team.space, peer.principal).ended(3)
+    assert (answered.messages, "Now: idle" in status.messages[0]) == (["Three."], True)
+
+
 async def test_an_answer_that_a_stop_kept_from_the_plane_comes_after_it(open_team, monkeypatch):
     with monkeypatch.context() as patched:
         reached = hang(patched, Runs, "deliver")
