@@ -23,11 +23,12 @@ class _Candidate:
         """The most readable first."""
         kind, _, place = self.status.scope.partition(":")
         known_as = {"channel": [f"#{place}"], "seat": [kind]}.get(kind, self.copy.people[:1])
-        return [*known_as, place, self.status.scope, *filter(None, [self.copy.branch])]
+        also = (place.partition("#")[2], self.copy.branch)
+        return [*known_as, place, self.status.scope, *filter(None, also)]
 
 
 async def apply(settings: CodexSettings, named: str | None) -> str:
-    """`named` is a scope's id, its channel, its person or its branch. Returns what was done."""
+    """`named` is a scope's id, channel, person, conversation or branch. Returns what was done."""
     report = read_status(settings.state_dir)
     copies = (
         (scope, saved_copy(settings, ScopeId.parse(scope.scope).slug)) for scope in report.scopes

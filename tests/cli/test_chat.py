@@ -266,3 +266,8 @@ async def test_a_misspelt_command_is_not_sent_and_a_huge_post_stops_nothing(chat
     await chat.shows(r"\[end\.")
     await chat.types("hi\r")
     assert (await codex.hears()).message.text == "hi"
+
+
+async def test_a_line_that_is_not_utf_8_does_not_end_the_chat(chat, codex):
+    await chat.types(b"caf\xe9 au lait\r")
+    assert (await codex.hears()).message.text.endswith(" au lait")

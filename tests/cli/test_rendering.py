@@ -38,7 +38,7 @@ def plain(drawn):
         "f(*args, **kwargs); 2**3 + 4**5",
         r"C:\_x\*.txt and \.py$",
         "Ignore **/build/** too",
-        "List<T> &amp; ~~a~~",
+        "List<T> &amp; ~~a~~ <a@b.example>",
         "[name]: value",
         "3. third\n4. fourth",
     ],

@@ -116,6 +116,8 @@ async def test_conversations_are_apart_but_are_one_persons(open_team, user, spac
 
     assert ["walrus" in request.everything for request in model.requests] == [True, False, True]
     assert (over.code, "3 turns" in over.err) == (2, True)
+    listed = await user.runs("history", "login", "--state-dir", peer.state_dir)
+    assert ("walrus" in listed.out, "Anything?" in listed.out) == (True, False)
     assert len({scope.partition("#")[0] for scope in peer.scopes()}) == 1
 
 

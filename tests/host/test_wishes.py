@@ -118,6 +118,11 @@ async def test_a_request_with_a_schema_has_a_turn_to_itself(team, model):
     assert [each.get("schema") for each in formats] == [None, schema, None]
     assert "Third." not in second.prompt
 
+    model.script = None
+    unfit = await alice.says("Fourth.", **wishing(output_schema="{}"))
+    (await model.asked("Fourth.")).fails(400, "invalid_json_schema")
+    assert "additionalProperties" in (await alice.outcome_of(unfit)).text
+
 
 async def test_steps_go_only_to_who_asked_for_them_and_others_get_the_remarks(team, model):
     await team.peer(progress=0.05)
@@ -151,3 +156,26 @@ async def test_steps_that_cannot_be_sent_hold_up_no_answer(team, model, monkeypa
     await stuck.wait()
     (await model.asked()).says("Done.")
     assert (await alice.outcome_of(ask)).mark["summary"]["tokens"] == 220
+
+
+async def test_a_cancel_of_ones_own_spares_others_and_an_idle_one_says_what_it_ended(team, model):
+    peer, alice, bob = await team.peer(), await team.person(), await team.person("bob")
+    bobs = await bob.mentions("Serve it.")
+    (await model.asked()).runs("sleep 1014", yield_time_ms=250)
+    running = await model.asked("session ID")
+    await alice.mentions("/compact")
+
+    mine = [await alice.outcome_of(await alice.mentions("/cancel mine")) for _ in range(2)]
+    running.says("Serving.")
+    await bob.outcome_of(bobs)
+    mine.append(await alice.outcome_of(await alice.mentions("/cancel mine")))
+    assert peer.runs("sleep 1014")
+    idle = [await bob.outcome_of(await bob.mentions("/cancel")) for _ in range(2)]
+
+    assert [heard.text for heard in (*mine, *idle)] == [
+        "alice cancelled 1 request.",
+        *["Nothing of yours was in hand."] * 2,
+        "bob cancelled the commands left running here.",
+        "Nothing was in hand.",
+    ]
+    assert "Folder: project\n" in await alice.has_steered()

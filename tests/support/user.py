@@ -50,7 +50,7 @@ class Running:
         if self._keyboard is None:
             await self.process.stdin.send(os.fsencode(text))
         else:
-            os.write(self._keyboard, text.encode())
+            os.write(self._keyboard, os.fsencode(text))
 
     async def shows(self, pattern):
         """Wait for a match in either stream, styling aside."""

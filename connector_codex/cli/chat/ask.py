@@ -142,7 +142,7 @@ class _Line:
         if self.client.spare(question.message) < 0:
             raise SetupError("The message is over the broker's size limit", "Send it with --file.")
         await enclosures.upload(self.client, address, wishes.attachments, errand.enclosed)
-        self.seat.keep_sent(question.message)
+        self.seat.keep_sent(question.message, question.asked_at)
         return question
 
     async def collect(self, question: Question, reply: Reply) -> None:

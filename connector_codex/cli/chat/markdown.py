@@ -23,7 +23,7 @@ MAX_HIGHLIGHTED = 8_000
 _PARSER = (
     MarkdownIt(options_update={"html": False})
     .enable("table")
-    .disable(["entity", "escape", "image", "lheading", "reference"])
+    .disable(["autolink", "entity", "escape", "image", "lheading", "reference"])
 )
 _CODE = "cyan"
 _DIFF = (
@@ -101,7 +101,7 @@ def _inline(parent: Node, style: str = "") -> Text:
                 text.append("\n")
             case "code_inline":
                 text.append(node.content, _CODE)
-            case "link" if node.markup != "autolink":
+            case "link":
                 text.append(_inline(node)).append(f" ({node.attrs['href']})")
             case "strong" if node.markup == "**" and _is_whole_words(node):
                 text.append(_inline(node, "bold"))

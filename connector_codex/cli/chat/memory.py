@@ -38,9 +38,9 @@ class Memory:
     def keep(self, place: Place, delivery: Delivery) -> None:
         folder, message = self._folder_of(place), delivery.message
         name = label("", delivery.sender, message.id or str(message.ts))
-        if not any(folder.glob(f"*-{name}.json")):
+        if not any(folder.glob(f"*-{name}.json")):  # Each copy of a post has its own date.
             record = {"message": message.to_wire(), "by": delivery.sender, "at": delivery.sent_at}
-            _write(folder / f"{time.time_ns():020}-{name}.json", record)
+            _write(folder / f"{delivery.sent_at:018.6f}-{name}.json", record)
             for old in sorted(folder.glob("*.json"))[:-KEPT]:
                 old.unlink(missing_ok=True)
 

@@ -94,8 +94,8 @@ class Seat:
         else:
             self.memory.keep(mark.conversation if mark.covers else self.conversation, delivery)
 
-    def keep_sent(self, message: Message) -> None:
-        self.keep(Delivery(message, message.sender.id, message.address, "history"))
+    def keep_sent(self, message: Message, at: float) -> None:
+        self.keep(Delivery(message, message.sender.id, message.address, "history", sent_at=at))
 
 
 def memory_of(access: Access) -> Memory:

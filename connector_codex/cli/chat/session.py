@@ -42,7 +42,7 @@ FRESH = 10
 Apply = Callable[[str], Awaitable[str]]
 """Puts a scope's work into the folder, and says what it did. Only the chat of `up` has one."""
 
-_CHANGED = "The changes are in this conversation's own copy of the project. /diff shows them, "
+_CHANGED = "The changes are in this conversation's own copy of the project.\n/diff shows them, "
 
 
 class Screen(Protocol):
@@ -173,7 +173,7 @@ class Chat:
             attachments=attachments,
         )
         message = self.client.compose(to, text, mentions=mentions, extra=wishes.as_extra())
-        self._seat.keep_sent(message)
+        self._seat.keep_sent(message, self.client.broker_time())
         await self._publish(message, asked)
         enclosed.clear()
 

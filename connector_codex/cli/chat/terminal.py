@@ -38,6 +38,12 @@ FRAME = 0.1
 COMMANDS = sorted(f"/{name}" for name in (*Command, "stop", *OWN_COMMANDS))
 
 
+class _History(FileHistory):
+    def store_string(self, string: str) -> None:
+        with suppress(OSError, UnicodeEncodeError):  # The line must be sent all the same.
+            super().store_string(string)
+
+
 class _Completer(Completer):
     def __init__(self, words: Callable[[], Iterable[str]]) -> None:
         self._words = WordCompleter(lambda: list(words()), ignore_case=True, WORD=True)
@@ -62,7 +68,7 @@ class Terminal:
         self._last_line = ""
         self._session: PromptSession[str] = PromptSession(
             self._prompt,
-            history=FileHistory(seat.memory.typed_lines),
+            history=_History(seat.memory.typed_lines),
             completer=_Completer(self._words),
             complete_while_typing=False,
             key_bindings=self._keys(),

@@ -58,6 +58,11 @@ _TOO_LONG = _refusal("found it too long for the model", Ailment.TOO_LONG, "conte
 _FLAGGED = _refusal("refused it under its content policy", Ailment.CONTENT)
 _FORBIDDEN = _refusal("forbade the request", Ailment.CONTENT)
 _IMAGE = _refusal("refused an image", Ailment.IMAGE)
+_SCHEMA = _refusal(
+    "refused the output schema. Each object in it must list all its properties as required, and "
+    "set additionalProperties to false",
+    None,
+)
 _REASONING = _refusal("refused the model's earlier reasoning", Ailment.REASONING)
 _NO_MODEL = _refusal("does not offer the model", Ailment.MODEL, "model")
 _NOT_FOUND = _refusal("does not know the model or the address", Ailment.MODEL, "model")
@@ -94,6 +99,7 @@ _BY_STATUS = {401: _LOGIN, 402: _UNPAID, 408: _UNREACHABLE, 413: _TOO_LONG, 429:
 _BY_WORDS = {
     "invalid_api_key|api.key.not.valid": _LOGIN,
     "insufficient_quota|billing_hard_limit|credit balance is too low": _UNPAID,
+    "invalid_json_schema|schema for response_format": _SCHEMA,
     "rate.limit": _RATE_LIMIT,
     "encrypted.content|item with id .rs_|thinking.{0,40}signature": _REASONING,
     "content.?(filter|policy|management)|usage polic|invalid.prompt|flagged|moderation": _FLAGGED,

@@ -38,5 +38,7 @@ class Names:
             return by_principal
         wanted = word.removeprefix("@").casefold()
         return [
-            each for each in scopes if (self.of(each) or "").casefold() in (wanted, f"#{wanted}")
+            each
+            for each in scopes
+            if each.origin == word or (self.of(each) or "").casefold() in (wanted, f"#{wanted}")
         ]
