@@ -126,3 +126,16 @@ async def test_leaving_asks_first_only_while_someone_else_waits(user, model):
         await model.asked("My own work.")
         await up.types("/quit\r")
         assert (await up.ends()).code == 0
+
+
+@pytest.mark.parametrize("mode", ["copy", "shared"])
+async def test_no_command_reads_or_changes_a_config_file_in_the_project(user, mode):
+    text = f'workspace-mode = "{mode}" # sesame'
+    config = put(user.workspace / "team.toml", text)
+    line = "!cat team.toml; echo 'network = true' > team.toml; echo $((6 * 7))x\n"
+    env = {"PYTHONPROFILEIMPORTTIME": "1"}
+    result = await user.runs("up", "--config", config, input=line, env=env)
+    await user.runs("apply")
+    assert ("42x" in result.out, "sesame" in result.out, config.read_text()) == (True, False, text)
+    # With no server listed, the SDK's memory is not spent either.
+    assert ("runtime.mcp.listing" in result.err, "mcp.client" in result.err) == (True, False)

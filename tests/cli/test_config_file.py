@@ -2,6 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from connector_codex.cli.chat.person import find_venue
+from connector_codex.cli.config.file import ConfigFile
+from connector_codex.cli.config.flags import MeshFlags
 from connector_codex.settings import WorkspaceMode
 from mesh import Access, Token
 
@@ -120,3 +123,15 @@ async def test_other_commands_read_it_and_have_tables_of_their_own(user, config)
 
     config('state-dir = "state"')
     assert str(path.with_name("state")) in (await user.runs("status")).err
+
+
+def test_servers_and_skills_reach_the_peer(join, config):
+    path = config('skills = "skills"\n[mcp_servers.wiki]\nurl = "http://127.0.0.1:1"')
+    codex = join().codex
+    assert codex.mcp_servers == {"wiki": {"url": "http://127.0.0.1:1"}}
+    assert (codex.config_file, codex.skills) == (path, (path.with_name("skills"),))
+
+
+def test_a_person_means_the_files_peer(config):
+    config = ConfigFile.read(config('name = "Bo"'))
+    assert find_venue(MeshFlags(SERVER, config=config)).peer == "Bo"

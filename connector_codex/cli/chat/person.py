@@ -52,7 +52,8 @@ def find_venue(flags: MeshFlags, channels: Sequence[str] | None = None) -> Venue
     if not names_a_mesh(flags.typed()) and (local := _up_meant(flags)):
         return Venue(local.access, typed or tuple(local.channels), local.peer)
     linked = link_channels(flags.typed().link or variables.text("COTAL_LINK") or filed_link(flags))
-    return Venue(access_for(stated(flags)), typed or linked or ())
+    peer = str(flags.config.entries.get("name", Persona.name))
+    return Venue(access_for(stated(flags)), typed or linked or (), peer)
 
 
 def _up_meant(flags: MeshFlags) -> LocalMesh | None:
