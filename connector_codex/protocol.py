@@ -23,6 +23,7 @@ MAX_SCHEMA = 100_000
 """Characters."""
 CONVERSATION = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 
+_Conversation = Annotated[str, Field(pattern=CONVERSATION)]
 Outcome = Literal["completed", "failed", "cancelled", "refused"]
 ReplyType = Literal["answer", "progress", "notice"]
 StepKind = Literal["remark", "plan", "command", "exit", "file", "tool"]
@@ -61,7 +62,7 @@ class Mark(BaseModel, frozen=True, defer_build=True):
     """On an answer: its turn changed files in the scope's own copy of the project."""
     origin: str | None = None
     """On a `message`: an opaque token for the scope that sent it."""
-    conversation: str | None = None
+    conversation: _Conversation | None = None
     """The one that the requests named."""
     steps: tuple[Step, ...] | None = None
     """On `progress`, in place of text."""
@@ -109,7 +110,7 @@ _Schema = Annotated[str, Field(max_length=MAX_SCHEMA), AfterValidator(_json_obje
 class Wishes(BaseModel, frozen=True, defer_build=True):
     """What our own clients can ask of a peer beyond a message's text."""
 
-    conversation: Annotated[str, Field(pattern=CONVERSATION)] | None = None
+    conversation: _Conversation | None = None
     interest: Interest | None = None
     output_schema: _Schema | None = None
     attachments: tuple[Attachment, ...] = ()

@@ -70,6 +70,15 @@ def test_the_diff_of_a_command_is_coloured_and_other_notices_are_exact(painter):
     assert plain(painter.body(diff, Mark(type="notice"))) == f"{diff}\n"
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["> " * 30 + "x", "*x " * 2000 + "x* " * 2000, f"{'|x' * 30}\n{'|-' * 30}\n{'|x' * 30}"],
+    ids=["quotes", "emphasis", "table"],
+)
+def test_what_is_too_deep_or_wide_to_lay_out_is_still_shown(painter, text):
+    assert painter.body(text, ANSWER).count("x") == text.count("x")
+
+
 def test_a_huge_text_is_shown_whole_without_being_parsed(painter):
     text = "**a** [" * 90_000
     assert painter.body(text, ANSWER) == f"{text}\n"

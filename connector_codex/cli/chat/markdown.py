@@ -18,6 +18,10 @@ from rich.text import Text
 
 MAX_HIGHLIGHTED = 8_000
 """Characters in a block of code. Some of Pygments' lexers are far from linear."""
+MAX_DEPTH = 16
+"""The parser drops blocks that are nested much deeper, and has no limit for emphasis."""
+MIN_COLUMN = 6
+"""With its padding. Rich leaves out what it has no room for."""
 
 # Each rule that is left out would swallow characters of a path, a pattern or a type.
 _PARSER = (
@@ -35,7 +39,10 @@ _DIFF = (
 
 
 def lines_of(markdown: str, console: Console, width: int) -> Iterator[Text]:
-    return _blocks(Node(_PARSER.parse(markdown)).children, console, width)
+    tokens = _PARSER.parse(markdown)
+    if any(each.level > MAX_DEPTH for token in tokens for each in (token, *(token.children or ()))):
+        return iter([Text(markdown)])
+    return _blocks(Node(tokens).children, console, width)
 
 
 def _blocks(
@@ -83,6 +90,9 @@ def _code(source: str, language: str) -> Iterator[Text]:
 def _table(node: Node, console: Console, width: int) -> Iterator[Text]:
     parsed = (row for part in node.children for row in part.children)
     heading, *rows = [[_inline(cell) for cell in row.children] for row in parsed]
+    if len(heading) * MIN_COLUMN > width:
+        yield from map(Text(" | ").join, (heading, *rows))
+        return
     table = Table(*(Column(cell, overflow="fold") for cell in heading), box=box.SIMPLE_HEAD)
     table.show_edge = table.pad_edge = False
     for row in rows:

@@ -44,6 +44,9 @@ class Memory:
             for old in sorted(folder.glob("*.json"))[:-KEPT]:
                 old.unlink(missing_ok=True)
 
+    def knows(self, place: Place) -> bool:
+        return self._folder_of(place).exists()
+
     def recall(self, place: Place) -> Iterator[Delivery]:
         """The oldest first."""
         for record in filter(None, map(_read, sorted(self._folder_of(place).glob("*.json")))):

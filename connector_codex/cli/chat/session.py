@@ -23,13 +23,13 @@ from mesh import Address, Card, Channel, Client, Delivery, Direct, MeshError, Me
 from mesh.tasks import Signal
 
 HELP = """\
-/to NAME, /to #CHANNEL, /to role:ROLE   choose where your lines go
-/reply TEXT                             answer what a teammate has just written to you
-/attach PATH                            send an image or a file with your next line
-/apply [SCOPE]                          put the work into your folder (in the chat of `up`)
-/who                                    list the teammates
-/quit                                   leave (or Ctrl-D)
-Tab completes. Alt-Enter starts a new line. On a channel, @NAME asks that teammate."""
+/to WHOM         choose where lines go: a NAME, #CHANNEL or role:ROLE
+/attach PATH     send an image or a file with your next line
+/reply TEXT      answer what a teammate has just written to you
+/apply [SCOPE]   put the work into your folder (in the chat of `up`)
+/who             list the teammates
+/quit            leave (or Ctrl-D)
+Tab completes. Alt-Enter starts a new line. On a channel, @NAME asks someone."""
 
 QUIT = ("/quit", "/exit")
 OWN_COMMANDS = ("apply", "attach", "exit", "quit", "reply", "to", "who")
@@ -272,7 +272,8 @@ class Chat:
         mark = mark_of(delivery.message)
         is_elsewhere = mark.covers and mark.conversation != self._seat.conversation
         if is_elsewhere and isinstance(delivery.address, Direct) and not is_reply:
-            self._seat.keep(delivery)  # Under credentials, no other inbox has it.
+            if self._seat.memory.knows(mark.conversation):  # Anyone can make a name up.
+                self._seat.keep(delivery)  # Under credentials, no other inbox has it.
             return
         if mark.type == "progress" and not self._is_worth_showing(delivery, is_reply=is_reply):
             return

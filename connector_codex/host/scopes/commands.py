@@ -18,7 +18,8 @@ from connector_codex.runtime import Person, View
 
 HELP = """\
 Write to me, or mention me on a channel. A follow-up steers the work in hand.
-/cancel, /stop: stop the work in hand and drop what is queued; /cancel mine: only your own
+/cancel, /stop: stop the work in hand and drop what is queued
+/cancel mine: on a channel, stop only your own requests
 /status: what I am doing here, the queue, the folder, the model and usage
 /new: start this conversation afresh; work that is not committed stays
 /compact: shorten this conversation's history
