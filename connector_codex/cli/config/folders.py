@@ -14,8 +14,7 @@ def state_root() -> Path:
 
 
 def config_root() -> Path:
-    # From the home folder, or a relative XDG_CONFIG_HOME would mean a place in the workspace.
-    return Path.home() / platformdirs.user_config_path("cotal-codex")
+    return platformdirs.user_config_path("cotal-codex")
 
 
 def peer_folder(access: Access, name: str) -> Path:
