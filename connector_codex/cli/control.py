@@ -82,6 +82,7 @@ def attach(settings: CodexSettings, thread: str) -> ExitCode:
         with subprocess.Popen(argv, env=os.environ | {"CODEX_HOME": home}, cwd=home) as tui:
             for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 signal.signal(each, lambda number, _: tui.send_signal(number))
+    print("That address is closed now. Use `cotal-codex attach` or `cancel`.", file=sys.stderr)
     return ExitCode.CANNOT_RUN if tui.returncode else ExitCode.DONE
 
 

@@ -1,6 +1,7 @@
 """`history`, `usage` and the daily budgets."""
 
 import time
+from dataclasses import replace
 
 from connector_codex.host.store.database import DAY
 from connector_codex.host.store.history import History
@@ -74,7 +75,13 @@ async def test_a_senders_budget_stops_only_them_and_only_for_the_day(team, model
     await peer.restart()
     model.script = answering("Yes.")
     assert (await exchange(alice, "Again?")).outcome == "refused"
-    assert (await alice.outcome_of(await alice.mentions("Here?"))).outcome == "refused"
+    model.script = None
+    his = await bob.mentions("Start here.")
+    held = await model.asked()
+    assert (await alice.outcome_of(await alice.mentions("Add mine."))).outcome == "refused"
+    held.says("Only his.")
+    assert (await bob.outcome_of(his)).text == "Only his."
+    assert "Add mine." not in model.requests[-1].everything
     assert (await exchange(alice, "/diff")).outcome == "completed"
 
     async def lavish(request):
@@ -87,6 +94,15 @@ async def test_a_senders_budget_stops_only_them_and_only_for_the_day(team, model
     peer.clock = lambda: time.time() + to_noon + DAY
     await peer.restart()
     assert (await exchange(alice, "Today?")).text == "Paid for."
+
+    # What is open already does not start again under a budget that has been lowered.
+    model.script = None
+    ask = await bob.says("Half done.")
+    await model.asked()
+    asked = len(model.requests)
+    await peer.restart(limits=replace(peer.settings.limits, tokens_per_day=400))
+    assert "used its 400 tokens" in (await bob.outcome_of(ask)).text
+    assert len(model.requests) == asked
 
 
 async def test_every_token_is_counted_once_whatever_befalls_the_thread(team, model):

@@ -4,9 +4,13 @@ import time
 from dataclasses import replace
 
 import pytest
+import typer
 
+from connector_codex.cli.config.flags import age
+from connector_codex.cli.control import call
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.store.database import DAY
+from tests.host.test_healing import refusing
 from tests.host.test_wishes import uploaded, wishing
 from tests.operator.conftest import exchange, files_holding
 from tests.support.machine import repository
@@ -81,3 +85,20 @@ async def test_the_setting_prunes_abandoned_threads_and_spares_open_work(team, m
     assert "puffin" in again.everything
     again.says("Done.")
     assert (await bob.outcome_of(ask)).text == "Done."
+
+
+@pytest.mark.parametrize("text", ["3m", "90", "0d", "-1d", "d"])
+def test_an_age_that_could_be_misread_is_refused(text):
+    with pytest.raises(typer.BadParameter, match="such as"):
+        age(text)
+
+
+async def test_what_the_provider_quoted_leaves_codexs_log(team, model):
+    peer, alice = await team.peer(), await team.person()
+    model.script = refusing((400, {"code": "invalid_prompt", "message": "No narwhal."}), bool)
+    await exchange(alice, "Mind the narwhal.")
+    await exchange(alice, "/new")  # Codex writes its log in batches, so after this has cleared it.
+    await eventually(lambda: "codex/logs_" in str(files_holding(peer.state_dir, "narwhal")))
+    await peer.has_settled_all()
+    await call(peer.state_dir, "/prune", before=time.time() + 1, dry_run=False)
+    assert files_holding(peer.state_dir, "narwhal") == []

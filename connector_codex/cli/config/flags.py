@@ -24,7 +24,7 @@ from connector_codex.settings import (
 )
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
-_DAYS = {"d": 86_400, "w": 7 * 86_400}
+_AGES = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
 _SMALLEST = 4 * 2**20
 
@@ -43,11 +43,11 @@ def duration(text: str, *, bare_unit: str) -> float:
 
 
 def age(text: str) -> float:
-    """Seconds. The unit is needed, since a wrong guess at it could delete something."""
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])", text.strip().lower())
+    """Seconds. It takes no bare number and no `m`: a wrong guess at either could delete a lot."""
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(s|min|[hdw])", text.strip().lower())
     if not match or not float(match[1]):
-        raise typer.BadParameter(f"{text!r} is not an age such as 12h, 7d or 4w")
-    return float(match[1]) * (_SECONDS | _DAYS)[match[2]]
+        raise typer.BadParameter(f"{text!r} is not an age such as 30min, 12h, 90d or 4w")
+    return float(match[1]) * _AGES[match[2]]
 
 
 def _tokens(text: str) -> int:
