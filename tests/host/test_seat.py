@@ -23,7 +23,13 @@ PIXEL = (
 
 
 async def test_an_editor_drives_the_seat_and_the_dashboard_shows_it(team):
-    peer = await team.peer(events=Events.ON, prompt="Look at\nthe heron.", rest=0.1, progress=0.05)
+    peer = await team.peer(
+        events=Events.ON,
+        prompt="Look at\nthe heron.",
+        allow_from=frozenset({"local.ada"}),  # The broker says who the owner is.
+        rest=0.1,
+        progress=0.05,
+    )
     dashboard, model = Dashboard(team.space, peer.principal), team.model
     async with editor_on(team.space) as editor:
         record = await editor.finds(team.space, peer.principal)
@@ -201,7 +207,10 @@ async def test_a_prompt_that_is_passed_again_in_mid_turn_runs_once(open_team):
     assert (answered.messages, "Now: idle" in status.messages[0]) == (["Three."], True)
 
 
-async def test_an_answer_that_a_stop_kept_from_the_plane_comes_after_it(open_team, monkeypatch):
+@pytest.mark.parametrize("respawned", [False, True])
+async def test_an_answer_that_a_stop_kept_from_the_plane_goes_only_to_its_own_seat(
+    open_team, monkeypatch, respawned
+):
     with monkeypatch.context() as patched:
         reached = hang(patched, Runs, "deliver")
         patched.setattr("mesh.Run.say", lambda *_: None)
@@ -209,9 +218,16 @@ async def test_an_answer_that_a_stop_kept_from_the_plane_comes_after_it(open_tea
         (await open_team.model.asked("rooks")).says("Nine.")
         await reached.wait()
         await peer.stop()
-    await peer.start(prompt=None)
-    cut, owed = await Dashboard(open_team.space, peer.principal).ended(2)
-    assert (cut.ending, owed.ending, owed.messages) == ("error", "success", ["Nine."])
+    uid = "b" * 32 if respawned else peer.settings.member.lifecycle_uid
+    await peer.start(prompt=None, member=replace(peer.settings.member, lifecycle_uid=uid))
+    async with editor_on(open_team.space) as editor:
+        await editor.finds(open_team.space, peer.principal)
+        await editor.asks("/help")
+        cut, *owed, last = await Dashboard(open_team.space, peer.principal).ended(3 - respawned)
+    assert (cut.ending, "/diff" in last.messages[0]) == ("error", True)
+    assert [(run.ending, run.messages) for run in owed] == [("success", ["Nine."])] * (
+        not respawned
+    )
     assert len(open_team.model.requests) == 1
 
 
