@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,10 +41,8 @@ class Archive:
                 raise SetupError(f"Codex did not start: {error}", remedy) from error
             yield server
 
-    def databases(self) -> Iterator[tuple[Path, str | None]]:
-        """Each of Codex's, and the table if it is the one where Codex traces every thread."""
-        for path in self._home.glob("*.sqlite"):
-            yield path, "logs" if path.name.startswith("logs_") else None
+    def databases(self) -> list[Path]:
+        return [*self._home.glob("*.sqlite")]
 
     async def clear_scratch(self, scope: str) -> None:
         """Its HOME, and its /tmp with the files that senders attached."""

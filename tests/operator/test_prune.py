@@ -97,7 +97,7 @@ async def test_what_the_provider_quoted_leaves_codexs_log(team, model):
     peer, alice = await team.peer(), await team.person()
     model.script = refusing((400, {"code": "invalid_prompt", "message": "No narwhal."}), bool)
     await exchange(alice, "Mind the narwhal.")
-    await exchange(alice, "/new")  # Codex writes its log in batches, so after this has cleared it.
+    await exchange(alice, "/new")
     await eventually(lambda: "codex/logs_" in str(files_holding(peer.state_dir, "narwhal")))
     await peer.has_settled_all()
     await call(peer.state_dir, "/prune", before=time.time() + 1, dry_run=False)

@@ -109,8 +109,8 @@ class Retention:
     async def _scrub(self) -> None:
         # Not in a thread: the peer would take the lock that this holds for a failing disk.
         scrub(StateFolder(self.settings.state_dir).journal)
-        for path, trace in Archive(self.settings).databases():
-            await anyio.to_thread.run_sync(scrub, path, trace)
+        for path in Archive(self.settings).databases():
+            await anyio.to_thread.run_sync(scrub, path)
 
 
 async def prune_at_rest(settings: CodexSettings, *, before: float, dry_run: bool) -> Pruned:

@@ -9,16 +9,14 @@ waits for the turn to stop. It leaves only through an effect that closes it or h
       │        └─▶ Yielding, while a turn that we did not start runs
       └─▶ Unloading ─▶ Unloaded
 
-What follows a fault is in `recovery`.
+What follows a fault is in `recovery`, and how a turn is stopped in `stopping`.
 
 Messages at the front of the queue go into the running turn. A queued command holds back what is
 behind it, which is how commands keep their order. Any event can come in any phase: a result bears
 its ticket and Codex's events name their turn, so a late one shows.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from datetime import timedelta
 from itertools import takewhile
 
 from connector_codex.app_server import PromptBlocked, TurnCompleted, TurnStarted
@@ -56,11 +54,18 @@ from connector_codex.host.conversation.state import (
     Waiting,
     Yielding,
 )
+from connector_codex.host.conversation.stopping import (
+    ANY,
+    clear,
+    hear_of_the_start,
+    interrupt,
+    keep_to_the_budget,
+    obey_the_operator,
+    stop,
+    time_out,
+)
 from connector_codex.host.request import Request
-from connector_codex.protocol import Command, Outcome
-
-_ANY = ""
-"""Stands for a compaction's turn, which is the next that Codex announces."""
+from connector_codex.protocol import Command
 
 
 def step(state: Conversation, event: on.Event) -> Step:
@@ -70,9 +75,9 @@ def step(state: Conversation, event: on.Event) -> Step:
         case on.Cancelled(by):
             return _cancel(state, by)
         case on.Interrupted(turn):
-            return _obey_the_operator(state, turn)
+            return obey_the_operator(state, turn)
         case on.OverBudget():
-            return _keep_to_the_budget(state, event)
+            return keep_to_the_budget(state, event)
         case on.CancelDated(at) if at > state.cancelled_at:
             return _awake(replace(state, cancelled_at=at), do.NoteCancel(at))
         case on.StatusAsked(request):
@@ -80,7 +85,7 @@ def step(state: Conversation, event: on.Event) -> Step:
         case on.Answered(state.ticket, result):
             return _resolve(state, result)
         case on.Answered(ticket, result) if isinstance(state.phase, Stopping):
-            return _hear_of_the_start(state, state.phase, ticket, result)
+            return hear_of_the_start(state, state.phase, ticket, result)
         case on.Died() if state.live and isinstance(state.phase, Idle):
             return move_on(replace(state, live=None))
         case on.Died():
@@ -121,7 +126,7 @@ def _resolve(state: Conversation, result: on.Result) -> Step:
         case Resting(), on.Alarm():
             return move_on(state)
         case Yielding(), on.Alarm():
-            return _interrupt(state, state.live)
+            return interrupt(state, state.live)
 
         case Recalling(jobs), on.Recalled(turns):
             answers, rest = q.answer(jobs, [e for turn in turns for e in q.exchanges_of(turn)])
@@ -153,7 +158,7 @@ def _resolve(state: Conversation, result: on.Result) -> Step:
         case Running() as running, on.Failed(fault):
             return _end(state, running, fault)
         case Running() as running, on.Alarm():
-            return _time_out(state, running)
+            return time_out(state, running)
         case Finishing() as finishing, _:
             return _finish(state, finishing, changed_files=result == on.WrappedUp(True))
 
@@ -175,16 +180,16 @@ def _observe(state: Conversation, event: on.TurnEvent) -> Step:
     match state.phase, event:
         case Running(turn=None) as running, _:
             return replace(state, phase=replace(running, early=(*running.early, event))), []
-        case Running() as running, TurnStarted(turn) if running.turn == _ANY:
+        case Running() as running, TurnStarted(turn) if running.turn == ANY:
             return replace(state, phase=replace(running, turn=turn)), []
         case Running() as running, _ if event.turn == running.turn:
             return _follow(state, running, event)
         case Stopping(turn=None) as stopping, TurnCompleted(turn):
             return replace(state, phase=replace(stopping, over=stopping.over | {turn})), []
-        case Stopping() as stopping, TurnStarted(turn) if stopping.turn in (turn, _ANY):
-            return _stop(state, replace(stopping, turn=turn))
+        case Stopping() as stopping, TurnStarted(turn) if stopping.turn in (turn, ANY):
+            return stop(state, replace(stopping, turn=turn))
         case Stopping(closings, ours), TurnCompleted(turn) if turn == ours:
-            return _clear(state, *closings)  # An interrupt leaves its commands running.
+            return clear(state, *closings)  # An interrupt leaves its commands running.
         case Idle() | Yielding(), TurnCompleted():
             return move_on(state)
     return state, []
@@ -278,7 +283,7 @@ def _start(state: Conversation, note: str | None = None) -> Step:
 
 def _adopt(state: Conversation, running: Running, turn: str | None) -> Step:
     """Now that we know which turn is ours, go over what Codex has reported meanwhile."""
-    state = replace(state, phase=replace(running, turn=turn or _ANY, early=()))
+    state = replace(state, phase=replace(running, turn=turn or ANY, early=()))
     effects: list[do.Effect] = []
     for event in running.early:
         state, more = _observe(state, event)
@@ -365,14 +370,6 @@ def _fault_of(result: on.Result) -> Fault:
 # Stopping it
 
 
-def _time_out(state: Conversation, running: Running) -> Step:
-    answers, unanswered, late = q.wind_up(running, completed=False)
-    state = q.requeue(state, q.with_past(late, Past.UNKNOWN))  # The turn may yet read them.
-    limit = timedelta(seconds=round(state.limits.turn_timeout))
-    text = f"Stopped at the time limit of {limit} for a turn. It may be partly done."
-    return _interrupt(state, running.turn, *answers, *q.close(unanswered, "failed", text))
-
-
 def _cancel(state: Conversation, by: Request) -> Step:
     """It is for what the broker stored before it. Without two dates, for what we heard before."""
 
@@ -406,87 +403,10 @@ def _cancel(state: Conversation, by: Request) -> Step:
                 return state, [*closings, *steers]
             state = q.requeue(state, q.with_past(later, Past.UNKNOWN))
             closing = do.CloseCancelled(sent + queued, by)
-            return _interrupt(state, running.turn, *answers, *noted, closing)
+            return interrupt(state, running.turn, *answers, *noted, closing)
         case Stopping() | Clearing() as phase:
             return replace(state, phase=replace(phase, closings=phase.closings + closings)), []
-    return move_on(state, *closings) if by.spares_others else _clear(state, *closings)
-
-
-def _obey_the_operator(state: Conversation, turn: str) -> Step:
-    """Stop that turn and whatever else the operator has typed. Other requests go on."""
-    meant = q.split(state.queue, lambda job: job.is_operators)[0]
-    match state.phase:
-        case Running(sent) as running if running.turn == turn or running.is_operators:
-            _, tried, _ = q.wind_up(running, completed=False)
-            meant += tuple(job for job in sent if job.is_operators or job in tried)
-    return _halt(state, meant.__contains__, "The operator stopped this.", "cancelled", "cancelled")
-
-
-def _keep_to_the_budget(state: Conversation, excess: on.OverBudget) -> Step:
-    def doomed(job: Job) -> bool:
-        return job.costs and excess.payer in (None, job.request.asker.sender.payer)
-
-    match state.phase:
-        case Running(sent, overdrawn=False) as running if any(map(doomed, sent)) and (
-            running.compacts or running.transcript.current.is_answered
-        ):  # Tokens are reported just before a turn ends, and its answer is paid for.
-            return replace(state, phase=replace(running, overdrawn=True)), []
-    return _halt(state, doomed, excess.reason, "refused", "failed")
-
-
-def _halt(
-    state: Conversation, doomed: Callable[[Job], bool], why: str, if_new: Outcome, if_begun: Outcome
-) -> Step:
-    """Close some requests. If that stops the turn, the others in it go into the next."""
-    queued, spared = q.split(state.queue, doomed)
-    state = replace(state, queue=spared)
-    closings = q.abandon(queued, why, if_new, if_begun)
-    match state.phase:
-        case Running() as running:
-            answers, unanswered, late = q.wind_up(running, completed=False)
-            sent, others = q.split(unanswered + late, doomed)
-            if sent:
-                state = q.requeue(state, q.with_past(others, Past.UNKNOWN))
-                closings = [*answers, *q.abandon(sent, why, if_new, if_begun), *closings]
-                return _interrupt(state, running.turn, *closings)
-        case Waiting() | Preparing() | Resting() | Yielding() if queued:
-            return move_on(state, *closings)
-    return _awake(state, *closings) if state.ticket == 0 else (state, closings)
-
-
-def _interrupt(state: Conversation, turn: str | None, *closings: do.Effect) -> Step:
-    early = state.phase.early if isinstance(state.phase, Running) else ()
-    over = frozenset(event.turn for event in early if isinstance(event, TurnCompleted))
-    stopping = Stopping(closings, turn, state.ticket, over)
-    state = enter(state, stopping)
-    alarm = do.SetAlarm(state.ticket, state.timing.stop)
-    state, effects = _stop(state, stopping)
-    return state, [alarm, *effects]
-
-
-def _hear_of_the_start(
-    state: Conversation, stopping: Stopping, ticket: int, result: on.Result
-) -> Step:
-    """The turn was to be stopped before Codex had said whether it began, or which it is."""
-    match result:
-        case on.Accepted(turn) if ticket == stopping.began_with:
-            return _stop(state, replace(stopping, turn=turn or state.live or _ANY))
-        case on.Failed() | on.Performed() if ticket == stopping.began_with:
-            return _clear(state, *stopping.closings)
-    return state, []
-
-
-def _stop(state: Conversation, stopping: Stopping) -> Step:
-    if stopping.turn in stopping.over or (stopping.turn == _ANY and stopping.over):
-        return _clear(state, *stopping.closings)
-    # Codex refuses to interrupt a turn that it has not announced, and then runs it to the end.
-    turn = stopping.turn if stopping.turn == state.live else None
-    return replace(state, phase=stopping), [do.Interrupt(turn)] if turn else []
-
-
-def _clear(state: Conversation, *closings: do.Effect) -> Step:
-    state = enter(state, Clearing(closings))
-    return state, [do.Release(), do.EndCommands(state.ticket)]
+    return move_on(state, *closings) if by.spares_others else clear(state, *closings)
 
 
 def _unload(state: Conversation) -> Step:

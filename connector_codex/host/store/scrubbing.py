@@ -11,13 +11,11 @@ PATIENCE = 5
 """Seconds for others who have the file open to finish what they are doing."""
 
 
-def scrub(path: Path, emptying: str | None = None) -> None:
-    """Rewrite a database, ours or Codex's, whether or not it is in use. `emptying` is a table."""
+def scrub(path: Path) -> None:
+    """Rewrite a database, ours or Codex's, whether or not it is in use."""
     remedy = "Deleted text may still be readable in it. Mend that, and prune again."
     try:
         with closing(sqlite3.connect(path, timeout=PATIENCE, isolation_level=None)) as db:
-            if emptying:
-                db.execute(f"DELETE FROM {emptying}")
             db.execute("VACUUM")
             deadline = time.monotonic() + PATIENCE
             # SQLite waits for readers, but not for another checkpoint, as Codex may be making.
