@@ -14,7 +14,7 @@ async def test_the_chat_says_where_changes_are_and_apply_brings_them_home(user):
         assert "own copy" not in up.out + up.err
 
         await up.types("!echo two > app.py\n")
-        await up.shows("own copy of the project.*/apply puts them in your folder")
+        await up.shows("(?s)own copy of the project.*/apply puts them in your folder")
         assert (repo / "app.py").read_text() == "one\n"
         await up.types("/apply\n")
         await up.shows(r"Changed 1 file in \S+project:\s+app\.py")
