@@ -4,7 +4,7 @@ import signal
 import psutil
 import pytest
 
-from connector_codex.protocol import WISHES, Wishes
+from connector_codex.protocol import WISHES, Mark, Step, Summary, Wishes
 from tests.cli.teammate import admitted, teammate, thread_of
 from tests.support.pictures import png
 from tests.support.waiting import suspend
@@ -291,3 +291,16 @@ async def test_last_prints_an_answer_that_came_late_and_does_so_again(user, any_
             await codex.replies(request, "te.")
             assert (await last.ends()).out == "Late.\n"
     assert (await user.runs("ask", *flags, "--last")).out == "Late.\n"
+
+
+async def test_on_a_terminal_ask_shows_the_steps_and_a_summary(user, codex, flags):
+    async with user.starts("ask", *flags, "hi", terminal=True) as ask:
+        request = await codex.hears()
+        covers, summary = (request.message.id,), Summary(seconds=3, tokens=9)
+        step = Mark(type="progress", covers=covers, steps=(Step(kind="command", text="make"),))
+        await codex.writes_back(request, "", extra=step.as_extra())
+        await ask.shows(r"\$ make")
+        answer = Mark(type="answer", covers=covers, outcome="completed", summary=summary)
+        await codex.writes_back(request, "Built.", extra=answer.as_extra())
+        await ask.shows(r"Built\.\s+3s · no files changed · 9 tokens")
+    assert Wishes.of(request.message).interest == "live"

@@ -268,6 +268,12 @@ async def test_a_misspelt_command_is_not_sent_and_a_huge_post_stops_nothing(chat
     assert (await codex.hears()).message.text == "hi"
 
 
-async def test_a_line_that_is_not_utf_8_does_not_end_the_chat(chat, codex):
+async def test_a_line_is_sent_though_it_is_not_utf_8_or_cannot_be_remembered(user, chat, codex):
     await chat.types(b"caf\xe9 au lait\r")
     assert (await codex.hears()).message.text.endswith(" au lait")
+
+    [typed] = user.home.glob("state/cotal-codex/chats/*/typed")
+    typed.unlink()
+    typed.symlink_to(user.home / "gone/typed")
+    await chat.types("And tea.\r")
+    assert (await codex.hears()).message.text == "And tea."

@@ -125,12 +125,12 @@ async def test_a_request_with_a_schema_has_a_turn_to_itself(team, model):
 
 
 async def test_steps_go_only_to_who_asked_for_them_and_others_get_the_remarks(team, model):
-    await team.peer(progress=0.05)
+    peer = await team.peer(progress=0.05)
     alice, bob = await team.person(), await team.person("bob")
     await alice.says("Watched.", **wishing(interest="live"))
     await bob.says("Unwatched.")
     for text, phase in (("Watched.", "commentary"), ("Unwatched.", None)):
-        run = responses.function_call("exec_command", {"cmd": "true"})
+        run = responses.function_call("exec_command", {"cmd": f"ls {peer.workspace}"})
         (await model.asked(f"] {text}")).sends(responses.message(f"On {text}", phase), run)
 
     def steps():
@@ -140,8 +140,8 @@ async def test_steps_go_only_to_who_asked_for_them_and_others_get_the_remarks(te
     await eventually(lambda: len(steps()) == 3)
     assert [(step["kind"], step["text"]) for step in steps()] == [
         ("remark", "On Watched."),
-        ("command", "true"),
-        ("exit", "true"),
+        ("command", "ls ."),
+        ("exit", "ls ."),
     ]
     assert not any(heard.text for heard in alice.heard)
     assert not any("steps" in heard.mark for heard in bob.heard)
@@ -179,3 +179,16 @@ async def test_a_cancel_of_ones_own_spares_others_and_an_idle_one_says_what_it_e
         "Nothing was in hand.",
     ]
     assert "Folder: project\n" in await alice.has_steered()
+
+
+async def test_attached_files_count_against_the_conversations_disk(team, model):
+    await team.peer(max_disk=500_000)
+    alice, model.script, outcomes = await team.person(), answering("Got it."), []
+    for upload in "ab":
+        file = await uploaded(alice, b"x" * 300_000, kind="file", upload=upload)
+        outcomes += [
+            await alice.outcome_of(await alice.says("Here.", **wishing(attachments=[file])))
+        ]
+
+    assert [heard.outcome for heard in outcomes] == ["completed", "failed"]
+    assert "no room" in outcomes[1].text

@@ -40,7 +40,7 @@ COMMANDS = sorted(f"/{name}" for name in (*Command, "stop", *OWN_COMMANDS))
 
 class _History(FileHistory):
     def store_string(self, string: str) -> None:
-        with suppress(OSError, UnicodeEncodeError):  # The line must be sent all the same.
+        with suppress(OSError):  # On a full disk, the line must be sent all the same.
             super().store_string(string)
 
 
