@@ -24,11 +24,13 @@ class Mishap:
 
 @dataclass
 class Evidence:
-    peers: dict
+    peers: dict = field(default_factory=dict)
     """Names by principal."""
     messages: list = field(default_factory=list)
     """Every subject and body of the space."""
     mishaps: list = field(default_factory=list)
+    deliveries: dict = field(default_factory=dict)
+    """For each anycast, when the broker gave it to whom, in order."""
     refused: set = field(default_factory=set)
     """The tags that were unanswered in a model request that the provider refused."""
     written: set = field(default_factory=set)
@@ -84,7 +86,7 @@ def audit(evidence):
             case []:
                 report.unanswered.append(request.id)
                 continue
-            case [first, second] if first.peer != second.peer and _lost_its_ack(first, evidence):
+            case [first, second] if _could_not_know(request, first, second, evidence):
                 report.answered_by_both += 1
             case [_, _, *_]:
                 told = [(each.peer, each.outcome, each.at) for each in distinct]
@@ -140,6 +142,25 @@ def _flaw(request, closing, last_cancel, evidence):
             if sum(each.kind in ("kill codex", "kill peer") for each in met) >= DEATHS:
                 return None
     return f"was {closing.outcome} for no reason"
+
+
+def _could_not_know(request, first, second, evidence):
+    """Whether two peers each answered an anycast that they had every reason to think theirs."""
+    return (
+        first.peer != second.peer
+        and _lost_its_ack(first, evidence)
+        and not any(_had_lost(request, each, evidence) for each in (first, second))
+    )
+
+
+def _had_lost(request, closing, evidence):
+    """Whether it had gone to the other peer by then. A killed broker can do that too early."""
+    given = [each for each in evidence.deliveries.get(request.id, ()) if each[0] <= closing.at]
+    if not given or given[-1][1] == closing.peer:
+        return False
+    ours = max((at for at, peer in given if peer == closing.peer), default=0)
+    met = _mishaps(evidence, closing.peer, ours, given[-1][0])
+    return not any(each.kind == "kill broker" for each in met)
 
 
 def _lost_its_ack(closing, evidence):

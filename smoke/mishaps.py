@@ -126,7 +126,7 @@ class Mishaps:
         link.silence()
         await anyio.sleep(seconds)
         link.cut()
-        for record in (link.sent, link.received, link.swallowed):
+        for record in (link.sent, link.swallowed):
             record.clear()
 
     async def _refuse_provider(self, *_):

@@ -8,6 +8,7 @@ import base64
 import itertools
 import json
 import random
+import re
 import sys
 import tempfile
 import time
@@ -34,6 +35,22 @@ STALL = 120
 """Seconds without an outcome, after which the run ends and reports what is unanswered."""
 
 
+class Tap:
+    """Stands for a relay's record of what a peer receives, and notes each anycast in it."""
+
+    ANYCAST = re.compile(rb'"id": "(request-\d+)"[^\n]*"toService"')
+
+    def __init__(self, peer, deliveries):
+        self.peer, self.deliveries, self.rest = peer, deliveries, b""
+
+    def __iadd__(self, chunk):
+        lines, _, self.rest = (self.rest + chunk).rpartition(b"\n")
+        now = int(time.time() * 1000) / 1000  # As coarse as a message's date.
+        for id in self.ANYCAST.findall(lines):
+            self.deliveries.setdefault(id.decode(), []).append((now, self.peer))
+        return self
+
+
 class Soak:
     def __init__(self, team, seed, scopes):
         self.team = team
@@ -43,6 +60,7 @@ class Soak:
         self.people = [f"local.person{number}" for number in range(scopes - scopes // 5)]
         self.channels = [f"room{number}" for number in range(scopes // 5)]
         self.numbers = itertools.count()
+        self.evidence = Evidence()
         self.open = set()
         self.closings = Signal()
         self.read_to = {"DM": 0, "CHAT": 0}
@@ -50,7 +68,6 @@ class Soak:
     async def run(self, relays, messages, faults):
         repository(self.team.workspace)
         links = {await self.join(name, relay): relay for name, relay in relays.items()}
-        self.evidence = Evidence({peer.principal: peer.settings.member.name for peer in links})
         provider = Provider(self.team.model, self.evidence, self.seed)
         self.mishaps = Mishaps(self.space, links, provider, self.evidence, self.seed, self.send)
         async with background() as tasks:
@@ -85,6 +102,8 @@ class Soak:
         options = {"role": "coder", "channels": self.channels, "ack_wait": ACK_WAIT}
         peer = await self.team.process(name, start=False, turns_per_hour=10**6, **options)
         peer.settings = replace(peer.settings, access=relay.reroute(peer.settings.access))
+        self.evidence.peers[peer.principal] = name
+        relay.received = Tap(peer.principal, self.evidence.deliveries)
         await peer.start()
         return peer
 

@@ -82,6 +82,14 @@ def test_only_a_lost_ack_excuses_a_colleagues_second_outcome(mishap, is_excused)
     assert (report.answered_by_both, len(report.problems)) == (is_excused, not is_excused)
 
 
+def test_nothing_but_a_killed_broker_excuses_answering_what_a_colleague_was_given():
+    cut, kill = Mishap("cut link", (ONE,), 19, 22), Mishap("kill broker", (ONE, TWO), 12, 13)
+    in_time, too_late = ({"request": [(11, ONE), (at, TWO)]} for at in (25, 15))
+    assert not audited(*BOTH, mishaps=[cut], deliveries=in_time).problems
+    assert audited(*BOTH, mishaps=[cut], deliveries=too_late).problems
+    assert not audited(*BOTH, mishaps=[cut, kill], deliveries=too_late).problems
+
+
 def test_a_failure_needs_a_refusal_or_many_deaths():
     failed, death = (DM, reply(outcome="failed")), Mishap("kill codex", (ONE,), 15, 15)
     assert not audited(*failed, refused={ADA}).problems

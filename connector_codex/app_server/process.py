@@ -6,8 +6,9 @@ import re
 import signal
 from collections import deque
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL
 
 import anyio
 from anyio.abc import ByteReceiveStream, Process
@@ -85,10 +86,26 @@ async def spawn(argv: Sequence[str], env: Mapping[str, str], cwd: Path) -> Async
     except OSError as error:
         raise Gone(f"cannot run {argv[0]}: {error.strerror}") from error
     child = Child(process)
-    try:
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(child.stop)
+        await stack.enter_async_context(_tethered(child))
         yield child
+
+
+@asynccontextmanager
+async def _tethered(child: Child) -> AsyncIterator[None]:
+    """Kill it if we are killed. A stuck one would keep its threads locked against the next."""
+    argv = ["/bin/sh", "-c", 'read _; kill -s KILL -- "-$0"', str(child.pid)]
+    with anyio.CancelScope(shield=True):
+        watcher = await anyio.open_process(
+            argv, env={}, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+        )
+    try:
+        yield
     finally:
-        await child.stop()
+        with anyio.CancelScope(shield=True), suppress(ProcessLookupError):
+            watcher.kill()
+            await watcher.aclose()
 
 
 async def _lines(stream: ByteReceiveStream) -> AsyncIterator[bytes]:

@@ -1,6 +1,7 @@
 """Room on the state folder's disk: noticing that it has run out, and waiting for more."""
 
 import os
+import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -19,6 +20,8 @@ ENOUGH = 12 * 2**20
 PAUSE = 0.5
 """Seconds between looks at a disk that has no room."""
 _PER_INODE = FULL // 16
+_NO_SPACE = re.compile("No space left|quota exceeded|unable to write file")
+"""The disk no longer shows it, since git deletes the file that it could not finish."""
 
 
 class NoRoom(SetupError):
@@ -65,6 +68,7 @@ async def sparing_the_reserve(state: Path) -> AsyncIterator[None]:
         async with background() as tasks:
             tasks.start_soon(watch)
             yield
-    except (SetupError, OSError):
-        check_room(state)
+    except (SetupError, OSError) as error:
+        if _NO_SPACE.search(str(error)):
+            raise NoRoom from error
         raise

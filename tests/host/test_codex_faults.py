@@ -1,5 +1,8 @@
 """When Codex dies, hangs or will not stop, the work goes on or its sender is told."""
 
+from contextlib import suppress
+
+import psutil
 import pytest
 
 from connector_codex.host.scopes.thread import ScopeThread
@@ -142,3 +145,21 @@ async def test_a_compaction_that_is_cut_is_done_again(team, model, fault):
     assert (await alice.outcome_of(compact)).outcome == "completed"
     await alice.outcome_of(await alice.says("Next."))
     assert "A summary." in model.requests[-1].everything
+
+
+async def test_a_stuck_codex_dies_with_its_peer_and_leaves_its_threads_to_the_next(team, model):
+    peer, alice = await team.process(), await team.person()
+    ask = await alice.says("Work.")
+    await model.asked()
+    await suspend(stuck := peer.app_server())
+
+    try:
+        await peer.kill()
+        await eventually(lambda: is_dead(stuck))
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            stuck.kill()
+    await peer.start()
+
+    (await model.asked("Work.")).says("Done.")
+    assert (await alice.outcome_of(ask)).text == "Done."

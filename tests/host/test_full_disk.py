@@ -42,9 +42,10 @@ async def test_a_request_outlasts_a_full_disk_at_each_step(open_team):
     peer = await on_the_small_disk(team)
     await peer.start()
     alice, bob = await team.person(), await team.person("bob")
-    await alice.catches_up()
-    for _ in range(60):  # Its write-ahead log is then used again, and needs no more of the disk.
+    write_ahead, sizes = peer.state_dir / "journal.sqlite-wal", [0]
+    while len(sizes) < 5 or sizes[-5] != sizes[-1]:  # Until it is reused, and needs no more disk.
         await alice.catches_up()
+        sizes.append(write_ahead.stat().st_size)
 
     async def is_kept_until_there_is_room(person, ask):
         await person.sees(peer, says_it_is_full)
@@ -113,7 +114,7 @@ async def test_a_copy_that_does_not_fit_waits_for_room_and_holds_up_nobody(open_
     alice, bob = await team.person(), await team.person("bob")
     ask = await alice.says("How large is it?")
     request = await model.asked()
-    fill(leaving=28 * MB)
+    fill(leaving=18 * MB)
 
     request.runs("du -m large")
     await alice.hears("no room")
