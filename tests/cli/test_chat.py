@@ -277,3 +277,5 @@ async def test_a_line_is_sent_though_it_is_not_utf_8_or_cannot_be_remembered(use
     typed.symlink_to(user.home / "gone/typed")
     await chat.types("And tea.\r")
     assert (await codex.hears()).message.text == "And tea."
+    await chat.shows(r"(?s)to codex\s+And tea\..*codex>")
+    assert "No such file" not in chat.out

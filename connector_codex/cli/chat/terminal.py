@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
 import anyio
@@ -20,6 +20,7 @@ from prompt_toolkit.completion import (
 from prompt_toolkit.document import Document
 from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.history import FileHistory
+from prompt_toolkit.input.vt100 import Vt100Input
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.validation import Validator
 
@@ -36,6 +37,12 @@ from mesh import Channel, Client, Delivery, Direct, MeshError
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 FRAME = 0.1
 COMMANDS = sorted(f"/{name}" for name in (*Command, "stop", *OWN_COMMANDS))
+
+
+class _Keyboard(Vt100Input):
+    def cooked_mode(self) -> AbstractContextManager[None]:
+        """It stays raw while we print. Else a Ctrl-C just then would end the chat, not the work."""
+        return nullcontext()
 
 
 class _History(FileHistory):
@@ -68,6 +75,7 @@ class Terminal:
         self._last_line = ""
         self._session: PromptSession[str] = PromptSession(
             self._prompt,
+            input=_Keyboard(sys.stdin),
             history=_History(seat.memory.typed_lines),
             completer=_Completer(self._words),
             complete_while_typing=False,
