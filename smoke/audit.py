@@ -3,9 +3,12 @@
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 TAG = re.compile(r"<(?P<scope>[\w.]+)\|\d+>")
 """Each request's text, which names the scope that it belongs to."""
+ACK_WAIT = 2
+"""Seconds. An anycast that a kill has cut waits this long, and upstream's 60 would be slow."""
 DEATHS = 5
 """Of Codex under one request, after which that may fail."""
 ACK_TIME = 0.5
@@ -49,6 +52,8 @@ class Report:
     """Outcomes that the broker holds more than once, under one id and with one text."""
     answered_by_both: int = 0
     """Anycasts whose first peer was struck between its outcome and its ack."""
+    given_to_both: int = 0
+    """Anycasts that the broker gave to a second peer while the first still had them by right."""
     unanswered: list = field(default_factory=list)
     problems: list = field(default_factory=list)
 
@@ -86,6 +91,8 @@ def audit(evidence):
             case []:
                 report.unanswered.append(request.id)
                 continue
+            case [first, second] if first.peer != second.peer and _given_twice(request, evidence):
+                report.given_to_both += 1
             case [first, second] if _could_not_know(request, first, second, evidence):
                 report.answered_by_both += 1
             case [_, _, *_]:
@@ -142,6 +149,14 @@ def _flaw(request, closing, last_cancel, evidence):
             if sum(each.kind in ("kill codex", "kill peer") for each in met) >= DEATHS:
                 return None
     return f"was {closing.outcome} for no reason"
+
+
+def _given_twice(request, evidence):
+    """Server 2.9 does that after it has offered some other anycast to a peer that is gone."""
+    return any(
+        one != other and later - at < 0.9 * ACK_WAIT
+        for (at, one), (later, other) in pairwise(evidence.deliveries.get(request.id, ()))
+    )
 
 
 def _could_not_know(request, first, second, evidence):

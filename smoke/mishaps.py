@@ -9,11 +9,9 @@ from contextlib import suppress
 import anyio
 import psutil
 
-from smoke.audit import Mishap
+from smoke.audit import ACK_WAIT, Mishap
 from smoke.provider import REFUSALS
 
-ACK_WAIT = 2
-"""Seconds. An anycast that a kill has cut waits this long, and upstream's 60 would be slow."""
 KINDS = (
     "kill peer",
     "kill codex",

@@ -1,7 +1,7 @@
 """The soak's model: it names what it has read, sometimes works on files, and refuses on cue."""
 
 import random
-from collections import deque
+from collections import Counter, deque
 
 import anyio
 
@@ -25,6 +25,8 @@ LASTING = {
 }
 """Each comes again for as long as the thread holds one item, so the thread needs healing."""
 REFUSALS = (*PASSING, *LASTING)
+HEALED_WITHIN = 20
+"""Refusals. A turn's messages are tried one by one, so it can take many."""
 WORKS = 0.1
 """The share of turns that run a command or make a patch."""
 NAMED = 250
@@ -40,6 +42,7 @@ class Provider:
         self._whims = random.Random(seed)
         self._refusals = deque()
         self._taints = deque()
+        self._repeats = Counter()
         self._tainted = {}
         """The error for each text that no request may hold."""
         model.script = self._play
@@ -63,7 +66,7 @@ class Provider:
                 self._evidence.written.add(line.removeprefix("wrote "))
         await anyio.sleep(self._whims.random() * 0.1)
         if tainted := [text for text in self._tainted if text in everything]:
-            self._refuse_again(request, tainted[0])
+            self._refuse_again(request, tainted[0], tags)
         elif self._taints and tags and _offers_tools(request):
             self._taint(request, tags, self._taints.popleft())
         elif self._refusals:
@@ -81,19 +84,18 @@ class Provider:
         answer = responses.message(" ".join(tags))
         match how:
             case "flagged message":
-                self._evidence.refused.update(tags)
-                self._refuse_again(request, word)
+                self._refuse_again(request, word, tags)
             case "sealed reasoning":
                 thought = {"type": "reasoning", "id": "rs_1", "summary": []}
                 request.sends(thought | {"encrypted_content": word}, answer)
             case "outgrown history":
                 request.sends(responses.message(word, "commentary"), answer)
 
-    def _refuse_again(self, request, text):
-        """What is sent in one input with a flagged message falls with it."""
-        for item in map(responses.text_of, request.body["input"]):
-            if text in item:
-                self._evidence.refused.update(match[0] for match in TAG.finditer(item))
+    def _refuse_again(self, request, text, tags):
+        """A flagged message that a crash has left in the history costs a few others, not all."""
+        self._repeats[text] += 1
+        if TAG.match(text) and self._repeats[text] <= HEALED_WITHIN:
+            self._evidence.refused.update(tags)
         refuse(request, (400, self._tainted[text]))
 
     def _work(self, request, tag):

@@ -18,8 +18,8 @@ from pprint import pprint
 import anyio
 
 from mesh.tasks import Signal, background
-from smoke.audit import Evidence, audit, closed_by
-from smoke.mishaps import ACK_WAIT, Mishaps
+from smoke.audit import ACK_WAIT, Evidence, audit, closed_by
+from smoke.mishaps import Mishaps
 from smoke.provider import Provider
 from tests.mesh.relay import relay_to
 from tests.support.broker import Broker
@@ -93,7 +93,8 @@ class Soak:
         return report
 
     def leave_a_trace(self):
-        lines = [*self.mishaps.logs, *self.evidence.mishaps, *self.evidence.messages]
+        seen = self.evidence
+        lines = [*self.mishaps.logs, *seen.mishaps, *seen.messages, *seen.deliveries.items()]
         with tempfile.NamedTemporaryFile("w", prefix="soak-", suffix=".log", delete=False) as file:
             print(*lines, sep="\n", file=file)
         print(f"The logs, faults and messages are in {file.name}", file=sys.stderr)

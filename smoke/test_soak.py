@@ -90,6 +90,11 @@ def test_nothing_but_a_killed_broker_excuses_answering_what_a_colleague_was_give
     assert not audited(*BOTH, mishaps=[cut, kill], deliveries=too_late).problems
 
 
+def test_an_anycast_that_the_broker_gave_out_twice_at_once_is_counted_apart():
+    report = audited(*BOTH, deliveries={"request": [(11, ONE), (11.5, TWO)]})
+    assert (report.given_to_both, report.problems) == (1, [])
+
+
 def test_a_failure_needs_a_refusal_or_many_deaths():
     failed, death = (DM, reply(outcome="failed")), Mishap("kill codex", (ONE,), 15, 15)
     assert not audited(*failed, refused={ADA}).problems
