@@ -77,6 +77,8 @@ class Closing:
     text: str
     at: float = field(compare=False)
     """When the peer wrote it."""
+    is_shared: bool = field(compare=False)
+    """Whether it closes other requests too."""
 
 
 def audit(evidence):
@@ -122,7 +124,8 @@ def _read_messages(evidence, report):
                 report.problems.append(f"{id} shows {audience} the text of {strays}")
             for closed in closed_by(body):
                 outcome = body["x-codex"]["outcome"]
-                closings[closed].append(Closing(id, sender, audience, outcome, text, at))
+                is_shared = len(closed_by(body)) > 1
+                closings[closed].append(Closing(id, sender, audience, outcome, text, at, is_shared))
         elif kind == "chat":
             requests.append(Request(id, audience, principals[body["mentions"][0]], text, at))
         else:
@@ -161,11 +164,20 @@ def _given_twice(request, evidence):
 
 def _could_not_know(request, first, second, evidence):
     """Whether two peers each answered an anycast that they had every reason to think theirs."""
-    return (
-        first.peer != second.peer
-        and _lost_its_ack(first, evidence)
-        and not any(_had_lost(request, each, evidence) for each in (first, second))
-    )
+    if first.peer == second.peer:
+        return False
+    if any(_went_with_others(request, each, evidence) for each in (first, second)):
+        return True
+    had_lost = any(_had_lost(request, each, evidence) for each in (first, second))
+    return _lost_its_ack(first, evidence) and not had_lost
+
+
+def _went_with_others(request, closing, evidence):
+    """After a kill a reply goes out whole, since it may have been published that way before."""
+    given = evidence.deliveries.get(request.id, ())
+    ours = max((at for at, peer in given if peer == closing.peer and at <= closing.at), default=0)
+    met = _mishaps(evidence, closing.peer, ours, closing.at)
+    return closing.is_shared and any(each.kind == "kill peer" for each in met)
 
 
 def _had_lost(request, closing, evidence):

@@ -22,8 +22,8 @@ def message(subject, id, text, at, **fields):
     return f"cotal.main.{subject}", {"id": id, "ts": at * 1000, "parts": [{"text": text}], **fields}
 
 
-def reply(id="reply", by=ONE, to="local.ada", text=ADA, outcome="completed", at=20):
-    mark = {"covers": ["request"], "outcome": outcome}
+def reply(id="reply", by=ONE, to="local.ada", text=ADA, outcome="completed", at=20, also=()):
+    mark = {"covers": ["request", *also], "outcome": outcome}
     return message(f"inst.{to}.{by}", id, text, at, **{"x-codex": mark})
 
 
@@ -93,6 +93,12 @@ def test_nothing_but_a_killed_broker_excuses_answering_what_a_colleague_was_give
 def test_an_anycast_that_the_broker_gave_out_twice_at_once_is_counted_apart():
     report = audited(*BOTH, deliveries={"request": [(11, ONE), (11.5, TWO)]})
     assert (report.given_to_both, report.problems) == (1, [])
+
+
+def test_a_restarted_peer_may_close_an_anycast_only_along_with_other_requests():
+    kills = [Mishap("kill peer", (ONE,), 12, 13)]
+    assert audited(*BOTH, mishaps=kills).problems
+    assert not audited(ANYCAST, reply(also=["other"]), BOTH[2], mishaps=kills).problems
 
 
 def test_a_failure_needs_a_refusal_or_many_deaths():

@@ -80,3 +80,20 @@ async def test_other_work_goes_on_between_the_posts_of_a_burst(open_team, monkey
 
     await eventually(lambda: len(order) == 10)
     assert order == ["post", "other"] * 5
+
+
+async def test_a_lapsed_anycast_stays_out_of_an_answer_that_another_brings_back(team, model):
+    peer, alice = await team.peer(role="coder", max_turns=2, ack_wait=1), await team.person()
+    first = await alice.anycasts("One.")
+    await (await model.asked()).stalls()
+    second = await alice.anycasts("Two.")
+    request = await model.asked("Two.")
+
+    team.space.broker.stop()
+    await asyncio.sleep(1.5)  # Past both deadlines.
+    request.says("Done.")
+    await eventually(lambda: not peer.scopes()[f"dm:{alice.principal}"].open_requests)
+    team.space.broker.start()
+
+    covers = [(await alice.outcome_of(ask)).covers for ask in (first, second)]
+    assert covers == [[first.id], [second.id]]

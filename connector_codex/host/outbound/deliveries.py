@@ -25,6 +25,7 @@ class Deliveries:
         self._flush_journal = flush_journal
         self._parking = parking
         self._held: dict[str, _Held] = {}
+        self._let_go: set[str] = set()
         parking.park_all()  # Another peer may have them by now, so the broker must give them again.
 
     def expect(self, key: str, scope: ScopeId) -> None:
@@ -60,7 +61,7 @@ class Deliveries:
 
     def has_lapsed(self, key: str) -> bool:
         """Whether we held it in this run, and it may have gone to another peer since."""
-        return key in self._held and not self.owns(key)
+        return (key in self._held or key in self._let_go) and not self.owns(key)
 
     def load(self) -> int:
         """The slots that we owe work for: one for each scope, but one for each of its anycasts."""
@@ -80,10 +81,14 @@ class Deliveries:
 
     def let_go(self, keys: Iterable[str]) -> None:
         """For deliveries that the broker no longer counts as ours."""
-        for delivery in self._take(keys):
+        lapsed = [*filter(self.has_lapsed, keys)]
+        for delivery in self._take(lapsed):
             delivery.release()
+        self._let_go.update(lapsed)
 
     def _take(self, keys: Iterable[str]) -> list[Delivery]:
+        keys = list(keys)
+        self._let_go.difference_update(keys)
         held = [self._held.pop(key) for key in keys if key in self._held]
         taken = [copy for each in held for copy in each.copies.values()]
         self.unacked_dms -= sum(copy.source == "inbox" for copy in taken)
