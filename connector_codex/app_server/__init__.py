@@ -28,6 +28,7 @@ from connector_codex.app_server.events import (
     TurnStatus,
     UserMessage,
 )
+from connector_codex.app_server.images import Picture
 from connector_codex.app_server.server import AppServer, launch
 from connector_codex.app_server.wire import Environment, OpenedThread, RateWindow
 
@@ -48,6 +49,7 @@ __all__ = [
     "OpenedThread",
     "Other",
     "PastTurn",
+    "Picture",
     "PlanStep",
     "PlanUpdated",
     "Prompt",

@@ -5,7 +5,7 @@ import os
 import re
 import signal
 from collections import deque
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from subprocess import DEVNULL
@@ -14,6 +14,7 @@ import anyio
 from anyio.abc import ByteReceiveStream, Process
 
 from connector_codex.app_server.errors import Gone
+from connector_codex.app_server.images import OVERLAP, without_images
 
 EXIT_GRACE = 0.5
 """Seconds. Codex ends its commands and exits within 100 ms of its input closing."""
@@ -28,7 +29,7 @@ class Child:
         assert process.stderr is not None
         self._process = process
         self._stdin, self._stdout, self._stderr = process.stdin, process.stdout, process.stderr
-        self._outbox, self._unsent = anyio.create_memory_object_stream[bytes](math.inf)
+        self._outbox, self._unsent = anyio.create_memory_object_stream[Iterable[bytes]](math.inf)
         self._stderr_tail = deque[int](maxlen=2000)
         self._stderr_ended = anyio.Event()
 
@@ -36,10 +37,10 @@ class Child:
     def pid(self) -> int:
         return self._process.pid
 
-    def send(self, line: bytes) -> None:
-        """Queue a line. One task writes them all, so a cancelled caller leaves no half line."""
+    def send(self, line: Iterable[bytes]) -> None:
+        """Queue a line, in chunks. One task writes all, so a cancelled caller leaves no half."""
         with suppress(anyio.ClosedResourceError):
-            self._outbox.send_nowait(line + b"\n")
+            self._outbox.send_nowait(line)
 
     def lines(self) -> AsyncIterator[bytes]:
         return _lines(self._stdout)
@@ -59,7 +60,8 @@ class Child:
     async def write(self) -> None:
         with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError, ConnectionError):
             async for line in self._unsent:
-                await self._stdin.send(line)
+                for chunk in line:
+                    await self._stdin.send(chunk)
 
     async def drain_stderr(self) -> None:
         async for chunk in self._stderr:
@@ -111,9 +113,11 @@ async def _tethered(child: Child) -> AsyncIterator[None]:
 async def _lines(stream: ByteReceiveStream) -> AsyncIterator[bytes]:
     """Lines of any length: one that carries a command's output runs to many megabytes."""
     begun: list[bytes] = []
+    latest = b""
     async for chunk in stream:
-        *ends, rest = chunk.split(b"\n")
+        *ends, rest = without_images(latest + chunk).split(b"\n")
         for end in ends:
             yield b"".join([*begun, end])
             begun.clear()
-        begun.append(rest)
+        begun.append(rest[:-OVERLAP])
+        latest = rest[-OVERLAP:]

@@ -1,16 +1,18 @@
 """JSON-RPC as Codex speaks it: one object a line, with requests going both ways."""
 
-import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain, count
+from uuid import uuid4
 
 import anyio
 import structlog
 
 from connector_codex.app_server.errors import Gone, Refused, RolloutGone
 from connector_codex.app_server.events import Json
+from connector_codex.app_server.images import Picture
 from connector_codex.app_server.process import Child
 
 log = structlog.get_logger()
@@ -23,6 +25,8 @@ MAX_IN_FLIGHT = 24
 
 METHOD_NOT_FOUND = -32601
 
+_GAP = uuid4().hex
+"""It never leaves this process, so no text can hold it."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CANNOT_CONTINUE = re.compile(
     "no rollout found|missing source rollout|thread not loaded|invalid (session|thread) id"
@@ -63,7 +67,7 @@ class Connection:
         self.child = child
         self.closed = anyio.Event()
         self._cause = "Codex exited"
-        self._ids = itertools.count(1)
+        self._ids = count(1)
         self._calls: dict[int, _Call] = {}
         self._slots = anyio.Semaphore(MAX_IN_FLIGHT, fast_acquire=True)
 
@@ -79,9 +83,7 @@ class Connection:
         raise Gone(self._cause)
 
     def send(self, message: Json) -> None:
-        # Codex cannot parse a line with a lone surrogate, and drops it without a word.
-        text = json.dumps(message, ensure_ascii=False, separators=(",", ":"))
-        self.child.send(_SURROGATE.sub("\ufffd", text).encode())
+        self.child.send(_encode(message))
 
     async def read(
         self,
@@ -127,6 +129,21 @@ class Connection:
         self.closed.set()
         for call in self._calls.values():
             call.over.set()
+
+
+def _encode(message: Json) -> Iterable[bytes]:
+    """A line, into which each `Picture` is written as a data URL once its place is reached."""
+    pictures: list[Picture] = []
+
+    def leave_a_gap(picture: Picture) -> str:
+        pictures.append(picture)
+        return _GAP
+
+    text = json.dumps(message, ensure_ascii=False, separators=(",", ":"), default=leave_a_gap)
+    # Codex cannot parse a line with a lone surrogate, and drops it without a word.
+    first, *rest = _SURROGATE.sub("\ufffd", f"{text}\n").encode().split(_GAP.encode())
+    filled = (chain(each.data_url(), [after]) for each, after in zip(pictures, rest, strict=True))
+    return chain([first], *filled)
 
 
 def _decode(line: bytes) -> Json:

@@ -10,6 +10,7 @@ import structlog
 from connector_codex.app_server import wire
 from connector_codex.app_server.errors import Gone, Refused, RolloutGone
 from connector_codex.app_server.events import Event, Json, PastTurn
+from connector_codex.app_server.images import Picture
 from connector_codex.app_server.process import spawn
 from connector_codex.app_server.rpc import Connection, Responder
 from connector_codex.app_server.wire import Environment, HookList, OpenedThread, RateWindow
@@ -142,13 +143,13 @@ class AppServer:
         *,
         client_id: str,
         environment: Environment,
-        images: Sequence[str] = (),
+        images: Sequence[Picture] = (),
         output_schema: Json | None = None,
         effort: str | None = None,
     ) -> str:
         """Return the turn's id. If a turn is running, this steers it and returns that one's.
 
-        `images` are data URLs. The schema is for this turn alone, but the effort stays.
+        The schema is for this turn alone, but the effort stays.
         """
         params = _input(thread, text, images, client_id) | {
             "environments": [environment.selection],
@@ -159,7 +160,7 @@ class AppServer:
         return turn
 
     async def steer(
-        self, thread: str, turn: str, text: str, *, client_id: str, images: Sequence[str] = ()
+        self, thread: str, turn: str, text: str, *, client_id: str, images: Sequence[Picture] = ()
     ) -> None:
         params = _input(thread, text, images, client_id) | {"expectedTurnId": turn}
         await self._call("turn/steer", params)
@@ -258,12 +259,12 @@ async def launch(
             tasks.cancel_scope.cancel()
 
 
-def _input(thread: str, text: str, images: Sequence[str], client_id: str) -> Json:
+def _input(thread: str, text: str, images: Sequence[Picture], client_id: str) -> Json:
     return {
         "threadId": thread,
         "clientUserMessageId": client_id,
         "input": [
             {"type": "text", "text": text},
-            *({"type": "image", "url": url} for url in images),
+            *({"type": "image", "url": image} for image in images),
         ],
     }

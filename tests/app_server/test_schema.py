@@ -49,7 +49,12 @@ def check(schemas, name, message):
 
 async def test_every_call_fits_the_schema(machine, schemas, monkeypatch):
     sent, send = [], Child.send
-    monkeypatch.setattr(Child, "send", lambda child, line: (sent.append(line), send(child, line)))
+
+    def record(child, line):
+        sent.append(b"".join(line))
+        send(child, sent[-1:])
+
+    monkeypatch.setattr(Child, "send", record)
     async with machine.running() as peer:
         codex, talk = peer.server, await peer.open(tools=[LOOK_UP], instructions="Be brief.")
         thread = talk.thread.id

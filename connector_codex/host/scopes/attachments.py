@@ -2,16 +2,14 @@
 
 import json
 import re
-from base64 import b64encode
 from dataclasses import dataclass
 
-from connector_codex.app_server import Json
+from connector_codex.app_server import Json, Picture
 from connector_codex.host.conversation.state import Job, Jobs, Past
 from connector_codex.host.request import File, Image, Schema
 from connector_codex.host.scopes.prompt import aside, label
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.uploads import Uploads
-from connector_codex.protocol import image_type
 from connector_codex.runtime import Workspace
 
 _IN_THE_THREAD = (Past.HELD, Past.FAILED)
@@ -22,8 +20,7 @@ _SUFFIX = re.compile(r"(\.tar)?\.[A-Za-z0-9]{1,10}\Z")
 class Shown:
     preface: str
     """What the model reads of them, ahead of the messages."""
-    images: list[str]
-    """As data URLs."""
+    images: list[Picture]
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Attachments:
             who = label(job.request.asker.sender.name)
             for part in job.request.attachments:
                 if isinstance(part, Image):
-                    images.append(self._url(part))
+                    images.append(self._picture(part))
                     where = f"image {len(images)} of this input"
                 else:
                     pieces = self.uploads.read(part.upload)
@@ -50,9 +47,10 @@ class Attachments:
         parts = self.requests.whole(job.request.key).parts if job.request.has_schema else ()
         return next((json.loads(part.source) for part in parts if isinstance(part, Schema)), None)
 
-    def _url(self, image: Image) -> str:
-        content = b"".join(self.uploads.read(image.upload))
-        return f"data:{image_type(content)};base64,{b64encode(content).decode()}"
+    def _picture(self, image: Image) -> Picture:
+        media_type = self.uploads.image_type(image.upload)
+        assert media_type, "admission refuses an image that is none"
+        return Picture(media_type, self.uploads.read(image.upload))
 
 
 def _own_name(file: File) -> str:

@@ -14,6 +14,7 @@ from connector_codex.app_server import (
     Event,
     Json,
     PastTurn,
+    Picture,
     Refused,
     RolloutGone,
     TokenUsage,
@@ -133,7 +134,7 @@ class ScopeThread:
                 self._loaded = await self._load(tell)
 
     async def start_turn(
-        self, text: str, batch: str, images: Sequence[str], schema: Json | None
+        self, text: str, batch: str, images: Sequence[Picture], schema: Json | None
     ) -> str:
         loaded = self._current
         await self._renew_instructions(loaded)
@@ -153,7 +154,7 @@ class ScopeThread:
         self._save(replace(self.saved, last_active=self._now()))
         return turn
 
-    async def steer(self, turn: str, text: str, batch: str, images: Sequence[str]) -> None:
+    async def steer(self, turn: str, text: str, batch: str, images: Sequence[Picture]) -> None:
         loaded = self._current
         with suppress(Refused):  # The turn has just ended.
             await loaded.server.steer(loaded.thread.id, turn, text, client_id=batch, images=images)

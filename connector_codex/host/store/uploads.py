@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from connector_codex.host.request import Request
 from connector_codex.host.store.database import HOUR, Database
+from connector_codex.protocol import image_type
 
 MAX_OF_A_SENDER = 100_000_000
 MAX_IN_ALL = 500_000_000
@@ -39,8 +40,16 @@ class Uploads:
         return ends == [*(start for start, _ in pieces), size]
 
     def read(self, upload: str) -> Iterator[bytes]:
-        query = "SELECT content FROM uploads WHERE upload = ? ORDER BY start"
-        return (content for (content,) in self._db.all(query, upload))
+        """Its reader may wait between pieces, so no query is left open."""
+        query = """SELECT start, content FROM uploads WHERE upload = ? AND start > ?
+            ORDER BY start LIMIT 1"""
+        start = -1
+        while piece := self._db.one(query, upload, start):
+            start, content = piece
+            yield content
+
+    def image_type(self, upload: str) -> str | None:
+        return image_type(next(self.read(upload), b""))
 
     @contextmanager
     def claiming(self, request: Request) -> Iterator[None]:
