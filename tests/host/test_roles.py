@@ -1,5 +1,6 @@
 """More than one machine: peers that share a role, and brokers that form a cluster."""
 
+import time
 from collections import Counter
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import anyio
 import psutil
 
 from connector_codex.host.outbound.outbox import Outbox
+from connector_codex.host.store.database import DAY
 from mesh.tasks import insist
 from tests.mesh.relay import relay_to
 from tests.support.cluster import FAILOVER, ReplicatedSpace
@@ -196,3 +198,42 @@ async def test_a_turn_outlives_the_node_that_the_peer_is_connected_to(
         assert (await alice.outcome_of(ask)).text == "Paid."
         await alice.outcome_of(await insist("retrying", lambda: alice.says("/help")))
         assert len(model.requests) == 1
+
+
+async def test_a_peer_that_is_over_its_budget_leaves_anycasts_to_its_colleagues(team, model):
+    spent = await team.peer("one", role="coder", tokens_per_day=100, start=False)
+    alice, began = await team.person(), time.time()
+    to_noon = DAY / 2 - began % DAY
+    spent.clock = lambda: time.time() + to_noon
+    await spent.start()
+    await alice.says("Spend it.")
+    running = await model.asked()
+    await alice.says("/compact")  # So that what follows is queued.
+    asks = [await alice.anycasts("Taken already.")]
+    await eventually(lambda: spent.scopes()[f"dm:{alice.principal}"].open_requests == 3)
+    model.script = answering("Done.")
+    running.says("Spent.")
+    await alice.hears("This peer has used its 100 tokens")
+    asks.append(await alice.anycasts("Not taken."))
+    await alice.catches_up()
+
+    colleague = await team.peer("two", role="coder")
+
+    outcomes = [await alice.outcome_of(ask) for ask in asks]
+    assert [(each.sender, each.text) for each in outcomes] == [(colleague.principal, "Done.")] * 2
+
+
+async def test_anycasts_are_taken_again_when_the_budget_resets(team, model):
+    peer = await team.peer(role="coder", tokens_per_day=100, start=False)
+    alice, model.script = await team.person(), answering("Done.")
+    peer.clock = lambda: now
+    now = 20_000 * DAY - 0.1
+    await peer.start()
+    await alice.outcome_of(await alice.says("Spend it."))
+    ask = await alice.anycasts("Tomorrow.")
+    await alice.catches_up()
+    assert (alice.about(ask), peer.scopes()[f"dm:{alice.principal}"].open_requests) == ([], 0)
+
+    now += 1
+
+    assert (await alice.outcome_of(ask)).text == "Done."

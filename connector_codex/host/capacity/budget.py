@@ -26,18 +26,27 @@ class Budget:
     def spent_today(self) -> int:
         return self._ledger.spent_today()
 
+    @property
+    def is_spent(self) -> bool:
+        """The whole peer's."""
+        return bool(self.per_day and self.spent_today >= self.per_day)
+
+    @property
+    def resets_in(self) -> float:
+        return DAY - self._ledger.now() % DAY
+
     def exceeded(self, senders: Iterable[Sender]) -> set[OverBudget]:
         return {excess for sender in {*senders} if (excess := self.exceeded_by(sender))}
 
     def exceeded_by(self, sender: Sender) -> OverBudget | None:
         """Why the sender can have no more work today, if that is so."""
         shared, own = self._limits.tokens_per_day, self._limits.sender_tokens_per_day
-        if shared and self.spent_today >= shared:
+        if shared and self.is_spent:
             return OverBudget(None, f"This peer has used its {self._allowance(shared)}")
         if own and not sender.at_console and self._ledger.spent_today(sender.payer) >= own:
             return OverBudget(sender.payer, f"You have used your {self._allowance(own)}")
         return None
 
     def _allowance(self, tokens: int) -> str:
-        hours, minutes = divmod(math.ceil((DAY - self._ledger.now() % DAY) / 60), 60)
+        hours, minutes = divmod(math.ceil(self.resets_in / 60), 60)
         return f"{tokens:,} tokens for today. That resets at 00:00 UTC, in {hours}h {minutes:02}m."

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 
+import anyio
 import structlog
 
 from connector_codex.app_server import AppServer, Gone, RateWindow
@@ -19,7 +20,7 @@ from connector_codex.host.store.ledger import Ledger, Usage
 from connector_codex.runtime import Codex
 from connector_codex.settings import Limits, Timing
 from mesh import Condition
-from mesh.tasks import Signal
+from mesh.tasks import Signal, background
 
 log = structlog.get_logger()
 
@@ -41,7 +42,9 @@ class Gate:
 
     async def run(self) -> None:
         self._ledger.cut_all()
-        await self.supervisor.run(self._use)
+        async with background() as tasks:
+            tasks.start_soon(self._watch_for_midnight)
+            await self.supervisor.run(self._use)
 
     @contextmanager
     def informing(self, listener: Callable[[on.Event], None]) -> Iterator[None]:
@@ -76,6 +79,8 @@ class Gate:
             return Condition(code="failed", message="Codex keeps dying; starting it again")
         if outage := self.outages.general:
             return Condition(code=outage.fault.condition, message=outage.fault.cause)
+        if self.budget.is_spent:
+            return Condition(code="billing", message="this peer has used its tokens for today")
         # A provider's own words can quote the conversation, and everyone reads presence.
         fault = self.outages.last_fault
         return Condition(code=fault.condition) if fault else None
@@ -151,6 +156,11 @@ class Gate:
 
     def usage(self, scope: ScopeId) -> Usage:
         return self._ledger.usage(scope)
+
+    async def _watch_for_midnight(self) -> None:
+        while self.budget.per_day:
+            await anyio.sleep(min(self.budget.resets_in, 60))  # The machine may be suspended.
+            self.changes.fire()
 
     def _use(self, server: AppServer | None) -> None:
         self._server = server

@@ -61,6 +61,10 @@ class OverBudget:
     """None if it is the whole peer's budget that is spent."""
     reason: str
 
+    def hands_back(self, request: Request) -> bool:
+        """Another holder of the role has a budget of its own."""
+        return self.payer is None and request.asker.is_anycast
+
 
 @dataclass(frozen=True)
 class Interrupted:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
 from connector_codex.app_server import TurnCompleted
 from connector_codex.host.conversation import effects as do
@@ -13,6 +14,7 @@ from connector_codex.host.conversation.state import (
     Clearing,
     Conversation,
     Job,
+    Jobs,
     Past,
     Preparing,
     Resting,
@@ -21,7 +23,6 @@ from connector_codex.host.conversation.state import (
     Waiting,
     Yielding,
 )
-from connector_codex.protocol import Outcome
 
 ANY = ""
 """Stands for a compaction's turn, which is the next that Codex announces."""
@@ -42,35 +43,44 @@ def obey_the_operator(state: Conversation, turn: str) -> Step:
         case Running(sent) as running if running.turn == turn or running.is_operators:
             _, tried, _ = q.wind_up(running, completed=False)
             meant += tuple(job for job in sent if job.is_operators or job in tried)
-    return _halt(state, meant.__contains__, "The operator stopped this.", "cancelled", "cancelled")
+    close = partial(
+        q.abandon, why="The operator stopped this.", if_new="cancelled", if_begun="cancelled"
+    )
+    return _halt(state, meant.__contains__, close)
 
 
 def keep_to_the_budget(state: Conversation, excess: on.OverBudget) -> Step:
     def doomed(job: Job) -> bool:
         return job.costs and excess.payer in (None, job.request.asker.sender.payer)
 
+    def close(jobs: Jobs) -> list[do.Effect]:
+        """What has been begun is not passed on, or it could use up one budget after another."""
+        passed, ours = q.split(jobs, lambda job: not job.batch and excess.hands_back(job.request))
+        closings = q.abandon(ours, excess.reason, if_new="refused", if_begun="failed")
+        return [*closings, *[do.HandBack(passed)] * bool(passed)]
+
     match state.phase:
         case Running(sent, overdrawn=False) as running if any(map(doomed, sent)) and (
             running.compacts or running.transcript.current.is_answered
         ):  # Tokens are reported just before a turn ends, and its answer is paid for.
             return replace(state, phase=replace(running, overdrawn=True)), []
-    return _halt(state, doomed, excess.reason, "refused", "failed")
+    return _halt(state, doomed, close)
 
 
 def _halt(
-    state: Conversation, doomed: Callable[[Job], bool], why: str, if_new: Outcome, if_begun: Outcome
+    state: Conversation, doomed: Callable[[Job], bool], close: Callable[[Jobs], list[do.Effect]]
 ) -> Step:
     """Close some requests. If that stops the turn, the others in it go into the next."""
     queued, spared = q.split(state.queue, doomed)
     state = replace(state, queue=spared)
-    closings = q.abandon(queued, why, if_new, if_begun)
+    closings = close(queued)
     match state.phase:
         case Running() as running:
             answers, unanswered, late = q.wind_up(running, completed=False)
             sent, others = q.split(unanswered + late, doomed)
             if sent:
                 state = q.requeue(state, q.with_past(others, Past.UNKNOWN))
-                closings = [*answers, *q.abandon(sent, why, if_new, if_begun), *closings]
+                closings = [*answers, *close(sent), *closings]
                 return interrupt(state, running.turn, *closings)
         case Waiting() | Preparing() | Resting() | Yielding() if queued:
             return move_on(state, *closings)

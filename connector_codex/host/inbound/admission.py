@@ -18,7 +18,7 @@ from connector_codex.host.scopes.runner import Runner
 from connector_codex.host.store.background import Background
 from connector_codex.host.store.requests import Known, Requests
 from connector_codex.host.store.uploads import Uploads
-from connector_codex.protocol import Command, image_type, over_the_limit
+from connector_codex.protocol import Command, over_the_limit
 from mesh import Delivery
 
 log = structlog.get_logger()
@@ -107,7 +107,8 @@ class Admission:
             return flaw
         if request.immediate:
             return None
-        if Job(request).costs and (excess := self.budget.exceeded_by(request.asker.sender)):
+        excess = self.budget.exceeded_by(request.asker.sender) if Job(request).costs else None
+        if excess and not excess.hands_back(request):
             return excess.reason
         if request.size > MAX_TEXT:
             return _TOO_LONG
@@ -122,8 +123,7 @@ class Admission:
         for part in request.attachments:
             if not self.uploads.is_whole(part.upload, part.size):
                 return _INCOMPLETE
-            start = next(self.uploads.read(part.upload), b"")
-            if isinstance(part, Image) and not image_type(start):
+            if isinstance(part, Image) and not self.uploads.image_type(part.upload):
                 return _NO_IMAGE
         return None
 

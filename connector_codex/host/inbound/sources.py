@@ -93,6 +93,8 @@ class Anycasts:
 
     def _has_room(self) -> bool:
         slots, outage, load = self._gate.slots, self._gate.outages.general, self._deliveries.load()
+        if self._gate.budget.is_spent:
+            return False
         if outage:  # With no other work to try the account on, one anycast has to.
             return load == 0 and not outage.remaining
         return slots.is_open and load < slots.size
