@@ -85,9 +85,10 @@ async def test_attachments_outlast_a_restart_and_go_when_their_request_closes(te
     assert (placed.read_bytes(), outside.exists(), pieces_kept(peer)) == (b"walrus", False, 0)
 
 
-async def test_an_image_that_the_provider_always_refuses_does_not_end_the_conversation(team, model):
+@pytest.mark.parametrize("how", [(400, "invalid_image"), (413,)], ids=["400", "413"])
+async def test_an_image_that_the_provider_always_refuses_costs_no_history(team, model, how):
     async def script(request):
-        request.fails(400, "invalid_image") if images_in(request) else request.says("Fine.")
+        request.fails(*how) if images_in(request) else request.says("Fine.")
 
     await team.peer()
     alice, model.script = await team.person(), script
@@ -97,6 +98,7 @@ async def test_an_image_that_the_provider_always_refuses_does_not_end_the_conver
     assert (await alice.outcome_of(ask)).outcome in ("failed", "refused")
     assert (await alice.outcome_of(await alice.says("And now?"))).text == "Fine."
     assert "walrus" in model.requests[-1].everything
+    assert not [heard.text for heard in alice.heard if not heard.outcome]
 
 
 async def test_a_request_with_a_schema_has_a_turn_to_itself(team, model):

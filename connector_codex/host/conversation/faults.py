@@ -58,6 +58,7 @@ _TOO_LONG = _refusal("found it too long for the model", Ailment.TOO_LONG, "conte
 _FLAGGED = _refusal("refused it under its content policy", Ailment.CONTENT)
 _FORBIDDEN = _refusal("forbade the request", Ailment.CONTENT)
 _IMAGE = _refusal("refused an image", Ailment.IMAGE)
+_LARGE_IMAGE = _refusal("found the request too large with its images", Ailment.IMAGE)
 _SCHEMA = _refusal(
     "refused the output schema. Each object in it must list all its properties as required, and "
     "set additionalProperties to false",
@@ -111,10 +112,12 @@ _BY_WORDS = {
 _BROKEN_OFF = re.compile(r"stream (disconnected|closed)|timed out|error sending request", re.I)
 
 
-def classify(error: TurnError | None) -> Fault:
+def classify(error: TurnError | None, *, saw_an_image: bool = False) -> Fault:
     if error is None:
         return Fault(Severity.PASSING, "Codex ended the turn without finishing it")
     status = error.http_status or 0
+    if status == 413 and saw_an_image:  # It outweighs any text, which is not worth shortening.
+        return _LARGE_IMAGE
     if fault := _BY_CODE.get(error.code) or _BY_STATUS.get(status):
         return fault
     is_a_refusal = 400 <= status < 500 or error.code in ("other", "badRequest")

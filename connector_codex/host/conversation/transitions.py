@@ -320,7 +320,8 @@ def _steer(state: Conversation, running: Running) -> Step:
 def _finish(state: Conversation, finishing: Finishing, *, changed_files: bool = False) -> Step:
     running, ending = finishing.running, finishing.ending
     if ending.status != "completed":
-        return _end(state, running, classify(ending.error))
+        fault = classify(ending.error, saw_an_image=running.transcript.saw_an_image)
+        return _end(state, running, fault)
     if running.rung is Rung.SHORTEN:
         return shortened(state, running.sent)
     if running.compacts:
