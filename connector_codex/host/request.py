@@ -255,6 +255,8 @@ class Reply(Value, frozen=True):
     outcome: Outcome | None = None
     changed_files: bool = False
     summary: Summary | None = None
+    lasts: bool = False
+    """Of progress: it has words that the model addressed to its people, so it never goes stale."""
     nonce: str = ""
     """Tells apart the replies that close nothing. One that closes is named after its requests."""
 

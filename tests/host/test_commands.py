@@ -135,13 +135,13 @@ async def test_a_long_turn_tells_people_of_its_progress_and_agents_nothing(team,
     assert len(bot.heard) == 1
 
 
-async def test_progress_comes_at_most_once_a_minute_however_much_the_model_says(team, model):
+async def test_what_the_model_tells_its_people_waits_for_the_next_note_or_the_end(team, model):
     model.name = "gpt-6.2-sol"
     await team.peer()
     alice = await team.person()
     ask = await alice.says("Work.")
 
-    for remark in ("Halfway.", "Nearly."):
+    for remark in ("Halfway.", "Nearly.", "Shall I push?"):
         call = responses.function_call("send_message_to_user_async", {"message": remark})
         (await model.asked()).sends(call)
         await alice.hears("Halfway.")
@@ -150,6 +150,7 @@ async def test_progress_comes_at_most_once_a_minute_however_much_the_model_says(
     await alice.outcome_of(ask)
     assert [(h.type, h.text) for h in alice.heard] == [
         ("progress", "Halfway."),
+        ("progress", "Nearly.\n\nShall I push?"),
         ("answer", "Done."),
     ]
 

@@ -86,11 +86,15 @@ class Outbox:
         self._commit(keys, outcome, [])
         self._deliveries.settle(keys, outcome)
 
-    def remark(self, askers: Sequence[Asker], type: ReplyType, text: str) -> None:
+    def remark(
+        self, askers: Sequence[Asker], type: ReplyType, text: str, *, lasts: bool = False
+    ) -> None:
         """Say something about requests that stay open."""
         if askers:
             reply = replies.remark(askers[-1].sender.principal, askers, type, self._veiled(text))
-            if type == "progress":
+            if lasts:
+                reply = reply.but(lasts=True)
+            elif type == "progress":
                 self._latest_notes |= {asker.key: reply.nonce for asker in askers}
             if rest := self._past_the_console(reply):
                 self._line_up(self._outcomes.enqueue(replies.for_each_audience(rest)))
@@ -187,7 +191,7 @@ class Outbox:
         reply = queued.reply
         is_latest = any(self._latest_notes.get(asker.key) == reply.nonce for asker in reply.askers)
         is_recent = queued.since > self._now() - NOTE_LIFE
-        return reply.type == "progress" and not (is_latest and is_recent)
+        return reply.type == "progress" and not (reply.lasts or (is_latest and is_recent))
 
     def _without_lapsed(self, queued: Queued) -> list[Reply]:
         """The reply in two, if it would close a lapsed anycast along with what is still ours."""

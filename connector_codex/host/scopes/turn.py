@@ -93,6 +93,7 @@ class Turn:
             self._changes.fire()
 
     def dismiss(self) -> None:
+        self._pass_on_asides()
         for scope in self._running:
             scope.cancel()
         self._hosts = dict.fromkeys(self._hosts, False)
@@ -145,6 +146,8 @@ class Turn:
                 self._spawn(partial(self._toolbox.call, event), if_it_fails=failure)
             case codex.Question():
                 self._spawn(partial(self._put_question, event), if_it_fails=event.decline)
+            case codex.TurnCompleted():
+                self._pass_on_asides()
             case codex.PlanUpdated():
                 self._step = event.in_progress
             case codex.Retrying():
@@ -194,14 +197,20 @@ class Turn:
         with anyio.move_on_after(self._timing.progress):
             await self._changes.until(lambda: self._asides)
         while True:
-            said = [*self._comments, *(self._asides or [f"Still working: {self.doing}"])]
-            self._comments.clear()
-            self._asides.clear()
-            unaware = [
-                each for each in self._people() if each.route.channel or each.interest != "live"
-            ]
-            self._outbox.remark(unaware, "progress", "\n\n".join(said))
+            self._send_a_note()
             await anyio.sleep(self._timing.progress)
+
+    def _pass_on_asides(self) -> None:
+        """There will be no next note for them to go into."""
+        if self._asides:
+            self._send_a_note()
+
+    def _send_a_note(self) -> None:
+        asides, self._asides = self._asides, []
+        said = [*self._comments, *(asides or [f"Still working: {self.doing}"])]
+        self._comments.clear()
+        unaware = [each for each in self._people() if each.route.channel or each.interest != "live"]
+        self._outbox.remark(unaware, "progress", "\n\n".join(said), lasts=bool(asides))
 
     async def _decide(self, host: str) -> None:
         allowed, scope = False, self._toolbox.scope
