@@ -19,12 +19,12 @@ from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.control.console import Console
 from connector_codex.host.control.retention import Retention
 from connector_codex.host.control.server import Control
-from connector_codex.host.discretion import Discretion
+from connector_codex.host.discretion import Discretion, with_relative_links
 from connector_codex.host.full_disk import DiskGuard
 from connector_codex.host.inbound.admission import Admission
 from connector_codex.host.inbound.reading import Reader
 from connector_codex.host.inbound.router import Router
-from connector_codex.host.inbound.seat import Seat
+from connector_codex.host.inbound.seat import Launch, Seat
 from connector_codex.host.inbound.sources import Anycasts, Channels, Inbox
 from connector_codex.host.loops import LoopGuard
 from connector_codex.host.outbound.approvals import Approvals
@@ -89,19 +89,18 @@ async def serve(
     """
     check_workspace(settings.codex.workspace, settings.codex.state_dir)  # Before any writing.
     guard = DiskGuard(StateFolder(settings.codex.state_dir), settings.access)
-    await guard.keep_running(partial(_run, settings, guard, clock, show, task_status))
+    launch = Launch(settings.prompt, show)
+    await guard.keep_running(partial(_run, settings, guard, clock, launch, task_status))
 
 
 async def _run(
     settings: Settings,
     guard: DiskGuard,
     clock: Clock,
-    show: Callable[[str], None],
+    launch: Launch,
     task_status: TaskStatus[Online],
 ) -> None:
     folder = guard.folder
-    if guard.member:  # This run follows a full disk, and an earlier one took the prompt.
-        settings = replace(settings, prompt=None)
     journal = open_database(folder.journal, clock=clock, is_full=guard.is_full)
     with folder.lock(), journal as db, ungrouped():
         identity = folder.identity()
@@ -120,7 +119,7 @@ async def _run(
                 await gate.supervisor.started.wait()
                 async with client.present():  # An editor looks for us before it reads our runs.
                     signer = Signer(identity.secret)
-                    console = start(settings, db, codex, gate, client, signer, tasks, plane, show)
+                    console = start(settings, db, codex, gate, client, signer, tasks, plane, launch)
                     control = _look_after(settings, db, codex, gate, console, tasks)
                     async with control.listening(folder):
                         online = Online(client.principal, codex.account.description, codex.model)
@@ -138,7 +137,8 @@ def _look_after(
     retention = Retention(db, settings.codex, lambda: gate.server, console.runner.vacated)
     if age := settings.limits.prune_after:
         tasks.start_soon(retention.run, age)
-    tasks.start_soon(Upkeep(Pruning(db), codex.workspaces, db.now, settings.timing.tidy).run)
+    upkeep = Upkeep(Pruning(db), console.outbox, codex.workspaces, db.now, settings.timing.tidy)
+    tasks.start_soon(upkeep.run)
     return Control(db, gate, console, retention)
 
 
@@ -151,10 +151,10 @@ def start(
     signer: Signer,
     tasks: TaskGroup,
     plane: mesh.EventPlane | None = None,
-    show: Callable[[str], None] = print,
+    launch: Launch | None = None,
 ) -> Console:
     """Build each part from those that it may touch, and set it going among `tasks`."""
-    timing, name = settings.timing, client.member.name
+    timing, name, launch = settings.timing, client.member.name, launch or Launch()
     requests, positions = Requests(db), Positions(db)
     background = Background(db, client.broker_time)
     positions.save_peer(name, client.principal)
@@ -163,14 +163,21 @@ def start(
     deliveries = Deliveries(Parking(db), db.flush)
     discretion = Discretion(lambda: codex.secrets, _places(settings.codex))
     seat_scope = ScopeId("seat", str(client.member.lifecycle_uid))
-    runs = Runs(plane, seat_scope, show, gate.changes, rest=timing.rest)
+
+    def for_the_plane(text: str) -> str:
+        folder = Path(Threads(db).of(seat_scope).cwd or settings.codex.workspace)
+        return discretion.for_the_mesh(with_relative_links(text, folder))
+
+    runs = Runs(
+        plane, seat_scope, launch.show, gate.changes, for_the_plane=for_the_plane, rest=timing.rest
+    )
     outbox = Outbox(
         Outcomes(db), deliveries, Composer(client, signer), db.now, discretion, runs.deliver
     )
     asks = Asks(client, Sent(db), background, signer)
     approvals = Approvals(people, outbox, patience=timing.decision)
     asked = approvals if settings.codex.approvals is ApprovalMode.ASK else None
-    chronicle = Chronicle(History(db), requests)
+    chronicle = Chronicle(History(db), requests, discretion)
     live = Live(client, discretion, lambda scope: Threads(db).of(scope).cwd)
     observers = Observers([runs.observe, live.observe, chronicle.observe])
 
@@ -245,7 +252,7 @@ def start(
         people=people,
         now=db.now,
     )
-    tasks.start_soon(seat.run, seat.left_open(), settings.prompt)
+    tasks.start_soon(seat.run, seat.left_open(), launch)
     admission.resume()
     inbox = Inbox(client, router, deliveries, outbox, positions)
     tasks.start_soon(outbox.run)

@@ -72,6 +72,7 @@ class Runs:
         show: Callable[[str], None],
         changes: Signal,
         *,
+        for_the_plane: Callable[[str], str],
         rest: float,
     ) -> None:
         self.seat = seat
@@ -79,6 +80,7 @@ class Runs:
         self.context: ContextUse | None = None
         self._plane = plane
         self._show = show
+        self._for_the_plane = for_the_plane
         self._changes = changes
         self._rest = rest
         self._rests_until = 0.0
@@ -102,7 +104,7 @@ class Runs:
         elif isinstance(event, codex.TokenUsage) and event.window:
             self.context = ContextUse(event.last, event.window)
         elif (turn := self.in_hand) and turn.run and any(each.key == turn.key for each in askers):
-            _follow(turn, turn.run, event)
+            self._follow(turn, turn.run, event)
 
     async def deliver(self, reply: Reply) -> None:
         """Return once the broker has it. What an earlier spawn's seat was owed is dropped."""
@@ -131,8 +133,9 @@ class Runs:
             self._show("\n\n".join([reply.text, *remarks]))
             return
         # An answer has been shown as it came, unless it was found after a crash.
-        is_shown = reply.type == "answer" and reply.text.rstrip().endswith(tuple(turn.said))
-        for text in [*[reply.text] * (not is_shown), *remarks]:
+        words = self._for_the_plane(reply.text) if reply.type == "answer" else reply.text
+        is_shown = reply.type == "answer" and words.rstrip().endswith(tuple(turn.said))
+        for text in [*[words] * (not is_shown), *remarks]:
             turn.run.say(text)
 
     async def _end(self, turn: SeatTurn, outcome: Outcome) -> None:
@@ -161,18 +164,17 @@ class Runs:
                 self._held.append(self._running.pop(scope))
                 self._changes.fire()
 
-
-def _follow(turn: SeatTurn, run: Run, event: codex.Event) -> None:
-    match event:
-        case codex.ItemStarted(item=codex.ToolUse(name=name) as action):
-            turn.calls[action.id] = run.call(name)
-        case codex.ItemStarted(item=codex.Action() as action):
-            turn.calls[action.id] = run.call(_kind_of(action))
-        case codex.ItemCompleted(item=codex.Action() as action) if action.id in turn.calls:
-            run.result(turn.calls.pop(action.id), failed=not action.succeeded)
-        case codex.ItemCompleted(item=codex.AgentMessage(text)) if text.strip():
-            run.say(text)
-            turn.said.append(text.strip())
+    def _follow(self, turn: SeatTurn, run: Run, event: codex.Event) -> None:
+        match event:
+            case codex.ItemStarted(item=codex.ToolUse(name=name) as action):
+                turn.calls[action.id] = run.call(name)
+            case codex.ItemStarted(item=codex.Action() as action):
+                turn.calls[action.id] = run.call(_kind_of(action))
+            case codex.ItemCompleted(item=codex.Action() as action) if action.id in turn.calls:
+                run.result(turn.calls.pop(action.id), failed=not action.succeeded)
+            case codex.ItemCompleted(item=codex.AgentMessage(text)) if text.strip():
+                run.say(words := self._for_the_plane(text))
+                turn.said.append(words.strip())
 
 
 def _kind_of(action: codex.Action) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import anyio
 import structlog
 
+from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.store.database import DAY, Clock
 from connector_codex.host.store.pruning import Pruning
 from connector_codex.runtime.workspace.directory import Directory
@@ -17,6 +18,7 @@ SCRATCH_KEPT = 30 * DAY
 @dataclass(frozen=True)
 class Upkeep:
     pruning: Pruning
+    outbox: Outbox
     workspaces: Directory
     now: Clock
     interval: float
@@ -33,6 +35,7 @@ class Upkeep:
     async def _tidy(self, *, as_of: float) -> None:
         """Ages go by the last round, so that after a long stop the broker can redeliver first."""
         await self.pruning.prune(as_of=as_of)
+        self.outbox.look_again()  # What it has withheld for a week, it then forgets.
         async for scope in self.pruning.idle_scopes(since=as_of - SCRATCH_KEPT):
             await self.workspaces.discard(scope.slug)
         await self.workspaces.tidy()

@@ -7,13 +7,14 @@ import pytest
 
 import mesh
 from connector_codex.errors import SetupError
+from connector_codex.host.full_disk import DiskGuard
 from connector_codex.host.peer import serve
 from connector_codex.host.runs import Runs
 from connector_codex.settings import Events
 from connector_codex.stand_in import responses
 from tests.host.test_approvals import question
 from tests.support.editor import Dashboard, editor_on, presence_of
-from tests.support.peer import hang
+from tests.support.peer import answering, hang
 from tests.support.waiting import eventually
 
 PIXEL = (
@@ -251,3 +252,38 @@ async def test_without_the_grant_events_are_off_unless_they_are_required(team):
         False,
     )
     await (await team.person()).catches_up()
+
+
+async def test_the_plane_shows_an_answer_once_and_without_the_operators_paths(open_team):
+    peer = await open_team.peer(events=Events.ON, prompt="Find the wren.")
+    (await open_team.model.asked("wren")).sends(
+        responses.message(f"Looking in {peer.workspace}/nests.", "commentary"),
+        responses.message(f"It is in [a nest]({peer.workspace}/nests/a.py).", "final_answer"),
+    )
+    (run,) = await Dashboard(open_team.space, peer.principal).ended(1)
+    assert run.messages == ["Looking in ./nests.", "It is in [a nest](nests/a.py)."]
+
+
+async def test_a_prompt_runs_once_whenever_the_disk_fills(open_team, monkeypatch):
+    async def fill_the_disk():
+        is_full.append(True)
+        await alice.catches_up()
+
+    is_full, model = [], open_team.model
+    monkeypatch.setattr(DiskGuard, "is_full", lambda _: is_full and is_full.pop())
+    monkeypatch.setattr("connector_codex.runtime.room.PAUSE", 0)
+    peer, alice = await open_team.peer(prompt="Count the wrens."), await open_team.person()
+    await model.asked("wrens")
+    await peer.restart(prompt="Count the owls.", events=Events.ON)
+    await model.asked("wrens")
+
+    model.script = answering("Two.")
+    await fill_the_disk()  # While the prompt waits behind the turn that has resumed.
+    await Dashboard(open_team.space, peer.principal).ended(3)
+    await fill_the_disk()  # And after its answer.
+
+    async with editor_on(open_team.space) as editor:
+        await editor.finds(open_team.space, peer.principal)
+        await editor.asks("Count the larks.")
+        await eventually(lambda: "larks" in model.requests[-1].prompt)
+    assert sum("owls" in request.prompt for request in model.requests) == 1

@@ -5,6 +5,8 @@ import time
 import anyio
 from anyio.lowlevel import checkpoint
 
+from connector_codex.host.inbound.sources import Anycasts
+from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.store.background import Background, Sent
 from connector_codex.host.store.database import HOUR, RETENTION, open_database
 from connector_codex.host.store.pruning import KEYS_KEPT, PAGE, Pruning
@@ -13,6 +15,7 @@ from connector_codex.host.store.scopes import LoopCount, Loops, SavedThread, Thr
 from connector_codex.host.upkeep import SCRATCH_KEPT
 from connector_codex.state import StateFolder
 from tests.host.records import SCOPE, request
+from tests.support.peer import hang
 from tests.support.waiting import eventually
 
 
@@ -87,3 +90,27 @@ async def test_a_peer_that_never_runs_for_an_hour_still_drops_idle_scratch(team,
 
     await alice.says("What was it?")
     assert "walrus" in (await model.asked()).everything
+
+
+async def test_an_answer_to_a_lost_anycast_is_forgotten_without_a_restart(team, model, monkeypatch):
+    def unsent():
+        with open_database(StateFolder(peer.state_dir).journal, read_only=True) as db:
+            return [*Outcomes(db).unsent()]
+
+    peer, alice, later = await team.peer(role="coder", tidy=0.05), await team.person(), 0
+    with monkeypatch.context() as patched:
+        reached = hang(patched, Outbox, "_publish")
+        ask = await alice.anycasts("Work.")
+        (await model.asked()).says("Done.")
+        await reached.wait()
+        await peer.stop()
+    hang(monkeypatch, Anycasts, "run")  # As if a colleague had taken it.
+    peer.clock = lambda: time.time() + later
+    await peer.start()
+    await alice.catches_up()
+    assert unsent()
+
+    later = RETENTION + HOUR
+
+    await eventually(lambda: not unsent())
+    assert alice.about(ask) == []

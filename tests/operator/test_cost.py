@@ -149,3 +149,13 @@ async def test_every_token_is_counted_once_whatever_befalls_the_thread(team, mod
     billed.append(110)
     await eventually(lambda: peer.runs("sleep 986"))
     await check("/cancel")
+
+
+async def test_the_history_keeps_no_key_that_the_provider_quoted(team, model):
+    peer, alice = await team.peer(), await team.person()
+    await alice.says("Work.")
+    refuse(await model.asked(), (403, {"message": "sk-narwhal may not do that."}))
+    await alice.hears("forbade")
+    with reading(peer.state_dir) as db:
+        (error,) = (each.text for each in History(db).entries(1) if each.kind == "error")
+    assert ("may not do that" in error, "narwhal" in error) == (True, False)

@@ -36,6 +36,7 @@ async def test_old_text_is_gone_and_work_stays(team, model, operator, is_running
     attached = wishing(attachments=[notes])
     await works(alice, model, "Mind the narwhal.", "cat $TMPDIR/attached-*", **attached)
     assert "An attached narwhal." in model.requests[-1].tool_output
+    await uploaded(alice, b"A narwhal whose message never came.", upload="stray")
     await works(bob, model, "Another narwhal.", "echo mine > work.txt")
     ago = 0
     await works(carol, model, "Mind the puffin.", "true")
@@ -97,6 +98,7 @@ async def test_what_the_provider_quoted_leaves_codexs_log(team, model):
     peer, alice = await team.peer(), await team.person()
     model.script = refusing((400, {"code": "invalid_prompt", "message": "No narwhal."}), bool)
     await exchange(alice, "Mind the narwhal.")
+    await exchange(alice, "And after a revert, the narwhal.")
     await exchange(alice, "/new")
     await eventually(lambda: "codex/logs_" in str(files_holding(peer.state_dir, "narwhal")))
     await peer.has_settled_all()

@@ -1,6 +1,6 @@
 """The owner's way in: the launcher's prompt, then the turns that an editor sends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from uuid import uuid4
 
@@ -17,12 +17,22 @@ from connector_codex.host.request import (
     clip,
     well_formed,
 )
-from connector_codex.host.runs import Runs
+from connector_codex.host.runs import Runs, SeatTurn
 from connector_codex.host.store.database import Clock
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.uploads import Uploads
 from connector_codex.protocol import Command, parse_command
 from mesh import Client, Controls, Turn
+
+
+@dataclass
+class Launch:
+    """What whoever started the process left for the seat. It outlasts a stop for a full disk."""
+
+    prompt: str | None = None
+    """Until the journal has it."""
+    show: Callable[[str], None] = print
+    """Gets the seat's replies while events are off."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +57,10 @@ class Seat:
         ours = (request for request in seated if request.scope == self.runs.seat)
         return [self.requests.whole(each.key) for each in ours if each.command != Command.CANCEL]
 
-    async def run(self, resumed: list[Request], prompt: str | None) -> None:
+    async def run(self, resumed: list[Request], launch: Launch) -> None:
         runs = self.runs
+        if any(request.text == launch.prompt for request in resumed):
+            launch.prompt = None  # A launcher that starts the same seat again may pass it again.
         controls = Controls(
             interrupt=self._interrupt,
             images=True,
@@ -58,25 +70,26 @@ class Seat:
         async with self.client.serving(controls) as turns:
             for request in resumed:
                 await runs.begin(request.key).over.wait()
-            # A launcher that starts the same seat again may pass its prompt again.
-            if prompt and all(request.text != prompt for request in resumed):
-                await self._see_through(self._request(prompt, self._launcher))
+            if launch.prompt:
+                prompted = self._admit(self._request(launch.prompt, self._launcher))
+                launch.prompt = None
+                await prompted.over.wait()
             async for turn in turns:
                 sender = Sender(
                     principal=turn.caller, name=clip(well_formed(turn.caller_name), 128)
                 )
                 request = self._request(turn.text, sender, self._keep_images(turn))
                 turns.started(turn)
-                await self._see_through(request)
+                await self._admit(request).over.wait()
 
     @property
     def _launcher(self) -> Sender:
         return Sender(principal=self.client.principal, name="owner")
 
-    async def _see_through(self, request: Request) -> None:
+    def _admit(self, request: Request) -> SeatTurn:
         turn = self.runs.begin(request.key)
         self.admission.admit(request)
-        await turn.over.wait()
+        return turn
 
     async def _interrupt(self) -> bool:
         if not (turn := self.runs.in_hand):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from connector_codex import app_server as codex
+from connector_codex.host.discretion import Discretion
 from connector_codex.host.request import Asker, ScopeId
 from connector_codex.host.store.history import Entry, History
 from connector_codex.host.store.requests import Requests
@@ -13,6 +14,7 @@ from connector_codex.host.store.requests import Requests
 class Chronicle:
     history: History
     requests: Requests
+    discretion: Discretion
 
     def observe(self, scope: ScopeId, askers: Sequence[Asker], event: codex.Event) -> None:
         if entries := [*self._entries(event)]:
@@ -36,4 +38,4 @@ class Chronicle:
             case codex.ItemStarted(item=codex.ToolUse(name=name)):
                 yield Entry("tool", name)
             case codex.TurnCompleted(error=codex.TurnError(message)):
-                yield Entry("error", message)
+                yield Entry("error", self.discretion.for_the_log(message))

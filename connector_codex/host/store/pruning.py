@@ -13,6 +13,7 @@ KEYS_KEPT = 10_000
 PAGE = 200
 """Rows that are looked at before the event loop has its turn again."""
 
+_UNCLAIMED_UPLOADS = ("uploads", "rowid", "request IS NULL AND at < :old")
 _FORGOTTEN = (
     (
         "outcomes",
@@ -22,7 +23,7 @@ _FORGOTTEN = (
     # An anycast that the broker has not given back in a week was finished by another peer.
     ("requests", "arrival", "(SELECT at FROM parked WHERE parked.key = requests.key) < :old"),
     ("background", "rowid", "heard_at < :old"),
-    ("uploads", "rowid", "request IS NULL AND at < :old"),
+    _UNCLAIMED_UPLOADS,
     ("sent", "key", "at < :old"),
     ("loops", "scope", "heard_at < :old"),
     ("cancels", "scope", "at < :old AND scope NOT IN (SELECT scope FROM threads)"),
@@ -56,6 +57,7 @@ class Pruning:
         (turns,) = self._db.connection.execute(query, {"old": before}).fetchone()
         if not dry_run:
             await self._delete("entries", "id", old, old=before)
+            await self._delete(*_UNCLAIMED_UPLOADS, old=before)
             self._db.write("UPDATE background SET body = NULL WHERE heard_at < ?", before)
         return int(turns)
 
