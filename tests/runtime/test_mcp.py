@@ -22,6 +22,24 @@ from tests.support.model import TRACKER, tracker
 from tests.support.waiting import eventually
 
 KEY = "sesame-for-the-tracker"
+UNLISTING = """
+import json, sys
+for call in map(json.loads, sys.stdin):
+    if call["method"] == "initialize":
+        card = {"capabilities": {"tools": {}}, "serverInfo": {"name": "a", "version": "1"}}
+        answer = {"result": card | {"protocolVersion": "2025-06-18"}}
+    elif call["method"] == "tools/list":
+        answer = eval(sys.argv[1])
+    else:
+        answer = {"error": {"code": -32601, "message": "Unknown."}}
+    if answer and "id" in call:
+        print(json.dumps({"jsonrpc": "2.0", "id": call["id"], **answer}), flush=True)
+"""
+
+
+def unlisting(answer, **more):
+    """A server that starts well, and gives that expression's value when asked for its tools."""
+    return {"command": sys.executable, "args": ["-c", UNLISTING, answer], **more}
 
 
 async def use(talk, tool, **arguments):
@@ -119,6 +137,22 @@ async def test_an_http_server_gets_its_token_and_may_come_and_go(machine):
             assert "pid=" in await use(talk, "about")
 
 
+async def test_a_server_that_cannot_list_its_tools_is_only_unavailable(machine):
+    servers = {
+        "refusing": unlisting(repr({"error": {"code": 1, "message": f"bad key {KEY}"}})),
+        "dying": unlisting("sys.exit()"),
+        "hanging": unlisting("None", tool_timeout_sec=0.2),
+        "garbling": unlisting("{'result': {'tools': 7}}"),
+    }
+    servers["refusing"]["env"] = {"API_KEY": KEY}
+    async with machine.running(mcp_servers=servers) as peer:
+        talk = await peer.open()
+        await talk.chat()
+    assert sum("are unavailable" in each for each in talk.minder.told) == len(servers)
+    checks = await diagnose(machine.settings(mcp_servers={"a": servers["refusing"]}))
+    assert ["bad key [hidden]" in c.detail for c in checks if not c.ok] == [True]
+
+
 async def test_doctor_checks_each_server_and_a_required_one_stops_the_start(machine):
     failing = program(machine.home / "failing", 'echo "bad key $API_KEY" >&2')
     servers = {
@@ -168,6 +202,12 @@ async def test_doctor_checks_each_server_and_a_required_one_stops_the_start(mach
         ({"command": "sh", "args": ["project/server"], "cwd": "~"}, "senders can change"),
         ({"command": "sh", "env": {"PYTHONPATH": "/usr:~/project/lib"}}, "senders can change"),
         ({"command": "sh", "args": ["--directory=~/cache"]}, "senders can change"),
+        ({"command": "sh", "args": ["-c", "exec python ~/project/a.py"]}, "senders can change"),
+        ({"command": "sh", "args": ["-c", 'cd "$HOME/cache"; make']}, "senders can change"),
+        ({"command": "sh", "args": ["-c", "cd ~/project && make"]}, "senders can change"),
+        ({"command": "uv", "args": ["--directory", "~/project", "run", "a"]}, "senders can change"),
+        ({"command": "docker", "args": ["-v", "~/cache:/app"]}, "senders can change"),
+        ({"command": "node", "env": {"NODE_OPTIONS": "-r ~/project/a.js"}}, "senders can change"),
     ],
 )
 async def test_a_listing_that_is_wrong_or_unsafe_is_refused(machine, listing, complaint):

@@ -14,6 +14,7 @@ from anyio.abc import TaskGroup, TaskStatus
 from mcp import Client, MCPError, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import Tool
+from pydantic import ValidationError
 
 from connector_codex.errors import SetupError, first_of
 from connector_codex.runtime.config.secrets import hidden
@@ -31,6 +32,12 @@ T = TypeVar("T")
 class Unavailable(SetupError):
     """Its text is for the operator alone."""
 
+    def __init__(self, server: Server, fault: str, *causes: str) -> None:
+        super().__init__(
+            hidden(": ".join([f"{server.name} {fault}", *causes]), server.listing.secrets),
+            f"Check [mcp_servers.{server.name}] in the config file.",
+        )
+
 
 @dataclass(frozen=True)
 class Offer:
@@ -47,8 +54,16 @@ def only_reads(tool: Tool) -> bool:
 
 async def look_at(server: Server) -> Offer:
     """In a session of its own, which no sender has touched."""
-    async with background() as tasks:
-        return await Session(server, tasks).call(_offer)
+    try:
+        async with background() as tasks:
+            return await Session(server, tasks).call(_offer)
+    except TimeoutError:
+        cause = f"no answer in {server.listing.tool_timeout_sec:g} s (tool_timeout_sec)"
+    except ValidationError:
+        cause = "its answer is not a list of tools"
+    except MCPError as error:
+        cause = error.message
+    raise Unavailable(server, "does not list its tools", cause)
 
 
 async def _offer(client: Client) -> Offer:
@@ -110,13 +125,7 @@ class Session:
             cause = str(first_of(error)) or type(first_of(error)).__name__
         if not started:
             said = complaint.decode(errors="replace").strip().splitlines()[-1:]
-            raise Unavailable(
-                hidden(
-                    ": ".join([f"{server.name} does not start", cause, *said]),
-                    server.listing.secrets,
-                ),
-                f"Check [mcp_servers.{server.name}] in the config file.",
-            )
+            raise Unavailable(server, "does not start", cause, *said)
 
 
 @asynccontextmanager

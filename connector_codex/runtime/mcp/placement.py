@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from connector_codex.errors import SetupError
@@ -18,6 +19,9 @@ from connector_codex.runtime.workspace.repository import top_of
 from connector_codex.settings import CodexSettings, WorkspaceMode
 
 _SCRIPT = re.compile(r".*\.(py[cz]?|sh|[cm]?[jt]s|rb|php|jar)")
+_WORD = re.compile(r"""[^\s=:,;&|<>()'"]+""")
+_BEFORE_CODE = {"cd", "-C", "--directory", "--project", "--prefix", "--cwd", "--from"}
+"""Shells, and runners such as uv and npm, take the next word for the folder to run from."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,7 +36,7 @@ class Server:
         """Those that it is run from or told of."""
         if not self.command:
             return []
-        told = _paths(self.command, [value for _, value in self.listing.named_values])
+        told = _paths(self.command, _told(self.listing))
         return [Path(self.command.argv[0]), *filter(os.path.isfile, told)]
 
     @property
@@ -85,9 +89,10 @@ def _place(name: str, listing: Listing, settings: CodexSettings, project: Path) 
     command = Invocation([found or shutil.which(program) or program, *listing.args], env, cwd)
 
     lists = [value for key, value in env.items() if key.endswith("PATH")]
-    told = _paths(command, [value for _, value in listing.named_values])
+    told = _paths(command, _told(listing))
     code = [
         *(cwd, cwd / command.argv[0]),
+        *_paths(command, _folders_of_code(listing)),
         *_paths(command, [entry for value in lists for entry in value.split(os.pathsep)]),
         *(path for path in told if _is_code(path)),
     ]
@@ -101,9 +106,20 @@ def _place(name: str, listing: Listing, settings: CodexSettings, project: Path) 
     return Server(name, listing, command)
 
 
+def _told(listing: Listing) -> list[str]:
+    """Each value whole, and then its words: it may be a line for a shell, or a list."""
+    values = [value for _, value in listing.named_values]
+    return [*values, *_WORD.findall(" ".join(values))]
+
+
+def _folders_of_code(listing: Listing) -> list[str]:
+    pairs = [*listing.named_values, *pairwise(_WORD.findall(" ".join(listing.args)))]
+    return [word for before, word in pairs if before in _BEFORE_CODE]
+
+
 def _paths(command: Invocation, words: list[str]) -> list[Path]:
     """What each word would mean if it were a path."""
-    return [command.cwd / _expanded(word) for word in words if word]
+    return [command.cwd / _expanded(os.path.expandvars(word)) for word in words if word]
 
 
 def _expanded(word: str) -> str:
