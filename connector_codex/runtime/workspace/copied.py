@@ -30,6 +30,7 @@ from connector_codex.settings import WorkspaceMode
 _CLOCK_TICK = 0.02
 _MAX_PEOPLE = 20
 _BRANCH_CONFLICTS = "The branch has new commits that conflict with the work"
+_RENEWED = "Copied {} from the project again, and stopped whatever was running here."
 _NOT_RENEWED = (
     "The project's dependencies have changed, but the peer's disk has no room to copy them. This "
     "conversation still has the old ones."
@@ -178,14 +179,17 @@ class Copied:
             copy, now = work.copy, work.as_seen(await self._project.snapshot())
             was_current = await self._stands_on(now, work, branches)
             conflicts = () if was_current else await work.rebase(now, await copy.capture())
-            await self._renew(copy, now)
+            renewed = await self._renew(copy, now)
             self._is_behind = False
             marked = await copy.store.unresolved(copy.footing.start, await copy.capture())
+        said = [_RENEWED.format(names.listed(renewed))] if renewed else []
         if conflicts := sorted({*conflicts, *marked}):
-            return Result("The project's changes conflict with the work", conflicts)
-        if was_current:
-            return Result("This conversation's copy is up to date.")
-        return Result(f"This conversation's work is now on the project's commit {now.commit[:7]}.")
+            said.append("The project's changes conflict with the work")
+        elif not was_current:
+            said.append(
+                f"This conversation's work is now on the project's commit {now.commit[:7]}."
+            )
+        return Result(" ".join(said) or "This conversation's copy is up to date.", conflicts)
 
     async def start_afresh(self) -> str:
         """For `/new`. Returns what has become of the files."""
@@ -327,12 +331,14 @@ class Copied:
             await work.rebase(work.unmoved(now), captured)
         self._is_behind = _has_moved(now, record)
 
-    async def _renew(self, copy: Copy, now: Snapshot, *, is_running: bool = True) -> None:
+    async def _renew(self, copy: Copy, now: Snapshot, *, is_running: bool = True) -> list[str]:
+        """Returns what was replaced, of the things that git ignores."""
         copy.files.ignore(copy.ignores(now))
-        if copy.stale_extras(now):
+        if stale := copy.stale_extras(now):
             if is_running:
                 await self._stop()
             await copy.renew_extras(now)
+        return stale
 
     async def _has_changed(self) -> bool:
         """Most turns write nothing but caches, which a look at the dates shows most quickly."""

@@ -83,6 +83,16 @@ async def test_dependencies_are_renewed_when_the_operators_change_and_not_otherw
     assert (alice.copy / "node_modules/b").exists()
 
 
+async def test_sync_says_when_it_has_replaced_dependencies(machine):
+    repo = repository(machine.workspace)
+    put(repo / "node_modules/a/index.js")
+    alice = await desk(machine, "echo work > mine")
+    put(repo / "node_modules/b/index.js")
+    first, second = [(await alice.files.sync()).text for _ in range(2)]
+    assert ("node_modules" in first, "stopped" in first) == (True, True)
+    assert second == "This conversation's copy is up to date."
+
+
 async def test_env_files_come_only_as_committed(machine):
     repo = repository(machine.workspace, {".env.test": "A=1\n", "api/.env": "B=1\n"})
     for name in (".env.test", "api/.env", ".env", "web/.env.local", "node_modules/a/.env"):
