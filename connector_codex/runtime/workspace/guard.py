@@ -10,7 +10,7 @@ import os
 import secrets
 import stat
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -40,6 +40,9 @@ log = structlog.get_logger()
 Identity = str | None
 """Where a link leads. Empty for anything else, and None for nothing."""
 
+Inode = tuple[int, int]
+"""Its number, which follows a file that is moved, and its count of names."""
+
 NOTES = "guards"
 MAX_ENV_FILES = 500
 """Hiding one takes a descriptor, and five of the 9,000 arguments that bubblewrap allows."""
@@ -67,6 +70,8 @@ class Guard:
         self._readable = {*map(real, readable)}
         self._lifted = {*map(real, writable)}
         self._suspects: dict[object, Callable[[], bool]] = {}
+        self._settled: set[Inode] | None = None
+        """The `.env` files that were there when we last hid them, or when no sender ran."""
         self._lock = anyio.Lock()
 
     def is_genuine(self, path: Path) -> bool:
@@ -93,7 +98,8 @@ class Guard:
         async with self._lock:
             self._suspects[scope] = is_running
             if not self._note.exists():
-                hidden, _ = await self._search() if self._policy.is_shared else ([], [])
+                hidden, env_files = await self._search() if self._policy.is_shared else ([], [])
+                self._settled = _inodes(env_files)
                 hidden += [self._folder / ".git"] * self._policy.is_shared
                 guarded = [*hidden, *self._obeyed(), *self._policy.reserved]
                 paths = [*hidden, *self._exposed(guarded)]
@@ -107,16 +113,18 @@ class Guard:
                 return []
             self._suspects = {scope: test for scope, test in self._suspects.items() if test()}
             # The note says whether the folder was shared, since a crashed run may have left it.
-            hidden, _ = await self._search() if self._folder / ".git" in before else ([], [])
+            hidden, env_files = (
+                await self._search() if self._folder / ".git" in before else ([], [])
+            )
             moved = [path for path in hidden if path not in before and _move_aside(path)]
-            moved += _restore(before)
+            moved += _restore(before) + self._thin_out(env_files)
             if not self._suspects:
                 self._note.unlink()
         return [os.path.relpath(path, self._folder) for path in sorted(moved)]
 
     async def mounts(self) -> dict[Mount, int]:
         """Each with its inode, since a file that is replaced by renaming loses its mount."""
-        hidden, env_files = await self._search()
+        hidden, found = await self._search()
         repository = await self.repository()
         hidden += [repository.common] if repository else []  # It need not be called `.git`.
         own_git = self._project.top / ".git"
@@ -134,8 +142,9 @@ class Guard:
         cover((p for p in self._obeyed() if self.is_genuine(p) and p not in self._lifted), "read")
         # Renaming a folder would carry a guarded name off, and leave its place to a sender.
         cover({folder for path in covers for folder in path.parents}, "write")
-        env_files = [p for p in map(real, env_files) if p not in self._lifted and _is_a_file(p)]
+        env_files = [p for p in map(real, found) if p not in self._lifted and _is_a_file(p)]
         self._check_number(env_files)
+        self._settled = _inodes(found)
         cover((path for path in env_files if path in self._readable), "read")
         for path in env_files:
             is_committed = repository and await self._is_committed(repository.git, path)
@@ -146,6 +155,13 @@ class Guard:
             with suppress(OSError):
                 inodes[Mount(path, path, granted)] = path.lstat().st_ino
         return inodes
+
+    def _thin_out(self, env_files: Sequence[Path]) -> list[Path]:
+        """Or one sender could make more than can be hidden, and so stop everyone's commands."""
+        files = [*filter(os.path.isfile, env_files)]
+        if self._settled is None or len(files) <= MAX_ENV_FILES:
+            return []
+        return [path for path in files if _move_aside(path, sparing=self._settled)]
 
     def _check_number(self, env_files: Sequence[Path]) -> None:
         if len(env_files) > MAX_ENV_FILES:
@@ -236,10 +252,23 @@ def _is_a_file(path: Path) -> bool:
         return False
 
 
-def _move_aside(path: Path) -> bool:
-    aside = f"{path.name}.set-aside-{secrets.token_hex(3)}"
+def _inodes(paths: Iterable[str | Path], folder: int | None = None) -> set[Inode]:
+    found = set()
+    for path in paths:
+        with suppress(OSError):
+            status = os.lstat(path, dir_fd=folder)
+            found.add((status.st_ino, status.st_nlink))
+    return found
+
+
+def _move_aside(path: Path, sparing: Set[Inode] = frozenset()) -> bool:
+    name = f"_{path.name}" if names.is_env_file(path.name) else path.name
+    # Cut, since a sender can use up all the length that a name may have.
+    aside = f"{name[:50]}.set-aside-{secrets.token_hex(3)}"
     try:
         with _opened(path.parent) as folder:
+            if _inodes([path.name], folder) & sparing:
+                return False
             if (mode := os.fstat(folder).st_mode) & 0o700 != 0o700:
                 os.chmod(".", mode | 0o700, dir_fd=folder)
             os.rename(path.name, aside, src_dir_fd=folder, dst_dir_fd=folder)

@@ -171,7 +171,7 @@ class Workspace:
     async def _sweep(self) -> None:
         if moved := await self._site.guard.sweep():
             self._minder.tell(
-                f"Moved aside, because the operator's tools would obey it: {names.listed(moved)}."
+                f"Moved aside, because such names are the operator's: {names.listed(moved)}."
             )
 
     def _network(self) -> str:

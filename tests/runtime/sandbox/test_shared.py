@@ -92,6 +92,19 @@ async def test_more_env_files_than_can_be_hidden_stop_commands_until_they_are_go
     assert "CANARY" not in shared.model.requests[-1].everything
 
 
+async def test_a_senders_flood_of_env_files_is_moved_aside_and_uncovers_none_of_ours(shared):
+    put(shared.workspace / "api/.env", "CANARY")
+    async with shared.running() as peer:
+        alice, bob = await peer.open("alice"), await peer.open("bob")
+        await alice.run("sleep 1021 &>/dev/null &")
+        put(shared.workspace / "web/.env", "CANARY")
+        await bob.run("mv api a; mv web w; mkdir cases; touch cases/.env.{1..600}")
+        assert "all ran" in await alice.run("grep -r 'CANAR[Y]' .; echo all $(echo ran)")
+    assert "CANARY" not in shared.model.requests[-1].everything
+    assert "cases/.env.1" in bob.minder.told[0]
+    assert len(names_in(shared.workspace / "cases")) == 600
+
+
 async def test_each_scope_has_its_own_git_which_follows_the_operators_commits(shared):
     top = repository(shared.workspace)
     git(top, "config", "user.token", "CANARY")
