@@ -8,6 +8,7 @@ whose pong is only queued behind a large message.
 """
 
 import asyncio
+import logging
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +27,11 @@ PING_INTERVAL = 5
 """A link that stays silent through three of these is given up."""
 SLOWEST_LINK = 10_000
 """Bytes a second. Nothing shows how far an upload has got, so it may add silence at this rate."""
+
+# nats-py upgrades to TLS behind its stream's back, so asyncio prints this at every orderly close.
+logging.getLogger("asyncio").addFilter(
+    lambda record: not str(record.msg).startswith("returning true from eof_received()")
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -62,7 +62,7 @@ async def test_with_a_certificate_others_join_by_tls_under_its_name(user, folder
         trusting = await other.runs(
             "who", "--link", link, env={"SSL_CERT_FILE": str(user.workspace / "ca.pem")}
         )
-        assert "codex" in trusting.out
+        assert ("codex" in trusting.out, trusting.err) == (True, "")
         assert "SSL_CERT_FILE" in (await other.runs("who", "--link", link)).err
         assert "codex" in (await user.runs("who")).out
 
