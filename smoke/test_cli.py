@@ -167,7 +167,7 @@ async def test_version_help_and_completion(user):
 
 
 def test_the_manual_names_every_command_and_flag():
-    manual = (ROOT / "docs/commands.md").read_text()
+    manual = (ROOT / "docs/cli.md").read_text()
     for name, command in typer.main.get_command(app).commands.items():
         flags = [flag for param in command.params for flag in param.opts if flag.startswith("--")]
         assert [word for word in (name, *flags) if word not in manual] == []

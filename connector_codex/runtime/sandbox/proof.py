@@ -16,7 +16,7 @@ _PROBE = """{
   (: <"/dev/tcp/127.0.0.1/$1") && : >"$HOME/connected"
 } 2>/dev/null; shift; exec "$@"
 """
-_TESTED = "Use a Codex that this release was tested with; docs/security.md names them."
+_TESTED = "Use a Codex that this release was tested with; docs/codex.md names them."
 
 
 async def prove_sandbox(launcher: Launcher, plan: Plan, home: Path, canary: Path) -> Json:
