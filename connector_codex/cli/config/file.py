@@ -93,9 +93,12 @@ class ConfigFile:
         if option.type_descriptor.item_type is Path:
             words = [self.located(word) for word in words]
         try:
-            return option.process_value(context, words if option.multiple else words[0])
-        except typer.BadParameter as error:
-            raise self.fault(f"`{key}`: {error.message}") from None
+            parsed = option.process_value(context, words if option.multiple else words[0])
+        except (typer.BadParameter, SetupError) as error:
+            raise self.fault(f"`{key}`: {error}") from None
+        if not all(map(str.strip, words)):
+            raise self.fault(f"`{key}` is blank. Give it a value, or take it out")
+        return parsed
 
     def _known(
         self,

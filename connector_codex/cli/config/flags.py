@@ -14,6 +14,7 @@ import typer
 
 import mesh
 from connector_codex.cli.config.groups import Flags, absolute
+from connector_codex.cli.config.variables import split
 from connector_codex.settings import (
     SIZE_UNITS,
     ApprovalMode,
@@ -98,6 +99,23 @@ def _identity(text: str) -> str:
     return text
 
 
+def _as_for(use: Callable[[str], object]) -> Callable[[str], str]:
+    """`mesh` would refuse it later, when nobody knows which flag or file it came from."""
+
+    def parse(text: str) -> str:
+        try:
+            use(text)
+        except mesh.Invalid as error:
+            raise typer.BadParameter(str(error)) from None
+        return text
+
+    return parse
+
+
+_servers = _as_for(lambda text: [mesh.Access((each,), "any") for each in split(text)])
+_channels = _as_for(lambda text: mesh.Member("any", channels=split(text)))
+
+
 def _options(panel: str) -> Callable[..., Any]:
     def option(metavar: str | None, text: str, *names: str, **more: Any) -> Any:
         return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel, **more)
@@ -116,10 +134,17 @@ _limit = _options("Limits and logs")
 
 @dataclass(frozen=True)
 class MeshFlags(Flags):
-    server: Annotated[str | None, _mesh("URL", "The broker; several are split by commas.")] = None
+    server: Annotated[
+        str | None, _mesh("URL", "The broker; several are split by commas.", parser=_servers)
+    ] = None
     space: Annotated[str | None, _mesh("NAME", "The space.", show_default="main")] = None
     link: Annotated[
-        str | None, _mesh("cotal://…", "A join link. COTAL_LINK keeps its token out of `ps`.")
+        str | None,
+        _mesh(
+            "cotal://…",
+            "A join link. COTAL_LINK keeps its token out of `ps`.",
+            parser=_as_for(mesh.Link.parse),
+        ),
     ] = None
     creds: Annotated[Path | None, _mesh("FILE", "NATS credentials.", parser=absolute)] = None
 
@@ -142,9 +167,16 @@ class UpFlags(Flags):
 
 @dataclass(frozen=True)
 class CardFlags(Flags):
-    name: Annotated[str | None, _card("TEXT", "Display name.", show_default="codex")] = None
-    role: Annotated[str | None, _card("NAME", "Take this role's anycasts.")] = None
-    channel: Annotated[list[str] | None, _card("NAME", "Read this channel. Repeatable.")] = None
+    name: Annotated[
+        str | None,
+        _card("TEXT", "Display name.", parser=_as_for(mesh.Member), show_default="codex"),
+    ] = None
+    role: Annotated[
+        str | None, _card("NAME", "Take this role's anycasts.", parser=_as_for(mesh.Role))
+    ] = None
+    channel: Annotated[
+        list[str] | None, _card("NAME", "Read this channel. Repeatable.", parser=_channels)
+    ] = None
     agent_file: Annotated[
         Path | None, _card("FILE", "A persona: card, channels, instructions.", parser=absolute)
     ] = None
