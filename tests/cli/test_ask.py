@@ -4,6 +4,8 @@ import signal
 import psutil
 import pytest
 
+from connector_codex.cli.chat.inputs import OutputSchema
+from connector_codex.errors import SetupError
 from connector_codex.protocol import WISHES, Mark, Step, Summary, Wishes
 from tests.cli.teammate import admitted, teammate, thread_of
 from tests.support.pictures import png
@@ -113,6 +115,35 @@ async def test_asks_in_turn_are_one_conversation_and_overlapping_ones_are_two(us
         third = await codex.hears()
     assert third.sender == first.sender == second.sender
     assert conversation_of(third) == conversation_of(first) != conversation_of(second)
+
+
+async def test_overlapping_asks_of_another_make_of_agent_each_get_their_own_answer(
+    user, space, flags
+):
+    async with teammate(space, "codex") as other, user.starts("ask", *flags, "one") as one:
+        first = await other.hears()
+        async with user.starts("ask", *flags, "two") as two:
+            await other.writes_back(await other.hears(), "2")
+            assert (await two.ends()).out == "2\n"
+        await other.writes_back(first, "1")
+        assert (await one.ends()).out == "1\n"
+        async with user.starts("ask", *flags, "three"):
+            assert (await other.hears()).sender == first.sender
+
+
+async def test_an_ask_beside_an_open_chat_keeps_its_answer_to_itself(user, space, codex, flags):
+    async with (
+        teammate(space, "other") as other,
+        user.starts("chat", *flags, piped=True) as chat,
+    ):
+        await chat.types("/to other\nchatting\n")
+        chatted = await other.hears()
+        async with user.starts("ask", *flags, "--to", "other", "asking") as ask:
+            await other.writes_back(await other.hears(), "For ask")
+            assert (await ask.ends()).out == "For ask\n"
+        await other.writes_back(chatted, "For chat")
+        await chat.process.stdin.aclose()
+        assert (await chat.ends()).out == "For chat\n"
 
 
 async def test_a_cancel_finds_the_ask_that_was_given_up(user, codex, flags):
@@ -267,12 +298,30 @@ async def test_an_answer_that_does_not_fit_the_schema_fails(user, codex, flags, 
     assert (result.code, result.out, "does not fit" in result.err) == (5, "", True)
 
 
+@pytest.mark.parametrize(
+    ("schema", "answer"),
+    [
+        ('{"$schema": 5}', "1"),
+        ('{"pattern": "a{99999999999999999999}"}', "1"),
+        ('{"$ref": "#/x", "x": 5}', "1"),
+        ('{"$ref": "#/x", "x": {"type": "odd"}}', "1"),
+        ('{"multipleOf": 0.1}', "1e999"),
+    ],
+)
+def test_what_the_validator_trips_over_is_explained(tmp_path, schema, answer):
+    (path := tmp_path / "schema.json").write_text(schema)
+    with pytest.raises((SetupError, ValueError), match=r"cannot be (used|checked)"):
+        OutputSchema.read(path).checked(answer)
+
+
 async def test_ask_waits_for_a_teammate_who_is_away_but_not_for_ever(user, space, flags):
     async with user.starts("ask", *flags, "hi") as ask:
         await ask.shows("Waiting for codex")
         async with teammate(space, "codex") as codex:
             await codex.replies(await codex.hears(), "Back.")
             assert (await ask.ends()).out == "Back.\n"
+            async with user.starts("ask", *flags, "--to", "codx", "hi") as mistyped:
+                await mistyped.shows(r"Waiting for codx to join, for up to 60 s\. Here now: codex")
     result = await user.runs("ask", *flags, "--to", "nobody", "--timeout", "2", "hi")
     assert (result.code, "Nobody named" in result.err) == (1, True)
 

@@ -3,6 +3,7 @@
 import secrets
 import sys
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,13 +14,19 @@ from connector_codex.cli.chat import enclosures
 from connector_codex.cli.chat.enclosures import Enclosure
 from connector_codex.cli.chat.inputs import OutputSchema, piped_in
 from connector_codex.cli.chat.person import Seat, Venue, memory_of, seated
-from connector_codex.cli.chat.questions import Question, address_of, mark_of, peer_for
+from connector_codex.cli.chat.questions import (
+    Question,
+    address_of,
+    is_another_make,
+    mark_of,
+    peer_for,
+)
 from connector_codex.cli.chat.reply import Reply
 from connector_codex.cli.exits import ExitCode, complain
 from connector_codex.cli.text import one_line
 from connector_codex.errors import SetupError
 from connector_codex.protocol import Command, Wishes, parse_command
-from mesh import Channel, Client, Delivery, Direct, Role
+from mesh import Access, Channel, Client, Delivery, Direct, Member, Role
 
 HAND_BACK_DELAY = 1
 RESTART = 60
@@ -74,16 +81,13 @@ async def ask(
         seating = seated(
             venue.access, "ask", name, conversation=errand.conversation, to_cancel=is_cancel
         )
-        async with seating as seat, mesh.connect(venue.access, seat.member) as client:
-            # First: with no inbox, the work would be done for nobody.
-            line = _Line(client, seat, client.inbox(), is_shared=venue.access.authenticated)
-            address = await _find(client, errand)
+        async with seating as seat, _reach(venue.access, seat, errand) as (line, address):
             for command in errand.settings:
                 if (done := await line.obtain(address, command)).outcome != "completed":
                     return replace(done, as_json=as_json).print()
             question = await line.prepare(address, errand, reply)
             aftermath = _GOES_ON
-            await client.publish(question.message)
+            await line.client.publish(question.message)
             if not errand.command:
                 seat.memory.keep_question(seat.conversation, question)
             await line.collect(question, reply)
@@ -109,9 +113,9 @@ async def last(
                     reply.add(delivery)
             if not reply.outcome:
                 # An open mesh gives us a new inbox, which can start in the past.
-                member = replace(seat.member, inbox_since=question.asked_at - 1)
-                async with mesh.connect(venue.access, member) as client:
-                    line = _Line(client, seat, client.inbox(), is_shared=venue.access.authenticated)
+                actor = question.message.sender.id.partition(".")[2]
+                member = replace(seat.member, actor=actor, inbox_since=question.asked_at - 1)
+                async with _dial(venue.access, seat, member) as line:
                     await line.collect(question, reply)
     return _conclude(reply, f"No outcome after {timeout:g} s. {_GOES_ON}")
 
@@ -163,12 +167,34 @@ class _Line:
         return Question(message, address, self.client.broker_time())
 
 
+@asynccontextmanager
+async def _dial(access: Access, seat: Seat, member: Member) -> AsyncIterator[_Line]:
+    async with mesh.connect(access, member) as client:
+        # The inbox first: with none, the work would be done for nobody.
+        yield _Line(client, seat, client.inbox(), is_shared=access.authenticated)
+
+
+@asynccontextmanager
+async def _reach(
+    access: Access, seat: Seat, errand: Errand
+) -> AsyncIterator[tuple[_Line, Direct | Role]]:
+    """On a line where the answer cannot be taken for that to another command."""
+    async with _dial(access, seat, seat.member) as line:
+        address = await _find(line.client, errand)
+        if access.authenticated or not is_another_make(line.client, address):
+            yield line, address
+            return
+    async with _dial(access, seat, seat.apart) as line:
+        yield line, address
+
+
 async def _find(client: Client, errand: Errand) -> Direct | Role:
     """Whom to write to. A peer that is restarting is off the roster for a while."""
     patience = min(RESTART, anyio.current_effective_deadline() - anyio.current_time() - 0.1)
     if _is_absent(client, errand):
         names = ", ".join(peer.card.name for peer in client.roster.peers()) or "nobody"
-        print(one_line(f"Waiting for {errand.target} to join. Here now: {names}."), file=sys.stderr)
+        waiting = f"Waiting for {errand.target} to join, for up to {patience:.0f} s."
+        print(one_line(f"{waiting} Here now: {names}."), file=sys.stderr)
         with anyio.move_on_after(patience):
             while _is_absent(client, errand):
                 await client.roster.changed()

@@ -75,7 +75,7 @@ class OutputSchema:
         except (json.JSONDecodeError, SchemaError) as error:
             cause = error.message if isinstance(error, SchemaError) else error
             raise SetupError(f"{path} is not a JSON Schema: {cause}", "Mend it.") from error
-        except (ValueError, TypeError, RecursionError) as error:
+        except Exception as error:  # The validator trips over an odd schema in many ways.
             remedy = f"Give one JSON object, of at most {MAX_SCHEMA:,} characters."
             raise SetupError(f"{path} cannot be used as a schema", remedy) from error
         return cls(source)
@@ -84,7 +84,6 @@ class OutputSchema:
         """The answer as one line of JSON. Raises `ValueError`, with the reason, if it is unfit."""
         from jsonschema import exceptions, validators
         from referencing import Registry
-        from referencing.exceptions import Unresolvable
 
         schema = json.loads(self.source)
         kind = validators.validator_for(schema)
@@ -95,8 +94,8 @@ class OutputSchema:
             error = exceptions.best_match(validator.iter_errors(value))
         except json.JSONDecodeError:
             raise ValueError("it is not JSON") from None
-        except (Unresolvable, RecursionError) as cause:
-            raise ValueError(f"it cannot be checked ({cause})") from None
+        except Exception as cause:  # As above: a `$ref` can lead to anything.
+            raise ValueError(f"it cannot be checked ({str(cause)[:300]})") from None
         if error:
             raise ValueError(f"at {error.json_path}, {error.message[:300]}")
         return json.dumps(value, allow_nan=False)

@@ -86,6 +86,11 @@ class Seat:
     """None for the one that the person's chat opens, and that any other client would write in."""
     memory: Memory
 
+    @property
+    def apart(self) -> Member:
+        """For a teammate that knows nothing of conversations, and tells only principals apart."""
+        return replace(self.member, actor=_id_of(self.member, self.conversation))
+
     def keep(self, delivery: Delivery) -> None:
         mark = mark_of(delivery.message)
         if mark.type == "progress":
@@ -159,11 +164,15 @@ def _first_free(
 
 def _with_a_lasting_inbox(member: Member, conversation: str | None, memory: Memory) -> Member:
     """For what comes while the chat is closed. A new one starts where `ask` has left off."""
-    uid = member.actor
-    if conversation:
-        uid = hashlib.sha256(f"{member.actor}/{conversation}".encode()).hexdigest()[:32]
+    uid = _id_of(member, conversation)
     since = max((each.sent_at for each in memory.recall(conversation)), default=None)
     return replace(member, lifecycle_uid=uid, inbox_expiry=CHAT_INBOX_EXPIRY, inbox_since=since)
+
+
+def _id_of(member: Member, conversation: str | None) -> str | None:
+    if not conversation:
+        return member.actor
+    return hashlib.sha256(f"{member.actor}/{conversation}".encode()).hexdigest()[:32]
 
 
 async def _actor(access: Access) -> str:

@@ -87,5 +87,11 @@ def peer_for(client: Client, address: Direct | Role) -> Direct:
     return Direct(freest.card.id)
 
 
+def is_another_make(client: Client, address: Direct | Role) -> bool:
+    """Whether somebody is there, but nobody who reads our wishes."""
+    cards = [peer.card for peer in client.roster.peers() if _is_at(address, peer.card)]
+    return bool(cards) and not any(WISHES in card.meta for card in cards)
+
+
 def _is_at(address: Direct | Role, card: Card) -> bool:
     return card.role == address.name if isinstance(address, Role) else card.id == address.principal
