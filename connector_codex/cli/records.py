@@ -12,7 +12,7 @@ from connector_codex.cli.text import one_line, printable
 from connector_codex.errors import SetupError
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.database import Database
-from connector_codex.host.store.history import Entry, Heading, History, PastTurn
+from connector_codex.host.store.history import Entry, Heading, History, TurnRecord
 from connector_codex.host.store.names import Names
 from connector_codex.host.store.status import reading
 
@@ -49,7 +49,7 @@ def history(state_dir: Path, named: str | None, *, period: float, as_json: bool)
         print(table([headings, *map(_row, turns)]))
 
 
-def told(turn: PastTurn, entries: list[Entry]) -> str:
+def told(turn: TurnRecord, entries: list[Entry]) -> str:
     """Indented, so that nobody's text can pass for a heading."""
     lines = [one_line(f"{moment(turn.at)}  {turn.scope}  {turn.outcome}  {turn.tokens:,} tokens")]
     for entry in entries:
@@ -61,7 +61,7 @@ def told(turn: PastTurn, entries: list[Entry]) -> str:
     return "\n".join(lines)
 
 
-def _row(turn: PastTurn) -> tuple[object, ...]:
+def _row(turn: TurnRecord) -> tuple[object, ...]:
     scope = ScopeId.parse(turn.scope)
     return (
         moment(turn.at),
@@ -71,7 +71,7 @@ def _row(turn: PastTurn) -> tuple[object, ...]:
     )
 
 
-def _as_json(turn: PastTurn, entries: list[Entry], *, whole: bool) -> dict[str, object]:
+def _as_json(turn: TurnRecord, entries: list[Entry], *, whole: bool) -> dict[str, object]:
     return {
         "at": turn.at,
         "scope": turn.scope,

@@ -1,5 +1,5 @@
 """The host: turns a mesh's messages into Codex turns, and their results into replies.
 
 inbound ──▶ scopes ──▶ outbox        `conversation` decides, `capacity` grants Codex,
-                                     `store` remembers, and `peer` puts them together.
+                                     `store` remembers, and `wiring` puts them together.
 """

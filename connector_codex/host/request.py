@@ -20,6 +20,7 @@ MAX_TEXT = 1_000_000
 OPERATOR = "operator"
 """The principal of whoever writes through the control socket. Those of the mesh have a dot."""
 
+_LINE_BREAKS = "\r\n\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 _IMMEDIATE = {Command.CANCEL, Command.HELP, Command.STATUS, Command.APPROVE, Command.DENY}
 
 
@@ -30,6 +31,11 @@ def digest(*values: object) -> str:
 
 def clip(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
+def framed_size(text: str) -> int:
+    """Characters of the model's input, where each line is indented."""
+    return len(text) + 2 * sum(map(text.count, _LINE_BREAKS))
 
 
 def well_formed(text: str) -> str:

@@ -18,6 +18,7 @@ from connector_codex.host.request import (
     ScopeId,
     Sender,
     Text,
+    framed_size,
 )
 from connector_codex.host.scopes.runner import Runner
 from connector_codex.host.store.database import Clock
@@ -44,7 +45,7 @@ class Console:
             sent_at=None,
             scope=scope,
             command=command,
-            size=len(text) + 2 * text.count("\n"),
+            size=framed_size(text),
             received_at=self.now(),
         )
         self.outbox.at_console[key] = hear
@@ -59,7 +60,13 @@ class Console:
             try:
                 return (await replies.receive()).text
             finally:
-                self.outbox.at_console.pop(key, None)
+                self.stop_listening(key)
+
+    def is_listening(self, key: str) -> bool:
+        return key in self.outbox.at_console
+
+    def stop_listening(self, key: str) -> None:
+        self.outbox.at_console.pop(key, None)
 
     def interrupt(self, scope: ScopeId, turn: str) -> None:
         self.runner.post(scope, on.Interrupted(turn))

@@ -179,7 +179,7 @@ class Gateway:
 
     def _ask(self, scope: ScopeId, text: str, command: Command | None, echo: Json) -> None:
         key = self._console.ask(scope, text, command, self._hear)
-        if key in self._console.outbox.at_console:  # It was not refused on the spot.
+        if self._console.is_listening(key):  # It was not refused on the spot.
             self._typed[key] = echo
 
     def _interrupt(self, scope: ScopeId, turn: str) -> None:
@@ -189,7 +189,7 @@ class Gateway:
 
     def _stop_listening(self) -> None:
         while self._typed:
-            self._console.outbox.at_console.pop(self._typed.popitem()[0], None)
+            self._console.stop_listening(self._typed.popitem()[0])
 
     def _hear(self, reply: Reply) -> None:
         """The interface has shown the answers and the progress already."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from connector_codex.app_server import Item, PastTurn, PromptBlocked, TurnCompleted, TurnStarted
 from connector_codex.host.conversation.faults import Fault
-from connector_codex.host.conversation.healing import History
+from connector_codex.host.conversation.healing import ThreadHistory
 from connector_codex.host.conversation.state import Jobs
 from connector_codex.host.request import Request
 from connector_codex.protocol import Outcome
@@ -108,7 +108,7 @@ class Prepared:
     thread: str
     note: str = ""
     """What the model should know of the files."""
-    history: History = field(default_factory=History)
+    history: ThreadHistory = field(default_factory=ThreadHistory)
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class Rung(IntEnum):
 
 
 @dataclass(frozen=True)
-class History:
+class ThreadHistory:
     """What a thread held, and how it had fared, before a turn."""
 
     exists: bool = False
@@ -53,7 +53,7 @@ class Attempt:
     """A turn that failed."""
 
     rung: Rung
-    history: History
+    history: ThreadHistory
     requests: int
     size: int
     """Characters of those requests."""

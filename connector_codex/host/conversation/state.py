@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 from connector_codex.app_server import TurnCompleted
 from connector_codex.host.conversation.faults import Fault
-from connector_codex.host.conversation.healing import History, Rung
+from connector_codex.host.conversation.healing import Rung, ThreadHistory
 from connector_codex.host.conversation.transcript import Transcript
 from connector_codex.host.request import Asker, Request
 from connector_codex.protocol import Command
@@ -241,7 +241,7 @@ class Conversation:
     batches: int = 0
     thread: str | None = None
     """While it is open. The name changes whenever turns are dropped from it."""
-    history: History = field(default_factory=History)
+    history: ThreadHistory = field(default_factory=ThreadHistory)
     live: str | None = None
     """The turn that Codex has announced on the thread and not ended, whoever started it."""
 

@@ -20,6 +20,7 @@ from connector_codex.host.request import (
     Text,
     clip,
     digest,
+    framed_size,
     well_formed,
 )
 from connector_codex.host.store.database import Clock
@@ -27,7 +28,6 @@ from connector_codex.protocol import WISHES, Command, Mark, Wishes, misspelling,
 from mesh import Channel, Delivery, Message, Role
 
 _ORIGIN = re.compile(r"[0-9]-[0-9a-f]{32}")
-_LINE_BREAKS = "\r\n\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 _UNREADABLE = f"This peer cannot read that message's {WISHES}. Use a client of its own release."
 
 
@@ -79,7 +79,7 @@ class Reader:
             scope=_scope_of(delivery, origin or named),
             command=command,
             hops=int(origin[0]) if origin else 0,
-            size=len(text) + 2 * sum(map(text.count, _LINE_BREAKS)),  # Each line is indented.
+            size=framed_size(text),
             received_at=self.now(),
             has_schema=wishes.output_schema is not None and not command,
             flaw=hint if readable else _UNREADABLE,

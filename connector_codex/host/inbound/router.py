@@ -12,6 +12,7 @@ from connector_codex.host.outbound.asks import Asked, Asks
 from connector_codex.host.request import Request, digest
 from connector_codex.host.store.background import Background
 from connector_codex.host.store.requests import Known
+from connector_codex.host.store.uploads import Uploads
 from connector_codex.protocol import Command, Mark, Piece, Wishes
 from mesh import Delivery
 from mesh.ledger import ACK
@@ -34,6 +35,7 @@ class Reading:
 class Router:
     reader: Reader
     admission: Admission
+    uploads: Uploads
     asks: Asks
     background: Background
     loop_guard: LoopGuard
@@ -63,7 +65,7 @@ class Router:
             with suppress(ValueError):  # Its request will find it missing.
                 content = b64decode(piece.base64, validate=True)
                 upload = digest(sender, piece.upload)
-                self.admission.uploads.add(sender, upload, piece.start, content)
+                self.uploads.add(sender, upload, piece.start, content)
 
     def _read(self, delivery: Delivery, *, stale: bool) -> Reading:
         mark = Mark.of(delivery.message)

@@ -1,1 +1,1 @@
-"""The scopes that are in memory: each has a mailbox, a thread, and a turn that it attends."""
+"""The scopes that are in memory: `runner` gives each a task, and `crew` names its parts."""

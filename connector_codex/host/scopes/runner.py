@@ -19,7 +19,7 @@ from connector_codex.host.conversation.state import Conversation, Unloaded
 from connector_codex.host.conversation.transitions import doing, step
 from connector_codex.host.request import ScopeId
 from connector_codex.host.scopes.books import Books
-from connector_codex.host.scopes.worker import Worker
+from connector_codex.host.scopes.crew import Crew
 from connector_codex.settings import Limits, Timing
 from mesh.tasks import Signal
 
@@ -38,7 +38,7 @@ class Work:
 
 
 class Hire(Protocol):
-    def __call__(self, scope: ScopeId, listener: Callable[[codex.Event], None]) -> Worker: ...
+    def __call__(self, scope: ScopeId, listener: Callable[[codex.Event], None]) -> Crew: ...
 
 
 class Runner:
@@ -110,16 +110,16 @@ class Scope:
         self._tasks = tasks
         self._books = books
         self._gate = books.gate
-        self._worker = hire(name, self.post)
+        self._crew = hire(name, self.post)
         self._mailbox: deque[on.Event | codex.Event] = deque()
         self._delivered = Signal()
         self._alarm: asyncio.TimerHandle | None = None
 
     @property
     def work(self) -> Work:
-        state, worker = self._state, self._worker
-        now = worker.in_detail(doing(state.phase))
-        return Work(str(self.name), now, worker.serving, len(state.queue))
+        state, turn = self._state, self._crew.attendant.turn
+        serving = [*dict.fromkeys(asker.sender.name for asker in turn.askers)] if turn else []
+        return Work(str(self.name), self._in_detail(doing(state.phase)), serving, len(state.queue))
 
     def post(self, mail: on.Event | codex.Event) -> None:
         """Messages that are waiting together become one event, and so one input."""
@@ -132,7 +132,7 @@ class Scope:
 
     async def run(self, settled: Callable[[bool], None]) -> None:
         """Return once the scope is unloaded and has no mail."""
-        self._tasks.start_soon(self._worker.run, self.post)
+        self._tasks.start_soon(self._crew.worker.run, self.post)
         try:
             with self._gate.informing(self.post):
                 while self._mailbox or not isinstance(self._state.phase, Unloaded):
@@ -141,22 +141,22 @@ class Scope:
                     if not self._mailbox:
                         settled(self._state.is_spare)
         finally:
-            self._worker.close()
+            self._crew.worker.close()
             if self._alarm:
                 self._alarm.cancel()
 
     def _read(self, mail: on.Event | codex.Event) -> None:
         if isinstance(mail, on.Arrived):
-            self._worker.heard(mail.jobs)
+            self._crew.heard(mail.jobs)
         elif isinstance(mail, on.Died):
-            self._worker.lost_codex()
-        if event := self._worker.observe(mail) if isinstance(mail, codex.Event) else mail:
+            self._crew.scribe.lost_codex()
+        if event := self._crew.observe(mail) if isinstance(mail, codex.Event) else mail:
             self._state, effects = step(self._state, event)
             for effect in effects:
                 self._perform(effect)
 
     def _perform(self, effect: do.Effect) -> None:
-        gate, thread = self._gate, self._worker.thread
+        gate, thread = self._gate, self._crew.thread
         match effect:
             case do.Acquire(ticket, needs_slot, new_work):
                 senders = (job.request.asker.sender for job in self._state.queue if job.costs)
@@ -167,7 +167,7 @@ class Scope:
                     self.name, answer, thread.own_model, needs_slot=needs_slot, new_work=new_work
                 )
             case do.Release():
-                self._worker.release()
+                self._crew.release()
                 gate.release(self.name)
             case do.SetAlarm(ticket, seconds):
                 if self._alarm:
@@ -176,15 +176,27 @@ class Scope:
                 loop = asyncio.get_running_loop()
                 self._alarm = loop.call_later(delay, self._answer, ticket, on.Alarm())
             case do.ShowStatus():
-                self._tasks.start_soon(self._worker.show_status, effect)
+                self._tasks.start_soon(self._show_status, effect)
             case do.RestartCodex():
                 gate.supervisor.restart()
             case _ if isinstance(effect, do.Healing):
-                self._worker.heal(effect)
+                self._crew.healer.enter(effect)
             case _ if isinstance(effect, do.Call):
-                self._worker.submit(effect)
+                self._crew.submit(effect)
             case _:
-                self._books.enter(effect, self.name, thread, self._worker.labour)
+                self._books.enter(effect, self.name, thread, self._crew.scribe.labour)
+
+    async def _show_status(self, asked: do.ShowStatus) -> None:
+        now = self._in_detail(asked.doing)
+        text = await self._crew.worker.status(asked.request, now, asked.queued)
+        self._books.outbox.close([asked.request.asker], "completed", text)
+
+    def _in_detail(self, doing: str) -> str:
+        if doing == "waiting":
+            return f"waiting for {self._gate.shortage}"
+        if doing == "working" and (turn := self._crew.attendant.turn):
+            return f"working ({turn.doing})"
+        return doing
 
     def _answer(self, ticket: int, result: on.Result) -> None:
         self.post(on.Answered(ticket, result))

@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import anyio
@@ -263,33 +263,3 @@ def _shown(arguments: codex.Json) -> str:
     text = json.dumps(arguments, indent=2, ensure_ascii=False)
     text = "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
     return f"```json\n{text}\n```"
-
-
-class Watch:
-    """The sandbox's `Minder`. What happens between turns is kept for the next."""
-
-    MAX_UNTOLD = 5
-
-    def __init__(self) -> None:
-        self.turn: Turn | None = None
-        self._untold: list[str] = []
-
-    def catch_up(self) -> list[str]:
-        untold, self._untold = self._untold, []
-        return untold
-
-    def tell(self, text: str) -> None:
-        if self.turn:
-            self.turn.announce(text)
-        elif text not in self._untold:
-            self._untold = [*self._untold, text][-self.MAX_UNTOLD :]
-
-    async def may_reach(self, host: str) -> bool:
-        """Between turns there is nobody to ask or to tell."""
-        return await self.turn.may_reach(host) if self.turn else False
-
-    def waiting(self, reason: str) -> AbstractAsyncContextManager[None]:
-        return self.turn.waiting(reason) if self.turn else nullcontext()
-
-    async def may_use(self, server: str, tool: str, arguments: codex.Json) -> bool:
-        return await self.turn.may_use(server, tool, arguments) if self.turn else False

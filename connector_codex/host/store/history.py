@@ -37,7 +37,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class PastTurn:
+class TurnRecord:
     id: int
     at: float
     scope: str
@@ -70,12 +70,12 @@ class History:
             ((e.kind, well_formed(clip(e.text, MAX_ENTRY)), e.who, str(scope)) for e in entries),
         )
 
-    def turns(self, *, since: float, scopes: Collection[str] | None = None) -> Iterator[PastTurn]:
+    def turns(self, *, since: float, scopes: Collection[str] | None = None) -> Iterator[TurnRecord]:
         """Oldest first."""
         rows = self._db.all(f"{_TURNS} AND at >= ? ORDER BY id", since)
         return (turn for turn in map(_turn, rows) if scopes is None or turn.scope in scopes)
 
-    def latest(self, scopes: Collection[str]) -> PastTurn | None:
+    def latest(self, scopes: Collection[str]) -> TurnRecord | None:
         query = f"{_TURNS} AND scope IN (SELECT value FROM json_each(?)) ORDER BY id DESC LIMIT 1"
         row = self._db.one(query, json.dumps([*scopes]))
         return _turn(row) if row else None
@@ -97,7 +97,7 @@ class History:
         ]
 
 
-def _turn(row: Any) -> PastTurn:
+def _turn(row: Any) -> TurnRecord:
     id, at, scope, model, outcome, tokens, commands, files, senders = row
     who = [*map(Sender.model_validate, json.loads(senders))]
-    return PastTurn(id, at, scope, model, outcome, tokens, commands, json.loads(files), who)
+    return TurnRecord(id, at, scope, model, outcome, tokens, commands, json.loads(files), who)
