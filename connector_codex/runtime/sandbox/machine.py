@@ -28,6 +28,8 @@ log = structlog.get_logger()
 
 TICK = 0.2
 """Seconds between looks at a sandbox that has something running."""
+CALL_BACK = 1
+"""Seconds within which a living Codex calls again when we have closed its line."""
 
 _SURVIVE_A_FULL_FILE = ("/bin/sh", "-c", 'trap "" XFSZ; exec "$@"', "sh")
 """A write past the limit then fails with a message. The signal would kill without one."""
@@ -138,6 +140,7 @@ class Machine:
         self._settings = settings
         self._lines: set[anyio.CancelScope] = set()
         self._working: set[anyio.CancelScope] = set()
+        self._hang_ups = 0
         self._changes = Signal()
         self._serving = anyio.Lock(fast_acquire=True)
         self._is_closed = False
@@ -159,7 +162,11 @@ class Machine:
 
     async def stop(self) -> None:
         """End every process, and any copy that is being made. The next command starts it again."""
+        # Codex calls back to resume each session, and fails any command until it has been refused.
+        settled = self._hang_ups + 2 * len(self._working)
         await self._end(self._working)
+        with anyio.move_on_after(CALL_BACK):
+            await self._changes.until(lambda: self._hang_ups >= settled)
 
     async def make_way(self) -> None:
         if self.is_busy and not any(scope.cancel_called for scope in self._working):
@@ -205,6 +212,7 @@ class Machine:
             finally:
                 self._lines.remove(scope)
                 self._working.discard(scope)
+                self._hang_ups += 1
                 self._changes.fire()
 
     async def _end(self, lines: set[anyio.CancelScope]) -> None:
