@@ -3,19 +3,17 @@
 import json
 import os
 import sys
-from dataclasses import asdict, replace
-from datetime import datetime
+from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
 import mesh
 from connector_codex.cli.chat.person import visitor
-from connector_codex.cli.config import folders
 from connector_codex.cli.config.connection import names_a_mesh
-from connector_codex.cli.config.flags import CardFlags, CodexFlags, MeshFlags, RunFlags, TrustFlags
-from connector_codex.cli.config.resolve import join_settings
+from connector_codex.cli.config.flags import MeshFlags
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.local_mesh import find_nats_server, running_in
+from connector_codex.cli.records import moment
 from connector_codex.cli.tables import table
 from connector_codex.errors import SetupError
 from connector_codex.host.store.status import ScopeStatus, read_status
@@ -23,39 +21,6 @@ from connector_codex.runtime import Check, check_workspace, diagnose, login_comm
 from connector_codex.settings import CodexSettings, Settings
 from connector_codex.state import StateFolder
 from mesh import Access, MeshError
-
-
-def settings_meant(
-    where: MeshFlags, card: CardFlags, codex: CodexFlags, trust: TrustFlags
-) -> Settings:
-    """Those of `join` with the same flags, but in the folder of a spawn or of `up` if that fits."""
-    settings = join_settings(where, card, codex, trust, RunFlags())
-    if codex.state_dir:
-        return settings
-    of_join, workspace = settings.codex.state_dir, settings.codex.workspace
-    of_spawn = folders.launched_folder(settings.access, settings.member.name, workspace)
-    folder = _last_used(of_spawn, of_join) or of_join
-    if not names_a_mesh(where.typed()):
-        folder = _likeliest(folder, workspace, where)
-    return replace(settings, codex=replace(settings.codex, state_dir=folder))
-
-
-def _last_used(*candidates: Path) -> Path | None:
-    used = [folder for folder in map(StateFolder, candidates) if folder.journal.exists()]
-    used.sort(key=lambda folder: (folder.in_use(), folder.journal.stat().st_mtime))
-    return used[-1].path if used else None
-
-
-def _likeliest(of_join: Path, workspace: Path, where: MeshFlags) -> Path:
-    """The folder of the peer that runs now, else of the one that ran last, else of the next."""
-    if StateFolder(of_join).in_use():
-        return of_join
-    if running := running_in(workspace):
-        return running[0]
-    of_up = folders.up_folder(workspace)
-    if used := _last_used(of_up, of_join):
-        return used
-    return of_join if names_a_mesh(where) or mesh.local_mesh() else of_up
 
 
 def status(state_dir: Path, *, as_json: bool) -> None:
@@ -70,7 +35,7 @@ def status(state_dir: Path, *, as_json: bool) -> None:
 
 
 def _row(scope: ScopeStatus) -> tuple[object, ...]:
-    when = scope.last_active and f"{datetime.fromtimestamp(scope.last_active):%Y-%m-%d %H:%M}"
+    when = scope.last_active and moment(scope.last_active)
     counts = scope.open_requests, scope.turns, f"{scope.tokens:,}"
     return scope.name, scope.scope, *counts, scope.model, when
 

@@ -6,35 +6,23 @@ from typing import Annotated
 import typer
 
 from connector_codex.cli.commands import Json, examples, finish
-from connector_codex.cli.config.flags import (
-    CardFlags,
-    CodexFlags,
-    MeshFlags,
-    RunFlags,
-    TrustFlags,
-)
+from connector_codex.cli.config.flags import JoinFlags
 from connector_codex.cli.config.groups import grouped
+from connector_codex.cli.finding import peer_meant
 
 app = typer.Typer()
 
 
 @app.command(epilog=examples("cotal-codex status", "cotal-codex status --state-dir DIR --json"))
 @grouped
-def status(
-    where: MeshFlags,
-    card: CardFlags,
-    codex: CodexFlags,
-    trust: TrustFlags,
-    run: RunFlags,
-    as_json: Json = False,
-) -> None:
+def status(flags: JoinFlags, as_json: Json = False) -> None:
     """Show a peer's scopes, open requests and usage, while it runs or after.
 
     Give it the flags that you give `join`, so that it finds the same peer.
     """
     from connector_codex.cli import operate
 
-    settings = operate.settings_meant(where, card, codex, trust)
+    settings = peer_meant(flags)
     operate.status(settings.codex.state_dir, as_json=as_json)
 
 
@@ -43,11 +31,7 @@ def status(
 )
 @grouped
 def apply(
-    where: MeshFlags,
-    card: CardFlags,
-    codex: CodexFlags,
-    trust: TrustFlags,
-    run: RunFlags,
+    flags: JoinFlags,
     scope: Annotated[
         str | None,
         typer.Argument(
@@ -59,43 +43,31 @@ def apply(
 
     Give it the flags that you give `join`, so that it finds the same peer.
     """
-    from connector_codex.cli import operate
     from connector_codex.cli.apply import apply
 
     async def report() -> None:
-        print(await apply(operate.settings_meant(where, card, codex, trust).codex, scope))
+        print(await apply(peer_meant(flags).codex, scope))
 
     finish(report)
 
 
 @app.command(epilog=examples("cotal-codex doctor", "cotal-codex doctor --hooks hooks.json --json"))
 @grouped
-def doctor(
-    where: MeshFlags,
-    card: CardFlags,
-    codex: CodexFlags,
-    trust: TrustFlags,
-    run: RunFlags,
-    as_json: Json = False,
-) -> None:
+def doctor(flags: JoinFlags, as_json: Json = False) -> None:
     """Check Codex, its login, the sandbox and the broker. Takes the flags of `join`.
 
     It spends no tokens and prints no secret.
     """
     from connector_codex.cli import operate
 
-    settings = operate.settings_meant(where, card, codex, trust)
-    finish(partial(operate.doctor, settings, where, as_json=as_json))
+    settings = peer_meant(flags)
+    finish(partial(operate.doctor, settings, flags.where, as_json=as_json))
 
 
 @app.command(epilog=examples("cotal-codex login", "cotal-codex login -- --device-auth"))
 @grouped
 def login(
-    where: MeshFlags,
-    card: CardFlags,
-    codex: CodexFlags,
-    trust: TrustFlags,
-    run: RunFlags,
+    flags: JoinFlags,
     arguments: Annotated[
         list[str] | None, typer.Argument(help="For `codex login`, after `--`.")
     ] = None,
@@ -106,7 +78,7 @@ def login(
     """
     from connector_codex.cli import operate
 
-    operate.login(operate.settings_meant(where, card, codex, trust), arguments or [])
+    operate.login(peer_meant(flags), arguments or [])
 
 
 @app.command(epilog=examples('cotal ext add "$(cotal-codex extension-path)"'))

@@ -7,18 +7,11 @@ import anyio
 import typer
 
 from connector_codex.cli.commands import Json, examples, finish
-from connector_codex.cli.config.flags import (
-    CardFlags,
-    CodexFlags,
-    MeshFlags,
-    RunFlags,
-    TrustFlags,
-    age,
-)
+from connector_codex.cli.config.flags import JoinFlags, age
 from connector_codex.cli.config.groups import grouped
 from connector_codex.cli.exits import ExitCode
+from connector_codex.cli.finding import peer_meant
 from connector_codex.errors import SetupError
-from connector_codex.settings import CodexSettings
 
 app = typer.Typer()
 
@@ -29,53 +22,32 @@ Since = Annotated[
 ]
 
 
-def _peer(where: MeshFlags, card: CardFlags, codex: CodexFlags, trust: TrustFlags) -> CodexSettings:
-    from connector_codex.cli.operate import settings_meant
-
-    return settings_meant(where, card, codex, trust).codex
-
-
 @app.command(epilog=examples("cotal-codex watch", "cotal-codex watch '#general'"))
 @grouped
-def watch(
-    where: MeshFlags,
-    card: CardFlags,
-    codex: CodexFlags,
-    trust: TrustFlags,
-    run: RunFlags,
-    scope: Scope = None,
-) -> None:
+def watch(flags: JoinFlags, scope: Scope = None) -> None:
     """Show live who is being served, the current command, the queue and the tokens."""
     from connector_codex.cli.watch import watch
 
-    state_dir = _peer(where, card, codex, trust).state_dir
+    state_dir = peer_meant(flags).codex.state_dir
     finish(partial(watch, state_dir, scope), stopped=ExitCode.DONE)
 
 
 @app.command(epilog=examples("cotal-codex cancel ada", "cotal-codex cancel '#general'"))
 @grouped
 def cancel(
-    where: MeshFlags,
-    card: CardFlags,
-    codex: CodexFlags,
-    trust: TrustFlags,
-    run: RunFlags,
+    flags: JoinFlags,
     scope: Annotated[str, typer.Argument(help=_SCOPE)],
 ) -> None:
     """Stop a conversation's work, drop what is queued there, and tell its people."""
     from connector_codex.cli import control
 
-    finish(partial(control.cancel, _peer(where, card, codex, trust).state_dir, scope))
+    finish(partial(control.cancel, peer_meant(flags).codex.state_dir, scope))
 
 
 @app.command(epilog=examples("cotal-codex attach", "cotal-codex attach ada"))
 @grouped
 def attach(
-    where: MeshFlags,
-    card: CardFlags,
-    codex: CodexFlags,
-    trust: TrustFlags,
-    run: RunFlags,
+    flags: JoinFlags,
     scope: Annotated[
         str | None, typer.Argument(help=_SCOPE, show_default="the one at work, or the latest")
     ] = None,
@@ -86,7 +58,7 @@ def attach(
     """
     from connector_codex.cli import control
 
-    settings = _peer(where, card, codex, trust)
+    settings = peer_meant(flags).codex
     thread = anyio.run(control.thread_to_attach, settings.state_dir, scope)
     raise typer.Exit(control.attach(settings, thread))
 
@@ -94,11 +66,7 @@ def attach(
 @app.command(epilog=examples("cotal-codex history", "cotal-codex history ada --since 30d"))
 @grouped
 def history(
-    where: MeshFlags,
-    card: CardFlags,
-    codex: CodexFlags,
-    trust: TrustFlags,
-    run: RunFlags,
+    flags: JoinFlags,
     scope: Scope = None,
     since: Since = "7d",  # type: ignore[assignment]
     as_json: Json = False,
@@ -106,18 +74,14 @@ def history(
     """List turns: when, for whom, what they did and cost. With a SCOPE, show what was said."""
     from connector_codex.cli import records
 
-    state_dir = _peer(where, card, codex, trust).state_dir
+    state_dir = peer_meant(flags).codex.state_dir
     records.history(state_dir, scope, period=since, as_json=as_json)
 
 
 @app.command(epilog=examples("cotal-codex usage", "cotal-codex usage --by day --since 30d --json"))
 @grouped
 def usage(
-    where: MeshFlags,
-    card: CardFlags,
-    codex: CodexFlags,
-    trust: TrustFlags,
-    run: RunFlags,
+    flags: JoinFlags,
     by: Annotated[
         Literal["person", "scope", "model", "day"], typer.Option(help="What to add up by.")
     ] = "person",
@@ -127,17 +91,13 @@ def usage(
     """Show who spent how many tokens, while the peer runs or after."""
     from connector_codex.cli import records
 
-    records.usage(_peer(where, card, codex, trust).state_dir, by, period=since, as_json=as_json)
+    records.usage(peer_meant(flags).codex.state_dir, by, period=since, as_json=as_json)
 
 
 @app.command(epilog=examples("cotal-codex prune --older-than 90d --dry-run"))
 @grouped
 def prune(
-    where: MeshFlags,
-    card: CardFlags,
-    codex: CodexFlags,
-    trust: TrustFlags,
-    run: RunFlags,
+    flags: JoinFlags,
     older_than: Annotated[
         float | None, typer.Option(metavar="AGE", help="How long idle, such as 90d.", parser=age)
     ] = None,
@@ -149,7 +109,7 @@ def prune(
     """
     from connector_codex.cli import control
 
-    settings = _peer(where, card, codex, trust)
-    if not (older_than := older_than or run.prune_older_than):
+    settings = peer_meant(flags).codex
+    if not (older_than := older_than or flags.run.prune_older_than):
         raise SetupError("`prune` needs an age", "Give one, as in --older-than 90d.")
     finish(partial(control.prune, settings, age=older_than, dry_run=dry_run))

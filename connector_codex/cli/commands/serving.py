@@ -9,14 +9,7 @@ import typer
 
 from connector_codex.cli.commands import examples, finish
 from connector_codex.cli.config import variables
-from connector_codex.cli.config.flags import (
-    CardFlags,
-    CodexFlags,
-    MeshFlags,
-    RunFlags,
-    TrustFlags,
-    UpFlags,
-)
+from connector_codex.cli.config.flags import CardFlags, CodexFlags, JoinFlags, RunFlags, UpFlags
 from connector_codex.cli.config.groups import grouped
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.logs import log_to
@@ -54,9 +47,7 @@ def up(hosting: UpFlags, card: CardFlags, codex: CodexFlags, run: RunFlags) -> N
     )
 )
 @grouped
-def join(
-    where: MeshFlags, card: CardFlags, codex: CodexFlags, trust: TrustFlags, run: RunFlags
-) -> None:
+def join(flags: JoinFlags) -> None:
     """Join a mesh and answer its messages. The same as `cotal connector codex-app-server`.
 
     Where a flag is left out, the `COTAL_*` variables decide, then the agent file, then the
@@ -65,8 +56,8 @@ def join(
     from connector_codex.cli.config.resolve import join_settings
     from connector_codex.host.peer import serve
 
-    log_to(sys.stderr, run.log_format)
-    settings = join_settings(where, card, codex, trust, run)
+    log_to(sys.stderr, flags.run.log_format)
+    settings = join_settings(flags)
     if material := variables.path("COTAL_LAUNCH_MATERIAL"):
         from connector_codex.cli.config.material import discard_material
 

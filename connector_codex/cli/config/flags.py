@@ -312,3 +312,14 @@ class RunFlags(Flags):
     log_format: Annotated[
         LogFormat | None, _limit(None, "How to log.", show_default="console on a terminal")
     ] = None
+
+
+@dataclass(frozen=True)
+class JoinFlags:
+    """All those of `join`. The operator's commands take them too, so as to find the same peer."""
+
+    where: MeshFlags
+    card: CardFlags
+    codex: CodexFlags
+    trust: TrustFlags
+    run: RunFlags

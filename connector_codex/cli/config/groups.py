@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -12,6 +12,9 @@ from typer.core import TyperGroup, TyperOption
 
 from connector_codex.cli.config.file import ConfigFile, key_of
 from connector_codex.errors import SetupError
+
+Owner = Callable[..., object]
+"""A command, or a group of flags."""
 
 _ADDED_UP = ("protect", "opt")
 """`scripts/run` and the launcher give these, and must not displace the file's."""
@@ -60,29 +63,45 @@ def _for_every_command(
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer the fields of a command's dataclass parameters as if they were its own."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)
-    }
-    flat = [p for name, p in own.items() if name not in groups]
-    for group in groups.values():
-        flat += [inspect.signature(group).parameters[name] for name in _flags_in(group)]
-    flat += inspect.signature(_for_every_command).parameters.values()
-    shared = [name for g in groups.values() if issubclass(g, Flags) for name in _flags_in(g)]
+    found = [*_flags_of(command)]
+    flat = [
+        *(flag for _, flag in found),
+        *inspect.signature(_for_every_command).parameters.values(),
+    ]
+    shared = [flag.name for owner, flag in found if owner in Flags.__subclasses__()]
 
     @functools.wraps(command)
     def regroup(context: typer.Context, config: Path | None, **values: Any) -> None:
         file = ConfigFile.read(config)
         filed = _fill_in(values, file, context, shared)
-        for name, group in groups.items():
-            given = {flag: values.pop(flag) for flag in _flags_in(group)}
+
+        def call(owner: Owner) -> object:
+            given = {
+                p.name: call(p.annotation) if _is_a_group(p) else values[p.name]
+                for p in _parameters(owner)
+            }
             origin = {"config": file, "filed": filed.intersection(given)}
-            values[name] = group(**given, **origin if issubclass(group, Flags) else {})
-        command(**values)
+            return owner(**given, **origin if owner in Flags.__subclasses__() else {})
+
+        call(command)
 
     regroup.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     regroup.__annotations__ = {p.name: p.annotation for p in flat}
     return regroup
+
+
+def _flags_of(owner: Owner) -> Iterator[tuple[Owner, inspect.Parameter]]:
+    """Each with the group that declares it. Its own come first, since one may have no default."""
+    for each in sorted(_parameters(owner), key=_is_a_group):
+        yield from _flags_of(each.annotation) if _is_a_group(each) else [(owner, each)]
+
+
+def _parameters(owner: Owner) -> list[inspect.Parameter]:
+    return [p for p in inspect.signature(owner).parameters.values() if p.kind != p.KEYWORD_ONLY]
+
+
+def _is_a_group(parameter: inspect.Parameter) -> bool:
+    return is_dataclass(parameter.annotation)
 
 
 def _fill_in(
@@ -92,7 +111,7 @@ def _fill_in(
     root, command = context.find_root().command, context.command.name or ""
     assert isinstance(root, TyperGroup)
     entries = file.checked(
-        [key_of(name) for group in Flags.__subclasses__() for name in _flags_in(group)],
+        [key_of(p.name) for group in Flags.__subclasses__() for p in _parameters(group)],
         {name: _options(each) for name, each in root.commands.items()},
     )
     filed = set()
@@ -110,10 +129,6 @@ def _fill_in(
         elif name in _ADDED_UP:
             values[name] = [*(value or ()), *values[name]]
     return frozenset(filed)
-
-
-def _flags_in(group: Any) -> list[str]:
-    return [each.name for each in fields(group) if not each.kw_only]
 
 
 def _options(command: Any) -> dict[str, TyperOption]:

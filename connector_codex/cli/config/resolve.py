@@ -16,7 +16,14 @@ import mesh
 from connector_codex.cli.config import folders, launched, variables
 from connector_codex.cli.config.agent_file import Persona, read_agent_file
 from connector_codex.cli.config.connection import access_for, filed_link, link_channels, stated
-from connector_codex.cli.config.flags import CardFlags, CodexFlags, MeshFlags, RunFlags, TrustFlags
+from connector_codex.cli.config.flags import (
+    CardFlags,
+    CodexFlags,
+    JoinFlags,
+    MeshFlags,
+    RunFlags,
+    TrustFlags,
+)
 from connector_codex.cli.config.groups import Flags
 from connector_codex.cli.config.material import Material, read_material
 from connector_codex.errors import SetupError
@@ -26,9 +33,8 @@ from mesh import Access, Creds, Kind, Member, UserAuth
 log = structlog.get_logger()
 
 
-def join_settings(
-    where: MeshFlags, card: CardFlags, codex: CodexFlags, trust: TrustFlags, run: RunFlags
-) -> Settings:
+def join_settings(flags: JoinFlags) -> Settings:
+    where, card, codex, trust, run = flags.where, flags.card, flags.codex, flags.trust, flags.run
     if is_launched := launched.is_launched():  # Then no file says who the peer is, or on what mesh.
         where, card = where.typed(), card.typed()
     access = access_for(stated(where))
