@@ -14,6 +14,8 @@ import psutil
 import pytest
 
 from connector_codex.host.request import ScopeId
+from tests.cli.teammate import admitted
+from tests.operator.conftest import Operator
 from tests.support.machine import git, names_in, repository
 from tests.support.peer import ROOT, answering
 from tests.support.waiting import eventually, suspend
@@ -97,3 +99,29 @@ async def test_nothing_is_lost_in_an_upgrade(open_team, model, released, mode, t
         assert files.split() == ["app.py", "first", "second"]
     shared = ["first", "second"] * (mode == "shared")
     assert names_in(team.workspace) == [".git", "app.py", *shared]
+
+
+async def test_the_operator_can_reach_the_conversation_that_ask_has_left(
+    open_team, model, released, user
+):
+    team, operator = open_team, Operator(open_team)
+    repository(team.workspace)
+    peer, flags = await team.process(start=False), await admitted(team.space)
+    peer.prefix, peer.flags = ["env", f"PYTHONPATH={released}"], ["--workspace-mode=isolated"]
+    await peer.start()
+    old = {"PYTHONPATH": str(released)}
+    async with user.starts("ask", *flags, "Remember the walrus.", env=old) as ask:
+        (await model.asked("walrus")).runs("echo uncommitted > work")
+        (await model.asked("Process exited")).says("Done.")
+        await ask.ends()
+    await peer.kill()
+    peer.prefix = []
+    await peer.start()
+
+    [left] = (await operator.runs("status", "--json"))["scopes"]
+    await operator.runs("apply", left["scope"])
+    assert (team.workspace / "work").read_text() == "uncommitted\n"
+    async with operator.attached(left["scope"]) as tui:
+        await tui.shows("Remember the walrus.")
+        await tui.enters("And now?")
+        assert "walrus" in (await model.asked("And now?")).everything
