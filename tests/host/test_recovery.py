@@ -232,15 +232,16 @@ async def test_a_first_join_of_a_channel_answers_none_of_its_history(open_team, 
     assert all("Before your time." in r.prompt.partition("📨")[0] for r in model.requests)
 
 
-async def test_a_mention_missed_for_an_hour_is_only_context(team, model, monkeypatch):
+async def test_a_mention_missed_for_an_hour_is_told_and_kept_as_context(team, model, monkeypatch):
     peer, alice = await team.peer(), await team.person()
     await eventually(lambda: (peer.principal, "general") in team.space.daemon.memberships)
     await peer.stop()
-    await alice.mentions("Too long ago.")
+    missed = await alice.mentions("Too long ago.")
     await eventually(peer.unacked)
     monkeypatch.setattr("connector_codex.host.inbound.sources.MENTION_LIFE", 0)
 
     await peer.start()
+    assert "Ask again" in (await alice.outcome_of(missed)).text
     await alice.mentions("Now.")
 
     assert "Too long ago." in (await model.asked()).prompt.partition("📨")[0]

@@ -31,6 +31,7 @@ MAX_BACKLOG = 5_000
 _STRANGER = "This peer takes no requests from you. Its operator can add you to --allow-from."
 _TOO_LONG = f"That is over the limit of {MAX_TEXT:,} characters. Send less, or name a file."
 _CROWDED = f"{MAX_OPEN} requests are open here already. Wait for them, or /cancel."
+_TOO_LATE = "I was away for over an hour after you wrote this. Ask again if you still want it."
 _SWAMPED = f"This peer has {MAX_BACKLOG:,} requests open already. Ask again later."
 _INCOMPLETE = (
     "An attachment did not arrive whole, or too many are waiting here. "
@@ -66,9 +67,12 @@ class Admission:
             self.deliveries.expect(job.request.key, job.request.scope)
             self._dispatch(job)
 
-    def admit(self, request: Request, delivery: Delivery | None = None) -> None:
+    def admit(
+        self, request: Request, delivery: Delivery | None = None, *, late: bool = False
+    ) -> None:
         """A request from the seat or the operator's console has no delivery."""
-        if refusal := self._refusal(request):  # A refusal needs none of the text.
+        refusal = self._refusal(request) or (_TOO_LATE if late else None)
+        if refusal:  # It needs none of the text.
             self.uploads.discard(request)
         else:
             with self.uploads.claiming(request):

@@ -43,18 +43,22 @@ class Router:
     quiet: frozenset[str]
     muted: frozenset[str]
 
-    def route(self, delivery: Delivery, *, stale: bool = False) -> None:
-        """A `stale` mention is only talk."""
+    def route(self, delivery: Delivery, *, backlog: bool = False, late: bool = False) -> None:
+        """A mention in the `backlog` from before we joined is only talk. A `late` one is told."""
         if (wishes := Wishes.of(delivery.message)) and wishes.piece:
             self._keep(wishes.piece, delivery.sender)
             delivery.settle(ACK)
             return
-        reading = self._read(delivery, stale=stale)
+        reading = self._read(delivery, backlog=backlog)
         if reading.known:
             self.admission.admit_copy(reading.known, reading.request, delivery)
         elif reading.is_request:
             self._share_answer(reading, self._use_stamp(reading) or reading.answers)
-            self.admission.admit(reading.request, delivery)
+            request = reading.request
+            late = late and not self._cancels_open_work(request)
+            if late and not request.command and self.people.admits(delivery.sender):
+                self.background.keep(request.scope, request)
+            self.admission.admit(request, delivery, late=late)
         else:
             self._use_stamp(reading)
             self._overhear(reading)
@@ -67,14 +71,14 @@ class Router:
                 upload = digest(sender, piece.upload)
                 self.uploads.add(sender, upload, piece.start, content)
 
-    def _read(self, delivery: Delivery, *, stale: bool) -> Reading:
+    def _read(self, delivery: Delivery, *, backlog: bool) -> Reading:
         mark = Mark.of(delivery.message)
         request = self.reader.request(delivery, mark)
         channel, answers = request.asker.route.channel, self._answered(delivery, request, mark)
         if (mark and mark.type != "message") or channel in self.muted:
             is_request = False
         elif channel:
-            is_request = delivery.mentions_us and (not stale or self._cancels_open_work(request))
+            is_request = delivery.mentions_us and (not backlog or self._cancels_open_work(request))
         else:
             is_request = bool(request.command) or not answers or _carries_on(request, answers)
         known = self.admission.knows(request.key)

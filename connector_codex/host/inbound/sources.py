@@ -143,17 +143,18 @@ class Channels:
                 if not self._is_below(delivery, self._floor):
                     async with self._routing:
                         await self._client.roster.look_up(delivery)
-                        self._router.route(delivery, stale=self._is_stale(delivery))
+                        self._route(delivery)
                 self._posted.fire()
                 await checkpoint()  # A burst is already in memory, and would hold up all else.
 
-    def _is_stale(self, delivery: Delivery) -> bool:
+    def _route(self, delivery: Delivery) -> None:
         assert isinstance(delivery.address, Channel)
         name = delivery.address.name
         marks = (mark for pattern, mark in self._cursors.items() if channel_matches(pattern, name))
         age = 0 if delivery.source == "live" else self._client.broker_time() - delivery.sent_at
         oldest = min(marks, key=lambda mark: mark.sequence, default=Cursor(0, None))
-        return age > MENTION_LIFE or self._is_below(delivery, oldest)
+        backlog = self._is_below(delivery, oldest)
+        self._router.route(delivery, backlog=backlog, late=age > MENTION_LIFE)
 
     def _dated(self, sequence: int) -> Cursor:
         return Cursor(sequence, self._client.last_post_at)
