@@ -160,9 +160,7 @@ class Chat:
             self._last_asked = [agent.name for agent in agents] or self._last_asked
             asked = [Direct(agent.id) for agent in agents]
         else:
-            if (
-                enclosed
-            ):  # All its pieces, and so all that follows, must reach one holder of a role.
+            if enclosed:  # Its pieces, and so all that follows, must reach one holder of a role.
                 to = self._address = peer_for(self.client, to)
             asked = [to]
         if enclosed:
