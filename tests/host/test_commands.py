@@ -3,7 +3,7 @@
 import pytest
 
 from connector_codex.stand_in import responses
-from tests.support.model import PLAIN_TOOLS
+from tests.support.model import CODE_MODE, PLAIN_TOOLS
 from tests.support.peer import answering
 from tests.support.waiting import eventually
 
@@ -232,3 +232,14 @@ async def test_nobody_is_told_of_a_wait_for_a_slot_that_was_free(team, model):
     await run(alice, "Hello.")
 
     assert [heard.type for heard in alice.heard] == ["answer"]
+
+
+async def test_an_effort_does_not_outlast_a_change_to_a_model_that_lacks_it(team, model):
+    await team.peer()
+    alice, model.script = await team.person(), answering("Yes.")
+    for text in (f"/model {CODE_MODE}", "/effort max", "Hello.", "/model default", "Again."):
+        await alice.outcome_of(await alice.says(text))
+
+    first, *_, last = (each.body["reasoning"]["effort"] for each in model.requests)
+    assert (first, last) == ("max", "medium")
+    await alice.hears("so that is now medium")

@@ -131,7 +131,19 @@ class Commands:
         self.thread.choose_model(chosen, known)
         doubt = f" If the provider does not know it, use /model default.{listing}"
         is_unknown = chosen is not None and chosen not in listed
-        return Performed(f"The model here is now {self._model_name}.{doubt * is_unknown}")
+        effort = await self._fit_the_effort()
+        return Performed(f"The model here is now {self._model_name}.{effort}{doubt * is_unknown}")
+
+    async def _fit_the_effort(self) -> str:
+        """Codex would send the provider one that only the last model had."""
+        effort, levels = (
+            self.thread.effort,
+            (await self.gate.server.efforts()).get(self._model_name),
+        )
+        if not (effort and levels) or effort in levels:
+            return ""
+        self.thread.choose_effort(levels[0], levels[0])
+        return f" It has no effort {effort}, so that is now {levels[0]}."
 
     async def _effort(self, level: str) -> Performed:
         by_model = await self.gate.server.efforts()
