@@ -211,6 +211,20 @@ async def test_a_flagged_mention_costs_only_its_sender(team, model):
     assert sum(map(holds("vile"), model.requests)) == 2
 
 
+async def test_a_mention_that_is_sent_again_keeps_the_talk_that_it_refers_to(team, model):
+    await team.peer()
+    alice, bob, model.script = await team.person(), await team.person("bob"), answering("Yes.")
+    await alice.outcome_of(await alice.mentions("Hello."))
+    model.script = refusing(SEALED, lambda request: request.thread == model.requests[0].thread)
+
+    await bob.posts("Let us adopt a quokka.")
+    await alice.hears("quokka")
+    for text in ("Is bob right?", "Sure?"):
+        await alice.outcome_of(await alice.mentions(text))
+
+    assert [each.everything.count("quokka") for each in model.requests] == [0, 1, 1, 1]
+
+
 async def test_a_history_that_is_refused_in_any_form_is_given_up(model, alice):
     model.script = refusing((422, {"detail": "no"}), holds("narwhal"))
 

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from connector_codex.host.access import People
+from connector_codex.host.conversation.healing import Rung
 from connector_codex.host.conversation.state import Job, Jobs, Past
 from connector_codex.host.request import Framed, Said, ScopeId, Sender, clip, well_formed
-from connector_codex.host.store.background import MAX_NOTE, Background
+from connector_codex.host.store.background import KEPT, MAX_NOTE, Background
 from connector_codex.host.store.requests import Requests
 
 MAX_BACKGROUND = 24_000
@@ -52,6 +53,8 @@ _PAST = {
     Past.FAILED: f"{_FAILED} Its full text is above.\n",
     Past.HELD: "The next entry is still unanswered. Its full text is above.\n",
 }
+_WITH_ITS_BACKGROUND = (Rung.CLEAN, Rung.SHORTENED, Rung.RETOLD, Rung.BRIEF)
+"""On the others the thread still has it, or it may be what the provider refuses."""
 
 
 class Prompts:
@@ -65,17 +68,28 @@ class Prompts:
         self._background = background
         self._people = people
         self._on_the_way: dict[str | None, list[str]] = {}
+        self._shown: list[Said] = []
+        """The background of the work in hand, which leaves the thread if its failed turns do."""
 
     def for_a_new_turn(self, jobs: Jobs, notes: Sequence[str]) -> str:
         self._on_the_way.clear()
-        return "\n\n".join([*map(aside, notes), self.for_a_steer(jobs)])
+        if jobs[0].past is Past.NONE:
+            self._shown = []
+        needs_it = jobs[0].past is Past.DROPPED and jobs[0].rung in _WITH_ITS_BACKGROUND
+        again = self._shown if needs_it else []
+        return "\n\n".join([*map(aside, notes), self._input(jobs, again)])
 
     def for_a_steer(self, jobs: Jobs) -> str:
+        return self._input(jobs, [])
+
+    def _input(self, jobs: Jobs, again: Sequence[Said]) -> str:
         sent = {key for keys in self._on_the_way.values() for key in keys}
-        unread = [said for said in self._background.unread(self._scope) if said.key not in sent]
+        kept = {said.key: said for said in [*again, *self._background.unread(self._scope)]}
+        unread = [said for key, said in kept.items() if key not in sent]
         # The allow-list may have been tightened since they were kept.
         heard = [said for said in unread if self._people.admits(said.asker.sender.principal)]
         self._on_the_way[jobs[0].batch] = [said.key for said in heard]
+        self._shown = [*(s for s in self._shown if s.key not in kept), *heard][-KEPT:]
         if self._scope.kind == "seat":
             return "\n".join([*_background(heard), *map(self._entry, jobs)])
         senders = dict.fromkeys(_sender(job.request.asker.sender) for job in jobs)
@@ -94,6 +108,7 @@ class Prompts:
             self._background.mark_read(self._scope, keys)
 
     def forget_background(self, *, heard_until: float) -> None:
+        self._shown = []
         self._background.forget(self._scope, heard_until=heard_until)
 
     def text_of(self, job: Job) -> str:
