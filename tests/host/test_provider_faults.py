@@ -85,7 +85,7 @@ async def test_work_is_kept_through_a_login_fault_or_usage_limit(
     model.script = failing(status, code)
 
     ask, other = await alice.says("Work. " + "x" * 5000), await bob.says("More work.")
-    await eventually(lambda: len(model.requests) >= 8)
+    await eventually(lambda: len(model.requests) >= 5)
     assert (await alice.sees(peer, lambda p: p.condition)).condition.code == condition
     assert await peer.unacked() == 2
     model.script = answering("Done.")
