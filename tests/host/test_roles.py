@@ -7,8 +7,10 @@ from dataclasses import replace
 import anyio
 import psutil
 
+from connector_codex.host.inbound.sources import Anycasts
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.store.database import DAY
+from connector_codex.host.store.status import reading
 from mesh.tasks import insist
 from tests.mesh.relay import relay_to
 from tests.support.cluster import FAILOVER, ReplicatedSpace
@@ -200,7 +202,14 @@ async def test_a_turn_outlives_the_node_that_the_peer_is_connected_to(
         assert len(model.requests) == 1
 
 
-async def test_a_peer_that_is_over_its_budget_leaves_anycasts_to_its_colleagues(team, model):
+def anycasts_taken_by(peer):
+    with reading(peer.state_dir) as db:
+        return db.one("SELECT count(*) FROM requests WHERE anycast")[0]
+
+
+async def test_a_peer_that_is_over_its_budget_leaves_anycasts_to_its_colleagues(
+    team, model, monkeypatch
+):
     spent = await team.peer("one", role="coder", tokens_per_day=100, start=False)
     alice, began = await team.person(), time.time()
     to_noon = DAY / 2 - began % DAY
@@ -214,8 +223,11 @@ async def test_a_peer_that_is_over_its_budget_leaves_anycasts_to_its_colleagues(
     model.script = answering("Done.")
     running.says("Spent.")
     await alice.hears("This peer has used its 100 tokens")
-    asks.append(await alice.anycasts("Not taken."))
-    await alice.catches_up()
+    with monkeypatch.context() as patched:
+        patched.setattr(Anycasts, "_has_room", lambda _: True)
+        asks.append(await alice.anycasts("Pulled just as the budget ran out."))
+        await alice.catches_up()
+        await eventually(lambda: anycasts_taken_by(spent) == 2)
 
     colleague = await team.peer("two", role="coder")
 
@@ -231,8 +243,11 @@ async def test_anycasts_are_taken_again_when_the_budget_resets(team, model):
     await peer.start()
     await alice.outcome_of(await alice.says("Spend it."))
     ask = await alice.anycasts("Tomorrow.")
-    await alice.catches_up()
-    assert (alice.about(ask), peer.scopes()[f"dm:{alice.principal}"].open_requests) == ([], 0)
+    for _ in range(5):
+        await alice.catches_up()
+    await alice.sees(peer, lambda it: it.condition and it.condition.code == "billing")
+    await anyio.wait_all_tasks_blocked()  # So that only midnight is left to wake it.
+    assert (alice.about(ask), anycasts_taken_by(peer)) == ([], 0)
 
     now += 1
 
