@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from connector_codex.cli.text import one_line
 from connector_codex.errors import SetupError
 from connector_codex.host.request import ScopeId
-from connector_codex.host.store.status import ScopeStatus, read_status
+from connector_codex.host.store.names import Names
+from connector_codex.host.store.status import ScopeStatus, read_status, reading
 from connector_codex.runtime import Saved, saved_copy
 from connector_codex.settings import CodexSettings
 
@@ -18,14 +19,6 @@ class _Candidate:
     status: ScopeStatus
     copy: Saved
 
-    @property
-    def names(self) -> list[str]:
-        """The most readable first."""
-        kind, _, place = self.status.scope.partition(":")
-        known_as = {"channel": [f"#{place}"], "seat": [kind]}.get(kind, self.copy.people[:1])
-        also = (place.partition("#")[2], self.copy.branch)
-        return [*known_as, place, self.status.scope, *filter(None, also)]
-
 
 async def apply(settings: CodexSettings, named: str | None) -> str:
     """`named` is a scope's id, channel, person, conversation or branch. Returns what was done."""
@@ -34,7 +27,7 @@ async def apply(settings: CodexSettings, named: str | None) -> str:
         (scope, saved_copy(settings, ScopeId.parse(scope.scope).slug)) for scope in report.scopes
     )
     candidates = [_Candidate(scope, copy) for scope, copy in copies if copy]
-    meant = [c for c in candidates if not named or named.casefold() in map(str.casefold, c.names)]
+    meant = _called(named, candidates, settings) if named else candidates
     with_work = [each for each in meant if await each.copy.has_work()]
     if len(with_work) > 1:
         raise SetupError(f"Several conversations have work. Name one: {_choices(with_work)}.")
@@ -55,5 +48,17 @@ async def apply(settings: CodexSettings, named: str | None) -> str:
     return "\n".join([f"Changed {count} in {chosen.copy.folder}:", *lines])
 
 
+def _called(
+    word: str, candidates: Sequence[_Candidate], settings: CodexSettings
+) -> list[_Candidate]:
+    if on_the_branch := [each for each in candidates if each.copy.branch == word]:
+        return on_the_branch
+    with reading(settings.state_dir) as db:
+        scopes = {*map(str, Names(db).scopes_called(word))}
+    return [each for each in candidates if each.status.scope in scopes]
+
+
 def _choices(candidates: Sequence[_Candidate]) -> str:
-    return ", ".join(f"{one_line(each.names[0])} ({each.status.scope})" for each in candidates)
+    return ", ".join(
+        f"{one_line(each.status.name or '?')} ({each.status.scope})" for each in candidates
+    )

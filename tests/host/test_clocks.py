@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 import mesh
-from connector_codex.cli.chat.ask import _compose
+from connector_codex.cli.chat.ask import _Line
 from connector_codex.host.store.background import Background
 from connector_codex.host.store.database import open_database
 from connector_codex.host.store.pruning import Pruning
+from connector_codex.protocol import Wishes
 from mesh import jetstream
 from mesh.wire import now_ms
 from tests.host.records import SCOPE, request
@@ -119,7 +120,9 @@ async def test_a_plain_reply_is_one_that_was_stored_after_the_question(space, wr
     async with joined(space, "bob") as bob:
         await say(bob, mesh.Direct(space.principal(member)), "Before.")
         async with mesh.connect(access, member) as ada:
-            question = _compose(ada, bob.principal, "Well?")
+            question = _Line(ada, None, None, False)._question(
+                mesh.Direct(bob.principal), "Well?", Wishes()
+            )
             await ada.publish(question.message)
             await say(bob, ada, "After.")
             heard = [await receive(ada.inbox()) for _ in range(2)]

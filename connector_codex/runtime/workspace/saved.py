@@ -34,10 +34,6 @@ class Saved:
         return Path(self.record.workspace)
 
     @property
-    def people(self) -> list[str]:
-        return self.record.people
-
-    @property
     def branch(self) -> str | None:
         return self.record.branch and short(self.record.branch)
 
