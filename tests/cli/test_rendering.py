@@ -99,3 +99,16 @@ def test_the_footer_counts_files_that_it_does_not_name(painter):
     summary = Summary(seconds=61.4, tokens=1200, files=("a", "b"), more_files=5)
     footer = painter.footer(Mark(type="answer", summary=summary))
     assert plain(footer) == "1m 01s · 7 files changed · 1,200 tokens\n"
+
+
+def test_the_prose_of_notices_and_remarks_is_broken_between_words(painter):
+    text = f"{'thirteen-long ' * 4}run `{LONG}` now\n{LONG}  |  a table"
+    lines = ["thirteen-long thirteen-long", "thirteen-long thirteen-long run", f"`{LONG}`", "now"]
+    lines.append(f"{LONG}  |  a table")
+    assert plain(painter.body(text, Mark(type="notice", outcome="failed"))).splitlines() == lines
+    assert plain(painter.remark(text, "red")).splitlines() == [*lines, ""]
+
+
+def test_a_command_that_awaits_approval_gains_no_line_break(painter):
+    text = f"Codex wants to run:\n{LONG}\n/approve 1A or /deny 1A."
+    assert plain(painter.body(text, Mark(type="notice"))) == f"{text}\n"

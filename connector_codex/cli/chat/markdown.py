@@ -45,6 +45,12 @@ def lines_of(markdown: str, console: Console, width: int) -> Iterator[Text]:
     return _blocks(Node(tokens).children, console, width)
 
 
+def prose_of(text: Text, width: int) -> Iterator[Text]:
+    """Plain text, wrapped. A line with a run of spaces is laid out already, and stays whole."""
+    for line in text.split(allow_blank=True):
+        yield from [line] if "  " in line.plain else _wrapped(line, width, _quoted_in(line))
+
+
 def _blocks(
     nodes: Sequence[Node], console: Console, width: int, *, spaced: bool = True
 ) -> Iterator[Text]:
@@ -72,7 +78,7 @@ def _block(node: Node, console: Console, width: int) -> Iterator[Text]:
             yield Text("───", "dim")
         case _:
             for line in _inline(node, "bold" * (node.type == "heading")).split():
-                yield from _wrapped(line, width)
+                yield from _wrapped(line, width, _code_in(line))
 
 
 def _code(source: str, language: str) -> Iterator[Text]:
@@ -132,11 +138,19 @@ def _is_whole_words(node: Node) -> bool:
     return not re.search(r"[\w/]", before[-1:] + after[:1]) and not inside.startswith("/")
 
 
-def _wrapped(line: Text, width: int) -> Iterator[Text]:
+def _code_in(line: Text) -> list[slice]:
+    return [slice(span.start, span.end) for span in line.spans if span.style == _CODE]
+
+
+def _quoted_in(line: Text) -> list[slice]:
+    return [slice(*found.span()) for found in re.finditer("`[^`]*`", line.plain)]
+
+
+def _wrapped(line: Text, width: int, code: Sequence[slice]) -> Iterator[Text]:
     """Broken at spaces, but never at those inside a span of code."""
     characters = list(line.plain)
-    for span in (span for span in line.spans if span.style == _CODE):
-        characters[span.start : span.end] = line.plain[span.start : span.end].replace(" ", "_")
+    for span in code:
+        characters[span] = line.plain[span].replace(" ", "_")
     breaks, used = [], 0
     for word in re.finditer(r"\S+\s*", "".join(characters)):
         if used and used + cell_len(word[0].rstrip()) > width:

@@ -10,7 +10,7 @@ from rich.text import Text
 from connector_codex.cli.chat import markdown
 from connector_codex.cli.chat.questions import mark_of
 from connector_codex.cli.text import one_line, printable
-from connector_codex.protocol import Mark, Step
+from connector_codex.protocol import Command, Mark, Step
 from mesh import Channel, Delivery
 
 MAX_MARKDOWN = 64_000
@@ -45,7 +45,7 @@ class Painter:
         return f"{heading}{self._draw([Text(printable(line))])}\n"
 
     def remark(self, text: str, style: str) -> str:
-        return f"{self.gap()}{self._draw([Text(printable(text), style)])}\n"
+        return f"{self.gap()}{self._draw(self._prose(printable(text), style))}\n"
 
     def quiet(self, text: str) -> str:
         return self._draw([Text(printable(text), "dim")])
@@ -57,10 +57,13 @@ class Painter:
 
     def body(self, text: str, mark: Mark) -> str:
         text = printable(text)
-        # An operator must see exactly what they are asked to approve. Only /diff is Markdown.
-        if mark.type == "notice" and not (mark.outcome == "completed" and text.startswith("```")):
-            return self._draw([Text(text, _NOTICE_STYLES.get(mark.outcome or "", "yellow"))])
-        return self._draw(self._laid_out(text))
+        # Of notices, only /diff is Markdown.
+        if mark.type != "notice" or (mark.outcome == "completed" and text.startswith("```")):
+            return self._draw(self._laid_out(text))
+        style = _NOTICE_STYLES.get(mark.outcome or "", "yellow")
+        if not mark.outcome and f"/{Command.APPROVE} " in text:
+            return self._draw([Text(text, style)])  # An operator must see exactly what would run.
+        return self._draw(self._prose(text, style))
 
     def footer(self, mark: Mark) -> str:
         if (summary := mark.summary) is None:
@@ -107,7 +110,15 @@ class Painter:
     def _laid_out(self, text: str) -> Iterable[Text]:
         if len(text) > MAX_MARKDOWN:
             return [Text(text)]
-        return markdown.lines_of(text, self._console, self._console.width - len(self._indent))
+        return markdown.lines_of(text, self._console, self._width)
+
+    def _prose(self, text: str, style: str) -> Iterable[Text]:
+        whole = Text(text, style)
+        return [whole] if len(text) > MAX_MARKDOWN else markdown.prose_of(whole, self._width)
+
+    @property
+    def _width(self) -> int:
+        return self._console.width - len(self._indent)
 
     def _heading(self, name: tuple[str, str], rest: str) -> str:
         heading = Text.assemble(name, (printable(rest), "dim"))
