@@ -71,6 +71,10 @@ class Access:
         """Whether the broker ties each member to its principal. A shared secret does not."""
         return isinstance(self.auth, Creds | UserAuth)
 
+    def spelled(self, server: str) -> str:
+        """The address as people should read it, which says if TLS is required."""
+        return server.replace("nats://", "tls://", 1) if self.tls else server
+
 
 def host_and_port(url: SplitResult) -> str:
     host = url.hostname or ""

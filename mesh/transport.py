@@ -95,7 +95,7 @@ class Transport(Client):
                     **options,
                 )
         except Exception as error:  # Sockets, TLS, aiohttp and the handshake each have their own.
-            raise _explain(server, error) from None
+            raise _explain(access.spelled(server), error) from None
         finally:
             self._dialling = False
 

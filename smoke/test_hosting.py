@@ -65,6 +65,7 @@ async def test_with_a_certificate_others_join_by_tls_under_its_name(user, folder
         assert ("codex" in trusting.out, trusting.err) == (True, "")
         assert "SSL_CERT_FILE" in (await other.runs("who", "--link", link)).err
         assert "codex" in (await user.runs("who")).out
+        assert "space main on tls://127.0.0.1:" in (await user.runs("doctor")).out
 
         await up.types("Read the files.\n")
         (await model.asked()).runs("cat cert.pem key.pem")

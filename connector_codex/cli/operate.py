@@ -79,7 +79,8 @@ async def _check_broker(settings: Settings, where: MeshFlags) -> Check:
         # On an open mesh a stranger, so as to leave the peer's own inbox alone.
         member = settings.member if access.authenticated else visitor(access, "doctor")
         async with mesh.connect(access, member):
-            return Check("broker", True, f"space {access.space} on {', '.join(access.servers)}")
+            servers = ", ".join(map(access.spelled, access.servers))
+            return Check("broker", True, f"space {access.space} on {servers}")
     except (MeshError, SetupError) as error:
         return Check("broker", False, str(error))
 

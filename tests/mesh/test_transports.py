@@ -76,7 +76,8 @@ async def test_tls_needs_a_certificate_that_we_trust(folder, certificate, monkey
     path, config = certificate
     with Broker(folder, config) as broker:
         access = Link.parse(f"cotals://127.0.0.1:{broker.port}/main").access
-        assert "not trusted" in await refusal(mesh.Unreachable, access, ADA)
+        complaint = await refusal(mesh.Unreachable, access, ADA)
+        assert f"tls://127.0.0.1:{broker.port} is not trusted" in complaint
         monkeypatch.setenv("SSL_CERT_FILE", str(path))
         async with mesh.connect(access, ADA) as ada:
             await round_trip(ada)
