@@ -10,13 +10,14 @@ from textwrap import indent
 from connector_codex.cli.tables import table
 from connector_codex.cli.text import one_line, printable
 from connector_codex.errors import SetupError
-from connector_codex.host.request import ScopeId
+from connector_codex.host.request import ScopeId, clip
 from connector_codex.host.store.database import Database
 from connector_codex.host.store.history import Entry, Heading, History, TurnRecord
 from connector_codex.host.store.names import Names
 from connector_codex.host.store.status import reading
 
 MAX_FILES_SHOWN = 20
+MAX_NAME = 30
 
 _MARKS = {"command": "$", "tool": "tool:", "error": "error:"}
 
@@ -25,6 +26,11 @@ def scopes_called(db: Database, word: str) -> list[ScopeId]:
     if scopes := Names(db).scopes_called(word):
         return scopes
     raise SetupError(f"No conversation is called {word!r}", "`cotal-codex status` lists them.")
+
+
+def told_apart(name: str, scope: ScopeId) -> str:
+    """One person can have several conversations."""
+    return f"{name} ({clip(scope.origin, MAX_NAME)})" if scope.origin else name
 
 
 def moment(at: float) -> str:
@@ -66,7 +72,7 @@ def _row(turn: TurnRecord) -> tuple[object, ...]:
     return (
         moment(turn.at),
         ", ".join(sender.name or sender.principal for sender in turn.senders),
-        {"channel": f"#{scope.name}", "dm": "DM"}.get(scope.kind, scope.kind),
+        {"channel": f"#{scope.name}", "dm": told_apart("DM", scope)}.get(scope.kind, scope.kind),
         *(turn.outcome, turn.commands, len(turn.files), f"{turn.tokens:,}"),
     )
 

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from connector_codex.cli.control import call
-from connector_codex.cli.records import scopes_called, told
+from connector_codex.cli.records import MAX_NAME, scopes_called, told, told_apart
 from connector_codex.cli.tables import table
 from connector_codex.host.request import ScopeId, clip
 from connector_codex.host.store.database import Database
@@ -22,7 +22,6 @@ from connector_codex.host.store.status import reading
 
 INTERVAL = 0.5
 """Seconds."""
-MAX_NAME = 30
 
 
 async def watch(state_dir: Path, named: str | None) -> None:
@@ -65,8 +64,9 @@ def _work(now: Any, scopes: set[str] | None, db: Database) -> str:
 
 
 def _row(work: Any, db: Database) -> tuple[object, ...]:
-    name = Names(db).of(ScopeId.parse(work["scope"])) or work["scope"]
+    scope = ScopeId.parse(work["scope"])
+    name = told_apart(clip(Names(db).of(scope) or str(scope.parent), MAX_NAME), scope)
     turn = History(db).latest([work["scope"]]) if work["serving"] else None
     tokens = f"{turn.tokens:,}" if turn and turn.outcome == "running" else None
     serving = clip(", ".join(work["serving"]), MAX_NAME)
-    return clip(name, MAX_NAME), serving, work["queued"], tokens, work["doing"]
+    return name, serving, work["queued"], tokens, work["doing"]

@@ -118,6 +118,7 @@ async def test_conversations_are_apart_but_are_one_persons(open_team, user, spac
     assert (over.code, "3 turns" in over.err) == (2, True)
     listed = await user.runs("history", "login", "--state-dir", peer.state_dir)
     assert ("walrus" in listed.out, "Anything?" in listed.out) == (True, False)
+    assert " DM (login) " in (await user.runs("history", "--state-dir", peer.state_dir)).out
     assert len({scope.partition("#")[0] for scope in peer.scopes()}) == 1
 
 
