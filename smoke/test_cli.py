@@ -159,7 +159,9 @@ async def test_login_is_for_the_peer_that_the_same_flags_name(user, link):
 async def test_version_help_and_completion(user):
     version = metadata.version("cotal-codex")
     assert (await user.runs("--version")).out == f"cotal-codex {version}\n"
-    assert "Examples" in (await user.runs("join", "--help")).out
+    helped = (await user.runs("join", "--help")).out
+    assert ("Examples" in helped, "bool" in helped) == (True, False)
+    assert "'--by': 'week' is not one of" in (await user.runs("usage", "--by", "week")).err
     assert (await user.runs("jion")).err.endswith("'join'? See --help.\n")
     typed = {"COMP_WORDS": "cotal-codex join --turn-", "COMP_CWORD": "2"}
     completed = await user.runs(env={"_COTAL_CODEX_COMPLETE": "complete_bash", **typed})

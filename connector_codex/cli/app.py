@@ -4,9 +4,10 @@ import io
 import logging
 import sys
 from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperOption
 
 from connector_codex.cli.commands import examples, operating, overseeing, serving, talking
 from connector_codex.cli.exits import ExitCode, fail, flushing_stdout
@@ -51,19 +52,30 @@ def overview(
         typer.echo(context.get_help())
 
 
+def _show_switches_bare(command: Any, parent: typer.Context | None = None) -> None:
+    """Typer's help has `--json <bool>`, as if a switch took a value."""
+    context = typer.Context(command, parent, **command.context_settings)
+    for each in command.get_params(context):
+        if isinstance(each, TyperOption) and each.is_flag:
+            each.metavar = ""
+    for each in command.commands.values() if parent is None else ():
+        _show_switches_bare(each, context)
+
+
 def run(args: Sequence[str]) -> NoReturn:
     """Run a command, and turn each fault that the user can mend into one last line."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # The locale may not spell all that others write.
     log_to(sys.stderr, level=logging.ERROR)
     command = typer.main.get_command(app)
+    _show_switches_bare(command)
     try:
         with flushing_stdout():
             sys.exit(command.main(args, prog_name="cotal-codex", standalone_mode=False))
     except Exception as caught:
         match error := first_of(caught):
             case typer.TyperException():
-                said = error.format_message()
+                said = error.format_message().replace("Value error, ", "")
                 fail(f"{said}{'' if said.endswith(('.', '?')) else '.'} See --help.")
             case SetupError() | MeshError():
                 fail(error)
