@@ -58,6 +58,8 @@ async def test_ctrl_c_cancels_the_work_and_then_leaves(chat, codex):
 async def test_on_a_channel_names_and_the_peers_commands_are_mentions(chat, codex):
     await chat.types("/to #elsewhere\r")
     await chat.shows("--channel elsewhere")
+    await chat.types("/to general\r")
+    await chat.shows("That is a channel. Write #general.")
     await chat.types("/to #general\rjust talk\r@Codex why?\r/status\r")
     posts = [await codex.reads() for _ in range(3)]
     assert [post.mentions_us for post in posts] == [False, True, True]
@@ -65,6 +67,8 @@ async def test_on_a_channel_names_and_the_peers_commands_are_mentions(chat, code
     await chat.shows("write @codex to add to it")
     await codex.replies(posts[1], "Because")
     await chat.shows(r"codex in #general\s+Because")
+    await chat.types("@codx and then?\r")
+    await chat.shows("Nobody named codx is here now")
 
 
 async def test_a_command_on_a_channel_is_for_the_agent_last_asked_there(user, space):

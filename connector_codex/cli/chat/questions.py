@@ -67,6 +67,10 @@ def address_of(client: Client, target: str) -> Address:
         return Channel(target[1:])
     if target.startswith("role:"):
         return Role(target.removeprefix("role:"))
+    if target in client.channels and all(
+        peer.card.name != target for peer in client.roster.peers()
+    ):
+        raise SetupError("That is a channel", f"Write #{target}.")
     return Direct(client.roster.resolve(target.removeprefix("@")))
 
 

@@ -174,6 +174,11 @@ class Chat:
         self._seat.keep_sent(message, self.client.broker_time())
         await self._publish(message, asked)
         enclosed.clear()
+        if text.startswith("@") and mentions and self._is_unknown(mentions[0]):
+            await self._screen.tell(f"Nobody named {mentions[0]} is here now. /who lists who is.")
+
+    def _is_unknown(self, name: str) -> bool:
+        return all(peer.card.name.lower() != name.lower() for peer in self.client.roster.peers())
 
     async def _publish(self, message: Message, asked: Sequence[Direct | Role]) -> None:
         questions = [Question(message, each, self.client.broker_time()) for each in asked]
