@@ -1,7 +1,11 @@
 """Who the person at the keyboard is on each mesh."""
 
-import pytest
+import socket
 
+import pytest
+import structlog
+
+from connector_codex.cli.app import run
 from connector_codex.cli.chat.person import seated
 from mesh import Access, Token
 
@@ -29,3 +33,19 @@ async def test_a_chat_on_another_mesh_does_not_cost_us_our_conversation(ours, th
 async def test_the_conversation_follows_an_up_to_another_port():
     before, after = (Access((server,), "main", Token("a")) for server in (HERE, THERE))
     assert await actor_on(before) == await actor_on(after)
+
+
+def test_with_no_mesh_anywhere_the_remedy_is_up_or_a_link(user, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(user.home))
+    monkeypatch.setenv("COTAL_HOME", str(user.home))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        server = f"nats://127.0.0.1:{deaf.getsockname()[1]}"
+        monkeypatch.setattr("connector_codex.cli.config.connection.DEFAULT_SERVER", server)
+        for args in (["who"], ["chat"], ["who", "--server", server]):
+            with pytest.raises(SystemExit):
+                run(args)
+            said = capsys.readouterr().err
+            assert server in said
+            assert ("`cotal-codex up`" in said and "--link" in said) == ("--server" not in args)
+    structlog.reset_defaults()

@@ -6,7 +6,7 @@ import itertools
 import secrets
 import sys
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TextIO
@@ -27,8 +27,20 @@ from connector_codex.cli.config.connection import (
 )
 from connector_codex.cli.config.flags import MeshFlags
 from connector_codex.cli.local_mesh import LocalMesh, find_running, running_in
-from connector_codex.errors import SetupError
-from mesh import Access, Channel, Creds, Delivery, Grants, Member, Message, Token, UserAuth
+from connector_codex.errors import SetupError, ungrouped
+from mesh import (
+    Access,
+    Channel,
+    Creds,
+    Delivery,
+    Grants,
+    Member,
+    Message,
+    Token,
+    Unreachable,
+    UserAuth,
+    local_mesh,
+)
 
 CHAT_INBOX_EXPIRY = 7 * 24 * 3600
 
@@ -39,11 +51,27 @@ class Venue:
     channels: tuple[str, ...] = ()
     peer: str = Persona.name
     """Whom to talk to, unless the person says."""
+    is_a_guess: bool = False
+    """Nobody has named this mesh, and nothing on this machine points to it."""
 
     def target(self, typed: str | None) -> str:
         if typed == "":  # An unset shell variable, most likely, and not a wish for the default.
             raise SetupError("--to is blank. Name a teammate, or leave the flag out.")
         return typed or self.peer
+
+    @contextmanager
+    def visited(self) -> Iterator[None]:
+        """That an address which they never gave is silent would tell the person nothing."""
+        try:
+            with ungrouped():
+                yield
+        except Unreachable as error:
+            if not self.is_a_guess:
+                raise
+            raise SetupError(
+                f"No `up` is running, and no mesh answers at {self.access.servers[0]}",
+                "Start `cotal-codex up`, or give your team's join link with --link.",
+            ) from error
 
 
 def find_venue(flags: MeshFlags, channels: Sequence[str] | None = None) -> Venue:
@@ -53,7 +81,8 @@ def find_venue(flags: MeshFlags, channels: Sequence[str] | None = None) -> Venue
         return Venue(local.access, typed or tuple(local.channels), local.peer)
     linked = link_channels(flags.typed().link or variables.text("COTAL_LINK") or filed_link(flags))
     peer = str(flags.config.entries.get("name", Persona.name))
-    return Venue(access_for(stated(flags)), typed or linked or (), peer)
+    is_a_guess = not (names_a_mesh(flags) or local_mesh())
+    return Venue(access_for(stated(flags)), typed or linked or (), peer, is_a_guess)
 
 
 def _up_meant(flags: MeshFlags) -> LocalMesh | None:

@@ -99,7 +99,8 @@ def chat(
 
     venue = person.find_venue(where, channel)
     parties = (person.own_name(name, venue.peer), venue.target(to))
-    finish(partial(teammate.chat, venue, *parties, conversation), stopped=ExitCode.DONE)
+    with venue.visited():
+        finish(partial(teammate.chat, venue, *parties, conversation), stopped=ExitCode.DONE)
 
 
 @app.command(
@@ -147,7 +148,8 @@ def ask(
     if last:
         if text or extras.image or extras.file or extras.new:
             raise SetupError("--last sends nothing", "Leave out the message and its flags.")
-        finish(partial(ask.last, *asker, conversation, timeout=timeout, as_json=as_json))
+        with venue.visited():
+            finish(partial(ask.last, *asker, conversation, timeout=timeout, as_json=as_json))
     if extras.new and conversation:
         raise SetupError("--new and --conversation exclude each other", "Give one of them.")
     settings = {"model": extras.model, "effort": extras.effort}
@@ -162,7 +164,8 @@ def ask(
         schema=OutputSchema.read(extras.output_schema) if extras.output_schema else None,
         settings=tuple(f"/{command} {value}" for command, value in settings.items() if value),
     )
-    finish(partial(ask.ask, *asker, errand, timeout=timeout, as_json=as_json))
+    with venue.visited():
+        finish(partial(ask.ask, *asker, errand, timeout=timeout, as_json=as_json))
 
 
 @app.command(epilog=examples("cotal-codex who", "cotal-codex who --creds me.creds --json"))
@@ -171,4 +174,6 @@ def who(where: MeshFlags, as_json: Json = False) -> None:
     """List who is on the mesh, and what they are doing."""
     from connector_codex.cli.chat import person, teammate
 
-    finish(partial(teammate.who, person.find_venue(where), as_json=as_json))
+    venue = person.find_venue(where)
+    with venue.visited():
+        finish(partial(teammate.who, venue, as_json=as_json))
