@@ -12,6 +12,7 @@ from typer.core import TyperOption
 from connector_codex.cli.commands import examples, operating, overseeing, serving, talking
 from connector_codex.cli.exits import ExitCode, fail, flushing_stdout
 from connector_codex.cli.logs import log_to
+from connector_codex.cli.text import reworded
 from connector_codex.errors import SetupError, first_of
 from mesh import MeshError
 
@@ -75,7 +76,7 @@ def run(args: Sequence[str]) -> NoReturn:
     except Exception as caught:
         match error := first_of(caught):
             case typer.TyperException():
-                said = error.format_message().replace("Value error, ", "")
+                said = reworded(error.format_message())
                 fail(f"{said}{'' if said.endswith(('.', '?')) else '.'} See --help.")
             case SetupError() | MeshError():
                 fail(error)

@@ -16,6 +16,11 @@ def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
 
 
+def reworded(complaint: str) -> str:
+    """Typer's complaint about a value, without the prefix that its validator adds."""
+    return complaint.replace("Value error, ", "", 1)
+
+
 def open_stdin() -> TextIO:
     """A reader of its own: Python cannot exit while a thread is blocked on `sys.stdin`."""
     return open(0, encoding="utf-8-sig", errors="replace", closefd=False)

@@ -95,6 +95,7 @@ def test_a_file_in_the_workspace_counts_only_if_it_is_named_and_is_then_hidden(j
         ("max-turns = 1\nmax_turns = 2", "`max-turns` is there twice"),
         ("max-turns = 0", "`max-turns`: "),
         ('max-disk = "big"', "`max-disk`: 'big' is not a size"),
+        ('workspace-mode = "Copy"', "`workspace-mode`: 'Copy' is not one of"),
         ('network = "false"', "must be true or false"),
         ('name = ["a"]', "must be one text or number"),
         ("channel = [true]", "must be a list"),
@@ -142,3 +143,7 @@ def test_servers_and_skills_reach_the_peer(join, config):
 def test_a_person_means_the_files_peer(config):
     config = ConfigFile.read(config('name = "Bo"'))
     assert find_venue(MeshFlags(SERVER, config=config)).peer == "Bo"
+
+
+def test_a_person_may_write_a_channel_as_the_chat_does():
+    assert find_venue(MeshFlags(SERVER), ["#a,b"]).channels == ("a", "b")

@@ -56,7 +56,7 @@ def test_with_nothing_said_the_peer_is_codex_in_main_and_confined(join, user):
 def test_every_flag_reaches_the_settings(join, user):
     settings = join(
         *("--server", f"{SERVER}, nats://127.0.0.1:2", "--space", "lab", "--name", "Bo"),
-        *("--role", "review", "--channel", "a,b", "--channel", "c", "--workspace", ".."),
+        *("--role", "review", "--channel", "a,#b", "--channel", "#c", "--workspace", ".."),
         *("--workspace-mode", "read-only", "--state-dir", "~/s", "--codex-bin", "bin/codex"),
         *("--codex-home", "~/profile", "--model", "m", "--effort", "low", "--opt", "a=b"),
         *("--hooks", "hooks.json", "--env", "CI", "--network", "--allow-read", "/r"),

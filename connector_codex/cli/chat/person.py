@@ -76,7 +76,7 @@ class Venue:
 
 def find_venue(flags: MeshFlags, channels: Sequence[str] | None = None) -> Venue:
     """The mesh that the flags or variables name; else the running `up`; else the usual one."""
-    typed = variables.split(",".join(channels or ()))
+    typed = variables.channels(channels or ())
     if not names_a_mesh(flags.typed()) and (local := _up_meant(flags)):
         return Venue(local.access, typed or tuple(local.channels), local.peer)
     linked = link_channels(flags.typed().link or variables.text("COTAL_LINK") or filed_link(flags))

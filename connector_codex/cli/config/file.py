@@ -15,6 +15,7 @@ import typer
 from typer.core import TyperOption
 
 from connector_codex.cli.config.folders import config_root
+from connector_codex.cli.text import reworded
 from connector_codex.errors import SetupError
 
 SERVERS = "mcp_servers"
@@ -95,7 +96,7 @@ class ConfigFile:
         try:
             parsed = option.process_value(context, words if option.multiple else words[0])
         except (typer.BadParameter, SetupError) as error:
-            raise self.fault(f"`{key}`: {error}") from None
+            raise self.fault(f"`{key}`: {reworded(str(error))}") from None
         if not all(map(str.strip, words)):
             raise self.fault(f"`{key}` is blank. Give it a value, or take it out")
         return parsed

@@ -14,7 +14,7 @@ import typer
 
 import mesh
 from connector_codex.cli.config.groups import Flags, absolute
-from connector_codex.cli.config.variables import split
+from connector_codex.cli.config.variables import channels, split
 from connector_codex.settings import (
     SIZE_UNITS,
     ApprovalMode,
@@ -113,7 +113,7 @@ def _as_for(use: Callable[[str], object]) -> Callable[[str], str]:
 
 
 _servers = _as_for(lambda text: [mesh.Access((each,), "any") for each in split(text)])
-_channels = _as_for(lambda text: mesh.Member("any", channels=split(text)))
+_channels = _as_for(lambda text: mesh.Member("any", channels=channels([text])))
 
 
 def _options(panel: str) -> Callable[..., Any]:

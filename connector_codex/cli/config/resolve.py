@@ -149,7 +149,7 @@ def _with_variables(persona: Persona) -> Persona:
 
 
 def _with_flags(persona: Persona, card: CardFlags, codex: CodexFlags) -> Persona:
-    channels = variables.split(",".join(card.channel)) if card.channel else None
+    channels = variables.channels(card.channel) if card.channel else None
     return persona.overridden(
         name=card.name,
         role=card.role,

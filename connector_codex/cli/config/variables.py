@@ -1,6 +1,7 @@
 """The `COTAL_*` variables, read by the official launcher's rules."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -44,3 +45,8 @@ def _parsed(name: str, kind: TypeAdapter[T], expected: str) -> T:
 
 def split(commas: str) -> tuple[str, ...]:
     return tuple(item for part in commas.split(",") if (item := part.strip()))
+
+
+def channels(lists: Iterable[str]) -> tuple[str, ...]:
+    """The names in a repeated `--channel`. People write `#general` wherever else they name one."""
+    return tuple(name.removeprefix("#") for name in split(",".join(lists)))
