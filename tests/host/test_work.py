@@ -42,9 +42,10 @@ async def test_a_task_arrives_on_a_branch_that_credits_who_asked(team, model, al
 
     assert answer.mark["changed"] is True
     assert "2 files changed" in await run(alice, "/diff --stat")
+    assert "2 files changed" in await run(alice, "/diff --stat '.'")
     shown = await run(alice, '/diff "a b"')
     assert ("+new" in shown, "+two" in shown) == (True, False)
-    assert "codex/count-on" in await run(alice, "/commit --branch count-on Say two\n\nNot one.")
+    assert "codex/count-on" in await run(alice, "/commit --branch 'count-on' 'Say two\n\nNot one.'")
     credit = f"Requested-by: alice ({alice.principal})"
     log = git(team.workspace, "log", "-1", "--format=%B", "codex/count-on")
     assert log == f"Say two\n\nNot one.\n\n{credit}"

@@ -174,12 +174,20 @@ def _view(argument: str) -> View:
     path = re.sub(r"^--stat(\s+|$)|\s+--stat$", "", argument)
     if path.startswith("-"):
         raise SetupError("/diff takes only --stat and a path.")
-    return View(stat=path != argument, path=path.strip('"'))
+    return View(stat=path != argument, path=_unquoted(path))
 
 
 def _commit_arguments(argument: str) -> tuple[str | None, str]:
-    if named := re.fullmatch(r"--branch(?:=|\s+)([^\s\0-][^\s\0]*)\s*(.*)", argument, re.DOTALL):
-        return named[1], named[2]
+    name = r"""(["'][^\0]*?["']|[^\s\0-][^\s\0]*)"""
+    if named := re.fullmatch(rf"--branch(?:=|\s+){name}\s*(.*)", argument, re.DOTALL):
+        return _unquoted(named[1]), _unquoted(named[2])
     if re.match(r"--|-[bm]\b", argument) or re.search(r"\s--branch[= ]\S+$", argument):
         raise SetupError("Write that as /commit [--branch NAME] [message].")
-    return None, argument
+    return None, _unquoted(argument)
+
+
+def _unquoted(text: str) -> str:
+    """People quote a path, a name or a message as they would for git in a shell."""
+    quote, inside = text[:1], text[1:-1]
+    is_quoted = quote in ("'", '"') and text.endswith(quote) and quote not in inside
+    return inside if is_quoted and len(text) > 1 else text
