@@ -128,6 +128,11 @@ async def test_hooks_that_would_not_run_stop_the_start(machine, text, complaint)
         await machine.run(hooks=put(machine.home / "hooks.json", text))
 
 
+async def test_a_missing_file_is_named_once(machine):
+    with pytest.raises(SetupError, match=r"nope.json: No such file or directory\. "):
+        await machine.run(hooks=machine.home / "nope.json")
+
+
 async def test_a_mistake_is_not_placed_by_the_lines_of_our_own_copy(machine):
     text = '{"hooks": {"Stop": [{"hooks": [{"type": "command", "command": "a", "timeout": "5"}]}]}}'
     with pytest.raises(SetupError, match='string "5"') as refusal:

@@ -33,7 +33,8 @@ class Hooks:
             hooks = cls(path, workspace, path.read_text(encoding="utf-8-sig"))
             declared = _handlers(json.loads(hooks.text))
         except (OSError, ValueError) as error:
-            raise SetupError(f"Cannot read the hooks in {path}: {error}", _MEND) from error
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise SetupError(f"Cannot read the hooks in {path}: {cause}", _MEND) from error
         if not declared:
             raise SetupError(f"{path} declares no hooks", _MEND)
         for handler in declared:
