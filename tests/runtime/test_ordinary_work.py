@@ -150,3 +150,7 @@ async def test_a_package_of_a_monorepo_gets_the_environment_at_the_top(machine):
 async def test_an_environment_that_the_copy_lacks_is_not_activated(machine):
     environment_with_a_python_off_the_path(machine, repository(machine.workspace) / ".venv")
     assert "<>" in await machine.run('echo "<$VIRTUAL_ENV>"', workspace_mode=WorkspaceMode.ISOLATED)
+
+
+async def test_npm_does_not_look_for_its_own_updates(machine):
+    assert "<false>" in await machine.run('echo "<$(npm config get update-notifier)>"')

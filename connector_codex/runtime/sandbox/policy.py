@@ -110,6 +110,8 @@ class Policy:
             "LANG": "C.UTF-8",
             "USER": "codex",
             "LOGNAME": "codex",
+            # Else a plain `npm test` has the sender told to get npm's registry allowed.
+            "npm_config_update_notifier": "false",
             **{name: os.environ[name] for name in ("TZ",) if name in os.environ},
             **quarters.env,
             **self._passed_on,
