@@ -16,7 +16,7 @@ import anyio
 from connector_codex import app_server
 from connector_codex.app_server import AppServer, Environment, Gone, Json, Refused
 from connector_codex.errors import SetupError, ungrouped
-from connector_codex.runtime.config import secrets, system
+from connector_codex.runtime.config import secrets, system, trace
 from connector_codex.runtime.config.account import Account, find_account, login_files
 from connector_codex.runtime.config.binary import Binary, find_binary
 from connector_codex.runtime.config.home import PrivateHome
@@ -144,7 +144,7 @@ class Codex:
             self.account = self._home.account = find_account(self._settings, self._profile)
             self._home.write()
         self._home.follow_the_machine()
-        self._home.delete_log()
+        trace.delete(self._home.path)
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self.workspaces.sweep)
             await stack.enter_async_context(self._bridge.listening())
@@ -152,6 +152,7 @@ class Codex:
                 await stack.enter_async_context(self._gateway.listening())
             try:
                 server = await self._start(stack)
+                await anyio.to_thread.run_sync(trace.quieten, self._home.path)
                 await self._get_ready(server)
             except (Gone, Refused) as error:
                 if self._has_run:

@@ -261,3 +261,5 @@ async def test_everyone_who_asks_during_an_outage_is_told_once(team, model):
 
     await eventually(lambda: alice.about(second))
     assert [heard.covers for heard in alice.heard if heard.type] == [[first.id], [second.id]]
+    elsewhere = await alice.mentions("From a script.", context_id="script")
+    await eventually(lambda: alice.about(elsewhere))

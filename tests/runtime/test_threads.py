@@ -1,5 +1,7 @@
 """Opening and resuming threads: their folder, permissions and instructions."""
 
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -142,3 +144,11 @@ async def test_codexs_own_log_does_not_grow_from_launch_to_launch(machine):
     old = put(machine.state / "codex/logs_1.sqlite", "traces")
     await machine.run()
     assert not old.exists()
+
+
+async def test_codexs_own_log_takes_warnings_and_no_traces(machine):
+    await machine.run()
+    (log,) = machine.state.glob("codex/logs_*.sqlite")
+    insert = "INSERT INTO logs (ts, ts_nanos, level, target) VALUES (0, 0, ?, 'test')"
+    with closing(sqlite3.connect(log)) as rows:
+        assert [rows.execute(insert, [level]).rowcount for level in ("TRACE", "WARN")] == [0, 1]

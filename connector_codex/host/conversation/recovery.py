@@ -84,9 +84,9 @@ def await_account(state: Conversation, fault: Fault) -> Step:
 
 
 def tell_held(state: Conversation, fault: Fault) -> Step:
-    """Once for each person."""
-    know = {job.principal for job in state.queue if job.told}
-    untold = tuple(job for job in state.queue if job.principal not in know)
+    """Once for each listener."""
+    know = {job.listener for job in state.queue if job.told}
+    untold = tuple(job for job in state.queue if job.listener not in know)
     fresh = tuple(replace(job, told=True) for job in state.queue if not job.told)
     state = replace(state, queue=tuple(replace(job, told=True) for job in state.queue))
     return state, [*[do.TellHeld(untold, fault)] * bool(untold), do.Remember(fresh)]

@@ -78,6 +78,11 @@ class Job:
         return self.command in (None, Command.COMPACT)
 
     @property
+    def listener(self) -> tuple[str, str | None]:
+        """One person can wait in several places, such as two scripts. Each hears only its own."""
+        return self.principal, self.request.asker.route.context_id
+
+    @property
     def principal(self) -> str:
         return self.request.asker.sender.principal
 

@@ -245,8 +245,8 @@ def _arrive(before: Conversation, jobs: Jobs) -> Step:
         case Running() as running:
             state, effects = _steer(state, running)
         case Waiting(told=True):
-            told = {job.principal for job in before.queue}
-            effects = [do.TellWaiting(q.split(jobs, lambda job: job.principal in told)[1])]
+            told = {job.listener for job in before.queue}
+            effects = [do.TellWaiting(q.split(jobs, lambda job: job.listener in told)[1])]
         case Resting(Fault() as outage):
             state, effects = tell_held(state, outage)
     return state, [*closings, *effects]

@@ -140,11 +140,6 @@ class PrivateHome:
             return self._profile.refusal("model_provider", found[0])
         return SetupError(f"Codex did not start: {complaint}", f"Check {self._profile.origin}.")
 
-    def delete_log(self) -> None:
-        """Codex traces every thread into a database, and has no setting to stop it."""
-        for path in self.path.glob("logs_*.sqlite*"):
-            path.unlink()
-
     def _write_config(self) -> None:
         ours = {
             "cli_auth_credentials_store": "file" if self.account.auth_file else "ephemeral",
