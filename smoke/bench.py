@@ -80,6 +80,7 @@ async def large(rig: Rig):
     """A repository of 50,000 files of 4 kB, in one commit."""
     for number in range(50_000):
         put(rig.peer.workspace / f"src/{number // 100}/{number}.txt", os.urandom(2000).hex())
+    git(rig.peer.workspace, "config", "gc.auto", "0")  # Or it would race the one below.
     repository(rig.peer.workspace)
     git(rig.peer.workspace, "gc")
 
