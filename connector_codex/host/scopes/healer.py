@@ -131,12 +131,12 @@ class Healer:
         if not self._health.cut_before:
             failed = [*takewhile(lambda turn: turn.status == "failed", turns)]
             doomed = turns[: len(failed) + (rung is Rung.SHORTEN)][::-1]
-            entries = [*self._health.recap, *chain(*map(retelling.answered, doomed))]
+            lost = [*chain(*map(retelling.answered, doomed))]
             if rung is Rung.CLEAN and failed:
-                entries += retelling.done(failed[-1])
-            recap = retelling.fit(entries, ROOM[Rung.BRIEF])
-            if self._health.recap and len(entries) == len(self._health.recap):
-                recap = self._health.recap
+                lost += retelling.done(failed[-1])
+            recap = self._health.recap
+            if lost:
+                recap = retelling.fit([*recap, *lost], ROOM[Rung.BRIEF])
             self._save(cut_before=doomed[0].id if doomed else None, recap=recap)
         ids = [turn.id for turn in turns]
         if self._health.cut_before in ids:
