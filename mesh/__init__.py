@@ -8,6 +8,7 @@ from mesh.endpoint import ContextUse, Controls
 from mesh.errors import Denied, Invalid, MeshError, TooLarge, Unavailable, Unreachable
 from mesh.events import EventPlane
 from mesh.layout import create_space
+from mesh.ledger import ACK, TERM, nak_after
 from mesh.links import Link, local_mesh
 from mesh.member import Kind, Member
 from mesh.message import Message, Part, Sender
@@ -24,9 +25,12 @@ from mesh.names import (
 from mesh.presence import Card, Condition, Presence, Status
 from mesh.roster import Roster
 from mesh.runs import Ending, Run
+from mesh.tasks import Signal, background
 from mesh.turns import Turn, Turns
 
 __all__ = [
+    "ACK",
+    "TERM",
     "Access",
     "Address",
     "Auth",
@@ -57,6 +61,7 @@ __all__ = [
     "Roster",
     "Run",
     "Sender",
+    "Signal",
     "Source",
     "Status",
     "Token",
@@ -66,6 +71,7 @@ __all__ = [
     "Unavailable",
     "Unreachable",
     "UserAuth",
+    "background",
     "channel_matches",
     "connect",
     "create_space",
@@ -73,4 +79,5 @@ __all__ = [
     "is_principal",
     "local_mesh",
     "mentions_in",
+    "nak_after",
 ]

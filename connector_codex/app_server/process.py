@@ -1,20 +1,19 @@
 """The child process, as lines in and lines out."""
 
 import math
-import os
 import re
+import shutil
 import signal
-from collections import deque
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from subprocess import DEVNULL
 
 import anyio
 from anyio.abc import ByteReceiveStream, Process
 
 from connector_codex.app_server.errors import Gone
 from connector_codex.app_server.images import OVERLAP, without_images
+from connector_codex.system import processes
 
 EXIT_GRACE = 0.5
 """Seconds. Codex ends its commands and exits within 100 ms of its input closing."""
@@ -30,7 +29,7 @@ class Child:
         self._process = process
         self._stdin, self._stdout, self._stderr = process.stdin, process.stdout, process.stderr
         self._outbox, self._unsent = anyio.create_memory_object_stream[Iterable[bytes]](math.inf)
-        self._stderr_tail = deque[int](maxlen=2000)
+        self._stderr_tail = bytearray()
         self._stderr_ended = anyio.Event()
 
     @property
@@ -49,13 +48,12 @@ class Child:
         """The end of stderr, on one line. It may quote anything, so it is not for logs."""
         with anyio.move_on_after(EXIT_GRACE):
             await self._stderr_ended.wait()
-        text = bytes(self._stderr_tail).decode(errors="replace")
+        text = self._stderr_tail.decode(errors="replace")
         return " ".join(_COLOUR.sub("", text).split())
 
     def kill(self) -> None:
         # The whole group, since a launcher script may stand between us and Codex.
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
+        processes.signal_group(self.pid, signal.SIGKILL)
 
     async def write(self) -> None:
         with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError, ConnectionError):
@@ -64,50 +62,31 @@ class Child:
                     await self._stdin.send(chunk)
 
     async def drain_stderr(self) -> None:
-        async for chunk in self._stderr:
-            self._stderr_tail.extend(chunk[-2000:])
+        await processes.keep_tail(self._stderr, self._stderr_tail, 2000)
         self._stderr_ended.set()
 
-    async def stop(self) -> None:
+    async def ask_to_exit(self) -> None:
+        """Close its input, and give it a moment to end by itself."""
         self._outbox.close()
         self._unsent.close()
         with anyio.move_on_after(EXIT_GRACE, shield=True):
             await self._stdin.aclose()
             await self._process.wait()
-        self.kill()
-        with anyio.move_on_after(EXIT_GRACE, shield=True):
-            await self._process.aclose()
 
 
 @asynccontextmanager
 async def spawn(argv: Sequence[str], env: Mapping[str, str], cwd: Path) -> AsyncIterator[Child]:
-    try:
-        # A session of its own keeps the terminal's Ctrl-C from ending Codex before we are ready.
-        with anyio.CancelScope(shield=True):  # Else a cancel could lose a process that has begun.
-            process = await anyio.open_process(argv, env=env, cwd=cwd, start_new_session=True)
-    except OSError as error:
-        raise Gone(f"cannot run {argv[0]}: {error.strerror}") from error
-    child = Child(process)
+    """Run Codex tethered. A stuck one that outlived us would keep its threads locked."""
+    if not shutil.which(argv[0]):
+        raise Gone(f"cannot run {argv[0]}: it is missing, or not executable")
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(child.stop)
-        await stack.enter_async_context(_tethered(child))
+        command = processes.Invocation(argv, env, cwd, tethered=True)
+        try:
+            child = Child(await stack.enter_async_context(processes.spawn(command)))
+        except OSError as error:
+            raise Gone(f"cannot run {argv[0]}: {error.strerror}") from error
+        stack.push_async_callback(child.ask_to_exit)
         yield child
-
-
-@asynccontextmanager
-async def _tethered(child: Child) -> AsyncIterator[None]:
-    """Kill it if we are killed. A stuck one would keep its threads locked against the next."""
-    argv = ["/bin/sh", "-c", 'read _; kill -s KILL -- "-$0"', str(child.pid)]
-    with anyio.CancelScope(shield=True):
-        watcher = await anyio.open_process(
-            argv, env={}, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
-        )
-    try:
-        yield
-    finally:
-        with anyio.CancelScope(shield=True), suppress(ProcessLookupError):
-            watcher.kill()
-            await watcher.aclose()
 
 
 async def _lines(stream: ByteReceiveStream) -> AsyncIterator[bytes]:

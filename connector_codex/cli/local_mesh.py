@@ -23,16 +23,13 @@ from connector_codex.cli.door import Certificate, Door, address
 from connector_codex.cli.programs import on_path
 from connector_codex.errors import SetupError
 from connector_codex.state import write_whole
+from connector_codex.system.processes import Invocation, spawn
 from mesh import Access, Token
 
 START_TIMEOUT = 60
 STOP_TIMEOUT = 1
 RENEWAL_CHECK = 60
 LOOPBACK = "127.0.0.1"
-
-# Becomes the server, and leaves a watcher that stops it once our end of stdin closes. The kernel
-# closes that however we die, on macOS too. `kill 0` reaches only the server's own new session.
-_TIED_TO_STDIN = 'exec 3<&0; (read -r _ <&3; kill -INT 0) 2>&- & exec "$@"'
 
 
 @dataclass(frozen=True)
@@ -166,16 +163,16 @@ async def _serving(
     (folder / "nats.conf").write_text(
         json.dumps(config, indent=2, ensure_ascii=False), encoding="utf-8"
     )
-    server = await anyio.open_process(
-        ["/bin/sh", "-c", _TIED_TO_STDIN, "sh", program, "--config", "nats.conf"],
-        cwd=folder,
+    command = Invocation(
+        [program, "--config", "nats.conf"],
         env={},
-        stdout=subprocess.DEVNULL,
-        start_new_session=True,
+        cwd=folder,
         # The server shares our claim, so no second one opens the store while it shuts down.
-        pass_fds=[record.fileno()],
+        descriptors=[record.fileno()],
+        tethered=True,
+        grace=STOP_TIMEOUT,
     )
-    try:
+    async with spawn(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as server:
         log = _log_lines(server)
         await _until_ready(log)
         async with anyio.create_task_group() as tasks:
@@ -184,8 +181,6 @@ async def _serving(
                 tasks.start_soon(_follow_renewals, server, tls, folder)
             yield
             tasks.cancel_scope.cancel()
-    finally:
-        await _stop(server)
 
 
 async def _log_lines(server: Process) -> AsyncIterator[str]:
@@ -226,11 +221,3 @@ async def _follow_renewals(server: Process, loaded: Certificate, folder: Path) -
                 _pin(present, folder)
                 server.send_signal(signal.SIGHUP)
                 loaded = present
-
-
-async def _stop(server: Process) -> None:
-    assert server.stdin
-    with anyio.move_on_after(STOP_TIMEOUT, shield=True):
-        await server.stdin.aclose()
-        # If this runs out, closing kills the server.
-        await server.aclose()

@@ -28,10 +28,11 @@ from connector_codex.cli.text import one_line
 from connector_codex.errors import SetupError
 from connector_codex.host.peer import Online, serve
 from connector_codex.host.store.status import waiting_askers
-from connector_codex.runtime import LoggedOut, check_workspace, room
+from connector_codex.runtime import LoggedOut, check_workspace
 from connector_codex.runtime.config.profile import STAND_IN
 from connector_codex.settings import Settings
 from connector_codex.state import StateFolder
+from connector_codex.system import disk
 from mesh import Link
 
 DEFAULT_CHANNEL = "general"
@@ -64,7 +65,7 @@ async def up(hosting: UpFlags, card: CardFlags, codex: CodexFlags, run: RunFlags
     state_dir = (codex.state_dir or folders.up_folder(workspace)).resolve()
     check_workspace(workspace, state_dir)
     StateFolder(state_dir).create()
-    if room.free_room(state_dir) < room.ENOUGH:  # A peer would wait, but its broker cannot.
+    if disk.free_space(state_dir) < disk.ENOUGH:  # A peer would wait, but its broker cannot.
         raise SetupError(f"The disk of {state_dir} is full", "Free some space.")
     async with run_local_mesh(program, state_dir, workspace, persona.name, channels, door) as local:
         version = await mesh.create_space(local.access)

@@ -14,9 +14,10 @@ import structlog
 import mesh
 from connector_codex.errors import SetupError
 from connector_codex.host.store.database import DiskFull
-from connector_codex.runtime import room
+from connector_codex.runtime import drop_leftovers
 from connector_codex.state import StateFolder
-from mesh.tasks import background
+from connector_codex.system import disk
+from connector_codex.system.tasks import background
 
 log = structlog.get_logger()
 
@@ -34,7 +35,7 @@ class DiskGuard:
     """Who the peer is on the mesh, once it has been online."""
 
     def is_full(self) -> bool:
-        return self._room() < room.FULL
+        return self._room() < disk.FULL
 
     async def keep_running(self, run: Callable[[], Awaitable[None]]) -> None:
         self.folder.create()
@@ -43,7 +44,7 @@ class DiskGuard:
                 await run()
             except (SetupError, OSError) as error:
                 # The stop itself frees a little.
-                if not (isinstance(error, DiskFull) or self._room() < room.ENOUGH):
+                if not (isinstance(error, DiskFull) or self._room() < disk.ENOUGH):
                     raise
             except (mesh.Unavailable, mesh.Unreachable) as error:
                 if not self.member:
@@ -56,15 +57,15 @@ class DiskGuard:
     async def _sit_out(self) -> None:
         """The folder is not held meanwhile, so that the operator's commands can clear it up."""
         with self.folder.lock():
-            await room.drop_leftovers(self.folder.path)
+            await drop_leftovers(self.folder.path)
         remedy = "Free some space. The peer then goes on by itself."
         log.error("disk.full", folder=str(self.folder.path), remedy=remedy)
         async with background() as tasks:
             if self.member:
                 tasks.start_soon(self._say_so, self.member)
-            await anyio.sleep(room.PAUSE)  # A quota can refuse writes while the disk shows room.
-            await room.until(
-                lambda: 0 if self.folder.in_use() else self._room(), at_least=room.ENOUGH
+            await anyio.sleep(disk.PAUSE)  # A quota can refuse writes while the disk shows room.
+            await disk.wait_for_space(
+                lambda: 0 if self.folder.in_use() else self._room(), at_least=disk.ENOUGH
             )
         log.info("disk.has_room")
 
@@ -76,4 +77,4 @@ class DiskGuard:
                     await anyio.sleep_forever()
 
     def _room(self) -> int:
-        return room.free_room(self.folder.path)
+        return disk.free_space(self.folder.path)

@@ -13,8 +13,8 @@ import anyio
 from connector_codex import app_server as codex
 from connector_codex.host.request import Asker, Reply, ScopeId, digest
 from connector_codex.protocol import Outcome
+from connector_codex.system.tasks import Signal
 from mesh import ContextUse, Ending, EventPlane, Run
-from mesh.tasks import Signal
 
 MAX_OUTLINES = 100
 """Held back at once. Beyond that the oldest are dropped."""

@@ -1,6 +1,6 @@
 """The operator's Codex, set up safely: its account, and each scope's sandbox and files."""
 
-from connector_codex.runtime.archive import Archive
+from connector_codex.runtime.archive import Archive, drop_leftovers
 from connector_codex.runtime.codex import Codex
 from connector_codex.runtime.config.account import login_command
 from connector_codex.runtime.doctor import Check, diagnose
@@ -28,6 +28,7 @@ __all__ = [
     "Workspace",
     "check_workspace",
     "diagnose",
+    "drop_leftovers",
     "login_command",
     "project_of",
     "saved_copy",

@@ -11,10 +11,10 @@ from connector_codex import app_server
 from connector_codex.errors import SetupError
 from connector_codex.runtime.codex import CLIENT
 from connector_codex.runtime.config.binary import find_binary
-from connector_codex.runtime.paths import real
-from connector_codex.runtime.processes import remove
 from connector_codex.runtime.workspace.record import Shelf
 from connector_codex.settings import CodexSettings
+from connector_codex.system.disk import remove
+from connector_codex.system.paths import real
 
 
 @dataclass(frozen=True)
@@ -48,3 +48,8 @@ class Archive:
         """Its HOME, and its /tmp with the files that senders attached."""
         shelf = Shelf(real(self.settings.state_dir), scope)
         await remove(shelf.home, shelf.temp, shelf.notes / "attachment")
+
+
+async def drop_leftovers(state: Path) -> None:
+    """Delete what the next launch would delete anyway. No peer may be running on the folder."""
+    await remove(*state.glob("drafts/*"), *state.glob("codex/logs_*.sqlite*"))

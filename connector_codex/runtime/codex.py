@@ -24,7 +24,6 @@ from connector_codex.runtime.config.hooks import Hooks, files_named
 from connector_codex.runtime.config.profile import Profile, read_profile
 from connector_codex.runtime.faults import writing
 from connector_codex.runtime.mcp.placement import Server, place_servers
-from connector_codex.runtime.paths import real
 from connector_codex.runtime.sandbox.bridge import Bridge
 from connector_codex.runtime.sandbox.machine import Minder
 from connector_codex.runtime.sandbox.plan import Mount
@@ -38,6 +37,7 @@ from connector_codex.runtime.workspace.saved import remember_guarded
 from connector_codex.runtime.workspace.scope import Workspace
 from connector_codex.runtime.workspace.site import check_folders
 from connector_codex.settings import CodexSettings
+from connector_codex.system.paths import real
 
 if TYPE_CHECKING:
     from connector_codex.runtime.mcp.gateway import Gateway

@@ -21,10 +21,10 @@ from connector_codex.runtime.config.profile import OPENAI, Profile, read_profile
 from connector_codex.runtime.config.skills import operators_skills
 from connector_codex.runtime.faults import BadProfile, writing
 from connector_codex.runtime.mcp.placement import Server, place_servers
-from connector_codex.runtime.paths import real
 from connector_codex.runtime.workspace.guard import undo_a_crash
 from connector_codex.runtime.workspace.site import check_folders
 from connector_codex.settings import CodexSettings
+from connector_codex.system.paths import real
 
 _PRIVATE = {
     "AGENTS.md": "your private instructions; use --agent-file",

@@ -14,8 +14,8 @@ from typing import IO, Self
 import anyio
 
 from connector_codex.errors import SetupError
-from connector_codex.runtime.paths import joined, search_path, within
-from connector_codex.runtime.processes import Finished, Invocation, run, system
+from connector_codex.system.paths import joined, search_path, within
+from connector_codex.system.processes import Finished, Invocation, run, utility
 
 OLDEST = (2, 38)
 """The first that can merge without a working tree."""
@@ -90,7 +90,7 @@ class Git:
 
     async def shell(self, script: str, stdin: str = "") -> None:
         """Run a script where git would run, and as confined."""
-        command = replace(system("sh", "-c", script), cwd=self.cwd, env={"PATH": os.defpath})
+        command = replace(utility("sh", "-c", script), cwd=self.cwd, env={"PATH": os.defpath})
         with self.confine(command) as confined:
             await run(confined, stdin=stdin.encode())
 

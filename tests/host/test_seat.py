@@ -271,7 +271,7 @@ async def test_a_prompt_runs_once_whenever_the_disk_fills(open_team, monkeypatch
 
     is_full, model = [], open_team.model
     monkeypatch.setattr(DiskGuard, "is_full", lambda _: is_full and is_full.pop())
-    monkeypatch.setattr("connector_codex.runtime.room.PAUSE", 0)
+    monkeypatch.setattr("connector_codex.system.disk.PAUSE", 0)
     peer, alice = await open_team.peer(prompt="Count the wrens."), await open_team.person()
     await model.asked("wrens")
     await peer.restart(prompt="Count the owls.", events=Events.ON)

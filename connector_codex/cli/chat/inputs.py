@@ -14,7 +14,7 @@ import anyio
 from connector_codex.cli.chat.enclosures import Enclosure
 from connector_codex.errors import SetupError
 from connector_codex.protocol import MAX_ATTACHED, MAX_SCHEMA, Wishes, image_type
-from mesh.tasks import background
+from connector_codex.system.tasks import background
 
 PATIENCE = 1
 """Seconds before saying that stdin has not ended."""

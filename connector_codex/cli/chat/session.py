@@ -19,8 +19,8 @@ from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.tables import roster_table
 from connector_codex.errors import SetupError
 from connector_codex.protocol import Attachment, Interest, Wishes, misspelling, parse_command
+from connector_codex.system.tasks import Signal
 from mesh import Address, Card, Channel, Client, Delivery, Direct, MeshError, Message, Role
-from mesh.tasks import Signal
 
 HELP = """\
 /to WHOM         choose where lines go: a NAME, #CHANNEL or role:ROLE

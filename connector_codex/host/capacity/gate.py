@@ -19,8 +19,8 @@ from connector_codex.host.request import ScopeId, Sender
 from connector_codex.host.store.ledger import Ledger, Usage
 from connector_codex.runtime import Codex
 from connector_codex.settings import Limits, Timing
+from connector_codex.system.tasks import Signal, background
 from mesh import Condition
-from mesh.tasks import Signal, background
 
 log = structlog.get_logger()
 

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from mesh.tasks import Signal
+from connector_codex.system.tasks import Signal
 
 Grant = Callable[[], None]
 

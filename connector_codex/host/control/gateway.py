@@ -21,7 +21,7 @@ from connector_codex.host.request import Reply, ScopeId, well_formed
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.scopes import Threads
 from connector_codex.protocol import Command
-from mesh.tasks import background
+from connector_codex.system.tasks import background
 
 MAX_BEHIND = 2_000
 """Messages that may wait for an interface that has been suspended. Then it must reconnect."""

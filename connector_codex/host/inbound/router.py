@@ -14,8 +14,7 @@ from connector_codex.host.store.background import Background
 from connector_codex.host.store.requests import Known
 from connector_codex.host.store.uploads import Uploads
 from connector_codex.protocol import Command, Mark, Piece, Wishes
-from mesh import Delivery
-from mesh.ledger import ACK
+from mesh import ACK, Delivery
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.store.database import HOUR
 from connector_codex.host.store.positions import Cursor, Positions
+from connector_codex.system.tasks import Signal, background
 from mesh import Channel, Client, Delivery, MeshError, channel_matches
-from mesh.tasks import Signal, background
 
 MAX_UNACKED = 500
 """Half of the number of unacked DMs at which the broker gives us no further one."""

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.requests import Parking
 from connector_codex.protocol import Outcome
-from mesh import Delivery
-from mesh.ledger import ACK, TERM, nak_after
-from mesh.tasks import Signal
+from connector_codex.system.tasks import Signal
+from mesh import ACK, TERM, Delivery, nak_after
 
 
 @dataclass

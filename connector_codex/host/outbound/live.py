@@ -12,8 +12,8 @@ from connector_codex import app_server as codex
 from connector_codex.host.discretion import Discretion
 from connector_codex.host.request import Asker, ScopeId, clip, well_formed
 from connector_codex.protocol import Mark, Step, StepKind
+from connector_codex.system.tasks import Signal
 from mesh import Client, Direct, MeshError
-from mesh.tasks import Signal
 
 MAX_WAITING = 200
 """Steps for all askers together. Beyond that the oldest are dropped."""

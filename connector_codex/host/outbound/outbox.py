@@ -14,8 +14,8 @@ from connector_codex.host.request import Asker, Reply
 from connector_codex.host.store.database import RETENTION, Clock
 from connector_codex.host.store.requests import Outcomes, Queued
 from connector_codex.protocol import Outcome, ReplyType, Summary
+from connector_codex.system.tasks import Signal, background
 from mesh import Address, Denied, Direct, MeshError, TooLarge, Unavailable
-from mesh.tasks import Signal, background
 
 log = structlog.get_logger()
 

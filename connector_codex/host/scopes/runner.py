@@ -21,7 +21,7 @@ from connector_codex.host.request import ScopeId
 from connector_codex.host.scopes.books import Books
 from connector_codex.host.scopes.crew import Crew
 from connector_codex.settings import Limits, Timing
-from mesh.tasks import Signal
+from connector_codex.system.tasks import Signal
 
 MAX_IDLE = 64
 """Each loaded thread costs Codex memory and file descriptors."""

@@ -18,7 +18,7 @@ from connector_codex.host.request import Asker, Request, Sender, clip
 from connector_codex.host.scopes.tools import Toolbox
 from connector_codex.host.store.database import JournalError
 from connector_codex.settings import Timing
-from mesh.tasks import Signal
+from connector_codex.system.tasks import Signal
 
 log = structlog.get_logger()
 

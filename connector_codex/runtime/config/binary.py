@@ -12,7 +12,7 @@ from pathlib import Path
 import structlog
 
 from connector_codex.errors import SetupError
-from connector_codex.runtime.paths import joined, real, search_path
+from connector_codex.system.paths import joined, real, search_path
 
 log = structlog.get_logger()
 

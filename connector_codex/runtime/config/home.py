@@ -17,9 +17,9 @@ from connector_codex.runtime.config.hooks import Hooks
 from connector_codex.runtime.config.profile import CLOUDS, Profile
 from connector_codex.runtime.config.system import ASK, FOLDER, System
 from connector_codex.runtime.faults import BadProfile, writing
-from connector_codex.runtime.paths import joined, search_path, within
 from connector_codex.runtime.threads import APPROVALS
 from connector_codex.state import write_whole
+from connector_codex.system.paths import joined, search_path, within
 
 log = structlog.get_logger()
 

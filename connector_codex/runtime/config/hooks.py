@@ -11,7 +11,7 @@ from string import Template
 
 from connector_codex.app_server import AppServer, Json
 from connector_codex.errors import SetupError
-from connector_codex.runtime.paths import joined, real, search_path
+from connector_codex.system.paths import joined, real, search_path
 
 _MEND = "Mend the file, or leave out --hooks."
 _LIKE_A_FILE = re.compile(

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from connector_codex.errors import SetupError
-from connector_codex.runtime.paths import read_plain_file, real
+from connector_codex.system.paths import read_plain_file, real
 
 HEAD = 8192
 """Bytes of a SKILL.md in which its name and description must end."""

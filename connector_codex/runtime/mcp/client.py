@@ -19,8 +19,8 @@ from pydantic import ValidationError
 from connector_codex.errors import SetupError, first_of
 from connector_codex.runtime.config.secrets import hidden
 from connector_codex.runtime.mcp.placement import Server
-from connector_codex.runtime.processes import Invocation
-from mesh.tasks import background
+from connector_codex.system.processes import Invocation
+from connector_codex.system.tasks import background
 
 log = structlog.get_logger()
 for _name in ("mcp", "client"):  # The SDK's own log quotes messages, and so what senders wrote.

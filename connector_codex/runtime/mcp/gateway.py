@@ -22,7 +22,7 @@ from connector_codex.runtime.config.secrets import hidden
 from connector_codex.runtime.mcp.client import Offer, Session, Unavailable, look_at, only_reads
 from connector_codex.runtime.mcp.placement import Server
 from connector_codex.runtime.sandbox.machine import Minder
-from mesh.tasks import background
+from connector_codex.system.tasks import background
 
 log = structlog.get_logger()
 

@@ -16,7 +16,7 @@ from aiohttp import WSMsgType, web
 from anyio.streams.memory import MemoryObjectReceiveStream
 
 from connector_codex.app_server import Json
-from mesh.tasks import background
+from connector_codex.system.tasks import background
 
 _NOT_FOUND, _INVALID, _UNSUPPORTED, _FAILED = -32004, -32600, -32601, -32603
 _PATIENCE = 5

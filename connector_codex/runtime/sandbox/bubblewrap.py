@@ -7,12 +7,12 @@ from pathlib import Path
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.config.binary import Binary
-from connector_codex.runtime.paths import real, within
-from connector_codex.runtime.processes import Invocation, system
 from connector_codex.runtime.sandbox import seccomp
 from connector_codex.runtime.sandbox.limits import MAX_TASKS
 from connector_codex.runtime.sandbox.plan import Mount, Plan
 from connector_codex.runtime.sandbox.toolchains import SYSTEM
+from connector_codex.system.paths import real, within
+from connector_codex.system.processes import Invocation, utility
 
 CODEX = Path("/run/codex")
 """Its install may lie in the workspace, where the copy would cover it."""
@@ -83,7 +83,7 @@ class Bubblewrap:
 def _find_bubblewrap(binary: Binary) -> str | Path:
     """The system's comes first: where AppArmor limits namespaces, it alone may be let through."""
     with suppress(SetupError):
-        program = Path(system("bwrap").argv[0])
+        program = Path(utility("bwrap").argv[0])
         if b"--disable-userns" in program.read_bytes():
             return program
     if (bundled := binary.install / "codex-resources/bwrap").is_file():
@@ -106,7 +106,7 @@ def _limited(plan: Plan) -> list[str | Path]:
     limits = [f"--nproc={MAX_TASKS}", "--core=0"]
     if plan.max_file is not None:
         limits.append(f"--fsize={plan.max_file}")
-    return [*system("prlimit", *limits).argv]
+    return [*utility("prlimit", *limits).argv]
 
 
 def _in_order(mounts: Sequence[Mount]) -> list[Mount]:

@@ -11,9 +11,9 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from connector_codex.app_server import Json
 from connector_codex.errors import SetupError
-from connector_codex.runtime.processes import keep_tail, spawn
 from connector_codex.runtime.sandbox.plan import Launcher, Plan
-from mesh.tasks import background
+from connector_codex.system.processes import keep_tail, spawn
+from connector_codex.system.tasks import background
 
 MAX_LINE = 32 * 2**20
 """A file that is patched or viewed travels as one line, in base64."""

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import connector_codex
 import mesh
-from connector_codex.runtime.paths import real, within
+from connector_codex.system.paths import real, within
 
 _LOOKED_FOR = {*sys.stdlib_module_names, "sitecustomize", "usercustomize"}
 _METADATA = (".dist-info", ".egg-info")

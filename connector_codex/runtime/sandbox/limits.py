@@ -6,21 +6,19 @@ import stat
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
 import psutil
 
-from connector_codex.errors import SetupError
-from connector_codex.runtime.processes import descendants_of, run, system
+from connector_codex.system.disk import size_of, spare_space
+from connector_codex.system.processes import descendants_of
 
 MAX_TASKS = 1024
 """Processes and threads in one sandbox, as the kernel bounds them. It spares root."""
 TOO_MANY_TASKS = 1000
 """Lower, so that we notice a sandbox that the kernel holds back: it could run no more commands."""
-RESERVE = 2**30
-"""Bytes of the disk that commands must leave to the journal and Codex; a tenth of a small one."""
 BALLAST = 16 * 2**20
 SLACK = 2**20
 
@@ -83,34 +81,14 @@ def deleted_files(pid: int, beside: Path) -> int:
     return sum(sizes.values())
 
 
-def spare_room(folder: Path) -> int:
-    """What commands may still take of the folder's disk. Below zero, they have taken too much."""
-    disk = shutil.disk_usage(folder)
-    return disk.free - min(RESERVE, disk.total // 10)
-
-
 @contextmanager
 def ballast(folder: Path) -> Iterator[None]:
     """Space that comes free when a sandbox ends, even if it filled the disk between two looks."""
     with tempfile.TemporaryFile(dir=folder) as file:
-        if hasattr(os, "posix_fallocate") and spare_room(folder) > 2 * BALLAST:
+        if hasattr(os, "posix_fallocate") and spare_space(folder) > 2 * BALLAST:
             with suppress(OSError):
                 os.posix_fallocate(file.fileno(), 0, BALLAST)
         yield
-
-
-async def size_of(folders: Sequence[Path]) -> int:
-    present = [folder for folder in folders if folder.exists()]
-    if not present:
-        return 0
-    count = system("du", "-skx", *present)
-    done = await run(count)
-    if "Permission denied" in done.complaint:
-        # As the root of a user namespace we can read whatever is ours, and need change no mode.
-        with suppress(SetupError):
-            again = await run(replace(count, argv=system("unshare", "-r", *count.argv).argv))
-            done = again if again.out else done
-    return 1024 * sum(int(line.split()[0]) for line in done.out.splitlines() if line[:1].isdigit())
 
 
 class DiskMeter:
@@ -151,14 +129,14 @@ class DiskMeter:
         return min(self._limit + self._free_of_charge, self._spare) + SLACK
 
     def might_be_overrun(self) -> bool:
-        spare = spare_room(self._folders[0])
+        spare = spare_space(self._folders[0])
         self._lost += max(0, self._spare - spare)
         self._spare = spare
         return self._lost > SLACK // 2 and min(self._limit - self._used - self._lost, spare) < SLACK
 
     async def measure(self) -> None:
         began = anyio.current_time()
-        self._lost, self._spare = 0, spare_room(self._folders[0])
+        self._lost, self._spare = 0, spare_space(self._folders[0])
         unnamed = await anyio.to_thread.run_sync(self._unnamed)
         self._used = await size_of(self._folders) + unnamed - self._free_of_charge
         if self._excused is None or self._used < self._excused or not self.is_full:

@@ -15,14 +15,14 @@ import structlog
 
 from connector_codex.app_server import Json
 from connector_codex.errors import SetupError
-from connector_codex.runtime import room
-from connector_codex.runtime.processes import descendants_of
 from connector_codex.runtime.sandbox import executor, limits, proxy
 from connector_codex.runtime.sandbox.bridge import Line
 from connector_codex.runtime.sandbox.executor import Executor
 from connector_codex.runtime.sandbox.plan import Launcher, Plan
 from connector_codex.settings import CodexSettings, spell_size
-from mesh.tasks import Signal, background
+from connector_codex.system.disk import NoSpace, spare_space, wait_for_space
+from connector_codex.system.processes import descendants_of
+from connector_codex.system.tasks import Signal, background
 
 log = structlog.get_logger()
 
@@ -297,8 +297,8 @@ class Machine:
         """A copy that does not fit is tried again once the disk has more room than it had."""
         state = self._settings.state_dir
         while True:
-            had = max(0, limits.spare_room(state))
-            with suppress(room.NoRoom):
+            had = max(0, spare_space(state))
+            with suppress(NoSpace):
                 async with AsyncExitStack() as attempt:
                     await attempt.enter_async_context(self._fleet.berth(self))
                     provision = await self._provider.provide()
@@ -306,7 +306,7 @@ class Machine:
                     return provision
             self._report(_NO_ROOM)
             async with self.minder.waiting("room on the peer's disk"):
-                await room.until(partial(limits.spare_room, state), at_least=had + limits.SLACK)
+                await wait_for_space(partial(spare_space, state), at_least=had + limits.SLACK)
 
     async def _measure(self, provision: Provision) -> limits.DiskMeter:
         def deleted_files() -> int:
@@ -367,7 +367,7 @@ class Machine:
 
     def _report_the_disk(self) -> None:
         why = f"--max-disk is {spell_size(self._settings.max_disk)}"
-        if limits.spare_room(self._settings.state_dir) < limits.SLACK:
+        if spare_space(self._settings.state_dir) < limits.SLACK:
             why = "the peer's disk is nearly full"
         if not self._told_of_disk:
             self._told_of_disk = True

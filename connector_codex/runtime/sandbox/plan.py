@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
-from connector_codex.runtime.processes import Invocation
+from connector_codex.system.processes import Invocation
 
 Access = Literal["read", "write", "deny"]
 

@@ -10,8 +10,6 @@ from pathlib import Path
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.config.binary import Binary
-from connector_codex.runtime.paths import joined, real, search_path, within
-from connector_codex.runtime.processes import Invocation
 from connector_codex.runtime.sandbox import imports
 from connector_codex.runtime.sandbox.plan import Launcher, Mount, Plan
 from connector_codex.runtime.sandbox.rules import Reach, Rules, access, rules_for
@@ -22,6 +20,8 @@ from connector_codex.runtime.sandbox.toolchains import (
     virtual_environment,
 )
 from connector_codex.settings import CodexSettings, WorkspaceMode
+from connector_codex.system.paths import joined, real, search_path, within
+from connector_codex.system.processes import Invocation
 
 SYSTEM_CONFIG = Path("/etc")
 HOME = Path("/home/sandbox")

@@ -15,7 +15,7 @@ from anyio.abc import ByteReceiveStream, SocketListener, SocketStream, TaskStatu
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from connector_codex.errors import SetupError
-from connector_codex.runtime.processes import Invocation, run
+from connector_codex.system.processes import Invocation, run
 
 PORT = 43128
 HTTPS = 443

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from connector_codex.errors import SetupError
-from connector_codex.runtime.paths import links_on_the_way, outermost, real, within
 from connector_codex.runtime.sandbox.plan import Access
+from connector_codex.system.paths import links_on_the_way, outermost, real, within
 
 Rules = dict[Path, Access]
 

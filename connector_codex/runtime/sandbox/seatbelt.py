@@ -14,8 +14,8 @@ import tomli_w
 
 from connector_codex.app_server import Json
 from connector_codex.runtime.config.binary import Binary
-from connector_codex.runtime.processes import Invocation
 from connector_codex.runtime.sandbox.plan import Mount, Plan
+from connector_codex.system.processes import Invocation
 
 PROFILE = "scope"
 

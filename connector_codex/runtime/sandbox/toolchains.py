@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from connector_codex.runtime.paths import (
+from connector_codex.system.paths import (
     MAX_LINKS,
     joined,
     links_on_the_way,

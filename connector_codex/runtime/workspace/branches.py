@@ -8,11 +8,11 @@ from pathlib import Path
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import EMAIL
-from connector_codex.runtime.paths import read_plain_file
 from connector_codex.runtime.workspace.copy import Copy
 from connector_codex.runtime.workspace.project import Snapshot
 from connector_codex.runtime.workspace.repository import PREFIX, short
 from connector_codex.state import write_whole
+from connector_codex.system.paths import read_plain_file
 
 
 class Branches:

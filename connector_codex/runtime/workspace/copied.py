@@ -11,8 +11,6 @@ import anyio
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import GitFailed
-from connector_codex.runtime.processes import remove, run, system
-from connector_codex.runtime.room import NoRoom
 from connector_codex.runtime.sandbox.machine import Provision
 from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import Quarters
@@ -26,6 +24,8 @@ from connector_codex.runtime.workspace.repository import short
 from connector_codex.runtime.workspace.site import Site
 from connector_codex.runtime.workspace.work import Work, footing_on
 from connector_codex.settings import WorkspaceMode
+from connector_codex.system.disk import NoSpace, remove
+from connector_codex.system.processes import run, utility
 
 _CLOCK_TICK = 0.02
 _MAX_PEOPLE = 20
@@ -89,7 +89,7 @@ class Copied:
             try:
                 async with self._opened() as (work, branches):
                     await self._follow(work, branches)
-            except NoRoom:  # The turn goes on, since it may be the one that clears up.
+            except NoSpace:  # The turn goes on, since it may be the one that clears up.
                 note = _NOT_RENEWED
         self._began = time.time()
         return BEHIND if self._is_behind else note
@@ -346,7 +346,7 @@ class Copied:
         skipped = [word for name in names.NEVER_WORK for word in ("-o", "-name", name.rstrip("/"))]
         search = ("(", "-name", ".git", *skipped, ")", "-prune", "-o", "-cnewer")
         with dated(self._began - _CLOCK_TICK, self._project.store.drafts) as stamp:
-            done = await run(system("find", copy, *search, stamp, "-print0"))
+            done = await run(utility("find", copy, *search, stamp, "-print0"))
         if not (found := done.out.split(b"\0")[:-1]):
             return False
         touched = {os.fsdecode(path).removeprefix(f"{copy}/") for path in found}

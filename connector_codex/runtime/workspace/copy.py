@@ -11,10 +11,6 @@ import structlog
 
 from connector_codex.runtime.faults import writing
 from connector_codex.runtime.git import GitFailed, terminated
-from connector_codex.runtime.paths import real
-from connector_codex.runtime.processes import remove, run, system
-from connector_codex.runtime.room import NoRoom, check_room, sparing_the_reserve
-from connector_codex.runtime.sandbox.limits import size_of
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.files import Files
@@ -22,6 +18,15 @@ from connector_codex.runtime.workspace.history import History
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.record import Footing, Move, Record, Shelf
 from connector_codex.runtime.workspace.store import Store, beneath
+from connector_codex.system.disk import (
+    NoSpace,
+    remove,
+    require_spare_space,
+    size_of,
+    sparing_the_reserve,
+)
+from connector_codex.system.paths import real
+from connector_codex.system.processes import run, utility
 
 log = structlog.get_logger()
 
@@ -66,7 +71,7 @@ class Copy:
     async def make(self, footing: Footing, now: Snapshot) -> None:
         """It appears whole or not at all."""
         shelf, store, record = self._shelf, self.project.store, self.record
-        check_room(shelf.state)
+        require_spare_space(shelf.state)
         record.footing, record.pending, record.edited = footing, None, False
         record.applied = record.applied if record.tip else None
         await self._keep()
@@ -82,7 +87,7 @@ class Copy:
             await history.index_as(footing.base, footing.quiet)
             for path in now.extras:
                 await self._bring(path, root)
-            check_room(shelf.state)
+            require_spare_space(shelf.state)
             record.extras, record.size = dict(now.extras), await size_of([root])
             self.save()
             with writing(shelf.copy):
@@ -158,7 +163,7 @@ class Copy:
     async def renew_extras(self, now: Snapshot) -> None:
         """Nothing of the scope may be running: this is done from outside."""
         for path in self.stale_extras(now):
-            check_room(self._shelf.state)
+            require_spare_space(self._shelf.state)
             self.record.size += await self._bring(path, self._shelf.copy)
             self.record.extras[path] = now.extras[path]
             self.save()
@@ -189,12 +194,12 @@ class Copy:
             return 0
         async with self.store.draft() as draft:
             staged, old = draft / "new", draft / "old"
-            done = await run(system("cp", *_CP, source, staged, tethered=True))
+            done = await run(utility("cp", *_CP, source, staged, tethered=True))
             if "No space left" in done.complaint:
-                raise NoRoom
-            await run(system("chmod", "-R", "u+rwX", draft))
+                raise NoSpace
+            await run(utility("chmod", "-R", "u+rwX", draft))
             unwanted = ("(", *_PRIVATE, "-o", *_REMOTES, ")", "-prune", "-exec", "rm", "-rf")
-            await run(system("find", staged, "-mindepth", "1", *unwanted, "{}", "+"))
+            await run(utility("find", staged, "-mindepth", "1", *unwanted, "{}", "+"))
             inside = [each for each in self.project.withheld if beneath(each, [path])]
             await remove(*(staged / each.removeprefix(f"{path}/") for each in inside))
             grown = await size_of([staged])

@@ -9,13 +9,13 @@ import anyio
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import GitFailed
-from connector_codex.runtime.paths import real, within
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.branches import Branches
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.repository import PREFIX, Repository, short
 from connector_codex.runtime.workspace.store import Commit, Entries, beneath
 from connector_codex.runtime.workspace.work import Work
+from connector_codex.system.paths import real, within
 
 NOTHING_TO_COMMIT = "Nothing to commit."
 MAX_MESSAGE_CHARS = 10_000

@@ -15,8 +15,6 @@ from connector_codex.runtime.config.binary import Binary
 from connector_codex.runtime.config.hooks import Hooks
 from connector_codex.runtime.config.profile import Profile
 from connector_codex.runtime.faults import writing
-from connector_codex.runtime.paths import real, within
-from connector_codex.runtime.processes import remove
 from connector_codex.runtime.sandbox.bubblewrap import Bubblewrap
 from connector_codex.runtime.sandbox.machine import Fleet, Minder
 from connector_codex.runtime.sandbox.plan import Launcher
@@ -27,6 +25,8 @@ from connector_codex.runtime.workspace.record import Shelf
 from connector_codex.runtime.workspace.scope import Workspace
 from connector_codex.runtime.workspace.site import Site, check_workspace
 from connector_codex.settings import CodexSettings
+from connector_codex.system.disk import remove
+from connector_codex.system.paths import real, within
 
 log = structlog.get_logger()
 

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import Git, GitFailed, terminated
-from connector_codex.runtime.paths import real
 from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.store import Store, quoted
 from connector_codex.settings import spell_size
 from connector_codex.state import write_whole
+from connector_codex.system.paths import real
 
 MAX_WORK = 512 * 2**20
 """Bytes of changed files. They are copied to be compared, where no scope's limit counts them."""

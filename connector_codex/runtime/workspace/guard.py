@@ -20,13 +20,6 @@ import structlog
 from connector_codex.errors import SetupError
 from connector_codex.runtime.faults import writing
 from connector_codex.runtime.git import Git
-from connector_codex.runtime.paths import (
-    links_on_the_way,
-    read_plain_file,
-    real,
-    within,
-)
-from connector_codex.runtime.processes import run, system
 from connector_codex.runtime.sandbox.plan import Access, Mount
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.sandbox.rules import Rules, access
@@ -34,6 +27,13 @@ from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.instructions import Instructions
 from connector_codex.runtime.workspace.repository import Repository
 from connector_codex.state import write_whole
+from connector_codex.system.paths import (
+    links_on_the_way,
+    read_plain_file,
+    real,
+    within,
+)
+from connector_codex.system.processes import run, utility
 
 log = structlog.get_logger()
 
@@ -189,7 +189,7 @@ class Guard:
         reopen = (*closed, "-exec", "chmod", "u+rx", "{}", ";", "-false")
         hidden = ("(", "-name", ".git", "-o", "-name", ".cotal", ")", "-print0", "-prune")
         search = (*hidden, "-o", *reopen, "-o", "-name", ".env*", "-print0")
-        done = await run(system("find", self._folder, *search))
+        done = await run(utility("find", self._folder, *search))
         found = [Path(os.fsdecode(each)) for each in done.out.split(b"\0")[:-1]]
         return (
             [path for path in found if path.name in _HIDDEN],

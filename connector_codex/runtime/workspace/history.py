@@ -12,12 +12,12 @@ from pathlib import Path
 import anyio
 
 from connector_codex.runtime.git import Git, GitFailed, terminated
-from connector_codex.runtime.paths import read_plain_file
 from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.workspace.files import MAX_WORK
 from connector_codex.runtime.workspace.store import Store, beneath, tolerate_gaps
 from connector_codex.state import write_whole
+from connector_codex.system.paths import read_plain_file
 
 PATIENCE = 300
 """Seconds. A sender can make git wait for ever there, as with a pipe in a file's place."""

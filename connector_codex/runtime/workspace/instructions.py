@@ -11,10 +11,10 @@ from itertools import islice
 from pathlib import Path
 
 from connector_codex.runtime.config.skills import HEAD, skill_files, summary
-from connector_codex.runtime.paths import read_plain_file, real, within
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.project import Project
 from connector_codex.runtime.workspace.store import beneath
+from connector_codex.system.paths import read_plain_file, real, within
 
 USUAL = ("AGENTS.override.md", "AGENTS.md")
 MAX_SKILLS = 100

@@ -15,11 +15,11 @@ import anyio
 
 from connector_codex.runtime.faults import writing
 from connector_codex.runtime.git import Git, terminated
-from connector_codex.runtime.paths import real, within
-from connector_codex.runtime.processes import run, system
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.repository import PREFIX, Repository, operators_git
 from connector_codex.runtime.workspace.store import Store, beneath
+from connector_codex.system.paths import real, within
+from connector_codex.system.processes import run, utility
 
 CLOCK_SLACK = 2
 """Seconds by which a file system may date a change too early."""
@@ -139,7 +139,7 @@ class Project:
         roots = places[:1] if within(places[-1], places[:1]) else places
         with dated(self._seen, self.store.drafts) as stamp:
             newer = ("-cnewer", stamp, "-print", "-quit")
-            done = await run(system("find", *roots, *newer, "-o", "(", *skipped, ")", "-prune"))
+            done = await run(utility("find", *roots, *newer, "-o", "(", *skipped, ")", "-prune"))
         return bool(done.out)
 
     async def _take(self) -> Snapshot:

@@ -16,9 +16,9 @@ import anyio
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import Git, terminated
-from connector_codex.runtime.paths import read_plain_file, real, within
 from connector_codex.runtime.workspace.store import Store, quoted
 from connector_codex.state import write_whole
+from connector_codex.system.paths import read_plain_file, real, within
 
 PREFIX = "refs/heads/codex/"
 

@@ -11,7 +11,6 @@ import anyio
 
 from connector_codex.runtime.config.binary import find_binary
 from connector_codex.runtime.config.profile import Profile
-from connector_codex.runtime.paths import real
 from connector_codex.runtime.workspace.copied import Copied
 from connector_codex.runtime.workspace.directory import Directory
 from connector_codex.runtime.workspace.record import Record, Shelf
@@ -19,6 +18,7 @@ from connector_codex.runtime.workspace.repository import short
 from connector_codex.runtime.workspace.site import check_workspace
 from connector_codex.settings import CodexSettings, WorkspaceMode
 from connector_codex.state import write_whole
+from connector_codex.system.paths import real
 
 _GUARDED = "guarded.json"
 

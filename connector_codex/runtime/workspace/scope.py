@@ -10,7 +10,6 @@ from connector_codex.app_server import Json
 from connector_codex.errors import SetupError
 from connector_codex.runtime.faults import writing
 from connector_codex.runtime.git import EMAIL, NAME
-from connector_codex.runtime.sandbox import limits
 from connector_codex.runtime.sandbox.machine import Fleet, Machine, Minder, Provision
 from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import HOME
@@ -22,6 +21,7 @@ from connector_codex.runtime.workspace.shared import Shared
 from connector_codex.runtime.workspace.site import Site
 from connector_codex.settings import CodexSettings, WorkspaceMode
 from connector_codex.state import write_whole
+from connector_codex.system import disk
 
 _COPY = (
     "The working folder is this conversation's own copy of the team's project{holding}. Use git "
@@ -141,8 +141,8 @@ class Workspace:
         shelf, draft = self._shelf, self._shelf.notes / "attachment"
         with writing(shelf.state):
             shelf.temp.mkdir(mode=0o700, parents=True, exist_ok=True)
-            allowed = self._settings.max_disk - await limits.size_of([shelf.temp])
-            if len(content) > min(allowed, limits.spare_room(shelf.state)):
+            allowed = self._settings.max_disk - await disk.size_of([shelf.temp])
+            if len(content) > min(allowed, disk.spare_space(shelf.state)):
                 remedy = "Have Codex clear its $TMPDIR, or ask the operator for more space."
                 raise SetupError("There is no room here for the attached file", remedy)
             write_whole(draft, content)

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import GitFailed
-from connector_codex.runtime.paths import read_plain_file, real, within
-from connector_codex.runtime.sandbox.limits import size_of
 from connector_codex.runtime.sandbox.machine import Provision
 from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import Quarters
@@ -23,6 +21,8 @@ from connector_codex.runtime.workspace.record import Shelf
 from connector_codex.runtime.workspace.site import Site
 from connector_codex.runtime.workspace.store import beneath
 from connector_codex.state import write_whole
+from connector_codex.system.disk import size_of
+from connector_codex.system.paths import read_plain_file, real, within
 
 _OWN_GIT = Path("/run/git")
 

@@ -15,7 +15,6 @@ from connector_codex.runtime.config.hooks import Hooks
 from connector_codex.runtime.config.profile import Profile
 from connector_codex.runtime.config.skills import operators_skills
 from connector_codex.runtime.git import Git
-from connector_codex.runtime.paths import real, within
 from connector_codex.runtime.sandbox.plan import Launcher
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.sandbox.rules import access
@@ -25,6 +24,7 @@ from connector_codex.runtime.workspace.project import Project
 from connector_codex.runtime.workspace.repository import top_of
 from connector_codex.runtime.workspace.store import Store
 from connector_codex.settings import CodexSettings, WorkspaceMode
+from connector_codex.system.paths import real, within
 
 log = structlog.get_logger()
 

@@ -11,8 +11,8 @@ from typing import IO, Self
 import anyio
 
 from connector_codex.runtime.git import EMAIL, NAME, Git, terminated
-from connector_codex.runtime.processes import remove
 from connector_codex.state import write_whole
+from connector_codex.system.disk import remove
 
 Entries = Mapping[str, str | None]
 """For each path, its mode and object id, or None if it is gone."""

@@ -8,9 +8,9 @@ import sys
 import anyio
 import psutil
 
-from connector_codex.runtime.processes import descendants_of, run, system
 from connector_codex.runtime.workspace import copy
 from connector_codex.runtime.workspace.scope import Workspace
+from connector_codex.system.processes import descendants_of, run, utility
 from tests.runtime.sandbox.watching import (
     alive,
     attempt,
@@ -61,7 +61,7 @@ async def test_the_very_next_command_works_after_a_stop_or_the_executors_death(m
 
 async def test_a_stop_during_a_slow_copy_leaves_nothing_and_the_command_never_runs(machine):
     async def slowly(folders):
-        await run(system("sleep", "600"))
+        await run(utility("sleep", "600"))
 
     put(machine.workspace / "app.py")
     async with machine.running() as peer:
@@ -159,8 +159,8 @@ async def test_scopes_that_come_and_go_leave_no_descriptor_task_or_process(machi
 async def test_a_launcher_ends_with_a_killed_peer_even_before_it_has_arranged_to():
     """`sleep` stands for a bubblewrap in the instant before `--die-with-parent` takes hold."""
     source = (
-        "import anyio; from connector_codex.runtime.processes import run, system\n"
-        "anyio.run(run, system('sleep', '90', tethered=True))"
+        "import anyio; from connector_codex.system.processes import run, utility\n"
+        "anyio.run(run, utility('sleep', '90', tethered=True))"
     )
     async with await anyio.open_process([sys.executable, "-c", source]) as peer:
         await eventually(lambda: named("sleep", descendants_of(peer.pid)))

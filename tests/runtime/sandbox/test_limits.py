@@ -128,7 +128,7 @@ async def test_a_command_too_quick_for_the_watcher_is_caught_as_its_turn_ends(ma
 
 
 async def test_growth_that_hides_behind_what_others_free_is_found(machine):
-    machine.monkeypatch.setattr(limits, "spare_room", lambda folder: 2**40)
+    machine.monkeypatch.setattr(limits, "spare_space", lambda folder: 2**40)
     async with machine.running(max_disk=8 * MB) as peer:
         talk = await peer.open()
         await attempt(talk, fill("a", "b", "c"))

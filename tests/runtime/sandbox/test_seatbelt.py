@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from connector_codex.errors import SetupError
-from connector_codex.runtime.processes import run
 from connector_codex.runtime.sandbox import seatbelt
 from connector_codex.runtime.sandbox.plan import Plan
 from connector_codex.runtime.sandbox.seatbelt import Seatbelt
 from connector_codex.runtime.workspace import directory
+from connector_codex.system.processes import run
 from tests.runtime.sandbox.watching import alive, attempt, leave_running, told, works
 from tests.support.machine import git, put, repository
 
