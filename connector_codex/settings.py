@@ -7,6 +7,7 @@ from pathlib import Path
 
 from mesh import Access, Member
 
+DEFAULT_NAME = "codex"
 SIZE_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 

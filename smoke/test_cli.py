@@ -206,5 +206,5 @@ async def test_a_persons_commands_load_none_of_the_host(user, space, command):
 
     result = await user.runs(*command, "--server", access.servers[0], program=program)
 
-    assert "connector_codex.cli.chat" in result.err
+    assert "connector_codex.client" in result.err
     assert not re.findall(r"connector_codex\.(?:host|runtime|app_server)\S*", result.err)

@@ -11,8 +11,9 @@ import anyio
 import pytest
 
 import mesh
-from connector_codex.cli import local_mesh
-from connector_codex.cli.door import Certificate, Door
+from connector_codex.broker import server
+from connector_codex.broker.listener import Listener
+from connector_codex.broker.tls import Certificate
 from tests.support.broker import free_port, nats_server
 from tests.support.machine import put
 from tests.support.peer import answering
@@ -76,16 +77,18 @@ async def test_with_a_certificate_others_join_by_tls_under_its_name(user, folder
 
 async def test_a_renewed_certificate_is_taken_up(user, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", user.env["XDG_STATE_HOME"])
-    monkeypatch.setattr(local_mesh, "RENEWAL_CHECK", 0.05)
-    door = Door("127.0.0.1", free_port(), "localhost", Certificate.read(*certify(user.home)))
-    running = local_mesh.run_local_mesh(nats_server(), user.home, user.workspace, "c", (), door)
+    monkeypatch.setattr(server, "RENEWAL_CHECK", 0.05)
+    listener = Listener(
+        "127.0.0.1", free_port(), "localhost", Certificate.read(*certify(user.home))
+    )
+    running = server.run_broker(nats_server(), user.home, user.workspace, "c", (), listener)
 
     async def is_served(certificate):
         with suppress(mesh.Unreachable):
             return await mesh.create_space(replace(local.access, pinned=certificate))
 
     async with running as local:
-        old = shutil.copy(door.tls.chain, user.home / "old.pem")
+        old = shutil.copy(listener.tls.chain, user.home / "old.pem")
         assert await is_served(old)
         new, _ = certify(user.home)
         with anyio.fail_after(PATIENCE):

@@ -12,8 +12,8 @@ from typer.core import TyperOption
 from connector_codex.cli.commands import examples, operating, overseeing, serving, talking
 from connector_codex.cli.exits import ExitCode, fail, flushing_stdout
 from connector_codex.cli.logs import log_to
-from connector_codex.cli.text import reworded
 from connector_codex.errors import SetupError, first_of
+from connector_codex.text import reworded
 from mesh import MeshError
 
 app = typer.Typer(

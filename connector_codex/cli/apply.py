@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from connector_codex.cli.text import one_line
 from connector_codex.errors import SetupError
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.names import Names
 from connector_codex.host.store.status import ScopeStatus, read_status, reading
 from connector_codex.runtime import Saved, saved_copy
 from connector_codex.settings import CodexSettings
+from connector_codex.text import one_line
 
 MAX_SHOWN = 40
 
@@ -32,7 +32,7 @@ async def apply(settings: CodexSettings, named: str | None) -> str:
     if len(with_work) > 1:
         raise SetupError(f"Several conversations have work. Name one: {_choices(with_work)}.")
     if not with_work:
-        if meant or not named or named.startswith(("dm:", "channel:", "seat:")):
+        if meant or not named or named.startswith(("dm:", "channel:", "identity:")):
             return "There is no work to apply."
         others = f" These have a copy: {_choices(candidates)}." if candidates else ""
         raise SetupError(f"No conversation of {one_line(named)} has a copy.{others}")

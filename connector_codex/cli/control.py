@@ -13,7 +13,6 @@ import aiohttp
 
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.records import scopes_called
-from connector_codex.cli.text import one_line
 from connector_codex.errors import SetupError
 from connector_codex.host.control.keys import Keys
 from connector_codex.host.control.retention import Pruned, prune_at_rest
@@ -22,6 +21,7 @@ from connector_codex.host.store.status import ScopeStatus, read_status, reading
 from connector_codex.runtime.config.binary import find_binary
 from connector_codex.settings import CodexSettings
 from connector_codex.state import StateFolder
+from connector_codex.text import one_line
 
 _TUI_CONFIG = """\
 check_for_update_on_startup = false

@@ -6,9 +6,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from connector_codex.cli.text import one_line
+from connector_codex.text import one_line, printable
+
+if TYPE_CHECKING:
+    from connector_codex.protocol import Outcome
 
 
 class ExitCode(IntEnum):
@@ -20,6 +23,19 @@ class ExitCode(IntEnum):
     UNKNOWN = 3
     FAILED = 5
     INTERRUPTED = 130
+
+
+EXIT_CODES: dict["Outcome", ExitCode] = {
+    "completed": ExitCode.DONE,
+    "cancelled": ExitCode.REFUSED,
+    "refused": ExitCode.REFUSED,
+    "failed": ExitCode.FAILED,
+}
+
+
+def tell(text: str) -> None:
+    """Print a remark on stderr, which leaves stdout to the result."""
+    print(printable(text), file=sys.stderr)
 
 
 def complain(reason: object) -> None:

@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import mesh
-from connector_codex.cli.config import folders
+from connector_codex import folders
+from connector_codex.broker.record import running_in
 from connector_codex.cli.config.connection import names_a_mesh
 from connector_codex.cli.config.flags import JoinFlags, MeshFlags, RunFlags
 from connector_codex.cli.config.resolve import join_settings
-from connector_codex.cli.local_mesh import running_in
 from connector_codex.settings import Settings
 from connector_codex.state import StateFolder
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import NoReturn
 
 import mesh
-from connector_codex.cli.chat.person import visitor
+from connector_codex.broker.record import running_in
 from connector_codex.cli.config.connection import names_a_mesh
+from connector_codex.cli.config.destination import person_member
 from connector_codex.cli.config.flags import MeshFlags
 from connector_codex.cli.exits import ExitCode
-from connector_codex.cli.local_mesh import find_nats_server, running_in
+from connector_codex.cli.programs import find_nats_server
 from connector_codex.cli.records import moment
 from connector_codex.cli.tables import table
 from connector_codex.errors import SetupError
@@ -77,7 +78,7 @@ async def _check_broker(settings: Settings, where: MeshFlags) -> Check:
         if not (access := _mesh_meant(settings, where)):
             return Check("broker", True, f"none is named; `up` starts {find_nats_server()}")
         # On an open mesh a stranger, so as to leave the peer's own inbox alone.
-        member = settings.member if access.authenticated else visitor(access, "doctor")
+        member = settings.member if access.authenticated else person_member(access, "doctor")
         async with mesh.connect(access, member):
             servers = ", ".join(map(access.spelled, access.servers))
             return Check("broker", True, f"space {access.space} on {servers}")

@@ -8,13 +8,13 @@ from pathlib import Path
 from textwrap import indent
 
 from connector_codex.cli.tables import table
-from connector_codex.cli.text import one_line, printable
 from connector_codex.errors import SetupError
 from connector_codex.host.request import ScopeId, clip
 from connector_codex.host.store.database import Database
 from connector_codex.host.store.history import Entry, Heading, History, TurnRecord
 from connector_codex.host.store.names import Names
 from connector_codex.host.store.status import reading
+from connector_codex.text import one_line, printable
 
 MAX_FILES_SHOWN = 20
 MAX_NAME = 30

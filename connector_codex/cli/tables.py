@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from connector_codex.cli.text import one_line
+from connector_codex.text import one_line
 from mesh import Presence
 
 

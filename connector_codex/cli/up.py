@@ -12,19 +12,21 @@ import anyio
 from anyio.abc import TaskStatus
 
 import mesh
+from connector_codex import folders
+from connector_codex.broker.listener import Listener, address
+from connector_codex.broker.server import run_broker
+from connector_codex.broker.tls import Certificate
 from connector_codex.cli.apply import apply
-from connector_codex.cli.chat.person import own_name, seated
-from connector_codex.cli.chat.teammate import converse
-from connector_codex.cli.config import folders
+from connector_codex.cli.commands.chat import converse
+from connector_codex.cli.config.destination import person_member
 from connector_codex.cli.config.file import key_of
 from connector_codex.cli.config.flags import CardFlags, CodexFlags, RunFlags, UpFlags
 from connector_codex.cli.config.resolve import peer_settings, typed_persona, workspace_of
-from connector_codex.cli.door import Door, address
-from connector_codex.cli.exits import ExitCode
-from connector_codex.cli.local_mesh import find_nats_server, run_local_mesh
+from connector_codex.cli.exits import ExitCode, tell
 from connector_codex.cli.logs import log_to
+from connector_codex.cli.programs import find_nats_server
 from connector_codex.cli.tables import table
-from connector_codex.cli.text import one_line
+from connector_codex.client.identity import open_identity, own_name
 from connector_codex.errors import SetupError
 from connector_codex.host.peer import Online, serve
 from connector_codex.host.store.status import waiting_askers
@@ -33,6 +35,7 @@ from connector_codex.runtime.config.profile import STAND_IN
 from connector_codex.settings import Settings
 from connector_codex.state import StateFolder
 from connector_codex.system import disk
+from connector_codex.text import one_line
 from mesh import Link
 
 DEFAULT_CHANNEL = "general"
@@ -58,7 +61,7 @@ Banner = Callable[[Online], str]
 
 async def up(hosting: UpFlags, card: CardFlags, codex: CodexFlags, run: RunFlags) -> ExitCode:
     program, workspace = find_nats_server(), workspace_of(codex)
-    persona, door = typed_persona(card, codex), Door.asked_for(hosting)
+    persona, listener = typed_persona(card, codex), _listener(hosting)
     channels = (DEFAULT_CHANNEL,) if persona.subscribe is None else persona.subscribe
     persona = replace(persona, subscribe=channels)
     codex = replace(codex, protect=[*(codex.protect or ()), program])
@@ -67,10 +70,10 @@ async def up(hosting: UpFlags, card: CardFlags, codex: CodexFlags, run: RunFlags
     StateFolder(state_dir).create()
     if disk.free_space(state_dir) < disk.ENOUGH:  # A peer would wait, but its broker cannot.
         raise SetupError(f"The disk of {state_dir} is full", "Free some space.")
-    async with run_local_mesh(program, state_dir, workspace, persona.name, channels, door) as local:
+    async with run_broker(program, state_dir, workspace, persona.name, channels, listener) as local:
         version = await mesh.create_space(local.access)
-        settings = _guarding(door, peer_settings(local.access, persona, codex, run, state_dir))
-        banner = partial(_banner, settings, hosting, door, version)
+        settings = _guarding(listener, peer_settings(local.access, persona, codex, run, state_dir))
+        banner = partial(_banner, settings, hosting, listener, version)
         if hosting.headless:
             log_to(sys.stderr, run.log_format)
             return await _serve_alone(settings, banner)
@@ -79,10 +82,22 @@ async def up(hosting: UpFlags, card: CardFlags, codex: CodexFlags, run: RunFlags
             return await _chat_with_peer(settings, banner)
 
 
-def _guarding(door: Door | None, settings: Settings) -> Settings:
-    if not (door and door.tls):
+def _listener(flags: UpFlags) -> Listener | None:
+    if flags.tls_key and not flags.tls_cert:
+        raise SetupError("--tls-key has no certificate", "Give --tls-cert too.")
+    if not flags.listen:
+        if flags.tls_cert:
+            raise SetupError("--tls-cert is for other machines", "Give --listen too.")
+        return None
+    chain = flags.tls_cert
+    tls = Certificate.read(chain, flags.tls_key or chain) if chain else None
+    return Listener.resolve(flags.listen.host, flags.listen.port, tls)
+
+
+def _guarding(listener: Listener | None, settings: Settings) -> Settings:
+    if not (listener and listener.tls):
         return settings
-    tls, codex = door.tls, settings.codex
+    tls, codex = listener.tls, settings.codex
     codex = replace(codex, secrets=(*codex.secrets, tls.key), trusted=(*codex.trusted, tls.chain))
     return replace(settings, codex=codex)
 
@@ -96,10 +111,11 @@ async def _serve_alone(settings: Settings, banner: Banner) -> ExitCode:
 
 async def _chat_with_peer(settings: Settings, banner: Banner) -> ExitCode:
     access, peer = settings.access, settings.member
+    person = person_member(access, own_name(None, peer.name), peer.channels)
     async with (
         # The person joins first, so that an answer left over from the last run finds an inbox.
-        seated(access, "chat", own_name(None, peer.name), peer.channels) as seat,
-        mesh.connect(access, seat.member) as client,
+        open_identity(access, person, "chat", tell=tell) as identity,
+        mesh.connect(access, identity.member) as client,
         anyio.create_task_group() as tasks,
     ):
         online: Online = await tasks.start(_serve, settings)
@@ -108,11 +124,11 @@ async def _chat_with_peer(settings: Settings, banner: Banner) -> ExitCode:
         print(banner(online), file=sys.stderr)
         code = await converse(
             client,
-            seat,
+            identity,
             peer.name,
             peer.name,
             partial(apply, settings.codex),
-            partial(_reason_to_stay, settings, (client.principal, seat.conversation)),
+            partial(_reason_to_stay, settings, (client.principal, identity.conversation)),
         )
         tasks.cancel_scope.cancel()
     return code
@@ -142,11 +158,17 @@ async def _serve(settings: Settings, *, task_status: TaskStatus[Online]) -> None
 
 
 def _banner(
-    settings: Settings, hosting: UpFlags, door: Door | None, server_version: str, online: Online
+    settings: Settings,
+    hosting: UpFlags,
+    listener: Listener | None,
+    server_version: str,
+    online: Online,
 ) -> str:
     codex, access = settings.codex, settings.access
-    if door:
-        access = replace(access, servers=(address(door.name, door.port),), tls=bool(door.tls))
+    if listener:
+        access = replace(
+            access, servers=(address(listener.name, listener.port),), tls=bool(listener.tls)
+        )
     rows = [
         ("Model", online.model or "Codex's default"),
         ("Account", online.account),
@@ -160,8 +182,8 @@ def _banner(
     if hosting.headless:
         rows.append(("To stop", f"Ctrl-C, or kill {os.getpid()}"))
     hint = STAND_IN_HINT if online.model == STAND_IN else ""
-    if door:
-        hint += TOKEN_WARNING if door.tls else TOKEN_WARNING + PLAIN_WARNING
+    if listener:
+        hint += TOKEN_WARNING if listener.tls else TOKEN_WARNING + PLAIN_WARNING
     return f"{settings.member.name} is online.\n{table(rows)}\n{hint}"
 
 

@@ -4,7 +4,7 @@ import signal
 import psutil
 import pytest
 
-from connector_codex.cli.chat.inputs import OutputSchema
+from connector_codex.client.schema import OutputSchema
 from connector_codex.errors import SetupError
 from connector_codex.protocol import WISHES, Mark, Step, Summary, Wishes
 from tests.cli.teammate import admitted, teammate, thread_of

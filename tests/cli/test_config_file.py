@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from connector_codex.cli.chat.person import find_venue
+from connector_codex.cli.config.destination import find_destination
 from connector_codex.cli.config.file import ConfigFile
 from connector_codex.cli.config.flags import MeshFlags
 from connector_codex.settings import WorkspaceMode
@@ -142,8 +142,8 @@ def test_servers_and_skills_reach_the_peer(join, config):
 
 def test_a_person_means_the_files_peer(config):
     config = ConfigFile.read(config('name = "Bo"'))
-    assert find_venue(MeshFlags(SERVER, config=config)).peer == "Bo"
+    assert find_destination(MeshFlags(SERVER, config=config)).peer == "Bo"
 
 
 def test_a_person_may_write_a_channel_as_the_chat_does():
-    assert find_venue(MeshFlags(SERVER), ["#a,b"]).channels == ("a", "b")
+    assert find_destination(MeshFlags(SERVER), ["#a,b"]).channels == ("a", "b")

@@ -6,8 +6,8 @@ import pytest
 import structlog
 
 from connector_codex.cli.app import run
-from connector_codex.cli.chat.person import seated
-from mesh import Access, Token
+from connector_codex.client.identity import open_identity
+from mesh import Access, Member, Token
 
 HERE, THERE = "nats://127.0.0.1:1", "nats://127.0.0.1:2"
 
@@ -19,14 +19,14 @@ def own_home(user, monkeypatch):
 
 
 async def actor_on(access):
-    async with seated(access, "chat", "ada") as seat:
-        return seat.member.actor
+    async with open_identity(access, Member("ada"), "chat", tell=print) as identity:
+        return identity.member.actor
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(None, None), (Token("a"), Token("b"))])
 async def test_a_chat_on_another_mesh_does_not_cost_us_our_conversation(ours, theirs):
     usual = await actor_on(Access((HERE,), "main", ours))
-    async with seated(Access((THERE,), "main", theirs), "chat", "ada"):
+    async with open_identity(Access((THERE,), "main", theirs), Member("ada"), "chat", tell=print):
         assert await actor_on(Access((HERE,), "main", ours)) == usual
 
 

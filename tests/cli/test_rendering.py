@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from connector_codex.cli.chat.rendering import Painter
+from connector_codex.cli.terminal.renderer import Renderer
 from connector_codex.protocol import Mark, Step, Summary
 
 ANSWER = Mark(type="answer", outcome="completed")
@@ -22,7 +22,7 @@ def painter(monkeypatch):
     monkeypatch.setenv("COLUMNS", "40")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)
-    return Painter(Tty())
+    return Renderer(Tty())
 
 
 def plain(drawn):

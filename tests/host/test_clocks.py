@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import mesh
-from connector_codex.cli.chat.ask import _Line
+from connector_codex.client.ask import _Connection
 from connector_codex.host.store.background import Background
 from connector_codex.host.store.database import open_database
 from connector_codex.host.store.pruning import Pruning
@@ -120,7 +120,7 @@ async def test_a_plain_reply_is_one_that_was_stored_after_the_question(space, wr
     async with joined(space, "bob") as bob:
         await say(bob, mesh.Direct(space.principal(member)), "Before.")
         async with mesh.connect(access, member) as ada:
-            question = _Line(ada, None, None, False)._question(
+            question = _Connection(ada, None, None, False)._question(
                 mesh.Direct(bob.principal), "Well?", Wishes()
             )
             await ada.publish(question.message)

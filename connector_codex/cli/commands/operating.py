@@ -89,7 +89,7 @@ def extension_path(
     ] = False,
 ) -> None:
     """Print the folder of the extension that lets the official CLI launch this peer."""
-    from connector_codex.cli.config.folders import config_root
     from connector_codex.extension import write_package
+    from connector_codex.folders import config_root
 
     print(write_package(config_root(), factory=factory))

@@ -13,7 +13,7 @@ from connector_codex.cli.config.flags import CardFlags, CodexFlags, JoinFlags, R
 from connector_codex.cli.config.groups import grouped
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.logs import log_to
-from connector_codex.cli.text import printable
+from connector_codex.text import printable
 
 app = typer.Typer()
 

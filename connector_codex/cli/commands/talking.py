@@ -17,6 +17,7 @@ from connector_codex.cli.config.flags import (
 )
 from connector_codex.cli.config.groups import absolute, grouped
 from connector_codex.cli.exits import ExitCode
+from connector_codex.client.identity import own_name
 from connector_codex.errors import SetupError
 from connector_codex.protocol import CONVERSATION, MAX_ATTACHED, MAX_ATTACHMENTS
 
@@ -95,12 +96,13 @@ def chat(
     name: OwnName = None,
 ) -> None:
     """Talk with a teammate or on a channel. With no flags it finds the running `up`."""
-    from connector_codex.cli.chat import person, teammate
+    from connector_codex.cli.commands import chat as teammate
+    from connector_codex.cli.config import destination as person
 
-    venue = person.find_venue(where, channel)
-    parties = (person.own_name(name, venue.peer), venue.target(to))
-    with venue.visited():
-        finish(partial(teammate.chat, venue, *parties, conversation), stopped=ExitCode.DONE)
+    destination = person.find_destination(where, channel)
+    parties = (own_name(name, destination.peer), destination.target(to))
+    with destination.explaining_no_broker():
+        finish(partial(teammate.chat, destination, *parties, conversation), stopped=ExitCode.DONE)
 
 
 @app.command(
@@ -139,41 +141,48 @@ def ask(
 
     Exits 0 if answered, 2 if refused or cancelled, 3 if the time ran out, 5 if the work failed.
     """
-    from connector_codex.cli.chat import ask, person
-    from connector_codex.cli.chat.enclosures import Enclosure
-    from connector_codex.cli.chat.inputs import OutputSchema
+    from connector_codex.cli.commands import ask
+    from connector_codex.cli.config import destination as person
+    from connector_codex.cli.terminal.answer import AnswerPrinter
+    from connector_codex.client.ask import AskRequest
+    from connector_codex.client.schema import OutputSchema
+    from connector_codex.client.uploads import LocalFile
 
-    venue = person.find_venue(where)
-    asker = (venue, person.own_name(name, venue.peer))
+    destination = person.find_destination(where)
+    asker = (
+        destination.access,
+        person.person_member(destination.access, own_name(name, destination.peer)),
+    )
     if last:
         if text or extras.image or extras.file or extras.new:
             raise SetupError("--last sends nothing", "Leave out the message and its flags.")
-        with venue.visited():
-            finish(partial(ask.last, *asker, conversation, timeout=timeout, as_json=as_json))
+        with destination.explaining_no_broker():
+            finish(partial(ask._print_last, *asker, conversation, AnswerPrinter(as_json), timeout))
     if extras.new and conversation:
         raise SetupError("--new and --conversation exclude each other", "Give one of them.")
     settings = {"model": extras.model, "effort": extras.effort}
-    errand = ask.Errand(
-        target=venue.target(to),
+    request = AskRequest(
+        target=destination.target(to),
         text=" ".join(text or ()),
         conversation=f"new-{secrets.token_hex(4)}" if extras.new else conversation,
-        enclosed=(
-            *(Enclosure.read(path, "image") for path in extras.image or ()),
-            *(Enclosure.read(path, "file") for path in extras.file or ()),
+        attached=(
+            *(LocalFile.read(path, "image") for path in extras.image or ()),
+            *(LocalFile.read(path, "file") for path in extras.file or ()),
         ),
         schema=OutputSchema.read(extras.output_schema) if extras.output_schema else None,
         settings=tuple(f"/{command} {value}" for command, value in settings.items() if value),
     )
-    with venue.visited():
-        finish(partial(ask.ask, *asker, errand, timeout=timeout, as_json=as_json))
+    with destination.explaining_no_broker():
+        finish(partial(ask._send, *asker, request, AnswerPrinter(as_json), timeout))
 
 
 @app.command(epilog=examples("cotal-codex who", "cotal-codex who --creds me.creds --json"))
 @grouped
 def who(where: MeshFlags, as_json: Json = False) -> None:
     """List who is on the mesh, and what they are doing."""
-    from connector_codex.cli.chat import person, teammate
+    from connector_codex.cli.commands import chat as teammate
+    from connector_codex.cli.config import destination as person
 
-    venue = person.find_venue(where)
-    with venue.visited():
-        finish(partial(teammate.who, venue, as_json=as_json))
+    destination = person.find_destination(where)
+    with destination.explaining_no_broker():
+        finish(partial(teammate.who, destination, as_json=as_json))

@@ -10,6 +10,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from connector_codex.errors import SetupError
+from connector_codex.settings import DEFAULT_NAME
 
 T = TypeVar("T")
 
@@ -22,7 +23,7 @@ _FOR_THE_LAUNCHER = ("agent", "owner", "endpoints", "eventPayloads")
 class Persona:
     """Who a peer is. The defaults are those of one that has no agent file."""
 
-    name: str = "codex"
+    name: str = DEFAULT_NAME
     role: str | None = None
     kind: str = "agent"
     description: str | None = None

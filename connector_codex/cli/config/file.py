@@ -14,9 +14,9 @@ from typing import Any, Self
 import typer
 from typer.core import TyperOption
 
-from connector_codex.cli.config.folders import config_root
-from connector_codex.cli.text import reworded
 from connector_codex.errors import SetupError
+from connector_codex.folders import config_root
+from connector_codex.text import reworded
 
 SERVERS = "mcp_servers"
 """The one key that is no flag."""

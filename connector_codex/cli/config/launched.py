@@ -5,7 +5,8 @@ from pathlib import Path
 
 import structlog
 
-from connector_codex.cli.config import folders, variables
+from connector_codex import folders
+from connector_codex.cli.config import variables
 from connector_codex.cli.config.flags import CodexFlags
 from connector_codex.errors import SetupError
 from mesh import Access

@@ -13,7 +13,8 @@ from typing import cast
 import structlog
 
 import mesh
-from connector_codex.cli.config import folders, launched, variables
+from connector_codex import folders
+from connector_codex.cli.config import launched, variables
 from connector_codex.cli.config.agent_file import Persona, read_agent_file
 from connector_codex.cli.config.connection import access_for, filed_link, link_channels, stated
 from connector_codex.cli.config.flags import (

@@ -17,11 +17,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 MAX_HIGHLIGHTED = 8_000
-"""Characters in a block of code. Some of Pygments' lexers are far from linear."""
+"""The most characters of code that are highlighted. Some of Pygments' lexers are very slow."""
 MAX_DEPTH = 16
 """The parser drops blocks that are nested much deeper, and has no limit for emphasis."""
 MIN_COLUMN = 6
-"""With its padding. Rich leaves out what it has no room for."""
+"""The least width of a table's column, with its padding. Rich drops a narrower one."""
 
 # Each rule that is left out would swallow characters of a path, a pattern or a type.
 _PARSER = (
@@ -46,7 +46,7 @@ def lines_of(markdown: str, console: Console, width: int) -> Iterator[Text]:
 
 
 def prose_of(text: Text, width: int) -> Iterator[Text]:
-    """Plain text, wrapped. A line with a run of spaces is laid out already, and stays whole."""
+    """Wrap plain text. A line with a run of spaces is laid out already, and stays whole."""
     for line in text.split(allow_blank=True):
         yield from [line] if "  " in line.plain else _wrapped(line, width, _quoted_in(line))
 
@@ -77,7 +77,7 @@ def _block(node: Node, console: Console, width: int) -> Iterator[Text]:
         case "hr":
             yield Text("───", "dim")
         case _:
-            for line in _inline(node, "bold" * (node.type == "heading")).split():
+            for line in _inline(node, "bold" if node.type == "heading" else "").split():
                 yield from _wrapped(line, width, _code_in(line))
 
 
@@ -147,7 +147,7 @@ def _quoted_in(line: Text) -> list[slice]:
 
 
 def _wrapped(line: Text, width: int, code: Sequence[slice]) -> Iterator[Text]:
-    """Broken at spaces, but never at those inside a span of code."""
+    """Break a line at spaces, but never at those inside a span of code."""
     characters = list(line.plain)
     for span in code:
         characters[span] = line.plain[span].replace(" ", "_")

@@ -7,25 +7,27 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.text import Text
 
-from connector_codex.cli.chat import markdown
-from connector_codex.cli.chat.questions import mark_of
-from connector_codex.cli.text import one_line, printable
+from connector_codex.cli.terminal import markdown
+from connector_codex.client.questions import mark_of
 from connector_codex.protocol import Command, Mark, Step
+from connector_codex.text import counted, one_line, printable
 from mesh import Channel, Delivery
 
 MAX_MARKDOWN = 64_000
-"""Characters. A longer text is shown as it is, since laying it out would take seconds."""
+"""The most characters that are laid out. A longer text would take seconds, and is shown as is."""
 NAMED_FILES = 3
 
 _NOTICE_STYLES = {"completed": "", "failed": "red"}
 _PLAN = {"[x]": ("✓", "dim"), "[>]": ("▸", "bold"), "[ ]": ("·", "")}
 
 
-class Painter:
-    """Each method returns whole lines, ready for the terminal."""
+class Renderer:
+    """Turns messages into whole lines for a terminal.
+
+    Bodies are indented by `indent`, so that none can pass for somebody else's heading.
+    """
 
     def __init__(self, terminal: TextIO, *, indent: str = "") -> None:
-        """An indent keeps a body from passing for somebody else's heading."""
         self._console = Console(file=terminal)
         self._indent = indent
         self._last_step: Step | None = None
@@ -52,7 +54,8 @@ class Painter:
 
     def gap(self) -> str:
         """The blank line that ends a run of steps."""
-        gap, self._last_step = "\n" * bool(self._last_step), None
+        gap = "\n" if self._last_step else ""
+        self._last_step = None
         return gap
 
     def body(self, text: str, mark: Mark) -> str:
@@ -71,7 +74,7 @@ class Painter:
         minutes, seconds = divmod(round(summary.seconds), 60)
         time = f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
         count = len(summary.files) + summary.more_files
-        files = f"{count or 'no'} file{'s' * (count != 1)} changed"
+        files = f"{counted(count, 'file')} changed" if count else "no files changed"
         if 0 < count <= NAMED_FILES:
             files += f": {one_line(', '.join(summary.files))}"
         return self.quiet(f"{time} · {files} · {summary.tokens:,} tokens")
@@ -125,8 +128,9 @@ class Painter:
         return self.gap() + self._draw([heading], indented=False)
 
     def _draw(self, lines: Iterable[Text], *, indented: bool = True) -> str:
-        """By segments, so that Rich neither wraps nor pads a line, nor expands its tabs."""
-        indent, segments = self._indent * indented, []
+        """Render lines as segments, so that Rich does not wrap or pad them, or expand tabs."""
+        indent = self._indent if indented else ""
+        segments = []
         for line in lines:
             segments.append(Segment(indent if line else ""))
             for part in (Text() + line).render(self._console):  # Alone, it would drop its style.

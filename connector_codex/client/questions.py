@@ -3,17 +3,9 @@
 from dataclasses import dataclass
 
 import mesh
-from connector_codex.cli.exits import ExitCode
 from connector_codex.errors import SetupError
-from connector_codex.protocol import WISHES, Mark, Outcome
+from connector_codex.protocol import WISHES, Mark
 from mesh import Address, Card, Channel, Client, Delivery, Direct, Message, Role
-
-EXIT_CODES: dict[Outcome, ExitCode] = {
-    "completed": ExitCode.DONE,
-    "cancelled": ExitCode.REFUSED,
-    "refused": ExitCode.REFUSED,
-    "failed": ExitCode.FAILED,
-}
 
 
 @dataclass(frozen=True)
@@ -21,7 +13,7 @@ class Question:
     message: Message
     asked: Direct | Role
     asked_at: float
-    """By the broker's clock, which dates the replies."""
+    """The time of sending by the broker's clock, which also dates the replies."""
 
     def is_replied_to_by(self, delivery: Delivery) -> bool:
         reply = delivery.message
@@ -50,17 +42,17 @@ def _channel(address: Address) -> Channel | None:
 
 
 def mark_of(message: Message) -> Mark:
-    """Other agents send no mark, and each of their replies is a whole answer."""
+    """Return a message's mark. Other agents send none, so each of their replies is an answer."""
     return Mark.of(message) or Mark(type="answer", outcome="completed")
 
 
 def is_result(mark: Mark) -> bool:
-    """Whether this is what was asked for, as opposed to a remark about it."""
+    """Say whether a reply holds the result of a request, and not a remark about it."""
     return mark.type in ("answer", "message") or mark.outcome == "completed"
 
 
 def address_of(client: Client, target: str) -> Address:
-    """`#channel`, `role:NAME`, or a teammate's name or principal."""
+    """Resolve `#channel`, `role:NAME`, or a teammate's name or principal."""
     if target.startswith("#"):
         if not any(mesh.channel_matches(joined, target[1:]) for joined in client.channels):
             raise SetupError(f"You do not read {target}. Start with --channel {target[1:]}.")
@@ -75,7 +67,10 @@ def address_of(client: Client, target: str) -> Address:
 
 
 def peer_for(client: Client, address: Direct | Role) -> Direct:
-    """A teammate there who reads our wishes. Any other would pass over them in silence."""
+    """Pick the least busy cotal-codex peer at an address.
+
+    Other software would ignore a request's options and attachments, and not say so.
+    """
     able = [
         peer
         for peer in client.roster.peers()
@@ -91,8 +86,8 @@ def peer_for(client: Client, address: Direct | Role) -> Direct:
     return Direct(freest.card.id)
 
 
-def is_another_make(client: Client, address: Direct | Role) -> bool:
-    """Whether somebody is there, but nobody who reads our wishes."""
+def is_other_software(client: Client, address: Direct | Role) -> bool:
+    """Say whether an address has teammates, none of which is a cotal-codex peer."""
     cards = [peer.card for peer in client.roster.peers() if _is_at(address, peer.card)]
     return bool(cards) and not any(WISHES in card.meta for card in cards)
 

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 
@@ -24,28 +24,29 @@ from prompt_toolkit.input.vt100 import Vt100Input
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.validation import Validator
 
-from connector_codex.cli.chat.person import Seat
-from connector_codex.cli.chat.questions import mark_of
-from connector_codex.cli.chat.rendering import Painter
-from connector_codex.cli.chat.session import OWN_COMMANDS, QUIT, Apply, Chat
 from connector_codex.cli.exits import ExitCode
-from connector_codex.cli.text import one_line
+from connector_codex.cli.tables import roster_table
+from connector_codex.cli.terminal.renderer import Renderer
+from connector_codex.client.chat import OWN_COMMANDS, QUIT, Apply, Chat
+from connector_codex.client.identity import ClientIdentity
+from connector_codex.client.questions import mark_of
 from connector_codex.errors import SetupError
 from connector_codex.protocol import Command, Interest
-from mesh import Channel, Client, Delivery, Direct, MeshError
+from connector_codex.text import one_line
+from mesh import Channel, Client, Delivery, Direct, MeshError, Presence
 
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 FRAME = 0.1
 COMMANDS = sorted(f"/{name}" for name in (*Command, "stop", *OWN_COMMANDS))
 
 
-class _Keyboard(Vt100Input):
+class _RawInput(Vt100Input):
     def cooked_mode(self) -> AbstractContextManager[None]:
-        """It stays raw while we print. Else a Ctrl-C just then would end the chat, not the work."""
+        """Keep the terminal raw while printing, so that Ctrl-C cancels work and not the chat."""
         return nullcontext()
 
 
-class _History(FileHistory):
+class _TypedLines(FileHistory):
     def store_string(self, string: str) -> None:
         with suppress(OSError):  # On a full disk, the line must be sent all the same.
             super().store_string(string)
@@ -62,21 +63,26 @@ class _Completer(Completer):
         return self._words.get_completions(document, event)
 
 
-class Terminal:
+class InteractiveScreen:
     interest: Interest | None = "live"
 
     def __init__(
-        self, client: Client, seat: Seat, target: str, peer: str, apply: Apply | None = None
+        self,
+        client: Client,
+        identity: ClientIdentity,
+        target: str,
+        peer: str,
+        apply: Apply | None = None,
     ) -> None:
         self._client = client
-        self._chat = Chat(client, seat, self, target, peer, apply)
-        self._painter = Painter(sys.stdout, indent="  ")
-        self._conversation = seat.conversation
+        self._chat = Chat(client, identity, self, target, peer, apply)
+        self._renderer = Renderer(sys.stdout, indent="  ")
+        self._conversation = identity.conversation
         self._last_line = ""
         self._session: PromptSession[str] = PromptSession(
             self._prompt,
-            input=_Keyboard(sys.stdin),
-            history=_History(seat.memory.typed_lines),
+            input=_RawInput(sys.stdin),
+            history=_TypedLines(identity.history.typed_lines),
             completer=_Completer(self._words),
             complete_while_typing=False,
             key_bindings=self._keys(),
@@ -95,7 +101,7 @@ class Terminal:
                 await self._echo(earlier.message.text)
             else:
                 await self.show(earlier, is_reply=False)
-        named = f"This is your conversation {self._conversation}. " * bool(self._conversation)
+        named = f"This is your conversation {self._conversation}. " if self._conversation else ""
         await self.tell(f"{named}Type a message. /help lists the commands, and Ctrl-D leaves.")
         async with self._chat.listening(), anyio.create_task_group() as tasks:
             tasks.start_soon(self._animate)
@@ -105,20 +111,23 @@ class Terminal:
 
     async def show(self, delivery: Delivery, *, is_reply: bool) -> None:
         if steps := mark_of(delivery.message).steps:
-            await self._print(partial(self._painter.steps, steps))
+            await self._print(partial(self._renderer.steps, steps))
         else:
-            await self._print(partial(self._painter.received, delivery))
+            await self._print(partial(self._renderer.received, delivery))
+
+    async def show_roster(self, peers: Sequence[Presence]) -> None:
+        await self.tell(roster_table(peers))
 
     async def tell(self, text: str) -> None:
-        await self._print(partial(self._painter.remark, text, "dim"))
+        await self._print(partial(self._renderer.remark, text, "dim"))
 
     async def _echo(self, line: str) -> None:
         name, target = self._client.member.name, self._chat.target
-        await self._print(partial(self._painter.typed, name, target, line))
+        await self._print(partial(self._renderer.typed, name, target, line))
 
-    async def _print(self, paint: Callable[[], str]) -> None:
+    async def _print(self, render: Callable[[], str]) -> None:
         # A long answer takes a while to lay out, and under `up` the peer shares this event loop.
-        drawn = await anyio.to_thread.run_sync(paint, abandon_on_cancel=True)
+        drawn = await anyio.to_thread.run_sync(render, abandon_on_cancel=True)
         async with in_terminal():
             print(drawn, end="", flush=True)
 
@@ -134,13 +143,13 @@ class Terminal:
         try:
             return await self._chat.enter(line)
         except (MeshError, SetupError) as error:
-            await self._print(partial(self._painter.remark, str(error), "red"))
+            await self._print(partial(self._renderer.remark, str(error), "red"))
             return True
 
     async def _stays(self, reason: str | None) -> bool:
         if reason is None:
             return False
-        await self._print(partial(self._painter.remark, reason, "yellow"))
+        await self._print(partial(self._renderer.remark, reason, "yellow"))
         answer = "yes"  # A second Ctrl-C or Ctrl-D insists.
         with suppress(EOFError):
             question: PromptSession[str] = PromptSession(interrupt_exception=EOFError)
@@ -161,8 +170,8 @@ class Terminal:
             cancel = "/cancel mine" if self._chat.target.startswith("#") else "/cancel"
             if event.current_buffer.text:
                 event.current_buffer.reset()
-            elif self._chat.enclosed:
-                self._chat.enclosed.clear()
+            elif self._chat.attached:
+                self._chat.attached.clear()
             elif self._client.connected and self._chat.open_here and self._last_line != cancel:
                 event.app.exit(result=cancel)
             else:
@@ -179,9 +188,9 @@ class Terminal:
 
     def _prompt(self) -> StyleAndTextTuples:
         prompt = ("bold ansicyan", f"{one_line(self._chat.target)}> ")
-        names = ", ".join(each.name for each in self._chat.enclosed)
-        enclosed = f"Attached: {names} · Ctrl-C takes that off\n" * bool(names)
-        return [("ansiyellow", self._status() + enclosed), prompt]
+        names = ", ".join(each.name for each in self._chat.attached)
+        attached = f"Attached: {names} · Ctrl-C takes that off\n" if names else ""
+        return [("ansiyellow", self._status() + attached), prompt]
 
     def _status(self) -> str:
         """A line above the prompt, during an outage or while a question is open where lines go."""
@@ -213,11 +222,11 @@ class Terminal:
 
 async def converse(
     client: Client,
-    seat: Seat,
+    identity: ClientIdentity,
     target: str,
     peer: str,
     apply: Apply | None,
     reason_to_stay: Callable[[], str | None],
 ) -> ExitCode:
-    await Terminal(client, seat, target, peer, apply).run(reason_to_stay)
+    await InteractiveScreen(client, identity, target, peer, apply).run(reason_to_stay)
     return ExitCode.DONE

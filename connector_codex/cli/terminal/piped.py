@@ -1,23 +1,26 @@
 """A chat that a program drives: each line of stdin is sent once the one before has its outcome."""
 
 import sys
+from collections.abc import Sequence
 
 import anyio
 
-from connector_codex.cli.chat.person import Seat
-from connector_codex.cli.chat.questions import is_result, mark_of
-from connector_codex.cli.chat.session import Apply, Chat
-from connector_codex.cli.exits import ExitCode, complain
-from connector_codex.cli.text import one_line, open_stdin, printable
+from connector_codex.cli.exits import EXIT_CODES, ExitCode, complain
+from connector_codex.cli.tables import roster_table
+from connector_codex.cli.terminal.stdin import open_stdin
+from connector_codex.client.chat import Apply, Chat
+from connector_codex.client.identity import ClientIdentity
+from connector_codex.client.questions import is_result, mark_of
 from connector_codex.protocol import Interest
-from mesh import Client, Delivery
+from connector_codex.text import one_line, printable
+from mesh import Client, Delivery, Presence
 
 PATIENCE = 5
 """Seconds before saying why a mention might never be answered."""
 
 
-class PlainScreen:
-    """Answers go to stdout, and everything else to stderr."""
+class PipedScreen:
+    """A screen that prints answers on stdout, and everything else on stderr."""
 
     interest: Interest | None = None
 
@@ -30,21 +33,24 @@ class PlainScreen:
         else:
             print(f"{one_line(message.sender.name)}: {text}", file=sys.stderr)
 
+    async def show_roster(self, peers: Sequence[Presence]) -> None:
+        print(roster_table(peers), file=sys.stderr)
+
     async def tell(self, text: str) -> None:
         print(text, file=sys.stderr)
 
 
 async def converse(
-    client: Client, seat: Seat, target: str, peer: str, apply: Apply | None = None
+    client: Client, identity: ClientIdentity, target: str, peer: str, apply: Apply | None = None
 ) -> ExitCode:
-    chat = Chat(client, seat, PlainScreen(), target, peer, apply)
+    chat = Chat(client, identity, PipedScreen(), target, peer, apply)
     stdin = open_stdin()
     async with chat.listening():
         while line := await anyio.to_thread.run_sync(stdin.readline, abandon_on_cancel=True):
             if not await chat.enter(line.removesuffix("\n")):
                 break
             await _outcome(chat)
-    return chat.exit_code
+    return max((EXIT_CODES[each] for each in chat.outcomes), default=ExitCode.DONE)
 
 
 async def _outcome(chat: Chat) -> None:

@@ -1,58 +1,12 @@
-"""What `ask` reads besides its arguments: stdin, and a schema for the answer."""
+"""Checking an answer against the JSON Schema that it was asked to fit."""
 
-import codecs
 import json
-import os
-import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import anyio
-
-from connector_codex.cli.chat.enclosures import Enclosure
 from connector_codex.errors import SetupError
-from connector_codex.protocol import MAX_ATTACHED, MAX_SCHEMA, Wishes, image_type
-from connector_codex.system.tasks import background
-
-PATIENCE = 1
-"""Seconds before saying that stdin has not ended."""
-
-
-async def piped_in() -> str | Enclosure:
-    """All of stdin: text, or an image. A terminal gives nothing."""
-    if sys.stdin is None or sys.stdin.isatty():
-        return ""
-
-    async def explain() -> None:
-        await anyio.sleep(PATIENCE)
-        print("Waiting for stdin to end. To send nothing from it, add </dev/null.", file=sys.stderr)
-
-    async with background() as tasks:
-        tasks.start_soon(explain)
-        content = await _read_stdin()
-    if len(content) > MAX_ATTACHED:
-        raise SetupError(f"Stdin holds more than {MAX_ATTACHED // 10**6} MB", "Send less.")
-    if image_type(content):
-        return Enclosure.of("stdin", content)
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise SetupError("Stdin is neither text nor an image", "Send it with --file.")
-    return text.replace("\r\n", "\n")
-
-
-async def _read_stdin() -> bytes:
-    """With no thread, which would keep the process alive after a timeout or a signal."""
-    content = bytearray()
-    while len(content) <= MAX_ATTACHED:
-        with suppress(PermissionError):  # A plain file cannot be polled, and never blocks.
-            await anyio.wait_readable(0)
-        if not (chunk := os.read(0, 2**16)):
-            break
-        content += chunk
-    return bytes(content)
+from connector_codex.protocol import MAX_SCHEMA, Wishes
 
 
 @dataclass(frozen=True)

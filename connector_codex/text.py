@@ -1,7 +1,6 @@
-"""Text on its way in from stdin, and on its way out to a terminal."""
+"""Making other people's text safe to show on a terminal."""
 
 import re
-from typing import TextIO
 
 # Controls other than tab and newline, the marks that reorder a line, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -21,6 +20,6 @@ def reworded(complaint: str) -> str:
     return complaint.replace("Value error, ", "", 1)
 
 
-def open_stdin() -> TextIO:
-    """A reader of its own: Python cannot exit while a thread is blocked on `sys.stdin`."""
-    return open(0, encoding="utf-8-sig", errors="replace", closefd=False)
+def counted(count: int, noun: str) -> str:
+    """Spell a count with its noun, as in `1 file` and `2,000 files`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -1,4 +1,4 @@
-"""What a person's commands remember of one mesh between runs, since no peer keeps its answers.
+"""The messages that a person has sent and received on one mesh, saved between runs.
 
 Each conversation and channel has a folder, and each message a file in it. So commands that run at
 once need no lock. A file that cannot be written or read is only something forgotten.
@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from connector_codex.cli.chat.questions import Question
-from connector_codex.cli.config.folders import label
+from connector_codex.client.questions import Question
+from connector_codex.folders import label
 from connector_codex.state import write_whole
 from mesh import Channel, Delivery, Direct, Message, Role
 
-KEPT = 100
-"""Messages in each place."""
-LIFE = 90 * 24 * 3600
+MAX_MESSAGES = 100
+"""The number of messages that are saved for each channel or conversation."""
+MAX_IDLE = 90 * 24 * 3600
 """Seconds for which a place is remembered after its last message."""
 
 Place = Channel | str | None
@@ -28,39 +28,39 @@ Place = Channel | str | None
 
 
 @dataclass(frozen=True)
-class Memory:
+class ChatHistory:
     folder: Path
 
     @property
     def typed_lines(self) -> Path:
         return self.folder / "typed"
 
-    def keep(self, place: Place, delivery: Delivery) -> None:
+    def save(self, place: Place, delivery: Delivery) -> None:
         folder, message = self._folder_of(place), delivery.message
         name = label("", delivery.sender, message.id or str(message.ts))
         if not any(folder.glob(f"*-{name}.json")):  # Each copy of a post has its own date.
             record = {"message": message.to_wire(), "by": delivery.sender, "at": delivery.sent_at}
             _write(folder / f"{delivery.sent_at:018.6f}-{name}.json", record)
-            for old in sorted(folder.glob("*.json"))[:-KEPT]:
+            for old in sorted(folder.glob("*.json"))[:-MAX_MESSAGES]:
                 old.unlink(missing_ok=True)
 
     def knows(self, place: Place) -> bool:
         return self._folder_of(place).exists()
 
-    def recall(self, place: Place) -> Iterator[Delivery]:
-        """The oldest first."""
+    def messages(self, place: Place) -> Iterator[Delivery]:
+        """Yield the saved messages of a channel or conversation, the oldest first."""
         for record in filter(None, map(_read, sorted(self._folder_of(place).glob("*.json")))):
             message = Message.from_wire(record["message"])
             yield Delivery(message, record["by"], message.address, "history", sent_at=record["at"])
 
-    def keep_question(self, conversation: str | None, question: Question) -> None:
+    def save_question(self, conversation: str | None, question: Question) -> None:
         asked = question.asked
         whom = {"role": asked.name} if isinstance(asked, Role) else {"principal": asked.principal}
         record = {"message": question.message.to_wire(), "at": question.asked_at, **whom}
         _write(self._folder_of(conversation) / "asked", record)
 
     def last_question(self, conversation: str | None) -> Question | None:
-        """That of `ask` in the conversation, or with None in any."""
+        """Return what `ask` last sent in the conversation or, given None, in any conversation."""
         among = self._folder_of(conversation).name if conversation else "*"
         if not (record := next(self._newest(f"{among}/asked"), None)):
             return None
@@ -79,19 +79,19 @@ class Memory:
         return [record["conversation"] for record in self._newest("*/given-up")]
 
     def channel_mark(self, conversation: str | None) -> tuple[int, float] | None:
-        """How far that conversation's chat has read, and the date of that."""
+        """Return how far that conversation's chat has read the channels, and when."""
         record = _read(self._folder_of(conversation) / "read-to")
         return (record["mark"], record["at"]) if record else None
 
-    def keep_channel_mark(self, conversation: str | None, mark: int, at: float) -> None:
+    def save_channel_mark(self, conversation: str | None, mark: int, at: float) -> None:
         _write(self._folder_of(conversation) / "read-to", {"mark": mark, "at": at})
 
     def open(self) -> None:
-        """Make its private folder, and forget the places that have long been quiet."""
+        """Make the private folder, and delete the history of places that have long been idle."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for folder in self.folder.glob("*/"):
             with suppress(OSError):
-                if folder.stat().st_mtime < time.time() - LIFE:
+                if folder.stat().st_mtime < time.time() - MAX_IDLE:
                     shutil.rmtree(folder)
 
     def _folder_of(self, place: Place) -> Path:

@@ -11,16 +11,32 @@ from typing import Protocol
 import anyio
 
 import mesh
-from connector_codex.cli.chat import enclosures
-from connector_codex.cli.chat.enclosures import Enclosure
-from connector_codex.cli.chat.person import Seat
-from connector_codex.cli.chat.questions import EXIT_CODES, Question, address_of, mark_of, peer_for
-from connector_codex.cli.exits import ExitCode
-from connector_codex.cli.tables import roster_table
+from connector_codex.client import uploads
+from connector_codex.client.identity import ClientIdentity
+from connector_codex.client.questions import Question, address_of, mark_of, peer_for
+from connector_codex.client.uploads import LocalFile
 from connector_codex.errors import SetupError
-from connector_codex.protocol import Attachment, Interest, Wishes, misspelling, parse_command
+from connector_codex.protocol import (
+    Attachment,
+    Interest,
+    Outcome,
+    Wishes,
+    misspelling,
+    parse_command,
+)
 from connector_codex.system.tasks import Signal
-from mesh import Address, Card, Channel, Client, Delivery, Direct, MeshError, Message, Role
+from mesh import (
+    Address,
+    Card,
+    Channel,
+    Client,
+    Delivery,
+    Direct,
+    MeshError,
+    Message,
+    Presence,
+    Role,
+)
 
 HELP = """\
 /to WHOM         choose where lines go: a NAME, #CHANNEL or role:ROLE
@@ -34,31 +50,35 @@ Tab completes. Alt-Enter starts a new line. On a channel, @NAME asks someone."""
 QUIT = ("/quit", "/exit")
 OWN_COMMANDS = ("apply", "attach", "exit", "quit", "reply", "to", "who")
 TAIL = 6
-"""Messages of earlier runs that a chat opens with."""
+"""The number of earlier messages that a chat shows when it opens."""
 RECEIPT_TIMEOUT = 60
 FRESH = 10
 """Seconds for which a note is worth showing, if it is about no question of this run."""
 
 Apply = Callable[[str], Awaitable[str]]
-"""Puts a scope's work into the folder, and says what it did. Only the chat of `up` has one."""
+"""A function that applies a scope's work, and says what it did. Only the chat of `up` has one."""
 
 _CHANGED = "The changes are in this conversation's own copy of the project.\n/diff shows them, "
 
 
 class Screen(Protocol):
+    """The user interface of a chat."""
+
     interest: Interest | None
 
     async def show(self, delivery: Delivery, *, is_reply: bool) -> None: ...
 
+    async def show_roster(self, peers: Sequence[Presence]) -> None: ...
+
     async def tell(self, text: str) -> None:
-        """Say something of the chat's own."""
+        """Show a remark that comes from the chat itself, and not from a teammate."""
 
 
 class Chat:
     def __init__(
         self,
         client: Client,
-        seat: Seat,
+        identity: ClientIdentity,
         screen: Screen,
         target: str,
         peer: str,
@@ -67,23 +87,23 @@ class Chat:
         self._apply = apply
         self.client = client
         self.target = target
-        self.exit_code = ExitCode.DONE
-        """That of the worst outcome so far."""
-        self.enclosed: list[Enclosure] = []
-        """What goes with the next message."""
-        self._seat = seat
+        self.outcomes: set[Outcome] = set()
+        """The outcomes that the lines of this chat have had so far."""
+        self.attached: list[LocalFile] = []
+        """The files that go with the next message."""
+        self._identity = identity
         self._screen = screen
         self._questions: list[Question] = []
         self._last_asked = [peer]
         """The agents whom a command on a channel is for."""
         self._address: Address | None = None
         self._seen: deque[tuple[str, str]] = deque(maxlen=1000)
-        for place in (*map(Channel, client.channels), seat.conversation):
-            self._seen += map(_key_of, seat.memory.recall(place))
+        for place in (*map(Channel, client.channels), identity.conversation):
+            self._seen += map(_key_of, identity.history.messages(place))
         self._watched: deque[str] = deque(maxlen=100)
         """The ids of messages whose work we have seen step by step."""
         self._closed: deque[str] = deque(maxlen=100)
-        self._probes: deque[str] = deque(maxlen=100)
+        self._receipt_requests: deque[str] = deque(maxlen=100)
         self._closed_one = Signal()
         self._to_answer: Delivery | None = None
 
@@ -93,14 +113,20 @@ class Chat:
         return [q for q in self._questions if q.message.address == self._address]
 
     def tail(self) -> list[Delivery]:
-        """The end of what was said where lines now go."""
-        place = Channel(self.target[1:]) if self.target.startswith("#") else self._seat.conversation
-        return [*self._seat.memory.recall(place)][-TAIL:]
+        """Return the last messages of the channel or conversation that lines now go to."""
+        place = (
+            Channel(self.target[1:]) if self.target.startswith("#") else self._identity.conversation
+        )
+        return [*self._identity.history.messages(place)][-TAIL:]
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
-        client, memory, conversation = self.client, self._seat.memory, self._seat.conversation
-        read_to = memory.channel_mark(conversation)
+        client, history, conversation = (
+            self.client,
+            self._identity.history,
+            self._identity.conversation,
+        )
+        read_to = history.channel_mark(conversation)
         since = read_to[0] if read_to and client.still_counts(*read_to) else client.joined_at
         async with client.present(), anyio.create_task_group() as tasks:
             tasks.start_soon(self._read, client.inbox())
@@ -111,7 +137,7 @@ class Chat:
                 with anyio.move_on_after(1, shield=True), suppress(MeshError):
                     if client.channels:
                         mark = await client.channel_mark()
-                        memory.keep_channel_mark(conversation, mark, client.last_post_at)
+                        history.save_channel_mark(conversation, mark, client.last_post_at)
             tasks.cancel_scope.cancel()
 
     async def enter(self, line: str) -> bool:
@@ -122,7 +148,7 @@ class Chat:
             case [word] if word in QUIT:
                 return False
             case ["/who"]:
-                await self._screen.tell(roster_table(self.client.roster.peers()))
+                await self._screen.show_roster(self.client.roster.peers())
             case ["/apply", *words] if len(words) <= 1:
                 await self._screen.tell(await self._apply_work(*words))
             case ["/to" | "/reply" | "/attach"]:
@@ -135,7 +161,7 @@ class Chat:
             case ["/attach", *_]:
                 await self._attach(line.split(maxsplit=1)[1].strip())
             case [word] if hint := misspelling(word, "", OWN_COMMANDS):
-                self.exit_code = max(self.exit_code, ExitCode.REFUSED)
+                self.outcomes.add("refused")
                 await self._screen.tell(hint)
             case ["/help"]:
                 await self._screen.tell(HELP)
@@ -152,28 +178,28 @@ class Chat:
         # A name is looked up once, so that a newcomer who takes it does not take the conversation.
         to = self._address = self._address or address_of(self.client, self.target)
         mentions = self._mentions(text) if isinstance(to, Channel) else []
-        enclosed = [] if parse_command(text, self._last_asked[0])[0] else self.enclosed
-        attachments = enclosures.announced(enclosed)
+        attached = [] if parse_command(text, self._last_asked[0])[0] else self.attached
+        attachments = uploads.announced(attached)
         asked: list[Direct | Role]
         if isinstance(to, Channel):
             agents = self._agents_named(mentions)
             self._last_asked = [agent.name for agent in agents] or self._last_asked
             asked = [Direct(agent.id) for agent in agents]
         else:
-            if enclosed:  # Its pieces, and so all that follows, must reach one holder of a role.
+            if attached:  # Its pieces, and so all that follows, must reach one holder of a role.
                 to = self._address = peer_for(self.client, to)
             asked = [to]
-        if enclosed:
+        if attached:
             await self._upload(attachments, asked)
         wishes = Wishes(
-            conversation=self._seat.conversation,
+            conversation=self._identity.conversation,
             interest=self._screen.interest,
             attachments=attachments,
         )
         message = self.client.compose(to, text, mentions=mentions, extra=wishes.as_extra())
-        self._seat.keep_sent(message, self.client.broker_time())
+        self._identity.save_sent(message, self.client.broker_time())
         await self._publish(message, asked)
-        enclosed.clear()
+        attached.clear()
         if text.startswith("@") and mentions and self._is_unknown(mentions[0]):
             await self._screen.tell(f"Nobody named {mentions[0]} is here now. /who lists who is.")
 
@@ -191,12 +217,12 @@ class Chat:
             raise
 
     async def _attach(self, typed: str) -> None:
-        enclosure = await anyio.to_thread.run_sync(
-            Enclosure.read, _path_in(typed), abandon_on_cancel=True
+        file = await anyio.to_thread.run_sync(
+            LocalFile.read, _path_in(typed), abandon_on_cancel=True
         )
-        enclosures.check_limits([*self.enclosed, enclosure])
-        self.enclosed.append(enclosure)
-        await self._screen.tell(f"The {enclosure.kind} {enclosure.name} goes with your next line.")
+        uploads.check_limits([*self.attached, file])
+        self.attached.append(file)
+        await self._screen.tell(f"The {file.kind} {file.name} goes with your next line.")
 
     async def _upload(
         self, attachments: Sequence[Attachment], asked: Sequence[Direct | Role]
@@ -204,37 +230,40 @@ class Chat:
         if not asked:
             raise SetupError("An attachment is for an agent", "Mention one, as in @NAME.")
         for peer in [peer_for(self.client, each) for each in asked]:
-            await enclosures.upload(self.client, peer, attachments, self.enclosed)
+            await uploads.upload(self.client, peer, attachments, self.attached)
             if isinstance(self._address, Channel):
                 await self._until_read_by(peer)
 
     async def _until_read_by(self, peer: Direct) -> None:
-        """A post could overtake our DMs. A peer reads those in order, and answers /help at once."""
-        wishes = Wishes(conversation=self._seat.conversation)
-        probe = self.client.compose(peer, "/help", extra=wishes.as_extra())
-        self._probes.append(probe.id)
-        await self._publish(probe, [peer])
+        """Wait until the peer has read our DMs, which a channel post could otherwise overtake.
+
+        A peer reads DMs in order and answers /help at once, so that answer is a receipt.
+        """
+        wishes = Wishes(conversation=self._identity.conversation)
+        receipt_request = self.client.compose(peer, "/help", extra=wishes.as_extra())
+        self._receipt_requests.append(receipt_request.id)
+        await self._publish(receipt_request, [peer])
         with anyio.move_on_after(RECEIPT_TIMEOUT):
-            await self._closed_one.until(lambda: probe.id in self._closed)
+            await self._closed_one.until(lambda: receipt_request.id in self._closed)
             return
-        self._forget([q for q in self._questions if q.message is probe])
+        self._forget([q for q in self._questions if q.message is receipt_request])
         raise SetupError("The attachment has not been received", "Send your line again.")
 
     async def _apply_work(self, scope: str | None = None) -> str:
         if self._apply is None:
             raise SetupError("That is for the peer's operator, who can run `cotal-codex apply`.")
         on_a_channel = self.target.startswith("#")
-        ours = "#".join(filter(None, [self.client.principal, self._seat.conversation]))
+        ours = "#".join(filter(None, [self.client.principal, self._identity.conversation]))
         here = f"channel:{self.target[1:]}" if on_a_channel else f"dm:{ours}"
         return await self._apply(scope or here)
 
-    def _ways_home(self) -> str:
+    def _how_to_take_changes(self) -> str:
         if self._apply:
             return f"{_CHANGED}/apply puts them in your folder, and /commit on a branch."
         return f"{_CHANGED}and /commit puts them on a branch."
 
     async def _reply(self, text: str) -> None:
-        """An ordinary line would go to our own conversation, and not to the one that asked."""
+        """Answer a teammate's question in the conversation that asked it, and not in ours."""
         if self._to_answer is None:
             raise SetupError("Nobody has written to you unasked. Just type your message.")
         asked = self._to_answer.message
@@ -262,28 +291,28 @@ class Chat:
         async for delivery in deliveries:
             replied = [q for q in self._questions if q.is_replied_to_by(delivery)]
             is_news = not delivery.message.id or _key_of(delivery) not in self._seen
-            if is_news and not any(q.message.id in self._probes for q in replied):
+            if is_news and not any(q.message.id in self._receipt_requests for q in replied):
                 self._seen.append(_key_of(delivery))
-                await self._take_in(delivery, is_reply=bool(replied))
+                await self._show_and_save(delivery, is_reply=bool(replied))
             # Before the questions close, since a piped chat ends with its last one.
             await delivery.ack()
             if replied and (outcome := mark_of(delivery.message).outcome):
-                self.exit_code = max(self.exit_code, EXIT_CODES[outcome])
+                self.outcomes.add(outcome)
                 self._forget(replied)
 
-    async def _take_in(self, delivery: Delivery, *, is_reply: bool) -> None:
+    async def _show_and_save(self, delivery: Delivery, *, is_reply: bool) -> None:
         mark = mark_of(delivery.message)
-        is_elsewhere = mark.covers and mark.conversation != self._seat.conversation
+        is_elsewhere = mark.covers and mark.conversation != self._identity.conversation
         if is_elsewhere and isinstance(delivery.address, Direct) and not is_reply:
-            if self._seat.memory.knows(mark.conversation):  # Anyone can make a name up.
-                self._seat.keep(delivery)  # Under credentials, no other inbox has it.
+            if self._identity.history.knows(mark.conversation):  # Anyone can make a name up.
+                self._identity.save(delivery)  # Under credentials, no other inbox has it.
             return
         if mark.type == "progress" and not self._is_worth_showing(delivery, is_reply=is_reply):
             return
         await self._screen.show(delivery, is_reply=is_reply)
-        self._seat.keep(delivery)
+        self._identity.save(delivery)
         if is_reply and mark.changed and mark.outcome:
-            await self._screen.tell(self._ways_home())
+            await self._screen.tell(self._how_to_take_changes())
         if not is_reply and _invites_a_reply(delivery):
             self._to_answer = delivery
             await self._screen.tell("Answer that with /reply TEXT.")

@@ -1,0 +1,85 @@
+"""How other commands find the broker of a running `up`.
+
+A broker's port and token are in `mesh/record.json` in its state folder, and the record is locked
+for as long as the broker runs. A link under `running/` points to each such state folder.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from connector_codex import folders, locks
+from connector_codex.broker.listener import address
+from connector_codex.errors import SetupError
+from mesh import Access, Token
+
+LOOPBACK = "127.0.0.1"
+SPACE = "main"
+
+
+@dataclass(frozen=True)
+class BrokerRecord:
+    port: int
+    token: str
+    workspace: str
+    peer: str
+    """The display name of the peer that runs beside the broker."""
+    channels: Sequence[str]
+    host: str = LOOPBACK
+    pinned: str | None = None
+    """The path of the broker's certificate, which local clients trust whoever issued it."""
+
+    @property
+    def access(self) -> Access:
+        pinned = Path(self.pinned) if self.pinned else None
+        server = address(self.host, self.port)
+        return Access((server,), SPACE, Token(self.token), bool(pinned), pinned)
+
+
+def running_in(workspace: Path) -> tuple[Path, BrokerRecord] | None:
+    """Return the state folder and broker of the innermost `up` that contains `workspace`."""
+    around = [up for up in _running() if workspace.is_relative_to(up[1].workspace)]
+    return max(around, key=lambda up: len(up[1].workspace), default=None)
+
+
+def find_running() -> BrokerRecord | None:
+    """Return the broker of the `up` for the current folder, or else the only one that runs."""
+    if here := running_in(Path.cwd()):
+        return here[1]
+    meshes = [local for _, local in _running()]
+    if len(meshes) > 1:
+        places = ", ".join(sorted(local.workspace for local in meshes))
+        raise SetupError(f"`up` runs in several folders ({places}). Go to the one you mean.")
+    return meshes[0] if meshes else None
+
+
+def record_path(state_dir: Path) -> Path:
+    return state_dir / "mesh" / "record.json"
+
+
+def parse_record(text: str) -> BrokerRecord | None:
+    try:
+        return BrokerRecord(**json.loads(text))
+    except (ValueError, TypeError):
+        return None
+
+
+def _running() -> Iterator[tuple[Path, BrokerRecord]]:
+    for link in (folders.state_root() / "running").glob("*"):
+        # An unclaimed record is a dead one, and its port may be somebody else's by now.
+        if local := parse_record(locks.read_claimed(record_path(link)) or ""):
+            yield link.resolve(), local
+
+
+@contextmanager
+def listed_as_running(state_dir: Path) -> Iterator[None]:
+    link = folders.state_root() / "running" / folders.label(state_dir.name, str(state_dir))
+    link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(state_dir)
+    try:
+        yield
+    finally:
+        link.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""The user interfaces of `chat` and `ask`, for a terminal and for a pipe."""

@@ -1,0 +1,94 @@
+"""Printing what comes back to `ask`. The result goes to stdout, and all else to stderr."""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from connector_codex.cli.exits import complain, tell
+from connector_codex.client.ask import Answer
+from connector_codex.client.schema import OutputSchema
+from connector_codex.protocol import Interest, Mark, Outcome, Step
+from connector_codex.text import printable
+
+if TYPE_CHECKING:
+    from connector_codex.cli.terminal.renderer import Renderer
+
+
+@dataclass
+class AnswerPrinter:
+    as_json: bool
+
+    @property
+    def interest(self) -> Interest:
+        return "live" if sys.stderr.isatty() else "summary"
+
+    def show_steps(self, steps: Sequence[Step]) -> None:
+        if sys.stderr.isatty():
+            print(self._stderr.steps(steps), end="", file=sys.stderr)
+
+    def tell(self, text: str) -> None:
+        tell(text)
+
+    def print(self, answer: Answer, schema: OutputSchema | None) -> Outcome | None:
+        """Print the result and return the outcome, which is `failed` if the schema does not fit."""
+        text, outcome, checked = "".join(answer.parts), answer.outcome, None
+        if schema and outcome == "completed":
+            try:
+                checked = schema.checked(text)
+            except ValueError as error:
+                outcome = "failed"
+                tell(text)
+                complain(f"That answer does not fit the schema: {error}. Ask again.")
+        if sys.stderr.isatty():
+            print(self._stderr.gap(), end="", file=sys.stderr)
+        if self.as_json:
+            print(json.dumps(_record(answer, checked or text, outcome)))
+        elif checked:
+            print(checked)
+        elif text and not schema:
+            _print_text(text, answer.mark)
+        if sys.stderr.isatty():
+            self._print_footer(answer.mark)
+        return outcome
+
+    def _print_footer(self, mark: Mark) -> None:
+        footer = self._stderr.footer(mark)
+        if mark.changed and (name := mark.conversation):
+            footer += self._stderr.quiet(
+                f"To see them: cotal-codex ask --conversation {name} /diff"
+            )
+        print(footer, end="", file=sys.stderr)
+
+    @cached_property
+    def _stderr(self) -> "Renderer":
+        from connector_codex.cli.terminal.renderer import Renderer  # A script need not load Rich.
+
+        return Renderer(sys.stderr)
+
+
+def _record(answer: Answer, text: str, outcome: Outcome | None) -> dict[str, object]:
+    summary = answer.mark.summary
+    record: dict[str, object] = {
+        "outcome": outcome or "unknown",
+        "text": text,
+        "notices": answer.notices,
+        "from": answer.sender,
+        "conversation": answer.mark.conversation,
+        "usage": summary and {"tokens": summary.tokens, "seconds": summary.seconds},
+        "files": summary and summary.files,
+    }
+    if summary and summary.more_files:
+        record["more_files"] = summary.more_files
+    return record
+
+
+def _print_text(text: str, mark: Mark) -> None:
+    if sys.stdout.isatty():
+        from connector_codex.cli.terminal.renderer import Renderer
+
+        print(Renderer(sys.stdout).body(text, mark), end="")
+    else:
+        print(printable(text).removesuffix("\n"))
