@@ -32,7 +32,7 @@ async def apply(settings: CodexSettings, named: str | None) -> str:
     if len(with_work) > 1:
         raise SetupError(f"Several conversations have work. Name one: {_choices(with_work)}.")
     if not with_work:
-        if meant or not named or named.startswith(("dm:", "channel:", "identity:")):
+        if meant or not named or named.startswith(("dm:", "channel:", "seat:")):
             return "There is no work to apply."
         others = f" These have a copy: {_choices(candidates)}." if candidates else ""
         raise SetupError(f"No conversation of {one_line(named)} has a copy.{others}")
