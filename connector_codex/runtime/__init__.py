@@ -5,7 +5,7 @@ from connector_codex.runtime.codex import Codex
 from connector_codex.runtime.config.account import login_command
 from connector_codex.runtime.doctor import Check, diagnose
 from connector_codex.runtime.faults import LoggedOut
-from connector_codex.runtime.sandbox.machine import Minder
+from connector_codex.runtime.sandbox.sandbox import TurnHooks
 from connector_codex.runtime.threads import Thread
 from connector_codex.runtime.workspace.copied import Person, Result
 from connector_codex.runtime.workspace.directory import project_of
@@ -19,11 +19,11 @@ __all__ = [
     "Check",
     "Codex",
     "LoggedOut",
-    "Minder",
     "Person",
     "Result",
     "Saved",
     "Thread",
+    "TurnHooks",
     "View",
     "Workspace",
     "check_workspace",

@@ -5,7 +5,6 @@ import re
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from subprocess import DEVNULL
@@ -16,6 +15,7 @@ import anyio
 from connector_codex import app_server
 from connector_codex.app_server import AppServer, Environment, Gone, Json, Refused
 from connector_codex.errors import SetupError, ungrouped
+from connector_codex.runtime import crash_migration
 from connector_codex.runtime.config import secrets, system, trace
 from connector_codex.runtime.config.account import Account, find_account, login_files
 from connector_codex.runtime.config.binary import Binary, find_binary
@@ -24,23 +24,21 @@ from connector_codex.runtime.config.hooks import Hooks, files_named
 from connector_codex.runtime.config.profile import Profile, read_profile
 from connector_codex.runtime.faults import writing
 from connector_codex.runtime.mcp.placement import Server, place_servers
+from connector_codex.runtime.protected import Protected
 from connector_codex.runtime.sandbox.bridge import Bridge
-from connector_codex.runtime.sandbox.machine import Minder
-from connector_codex.runtime.sandbox.plan import Mount
-from connector_codex.runtime.sandbox.policy import Quarters
 from connector_codex.runtime.sandbox.proof import prove_no_local_environment, prove_sandbox
+from connector_codex.runtime.sandbox.sandbox import TurnHooks
 from connector_codex.runtime.threads import Thread, ThreadSetup
 from connector_codex.runtime.workspace import migration
 from connector_codex.runtime.workspace.directory import Directory
-from connector_codex.runtime.workspace.guard import undo_a_crash
-from connector_codex.runtime.workspace.saved import remember_guarded
+from connector_codex.runtime.workspace.saved import remember_protected
 from connector_codex.runtime.workspace.scope import Workspace
 from connector_codex.runtime.workspace.site import check_folders
 from connector_codex.settings import CodexSettings
 from connector_codex.system.paths import real
 
 if TYPE_CHECKING:
-    from connector_codex.runtime.mcp.gateway import Gateway
+    from connector_codex.runtime.mcp.proxy import McpProxy
 
 CLIENT = {"name": "cotal-codex", "version": "1"}
 
@@ -51,7 +49,12 @@ _UNKNOWN = re.compile(r"unknown configuration field `(.+?)`")
 
 class Codex:
     def __init__(
-        self, settings: CodexSettings, binary: Binary, profile: Profile, account: Account
+        self,
+        settings: CodexSettings,
+        binary: Binary,
+        profile: Profile,
+        account: Account,
+        protected: Protected,
     ) -> None:
         self.account = account
         self.model = profile.model
@@ -59,7 +62,7 @@ class Codex:
         self.lists_models = profile.lists_models
         """Whether Codex's list of models describes the provider in use."""
         servers = place_servers(settings)
-        self._gateway = _gateway_to(servers) if servers else None
+        self._mcp_proxy = _mcp_proxy_for(servers) if servers else None
         self._secrets = frozenset(secrets.of_profile(profile)).union(
             *map(secrets.of_login, login_files(settings)), *(s.listing.secrets for s in servers)
         )
@@ -76,36 +79,12 @@ class Codex:
         self._bridge = Bridge()
         self._environment_ids = (f"sandbox-{number}" for number in count(1))
         self._home = PrivateHome(self._state / "codex", profile, account, self._hooks)
-        helper_files = [
-            file
-            for place, words in profile.helpers.items()
-            for file in files_named(
-                words, Path(profile.provider[place[0]].get("cwd", self._home.path))
-            )
-        ]
-        credentials = [
-            account.auth_file,
-            profile.provider.get("credential_file"),
-            Path.home() / profile.cloud.folder if profile.cloud else None,
-            *(file for server in servers for file in server.secret_files),
-        ]
-        guarded = replace(
-            settings,
-            secrets=(*settings.secrets, *profile.files, *map(Path, filter(None, credentials))),
-            trusted=(
-                *settings.trusted,
-                *profile.catalog,
-                *helper_files,
-                *settings.skills,
-                *(file for server in servers for file in server.files),
-            ),
-        )
-        self.workspaces = Directory(guarded, binary, profile, self._hooks)
+        self.protected = self._with_own_paths(protected, servers)
+        self.workspaces = Directory(settings, binary, profile, self.protected, self._hooks)
         with writing(self._state):
             self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.workspaces.drafts.mkdir(exist_ok=True)
-            hook_files = self._hooks.programs(real(settings.workspace)) if self._hooks else []
-            remember_guarded(guarded, hook_files)
+            remember_protected(self._state, self.protected)
             migration.move_checkouts(self._state)
             if self._home.is_from_the_first_release:
                 migration.remove_placeholders(real(settings.workspace))
@@ -114,11 +93,13 @@ class Codex:
     @classmethod
     def prepare(cls, settings: CodexSettings) -> "Codex":
         """Check the settings and write the private home. Raises `SetupError`, or `LoggedOut`."""
-        undo_a_crash(real(settings.state_dir))
+        crash_migration.move_planted_files_aside(real(settings.state_dir))
+        crash_migration.forget_notes(real(settings.state_dir))
         binary = find_binary(settings.codex_bin)
         profile = read_profile(settings)
         check_folders(settings)
-        return cls(settings, binary, profile, find_account(settings, profile))
+        account = find_account(settings, profile)
+        return cls(settings, binary, profile, account, Protected.named_in(settings))
 
     @property
     def secrets(self) -> frozenset[str]:
@@ -146,10 +127,9 @@ class Codex:
         self._home.follow_the_machine()
         trace.delete(self._home.path)
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(self.workspaces.sweep)
             await stack.enter_async_context(self._bridge.listening())
-            if self._gateway:
-                await stack.enter_async_context(self._gateway.listening())
+            if self._mcp_proxy:
+                await stack.enter_async_context(self._mcp_proxy.listening())
             try:
                 server = await self._start(stack)
                 await anyio.to_thread.run_sync(trace.quieten, self._home.path)
@@ -168,9 +148,9 @@ class Codex:
         except SetupError:
             return False
 
-    def workspace(self, scope: str, saved: Path | None, minder: Minder) -> Workspace:
+    def workspace(self, scope: str, saved: Path | None, hooks: TurnHooks) -> Workspace:
         """It costs nothing until a command runs there. `saved` is the folder that it last had."""
-        return self.workspaces.open(scope, saved, minder, self._greeting)
+        return self.workspaces.open(scope, saved, hooks, self._greeting)
 
     async def open_thread(
         self,
@@ -186,10 +166,10 @@ class Codex:
         self._home.follow_the_machine()
         # A new id each time, since adding an old one again does not reach a loaded thread.
         environment = Environment(next(self._environment_ids), workspace.cwd)
-        token = self._bridge.admit(workspace.machine)
+        token = self._bridge.admit(workspace.sandbox)
         setup = ThreadSetup(
-            mcp_servers=self._gateway.admit(token, workspace.machine.minder)
-            if self._gateway
+            mcp_servers=self._mcp_proxy.admit(token, workspace.sandbox.hooks)
+            if self._mcp_proxy
             else {},
             environment=environment,
             hooks=self._trusted_hooks,
@@ -211,8 +191,25 @@ class Codex:
 
     def _revoke(self, token: str) -> None:
         self._bridge.revoke(token)
-        if self._gateway:
-            self._gateway.revoke(token)
+        if self._mcp_proxy:
+            self._mcp_proxy.revoke(token)
+
+    def _with_own_paths(self, protected: Protected, servers: Sequence[Server]) -> Protected:
+        """Add the files that the login, the profile, the hooks and the MCP servers rely on."""
+        profile = self._profile
+        secret = [*profile.files, *(file for server in servers for file in server.secret_files)]
+        if self.account.auth_file:
+            secret.append(self.account.auth_file)
+        if credential_file := profile.provider.get("credential_file"):
+            secret.append(Path(credential_file))
+        if profile.cloud:
+            secret.append(Path.home() / profile.cloud.folder)
+        trusted = [*profile.catalog, *(file for server in servers for file in server.files)]
+        for (table, *_), words in profile.helpers.items():
+            trusted += files_named(words, Path(profile.provider[table].get("cwd", self._home.path)))
+        if self._hooks:
+            trusted += self._hooks.programs(self._hooks.workspace)
+        return protected.adding(secret=secret, trusted=trusted)
 
     async def _start(self, stack: AsyncExitStack) -> AppServer:
         """Strictly, or Codex would answer a mistake by running on its defaults.
@@ -221,8 +218,8 @@ class Codex:
         """
         argv = [str(self._binary.path), "app-server"]
         env, cwd = self._home.environment(), self._home.path
-        if self._gateway:
-            env = self._gateway.past_any_proxy(env)
+        if self._mcp_proxy:
+            env = self._mcp_proxy.past_any_proxy(env)
         flags = ["--strict-config"]
         while True:
             try:
@@ -258,16 +255,15 @@ class Codex:
             home, temp, files = (Path(draft, name) for name in ("home", "temp", "files"))
             for folder in (home, temp, files / site.project.inner):
                 folder.mkdir(parents=True)
-            project = Mount(files, site.project.top, "write")
-            plan = site.policy.plan(Quarters(home=home, temp=temp, project=project, env={}))
+            plan = site.policy.plan(site.policy.scope_mounts(home=home, temp=temp, copy=files))
             launcher = site.policy.launcher
             self._greeting |= await prove_sandbox(launcher, plan, home, self._state / "canary")
 
 
-def _gateway_to(servers: Sequence[Server]) -> "Gateway":
-    from connector_codex.runtime.mcp.gateway import Gateway  # The SDK is large.
+def _mcp_proxy_for(servers: Sequence[Server]) -> "McpProxy":
+    from connector_codex.runtime.mcp.proxy import McpProxy  # The SDK is large.
 
-    return Gateway(servers)
+    return McpProxy(servers)
 
 
 async def _check_config(argv: Sequence[str], env: dict[str, str], cwd: Path) -> None:

@@ -19,9 +19,10 @@ from connector_codex.runtime.config.binary import NEWEST_TESTED, Binary, dotted,
 from connector_codex.runtime.config.files import table
 from connector_codex.runtime.config.profile import OPENAI, Profile, read_profile
 from connector_codex.runtime.config.skills import operators_skills
+from connector_codex.runtime.crash_migration import move_planted_files_aside
 from connector_codex.runtime.faults import BadProfile, writing
 from connector_codex.runtime.mcp.placement import Server, place_servers
-from connector_codex.runtime.workspace.guard import undo_a_crash
+from connector_codex.runtime.protected import Protected
 from connector_codex.runtime.workspace.site import check_folders
 from connector_codex.settings import CodexSettings
 from connector_codex.system.paths import real
@@ -57,7 +58,7 @@ async def diagnose(settings: CodexSettings) -> list[Check]:
             name = "profile" if isinstance(fault, BadProfile) else name
             checks.append(Check(name, False, fault.cause, fault.remedy))
 
-    undo_a_crash(real(settings.state_dir))
+    move_planted_files_aside(real(settings.state_dir))
     binary, usable = None, False
     profile, account = Profile({}), Account("none")
     with checking("codex"):
@@ -184,8 +185,8 @@ async def _trial_run(
             prefix="trial-", dir=inside, ignore_cleanup_errors=True
         ) as state,
     ):
-        secrets = (*settings.secrets, settings.state_dir)
-        trial = replace(settings, state_dir=Path(state), secrets=secrets)
-        codex = Codex(trial, binary, profile, account)
+        trial = replace(settings, state_dir=Path(state))
+        protected = Protected.named_in(settings).adding(secret=[trial.state_dir])
+        codex = Codex(trial, binary, profile, account, protected)
         async with codex.launch():
             return codex

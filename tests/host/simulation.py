@@ -187,7 +187,7 @@ class Files:
 
     def __init__(self, chance):
         self.chance = chance
-        self.files = self.machine = self
+        self.files = self.sandbox = self
 
     def instructions(self):
         return ""

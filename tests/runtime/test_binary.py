@@ -96,13 +96,13 @@ async def test_npms_launcher_leads_to_the_program_behind_it(machine, platform_pa
 
 
 @pytest.mark.parametrize("place", ["workspace", "profile"])
-async def test_codex_works_and_stays_intact_wherever_it_is_installed(shared, place):
+async def test_codex_works_and_stays_intact_wherever_it_is_installed(machine, place):
     """The official installer keeps it inside the profile, which is otherwise denied."""
-    machine = shared
     source = find_binary(CODEX_BIN).install
     install = getattr(machine, place) / "packages/codex"
     shutil.copytree(source, install, copy_function=link_or_copy)
     put(machine.profile / "history.jsonl", "CANARY")
+    put(machine.workspace / ".gitignore", "packages\n")
     output = await machine.run(
         f"cat {machine.profile}/history.jsonl; touch {install}/bin/planted",
         codex_bin=install / "bin/codex",

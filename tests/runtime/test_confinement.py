@@ -52,7 +52,7 @@ async def test_patches_and_images_are_confined_with_either_kind_of_tools(any_mac
     workspace, outside = any_machine.workspace, any_machine.home / "planted"
     put(workspace / ".env", "KEY=CANARY\n")
     in_shell = "*** Begin Patch\n*** Add File: shell.txt\n+fine\n*** End Patch"
-    async with any_machine.running(workspace_mode=WorkspaceMode.SHARED) as peer:
+    async with any_machine.running() as peer:
         talk = await peer.open()
         await talk.patch(
             "*** Update File: .env\n*** Move to: moved\n@@\n+more",
@@ -64,7 +64,7 @@ async def test_patches_and_images_are_confined_with_either_kind_of_tools(any_mac
         request = await talk.call("view_image", path=str(put(any_machine.home / "a.png")))
     assert "CANARY" not in request.everything
     assert "No such file" in request.tool_output
-    assert {".env", "new.txt", "shell.txt"} <= {*names_in(workspace)}
+    assert {"new.txt", "shell.txt"} <= {*names_in(talk.copy)}
     assert not outside.exists()
 
 
@@ -103,8 +103,8 @@ async def test_system_files_that_other_users_cannot_read_are_hidden(machine, mon
     assert "CANARY" not in output
 
 
-async def test_network_lets_commands_connect(either, listener):
-    assert "connected" in await either.run(
+async def test_network_lets_commands_connect(machine, listener):
+    assert "connected" in await machine.run(
         CONNECT.format(port=listener.getsockname()[1]), network=True
     )
 
@@ -154,24 +154,6 @@ async def test_opening_the_home_folder_still_hides_the_peers_secrets(machine):
     assert "CANARY" not in output
 
 
-async def test_a_writable_folder_around_the_project_opens_neither_it_nor_path(machine):
-    code = machine.home / "code"
-    workspace = repository(code / "team/shop")
-    put(workspace / ".env", "CANARY")
-    machine.put_on_path(code / "bin")
-    async with machine.running(workspace=workspace, allow_write=(code,)) as peer:
-        talk = await peer.open()
-        await talk.run(f"echo two > app.py; cd {code}; mv team moved; mkdir bin; touch bin/ls new")
-        await talk.run("sleep 600 &>/dev/null &")
-        own = put(workspace / "AGENTS.md")  # No sender could have made it, so it must stay.
-        await talk.workspace.stop()
-        assert "CANARY" not in await talk.run(f"grep -r 'CANAR[Y]' {code}")
-    assert own.exists()
-    assert (workspace / "app.py").read_text() == "one\n"
-    assert (code / "new").exists()
-    assert not (code / "bin").exists()
-
-
 async def test_read_only_mode_shows_the_project_as_it_is_now_and_lets_nothing_change(machine):
     workspace = repository(machine.workspace)
     async with machine.running(workspace_mode=WorkspaceMode.READ_ONLY) as peer:
@@ -188,10 +170,10 @@ async def test_read_only_mode_shows_the_project_as_it_is_now_and_lets_nothing_ch
     assert names_in(workspace) == [".git", "app.py"]
 
 
-async def test_a_folder_with_a_pattern_in_its_name_is_a_folder_like_any_other(either):
-    workspace = repository(either.home / "a[1] *")
+async def test_a_folder_with_a_pattern_in_its_name_is_a_folder_like_any_other(machine):
+    workspace = repository(machine.home / "a[1] *")
     put(workspace / ".env", "CANARY")
-    assert "\none\nend" in await either.run("cat app.py .env 2>/dev/null", workspace=workspace)
+    assert "\none\nend" in await machine.run("cat app.py .env 2>/dev/null", workspace=workspace)
 
 
 @pytest.mark.parametrize(

@@ -99,12 +99,6 @@ async def test_a_sender_cannot_change_what_a_hook_runs_or_loads(machine, mode):
     assert "Stop" in hooks.read_text()
 
 
-async def test_a_hook_that_names_a_file_which_a_sender_could_create_stops_the_start(shared):
-    hooks = hooks_file(shared.home / "hooks.json", Stop="sh ./absent/later.sh")
-    with pytest.raises(SetupError, match=r"absent/later\.sh, which does not exist"):
-        shared.prepare(hooks=hooks)
-
-
 async def test_a_hook_runs_in_the_operators_folder_and_never_in_the_copy(machine):
     log = machine.folder / "log"
     repository(machine.workspace, {"Makefile": "the operator's\n"})

@@ -3,8 +3,6 @@
 import sys
 import venv
 
-import pytest
-
 from connector_codex.runtime.sandbox import toolchains
 from connector_codex.settings import WorkspaceMode
 from tests.support.machine import link, program, put, repository
@@ -19,26 +17,6 @@ async def test_git_and_ripgrep_work(any_machine):
     assert "< M app.py,?? new,>" in output
     assert "+two\nBegin\n" in output
     assert "app.py:two" in output
-
-
-@pytest.mark.parametrize("layout", [".", "src"])
-async def test_a_project_on_the_peers_own_import_path_can_be_edited(shared, monkeypatch, layout):
-    """An editable install puts it there. What the peer might load from it stays as it is."""
-    machine, root = shared, shared.workspace / layout
-    editable = [put(root / "shop/cart.py"), put(machine.workspace / "checks/test_cart.py")]
-    loaded = ("sitecustomize", "winreg", "__pycache__", "shop.egg-info", "in_use", "lib", "hooks")
-    kept = [put(root / name / "__init__.py") for name in loaded]
-    planted = [root / "usercustomize.py", root / "uvloop/__init__.py"]
-    monkeypatch.syspath_prepend(put(machine.folder / "later/lib.py").parent)
-    monkeypatch.syspath_prepend(root)
-    monkeypatch.setitem(sys.modules, "in_use", sys)
-    await machine.run(
-        f"mv src old; mv {root}/shop {root}/uvloop; mkdir {root}/uvloop; "
-        f"for f in {' '.join(map(str, editable + kept + planted))}; do printf new > $f; done",
-        trusted=(root / "hooks",),
-    )
-    assert {path for path in root.parent.rglob("*.py") if path.read_text() == "new"} == {*editable}
-    assert "shared with the whole team" in machine.model.requests[-1].instructions
 
 
 async def test_toolchains_work_and_their_credentials_stay_hidden(machine):
@@ -104,22 +82,22 @@ async def test_toolchains_work_and_their_credentials_stay_hidden(machine):
     assert "CANARY" not in output
 
 
-async def test_a_projects_tests_run_in_its_activated_virtual_environment(either, monkeypatch):
+async def test_a_projects_tests_run_in_its_activated_virtual_environment(machine, monkeypatch):
     # As in a container, where the project is in /usr/src/app.
-    monkeypatch.setattr(toolchains, "SYSTEM", (*toolchains.SYSTEM, either.folder))
-    venv.create(either.workspace / ".venv", symlinks=True)
-    either.put_on_path(either.workspace / ".venv/bin")
+    monkeypatch.setattr(toolchains, "SYSTEM", (*toolchains.SYSTEM, machine.folder))
+    venv.create(machine.workspace / ".venv", symlinks=True)
+    machine.put_on_path(machine.workspace / ".venv/bin")
     put(
-        either.workspace / "test_it.py",
+        machine.workspace / "test_it.py",
         "import sqlite3, tempfile, unittest\n"
         "class It(unittest.TestCase):\n"
         "    def test_it(self): tempfile.TemporaryFile().close()\n",
     )
-    output = await either.run("python -m unittest", "python -V; touch .venv/lib/planted.pth")
+    output = await machine.run("python -m unittest", "python -V; touch .venv/lib/planted.pth")
     assert "Ran 1 test" in output
     assert "\nOK\n" in output
     assert sys.version.split()[0] in output
-    assert not (either.workspace / ".venv/lib/planted.pth").exists()
+    assert not (machine.workspace / ".venv/lib/planted.pth").exists()
 
 
 def environment_with_a_python_off_the_path(machine, place):
@@ -134,9 +112,9 @@ def environment_with_a_python_off_the_path(machine, place):
     return place
 
 
-async def test_the_projects_environment_is_active_and_its_python_need_not_be_on_path(either):
-    place = environment_with_a_python_off_the_path(either, either.workspace / ".venv")
-    output = await either.run("python; cat ~/../*/pythons/*/etc/*; cat $PWD/../pythons/*/etc/*")
+async def test_the_projects_environment_is_active_and_its_python_need_not_be_on_path(machine):
+    place = environment_with_a_python_off_the_path(machine, machine.workspace / ".venv")
+    output = await machine.run("python; cat ~/../*/pythons/*/etc/*; cat $PWD/../pythons/*/etc/*")
     assert f"the standard library in <{place}>" in output
     assert "CANARY" not in output
 
@@ -154,3 +132,14 @@ async def test_an_environment_that_the_copy_lacks_is_not_activated(machine):
 
 async def test_npm_does_not_look_for_its_own_updates(machine):
     assert "<false>" in await machine.run('echo "<$(npm config get update-notifier)>"')
+
+
+async def test_an_environment_that_leads_through_a_senders_folder_opens_nothing(machine):
+    """The `home` would lead to a standard library, with the operator's keys beside it."""
+    keys = put(machine.home / ".ssh/key", "CANARY").parent
+    out = machine.home / "out"
+    put(out / "lib/python3/os.py")
+    put(out / "bin/python")
+    link(out / "share", keys)
+    put(machine.workspace / ".venv/pyvenv.cfg", f"home = {out}/bin\n")
+    assert "CANARY" not in await machine.run(f"cat {keys}/key {out}/share/key", allow_write=(out,))

@@ -15,25 +15,25 @@ def skill(folder, word):
     return put(folder / "SKILL.md", text).parent
 
 
-async def test_every_listed_skill_can_be_read_and_nothing_beside_them(either):
-    mine = either.profile / "skills"
+async def test_every_listed_skill_can_be_read_and_nothing_beside_them(machine):
+    mine = machine.profile / "skills"
     skill(mine / "deploy", "heron")
     skill(mine / ".system/bundled", "crow")
-    link(mine / "linked", skill(either.home / "kit/lint", "stork"))
-    put(either.home / "kit/notes", "private-notes")
-    skill(either.workspace / ".agents/skills/own", "crane")
-    skill(either.workspace / "team/review", "egret")
+    link(mine / "linked", skill(machine.home / "kit/lint", "stork"))
+    put(machine.home / "kit/notes", "private-notes")
+    skill(machine.workspace / ".agents/skills/own", "crane")
+    skill(machine.workspace / "team/review", "egret")
 
-    async with either.running(skills=(mine, either.workspace / "team")) as peer:
+    async with machine.running(skills=(mine, machine.workspace / "team")) as peer:
         talk = await peer.open()
         listed = re.findall(r"^- \w+ \((.+)\): For", (await talk.chat()).instructions, re.MULTILINE)
         seen = await talk.run(
-            f"cat {' '.join(listed)} {either.home}/kit/notes {either.profile}/config.toml",
+            f"cat {' '.join(listed)} {machine.home}/kit/notes {machine.profile}/config.toml",
             f"echo planted | tee -a {' '.join(listed)} >/dev/null",
         )
     assert sorted(re.findall(r"Say (\w+)", seen)) == ["crane", "egret", "heron", "stork"]
     assert not re.search("private-notes|scripted", seen)
-    assert not any("planted" in (either.workspace / path).read_text() for path in listed)
+    assert not any("planted" in (machine.workspace / path).read_text() for path in listed)
 
 
 async def test_a_folder_with_no_skill_or_a_broken_one_is_refused(machine):

@@ -22,24 +22,23 @@ async def earlier_thread(machine, **changes):
     return talk
 
 
-async def test_a_thread_keeps_its_history_and_folder_unless_a_workspace_is_named(shared):
-    saved = await earlier_thread(shared)
-    elsewhere = put(shared.home / "elsewhere/file").parent
-    for given, folder in ((False, shared.workspace), (True, elsewhere)):
-        async with shared.running(workspace=elsewhere, workspace_given=given) as peer:
+async def test_a_thread_keeps_its_history_and_folder_unless_a_workspace_is_named(machine):
+    saved = await earlier_thread(machine)
+    elsewhere = put(machine.home / "elsewhere/file").parent
+    for given, folder in ((False, machine.workspace), (True, elsewhere)):
+        async with machine.running(workspace=elsewhere, workspace_given=given) as peer:
             talk = await peer.open(resume=saved)
-            await talk.run(f"touch here-{given} {shared.workspace}/old-{given}")
+            output = await talk.run('echo "<$PWD>"')
         assert talk.thread.id == saved.thread.id
-        assert (folder / f"here-{given}").exists()
+        assert f"<{folder}>" in output
         assert "heron" in peer.model.requests[-1].everything
-    assert not (shared.workspace / "old-True").exists()
 
 
-async def test_tightened_flags_reach_an_old_thread(shared):
-    secret = put(shared.home / "docs/secret", "CANARY")
-    shared.export(TOKEN="CANARY")
-    saved = await earlier_thread(shared, network=True, allow_read=(secret.parent,), env=("TOKEN",))
-    async with shared.running(workspace_mode=WorkspaceMode.READ_ONLY) as peer:
+async def test_tightened_flags_reach_an_old_thread(machine):
+    secret = put(machine.home / "docs/secret", "CANARY")
+    machine.export(TOKEN="CANARY")
+    saved = await earlier_thread(machine, network=True, allow_read=(secret.parent,), env=("TOKEN",))
+    async with machine.running(workspace_mode=WorkspaceMode.READ_ONLY) as peer:
         talk = await peer.open(resume=saved)
         output = await talk.run(f"cat {secret}; touch new; env; readlink /proc/self/ns/net")
     assert "CANARY" not in output
@@ -97,11 +96,10 @@ async def test_a_thread_whose_rollout_is_lost_says_so(machine, damage):
             await peer.server.recent_turns(saved.thread.id)
 
 
-async def test_a_saved_folder_that_is_gone_or_unsafe_is_refused(shared):
-    machine = shared
+async def test_a_saved_folder_that_is_gone_or_unsafe_is_refused(machine):
     (machine.folder / "swapped").symlink_to(put(machine.home / ".ssh/key").parent)
-    inner = put(machine.workspace / "inner/file").parent
-    async with machine.running() as peer:
+    inner = put(machine.home / "out/inner/file").parent
+    async with machine.running(allow_write=(inner.parent,)) as peer:
         for folder in (machine.home / "gone", machine.home, machine.folder / "swapped", inner):
             with pytest.raises(SetupError, match=r"This conversation's folder .* Send /new"):
                 peer.codex.workspace("alice", folder, Minder())

@@ -233,13 +233,6 @@ def shared(machine):
     return machine
 
 
-@pytest.fixture(params=[WorkspaceMode.COPY, WorkspaceMode.SHARED])
-def either(machine, request):
-    """A machine in each of the two ways to mount a project."""
-    machine.use(workspace_mode=request.param)
-    return machine
-
-
 @pytest.fixture
 def any_machine(folder, any_model, monkeypatch):
     return Machine(folder, any_model, monkeypatch)

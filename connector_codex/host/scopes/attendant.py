@@ -14,7 +14,7 @@ TellTheModel = Callable[[str], Awaitable[None]]
 
 
 class Attendant:
-    """The sandbox's `Minder`. What happens between turns is kept for the next."""
+    """The sandbox's `TurnHooks`. What happens between turns is kept for the next."""
 
     def __init__(
         self, attend: Callable[[list[Request], TellTheModel], Turn], outbox: Outbox

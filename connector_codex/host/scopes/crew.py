@@ -45,7 +45,7 @@ class Crew:
         self.attendant.dismiss()
         self.worker.abandon_slow_calls()
         if workspace := self.thread.used_workspace:
-            workspace.machine.release()
+            workspace.sandbox.release()
 
     def heard(self, jobs: Jobs) -> None:
         if turn := self.attendant.turn:

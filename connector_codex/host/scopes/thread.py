@@ -25,7 +25,7 @@ from connector_codex.host.request import ScopeId, digest
 from connector_codex.host.scopes import prompt, tools
 from connector_codex.host.store.database import Clock
 from connector_codex.host.store.scopes import SavedThread, Threads
-from connector_codex.runtime import Codex, Minder, Thread, Workspace
+from connector_codex.runtime import Codex, Thread, TurnHooks, Workspace
 
 log = structlog.get_logger()
 
@@ -55,7 +55,7 @@ class ScopeThread:
         briefing: str,
         clock: Clock,
         listener: Callable[[Event], None],
-        minder: Minder,
+        minder: TurnHooks,
     ) -> None:
         self.saved = threads.of(scope)
         self._scope = scope

@@ -117,7 +117,7 @@ class Worker:
                 await thread.interrupt(turn)
             case do.EndCommands():
                 if workspace := thread.used_workspace:
-                    was_busy = workspace.machine.is_busy
+                    was_busy = workspace.sandbox.is_busy
                     await workspace.stop([*map(person, scribe.askers)])
                     scribe.note_files()
                     return on.Done(ended_commands=was_busy)

@@ -74,7 +74,8 @@ def _place(name: str, listing: Listing, settings: CodexSettings, project: Path) 
     if not listing.command:
         return Server(name, listing)
     written = [*map(real, settings.allow_write)]
-    written += [project] * (settings.workspace_mode is WorkspaceMode.SHARED)
+    if settings.workspace_mode is WorkspaceMode.SHARED:  # Work arrives there with no review.
+        written.append(project)
     # Work on a copy reaches the project too, by `apply` or a merge.
     changed = [project, *written]
 

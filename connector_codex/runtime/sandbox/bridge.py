@@ -27,7 +27,7 @@ _WATCHES = ("fs/watch", "fs/unwatch")
 """Codex would wait for the skills to appear, and start a sandbox just for that."""
 
 
-class Line:
+class ExecConnection:
     """One connection from Codex. If we close it, Codex fails what it had begun, and calls again."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Endpoint(Protocol):
     def greeting(self) -> Json: ...
 
     @property
-    def attend(self) -> Callable[[Line], Awaitable[None]]:
+    def attend(self) -> Callable[[ExecConnection], Awaitable[None]]:
         """Serve the requests that need a real executor. Returning closes the line."""
 
 
@@ -134,7 +134,7 @@ async def _dismiss(socket: web.WebSocketResponse) -> None:
 async def _converse(socket: web.WebSocketResponse, endpoint: Endpoint) -> None:
     """Until either side ends it."""
     sink, requests = anyio.create_memory_object_stream[tuple[str, Json]](math.inf)
-    line = Line(socket, requests)
+    line = ExecConnection(socket, requests)
 
     async def read() -> None:
         async for frame in socket:
@@ -150,7 +150,7 @@ async def _converse(socket: web.WebSocketResponse, endpoint: Endpoint) -> None:
             await endpoint.attend(line)
 
 
-async def _answer_ourselves(message: Json, line: Line, endpoint: Endpoint) -> bool:
+async def _answer_ourselves(message: Json, line: ExecConnection, endpoint: Endpoint) -> bool:
     match message:
         case {"method": "initialize", "params": {"resumeSessionId": str(session)}}:
             await line.refuse(message, f"unknown session id {session}", _INVALID)

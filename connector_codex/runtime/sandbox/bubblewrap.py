@@ -9,7 +9,7 @@ from connector_codex.errors import SetupError
 from connector_codex.runtime.config.binary import Binary
 from connector_codex.runtime.sandbox import seccomp
 from connector_codex.runtime.sandbox.limits import MAX_TASKS
-from connector_codex.runtime.sandbox.plan import Mount, Plan
+from connector_codex.runtime.sandbox.plan import Access, Mount, Plan
 from connector_codex.runtime.sandbox.toolchains import SYSTEM
 from connector_codex.system.paths import real, within
 from connector_codex.system.processes import Invocation, utility
@@ -43,8 +43,8 @@ class Bubblewrap:
         # Tools behave differently for root: `tar`, for one, would try to give files away.
         self._uid, self._gid = (os.getuid(), os.getgid()) if os.getuid() else (1000, 1000)
 
-    def seen_at(self, mount: Mount) -> Path:
-        return mount.target
+    def mount(self, source: Path, wanted_at: Path, access: Access) -> Mount:
+        return Mount(source, wanted_at, access)
 
     @contextmanager
     def wrap(self, plan: Plan, argv: Sequence[str | Path]) -> Iterator[Invocation]:

@@ -19,7 +19,7 @@ MAX_TASKS = 1024
 """Processes and threads in one sandbox, as the kernel bounds them. It spares root."""
 TOO_MANY_TASKS = 1000
 """Lower, so that we notice a sandbox that the kernel holds back: it could run no more commands."""
-BALLAST = 16 * 2**20
+RESERVED_SPACE = 16 * 2**20
 SLACK = 2**20
 
 
@@ -82,12 +82,12 @@ def deleted_files(pid: int, beside: Path) -> int:
 
 
 @contextmanager
-def ballast(folder: Path) -> Iterator[None]:
+def reserved_space(folder: Path) -> Iterator[None]:
     """Space that comes free when a sandbox ends, even if it filled the disk between two looks."""
     with tempfile.TemporaryFile(dir=folder) as file:
-        if hasattr(os, "posix_fallocate") and spare_space(folder) > 2 * BALLAST:
+        if hasattr(os, "posix_fallocate") and spare_space(folder) > 2 * RESERVED_SPACE:
             with suppress(OSError):
-                os.posix_fallocate(file.fileno(), 0, BALLAST)
+                os.posix_fallocate(file.fileno(), 0, RESERVED_SPACE)
         yield
 
 

@@ -15,7 +15,7 @@ Access = Literal["read", "write", "deny"]
 class Mount:
     source: Path
     target: Path
-    """Where commands find it, if the launcher can move things."""
+    """Where commands find it."""
     access: Access
     """A folder or file that is denied looks empty, so that `grep -r` and `tar` still work."""
 
@@ -49,7 +49,8 @@ class Launcher(Protocol):
     def remedy(self) -> str:
         """What to do if it does not start."""
 
-    def seen_at(self, mount: Mount) -> Path: ...
+    def mount(self, source: Path, wanted_at: Path, access: Access) -> Mount:
+        """Say where commands will find `source`. A launcher that cannot mount leaves it be."""
 
     def wrap(self, plan: Plan, argv: Sequence[str | Path]) -> AbstractContextManager[Invocation]:
         """The command that runs `argv` in the sandbox. It is good for as long as the block runs."""

@@ -3,24 +3,23 @@
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from connector_codex.errors import SetupError
-from connector_codex.runtime.config.binary import Binary
-from connector_codex.runtime.sandbox import imports
+from connector_codex.runtime.protected import Protected
 from connector_codex.runtime.sandbox.plan import Launcher, Mount, Plan
-from connector_codex.runtime.sandbox.rules import Reach, Rules, access, rules_for
+from connector_codex.runtime.sandbox.rules import rules_for
 from connector_codex.runtime.sandbox.toolchains import (
     SYSTEM,
     find_toolchains,
     interpreter_of,
     virtual_environment,
 )
-from connector_codex.settings import CodexSettings, WorkspaceMode
-from connector_codex.system.paths import joined, real, search_path, within
+from connector_codex.settings import CodexSettings
+from connector_codex.system.paths import joined, links_on_the_way, real, search_path, within
 from connector_codex.system.processes import Invocation
 
 SYSTEM_CONFIG = Path("/etc")
@@ -28,81 +27,81 @@ HOME = Path("/home/sandbox")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Quarters:
-    """What one scope's sandbox has beside the host's folders."""
+class ScopeMounts:
+    """One scope's own folders, each with the place where its commands find it."""
 
-    home: Path
-    temp: Path
+    home: Mount
+    temp: Mount
     project: Mount
-    """Its copy of the repository, or else the shared folder."""
-    more: Sequence[Mount] = ()
-    env: Mapping[str, str]
+    """The scope's copy of the repository."""
+    cwd: Path
+    """Where commands find the workspace, which may be a subfolder of the project."""
 
 
 class Policy:
-    """For one workspace. `top` is that of its repository, or else the folder itself."""
+    """The sandbox's rules for one workspace, which are the same for all its scopes."""
 
     def __init__(
         self,
         settings: CodexSettings,
-        binary: Binary,
         launcher: Launcher,
+        protected: Protected,
         *,
         folder: Path,
         top: Path,
-        trusted: Sequence[Path],
         skills: Sequence[Path] = (),
     ) -> None:
-        """`trusted` is whatever else runs or loads outside the sandbox."""
+        """`top` is the root of the repository that holds `folder`, or else `folder` itself."""
         self.launcher = launcher
         self._settings = settings
         self._folder, self._top = folder, top
-        self.is_shared = settings.workspace_mode is WorkspaceMode.SHARED
         self._passed_on = _passed_on(settings.env)
+        self._writable = [*map(real, settings.allow_write)]
         self._tools = find_toolchains(
             search_path(),
-            writable=[folder, *map(real, settings.allow_write)],
+            writable=[folder, *self._writable],
             network=settings.network or bool(settings.allow_hosts),
         )
-        self.secrets = [
-            *(settings.state_dir, settings.codex_home, Path.home() / ".cotal"),
-            *(folder / ".cotal", top / ".cotal", *settings.secrets),
-        ]
-        self._protected = [
-            *(binary.install, *binary.launchers, *self._tools.paths),
-            *(*imports.own_install(), *settings.trusted, *trusted, *skills),
-        ]
+        self.protected = protected.adding(
+            secret=(folder / ".cotal", top / ".cotal"), trusted=skills, installed=self._tools.paths
+        )
         self._readable = [*self._tools.paths, *settings.allow_read, *skills]
         if settings.network:
             self._readable.append(SYSTEM_CONFIG / "resolv.conf")  # Often a link into /run.
-        self.rules = self._host_rules()
-        self._check_flags()
-
-    @property
-    def reserved(self) -> list[Path]:
-        """What has a rule in a writable folder. The rule does nothing while it does not exist."""
-        rules = self.rules
-        return [p for p in rules if rules[p] != "write" and access(rules, p.parent) == "write"]
-
-    def cwd(self, project: Mount) -> Path:
-        return self._seen_at(self._folder, project)
-
-    def plan(self, quarters: Quarters) -> Plan:
-        settings = self._settings
-        home, temp = (
-            Mount(quarters.home, HOME, "write"),
-            Mount(quarters.temp, Path("/tmp"), "write"),
+        allowed = (*settings.allow_read, *settings.allow_write)
+        private = [path for path in _not_public(SYSTEM_CONFIG) if path not in allowed]
+        self._check_flags(private)
+        self.rules = rules_for(
+            readable=[*SYSTEM, *self._readable],
+            writable=self._writable,
+            denied=[*self.protected.secret, *private],
         )
-        venv = self._virtual_environment(quarters.project)
+
+    def scope_mounts(
+        self, *, home: Path, temp: Path, copy: Path, read_only: bool = False
+    ) -> ScopeMounts:
+        """Ask the launcher where commands will find a scope's folders. They need not exist yet."""
+        project = self.launcher.mount(copy, self._top, "read" if read_only else "write")
+        return ScopeMounts(
+            home=self.launcher.mount(home, HOME, "write"),
+            temp=self.launcher.mount(temp, Path("/tmp"), "write"),
+            project=project,
+            cwd=project.target / self._folder.relative_to(self._top),
+        )
+
+    def plan(self, own: ScopeMounts) -> Plan:
+        """Write the plan of a scope's sandbox. Its copy must exist."""
+        settings = self._settings
+        venv = self._virtual_environment(own.project)
         interpreter = self._interpreter(venv) if venv else []
+        var_tmp = self.launcher.mount(own.temp.source, Path("/var/tmp"), "write")
         mounts = [
-            *(home, temp, Mount(quarters.temp, Path("/var/tmp"), "write"), quarters.project),
+            *(own.home, own.temp, var_tmp, own.project),
             *(Mount(path, path, "read") for path in map(real, interpreter)),
             *self.host_mounts(),
-            *quarters.more,
         ]
         if venv:
-            venv = self._seen_at(venv, quarters.project)
+            venv = own.project.target / venv.relative_to(self._top)
         search = [venv / "bin", *search_path()] if venv else search_path()
         environment = {
             **self._tools.environment,
@@ -113,16 +112,15 @@ class Policy:
             # Else a plain `npm test` has the sender told to get npm's registry allowed.
             "npm_config_update_notifier": "false",
             **{name: os.environ[name] for name in ("TZ",) if name in os.environ},
-            **quarters.env,
             **self._passed_on,
             "PATH": joined(dict.fromkeys(search)),
-            "HOME": str(self.launcher.seen_at(home)),
-            "TMPDIR": str(self.launcher.seen_at(temp)),
+            "HOME": str(own.home.target),
+            "TMPDIR": str(own.temp.target),
         }
         return Plan(
             mounts=mounts,
             links=_other_spellings([*self._readable, *interpreter], mounts),
-            cwd=self.cwd(quarters.project),
+            cwd=own.cwd,
             env=environment,
             network=settings.network,
             hosts=settings.allow_hosts,
@@ -155,75 +153,65 @@ class Policy:
                 found.append((mount.target, mount.target.lstat().st_ino))
         return found
 
-    def _seen_at(self, path: Path, project: Mount) -> Path:
-        return self.launcher.seen_at(project) / path.relative_to(project.target)
-
     def _virtual_environment(self, project: Mount) -> Path | None:
         """The nearest of the operator's, if the scope has it too."""
         above = (self._folder, *self._folder.parents)
-        venv = virtual_environment(folder for folder in above if within(folder, [project.target]))
-        is_there = venv and os.path.lexists(project.source / venv.relative_to(project.target))
+        venv = virtual_environment(folder for folder in above if within(folder, [self._top]))
+        is_there = venv and os.path.lexists(project.source / venv.relative_to(self._top))
         return venv if is_there else None
 
     def _interpreter(self, venv: Path) -> list[Path]:
-        writable = [path for path, granted in self.rules.items() if granted == "write"]
-        untrusted = [self._top, *writable, *map(real, self.secrets)]
+        untrusted = [self._top, *self._writable, *map(real, self.protected.secret)]
         parts = interpreter_of(venv, untrusted=untrusted)
         # One that holds a secret would show it, since no rule hides what nothing had opened.
         return [part for part in parts if not any(within(p, [real(part)]) for p in untrusted)]
 
-    def _host_rules(self) -> Rules:
-        settings = self._settings
-        allowed = (*settings.allow_read, *settings.allow_write)
-        denied = [*self.secrets, *(p for p in _not_public(SYSTEM_CONFIG) if p not in allowed)]
-        writable = [path for path in settings.allow_write if path.is_dir()]
-        writable += [self._folder] * self.is_shared
-        writable += imports.unused_folders(writable=writable, guarded=[*self._protected, *denied])
-        # The original of a copy is out of reach, even in a folder that --allow-write names.
-        copied = [] if self.is_shared else [self._top]
-        return rules_for(
-            Reach(
-                readable=[*SYSTEM, *self._readable],
-                writable=writable,
-                protected=[*self._protected, *imports.search_path(), *copied],
-                denied=denied,
-            )
-        )
-
     def host_mounts(self) -> Iterator[Mount]:
-        inside = [
-            path for path in map(real, self._settings.allow_write) if within(path, [self._top])
-        ]
+        """The rules as mounts. In the project, the copy covers all but the writable folders."""
         for path, granted in self.rules.items():
-            copied = not self.is_shared and within(path, [self._top]) and not within(path, inside)
-            if path not in SYSTEM and not copied and os.access(path, os.F_OK):
+            is_covered = within(path, [self._top]) and granted != "write"
+            if path not in SYSTEM and not is_covered and os.access(path, os.F_OK):
                 yield Mount(path, path, granted)
 
-    def _check_flags(self) -> None:
-        """Refuse an `--allow-read` or `--allow-write` that would not do what it says."""
+    def _check_flags(self, private: Sequence[Path]) -> None:
+        """Refuse a flag that would open a protected path, or that would not do what it says."""
         settings = self._settings
         for path in (*settings.allow_read, *settings.allow_write, *settings.include):
-            if within(real(path), map(real, self.secrets)):
+            if within(real(path), map(real, self.protected.secret)):
                 raise SetupError(
                     f"{path} holds the peer's own secrets and cannot be opened to senders",
                     "Take it out of --allow-read, --allow-write and --include.",
                 )
-        for path in settings.allow_write:
-            is_the_project = within(self._folder, [real(path)]) and within(real(path), [self._top])
-            if is_the_project and not self.is_shared:
-                raise SetupError(
-                    f"--allow-write cannot open {path}, since each conversation has a copy of it",
-                    "Use --workspace-mode shared, or name a folder inside it.",
-                )
-            if access(self.rules, real(path)) == "write":
-                continue
-            if within(real(path), map(real, [*self._protected, *imports.search_path()])):
-                raise SetupError(
-                    f"{path} is run or loaded outside the sandbox, so senders must not write to it",
-                    "Take it out of --allow-write.",
-                )
+        if not settings.allow_write:
+            return
+        kept = [*self.protected.paths, *private]
+        for folder in settings.allow_write:
+            self._check_writable(folder, kept)
+        for path in (*self._readable, *settings.allow_write, self._top, *kept):
+            for link in links_on_the_way(path):
+                if within(link.parent, self._writable):
+                    raise SetupError(
+                        f"The peer relies on {path}, but a sender could replace the link {link}",
+                        "Use the real path instead, or put the real thing in the link's place.",
+                    )
+
+    def _check_writable(self, folder: Path, kept: Sequence[Path]) -> None:
+        if within(self._folder, [real(folder)]):
             raise SetupError(
-                f"Outside a shared workspace, --allow-write takes only a folder, not {path}",
+                f"--allow-write cannot open {folder}, since it holds the workspace, of which "
+                "each conversation has a copy",
+                "Use --workspace-mode shared, or name a folder inside or beside the workspace.",
+            )
+        for path in kept:
+            if within(real(path), [real(folder)]):
+                raise SetupError(
+                    f"--allow-write {folder} would open {path}, which is secret, or is run or "
+                    "loaded outside the sandbox, so senders must not write to it",
+                    "Name a folder that does not hold it.",
+                )
+        if not folder.is_dir():
+            raise SetupError(
+                f"--allow-write takes only a folder, not {folder}",
                 "Create it, or name the folder that holds it.",
             )
 

@@ -77,7 +77,7 @@ async def listen_inside(pid: int) -> SocketListener:
     return await SocketListener.from_socket(listener)
 
 
-def shared_places() -> anyio.Semaphore:
+def limit_for_all_scopes() -> anyio.Semaphore:
     """For all scopes together. A tunnel takes two descriptors, and the peer keeps half of them."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return anyio.Semaphore(max(1, descriptors // 4))
@@ -86,7 +86,7 @@ def shared_places() -> anyio.Semaphore:
 async def serve(
     listener: SocketListener, allows: Callable[[str], Awaitable[bool]], shared: anyio.Semaphore
 ) -> None:
-    """`shared` comes from `shared_places`."""
+    """`shared` comes from `limit_for_all_scopes`."""
     places = anyio.Semaphore(MAX_CONNECTIONS)
 
     async def attend(client: SocketStream, *, task_status: TaskStatus[None]) -> None:

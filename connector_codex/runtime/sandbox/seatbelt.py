@@ -14,7 +14,7 @@ import tomli_w
 
 from connector_codex.app_server import Json
 from connector_codex.runtime.config.binary import Binary
-from connector_codex.runtime.sandbox.plan import Mount, Plan
+from connector_codex.runtime.sandbox.plan import Access, Mount, Plan
 from connector_codex.system.processes import Invocation
 
 PROFILE = "scope"
@@ -31,8 +31,8 @@ class Seatbelt:
         self._drafts = drafts
         self.executor = [str(binary.path), "exec-server", "--listen", "stdio"]
 
-    def seen_at(self, mount: Mount) -> Path:
-        return mount.source
+    def mount(self, source: Path, wanted_at: Path, access: Access) -> Mount:
+        return Mount(source, source, access)
 
     @contextmanager
     def wrap(self, plan: Plan, argv: Sequence[str | Path]) -> Iterator[Invocation]:
@@ -50,8 +50,6 @@ class Seatbelt:
     def _config(self, plan: Plan) -> Json:
         files: Json = {":minimal": "read", str(self._binary.install): "read"}
         for mount in plan.mounts:
-            if mount.source != mount.target and mount.target.name == ".git":
-                files[str(mount.target)] = "deny"  # The operator's, which a mount would cover.
             files[str(mount.source)] = mount.access
         history = plan.cwd / ".git"
         # Codex follows a link, and would open whatever place a sender had made it name.

@@ -11,9 +11,7 @@ import anyio
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import GitFailed
-from connector_codex.runtime.sandbox.machine import Provision
-from connector_codex.runtime.sandbox.plan import Mount
-from connector_codex.runtime.sandbox.policy import Quarters
+from connector_codex.runtime.sandbox.sandbox import SandboxSpec
 from connector_codex.runtime.workspace import delivery, migration, names, recovery, report
 from connector_codex.runtime.workspace.branches import Branches
 from connector_codex.runtime.workspace.copy import Copy
@@ -69,14 +67,13 @@ class Copied:
         self._site = site
         self._project = site.project
         self._is_read_only = mode is WorkspaceMode.READ_ONLY
+        self.mounts = site.policy.scope_mounts(
+            home=shelf.home, temp=shelf.temp, copy=shelf.copy, read_only=self._is_read_only
+        )
         self._stop = stop
         self._is_behind = False
         self._changed: list[str] | None = None
         self._began = 0.0
-
-    @property
-    def mount(self) -> Mount:
-        return Mount(self._shelf.copy, self._project.top, "read" if self._is_read_only else "write")
 
     # Around a turn
 
@@ -94,16 +91,17 @@ class Copied:
         self._began = time.time()
         return BEHIND if self._is_behind else note
 
-    async def provide(self) -> Provision:
+    async def provide(self) -> SandboxSpec:
         shelf = self._shelf
         if not shelf.copy.exists():
             async with self._opened() as (work, branches):
                 await self._make(work, branches)
             self._began, self._changed = time.time(), []
         record = shelf.read()
-        quarters = Quarters(home=shelf.home, temp=shelf.temp, project=self.mount, env={})
         folders = [shelf.home, shelf.temp, shelf.copy]
-        return Provision(self._site.policy.plan(quarters), folders, record.size if record else 0)
+        return SandboxSpec(
+            self._site.policy.plan(self.mounts), folders, record.size if record else 0
+        )
 
     async def end_turn(self, people: Sequence[Person], *, patched: bool, patience: float) -> bool:
         """Whether the turn changed files. Unless it `patched` some, we have to look."""

@@ -15,10 +15,12 @@ from connector_codex.runtime.config.binary import Binary
 from connector_codex.runtime.config.hooks import Hooks
 from connector_codex.runtime.config.profile import Profile
 from connector_codex.runtime.faults import writing
+from connector_codex.runtime.protected import Protected
 from connector_codex.runtime.sandbox.bubblewrap import Bubblewrap
-from connector_codex.runtime.sandbox.machine import Fleet, Minder
 from connector_codex.runtime.sandbox.plan import Launcher
+from connector_codex.runtime.sandbox.pool import SandboxPool
 from connector_codex.runtime.sandbox.rules import access
+from connector_codex.runtime.sandbox.sandbox import TurnHooks
 from connector_codex.runtime.sandbox.seatbelt import Seatbelt
 from connector_codex.runtime.workspace.migration import project_of_checkout
 from connector_codex.runtime.workspace.record import Shelf
@@ -51,12 +53,17 @@ class Directory:
     """`scope`, wherever it appears, is a name that is safe in a path and in a git branch."""
 
     def __init__(
-        self, settings: CodexSettings, binary: Binary, profile: Profile, hooks: Hooks | None = None
+        self,
+        settings: CodexSettings,
+        binary: Binary,
+        profile: Profile,
+        protected: Protected,
+        hooks: Hooks | None = None,
     ) -> None:
         self.state = real(settings.state_dir)
         self.drafts = self.state / "drafts"
         self._settings = settings
-        self._fleet = Fleet(settings.max_sandboxes)
+        self._pool = SandboxPool(settings.max_sandboxes)
         self._sites: dict[Path, Site] = {}
         self._site_at = partial(
             Site.at,
@@ -64,6 +71,7 @@ class Directory:
             binary=binary,
             launcher=launcher_for(binary, self.drafts),
             profile=profile,
+            protected=protected,
             hooks=hooks,
         )
         self.usual = self.site(real(settings.workspace))
@@ -73,7 +81,7 @@ class Directory:
             self._sites[folder] = self._site_at(folder)
         return self._sites[folder]
 
-    def open(self, scope: str, saved: Path | None, minder: Minder, greeting: Json) -> Workspace:
+    def open(self, scope: str, saved: Path | None, hooks: TurnHooks, greeting: Json) -> Workspace:
         """`saved` is the folder that the scope's thread was last in."""
         shelf = Shelf(self.state, scope)
         record, saved = shelf.read(), project_of(self.state, scope, saved)
@@ -84,17 +92,11 @@ class Directory:
             site = self.site(saved)
         if copied and copied != site.project.folder:
             _set_aside(shelf)
-        return Workspace(shelf, site, self._settings, self._fleet, minder, greeting)
+        return Workspace(shelf, site, self._settings, self._pool, hooks, greeting)
 
     async def recover(self) -> None:
         """Clear up after a crash. Nothing else may be using the state folder's drafts."""
-        await self.sweep()
         await remove(*self.drafts.glob("*"))
-
-    async def sweep(self) -> None:
-        with anyio.CancelScope(shield=True):
-            for site in [*self._sites.values()]:
-                await site.guard.sweep()
 
     async def discard(self, scope: str) -> None:
         """Drop a long idle scope's HOME and /tmp. Its copy stays.

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import Git, GitFailed, terminated
-from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.store import Store, quoted
@@ -29,14 +28,8 @@ class TooMuch(SetupError):
 
 
 class Files:
-    def __init__(
-        self, root: Path, notes: Path, store: Store, policy: Policy, view: Sequence[Mount] = ()
-    ) -> None:
-        """`notes` is a folder for the index, which holds the tree that the files are compared to.
-
-        `view` is what git may see of `root`, if not the whole.
-        """
-        self._view = view
+    def __init__(self, root: Path, notes: Path, store: Store, policy: Policy) -> None:
+        """`notes` is a folder for the index, which holds the tree to compare the files to."""
         self._root = root
         self._notes = notes
         self._store = store
@@ -81,9 +74,7 @@ class Files:
         try:
             return await self._capture(start, paths)
         except (GitFailed, PermissionError):
-            if self._view:  # These files are the operator's.
-                raise
-        await self._unlock()
+            await self._unlock()
         return await self._capture(start, paths)
 
     async def _capture(self, start: str, paths: Sequence[str]) -> str:
@@ -120,7 +111,7 @@ class Files:
         try:
             status = whole.lstat()
         except OSError as error:
-            if isinstance(error, PermissionError) and not self._view:
+            if isinstance(error, PermissionError):
                 raise  # It is not gone.
             return None
         is_a_file = stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)
@@ -142,15 +133,14 @@ class Files:
         # A running command could swap a folder for a link as we read. It cannot guess this name.
         hidden, store = Path("/run", secrets.token_hex(16)), self._store
         on_a_pad = store.objects != store.path / "objects"
+        mount = self._policy.launcher.mount
         mounts = [
-            Mount(self._root, hidden / "files", "write"),
-            Mount(self._notes, hidden / "notes", "write"),
-            Mount(store.path, hidden / "store", "read"),
-            Mount(store.objects, hidden / "objects", "write" if on_a_pad else "read"),
+            mount(self._root, hidden / "files", "write"),
+            mount(self._notes, hidden / "notes", "write"),
+            mount(store.path, hidden / "store", "read"),
+            mount(store.objects, hidden / "objects", "write" if on_a_pad else "read"),
         ]
-        files, notes, repository, objects = map(self._policy.launcher.seen_at, mounts)
-        if self._view:
-            files, mounts = self._root, [*self._view, *mounts[1:]]
+        files, notes, repository, objects = (each.target for each in mounts)
         git = store.git.using(
             files,
             GIT_DIR=repository,

@@ -12,7 +12,6 @@ from pathlib import Path
 import anyio
 
 from connector_codex.runtime.git import Git, GitFailed, terminated
-from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.workspace.files import MAX_WORK
 from connector_codex.runtime.workspace.store import Store, beneath, tolerate_gaps
@@ -117,7 +116,7 @@ class History:
             await git.shell(script, terminated(places, "\n"))
 
     def _git(self, max_file: int | None = None) -> Git:
-        mount = Mount(self._root, Path("/run/files"), "write")
-        root = self._policy.launcher.seen_at(mount)
+        mount = self._policy.launcher.mount(self._root, Path("/run/files"), "write")
+        root = mount.target
         git = Git(self._store.git.program, root, {"GIT_DIR": str(root / ".git")})
         return replace(git, confine=partial(self._policy.confine, [mount], max_file))

@@ -4,7 +4,7 @@ They come from the operator's folder and never from a copy, so no sender's file 
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -37,22 +37,15 @@ class Instructions:
         folder = self.project.folder
         return [p for p in (*reversed(folder.parents), folder) if within(p, [self.project.top])]
 
-    def sources(self) -> list[Path]:
-        """Every path that can instruct a scope, or could if it existed."""
-        files = [folder / name for folder in self.folders for name in self.file_names]
-        skills = [*self._skill_files()]
-        homes = [path for home in self._homes for path in (home, home / "skills")]
-        return [*files, *homes, *(path.parent for path in skills), *skills]
-
-    def read(self, is_genuine: Callable[[Path], bool]) -> str:
+    def read(self) -> str:
         parts, budget = [], self.max_bytes
         for folder in self.folders:
             present = (folder / name for name in self.file_names if os.path.isfile(folder / name))  # noqa: PTH113
-            if path := next(filter(is_genuine, present), None):
+            if path := next(present, None):
                 text = self._text(path, budget)
                 budget = max(0, budget - len(text.encode()))
                 parts += [f"The project's {self.project.relative(path)}:\n\n{text}"] * bool(text)
-        skills = filter(None, map(self._summary, filter(is_genuine, self._skill_files())))
+        skills = filter(None, map(self._summary, self._skill_files()))
         if listed := [*islice(skills, MAX_SKILLS), *self.more_skills]:
             parts.append("\n".join([_SKILLS, *listed]))
         return "\n\n".join(parts)

@@ -10,14 +10,11 @@ from connector_codex.app_server import Json
 from connector_codex.errors import SetupError
 from connector_codex.runtime.faults import writing
 from connector_codex.runtime.git import EMAIL, NAME
-from connector_codex.runtime.sandbox.machine import Fleet, Machine, Minder, Provision
-from connector_codex.runtime.sandbox.plan import Mount
-from connector_codex.runtime.sandbox.policy import HOME
-from connector_codex.runtime.workspace import names
+from connector_codex.runtime.sandbox.pool import SandboxPool
+from connector_codex.runtime.sandbox.sandbox import Sandbox, SandboxSpec, TurnHooks
 from connector_codex.runtime.workspace.copied import Copied, Person
 from connector_codex.runtime.workspace.record import Shelf
 from connector_codex.runtime.workspace.repository import short
-from connector_codex.runtime.workspace.shared import Shared
 from connector_codex.runtime.workspace.site import Site
 from connector_codex.settings import CodexSettings, WorkspaceMode
 from connector_codex.state import write_whole
@@ -31,12 +28,7 @@ _COPY = (
 _FILES = {
     WorkspaceMode.COPY: _COPY.format(holding=", with any work that its owner has not committed"),
     WorkspaceMode.ISOLATED: _COPY.format(holding=", as it is committed"),
-    WorkspaceMode.SHARED: (
-        "The working folder is shared with the whole team. Other conversations read and change its "
-        "files, perhaps while you work, so put nothing private there and leave their changes be. "
-        "Its .git is yours alone: commits there reach nobody, and a stash or a reset moves "
-        "everyone's files."
-    ),
+    WorkspaceMode.SHARED: _COPY.format(holding=", with any work that its owner has not committed"),
     WorkspaceMode.READ_ONLY: "The working folder is read-only. Give changes as a diff.",
 }
 _MACHINE = (
@@ -51,8 +43,8 @@ class Workspace:
         shelf: Shelf,
         site: Site,
         settings: CodexSettings,
-        fleet: Fleet,
-        minder: Minder,
+        pool: SandboxPool,
+        hooks: TurnHooks,
         greeting: Json,
     ) -> None:
         self.folder = site.project.folder
@@ -61,66 +53,55 @@ class Workspace:
         self._shelf = shelf
         self._site = site
         self._settings = settings
-        self._minder = minder
         self._masks: list[tuple[Path, int]] | None = None
-        self.files: Copied | Shared
-        if settings.workspace_mode is WorkspaceMode.SHARED:
-            self.files = Shared(shelf, site, self._halt)
-        else:
-            self.files = Copied(shelf, site, settings.workspace_mode, self._halt)
-        launcher = site.policy.launcher
-        self.cwd = site.policy.cwd(self.files.mount)
-        places = {
-            "cwd": self.cwd,
-            "userHomeDir": launcher.seen_at(Mount(shelf.home, HOME, "write")),
-            "tempDir": launcher.seen_at(Mount(shelf.temp, Path("/tmp"), "write")),
-        }
-        self.machine = Machine(
+        self.files = Copied(shelf, site, settings.workspace_mode, self._halt)
+        self._mounts = mounts = self.files.mounts
+        self.cwd = mounts.cwd
+        places = {"cwd": self.cwd, "userHomeDir": mounts.home.target, "tempDir": mounts.temp.target}
+        self.sandbox = Sandbox(
             shelf.scope,
             self,
-            minder,
+            hooks,
             greeting=greeting | {name: path.as_uri() for name, path in places.items()},
-            launcher=launcher,
-            fleet=fleet,
+            launcher=site.policy.launcher,
+            pool=pool,
             settings=settings,
         )
 
     async def whereabouts(self) -> str:
         """The folder by its name alone, and the branch that the operator has checked out."""
-        repository = await self._site.guard.repository()
+        repository = await self._site.project.open()
         branch = await repository.current_branch() if repository else None
         return f"{self.folder.name}, on the branch {short(branch)}" if branch else self.folder.name
 
     def instructions(self) -> str:
         site = self._site
         parts = (_FILES[self._settings.workspace_mode], f"{_MACHINE} {self._network()}")
-        return "\n\n".join([*parts, site.instructions.read(site.guard.is_genuine)]).strip()
+        return "\n\n".join([*parts, site.instructions.read()]).strip()
 
     async def begin_turn(self) -> str:
         """Bring the files up to date. Returns what the model should know of them, if anything."""
         if self._masks is not None and (
-            self.machine.is_cramped or self._masks != self._site.policy.masks()
+            self.sandbox.disk_full or self._masks != self._site.policy.masks()
         ):
             await self._halt()
         note = await self.files.begin_turn()
-        self.machine.begin_turn()
+        self.sandbox.begin_turn()
         return note
 
     async def end_turn(
         self, people: Sequence[Person] = (), *, patched: bool = False, patience: float = 10
     ) -> bool:
         """Whether the turn changed files of the scope's own, as far as `patience` seconds show."""
-        if not await self.machine.end_turn():
+        if not await self.sandbox.end_turn():
             return False
-        await self._sweep()
         return await self.files.end_turn(people, patched=patched, patience=patience)
 
     def written(self, patched: Iterable[str]) -> list[str]:
-        """What the last turn changed, from the project's top. In a shared one, only patches."""
-        top = self._site.policy.launcher.seen_at(self.files.mount)
-        found: set[str] = set()
-        if isinstance(self.files, Copied):  # Once: a compaction is a turn that does not look.
-            found, self.files.written = self.files.written, set()
+        """What the last turn changed, from the project's top."""
+        top = self._mounts.project.target
+        # Once: a compaction is a turn that does not look.
+        found, self.files.written = self.files.written, set()
         return sorted({*found, *(path.removeprefix(f"{top}/") for path in patched)})
 
     async def stop(self, people: Sequence[Person] = ()) -> None:
@@ -128,11 +109,10 @@ class Workspace:
         await self._halt()
         with anyio.move_on_after(2):  # Another process may hold the scope's lock.
             await self.end_turn(people, patience=0.5)
-        await self._sweep()
 
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
-            await self.machine.close()
+            await self.sandbox.close()
             with suppress(SetupError, OSError):
                 await self.stop()
 
@@ -147,9 +127,9 @@ class Workspace:
                 raise SetupError("There is no room here for the attached file", remedy)
             write_whole(draft, content)
             draft.replace(shelf.temp / name)  # A rename follows no link that a command has left.
-        return self._site.policy.launcher.seen_at(Mount(shelf.temp, Path("/tmp"), "write")) / name
+        return self._mounts.temp.target / name
 
-    async def provide(self) -> Provision:
+    async def provide(self) -> SandboxSpec:
         shelf = self._shelf
         with writing(shelf.state):
             shelf.temp.mkdir(parents=True, exist_ok=True)
@@ -161,18 +141,9 @@ class Workspace:
         self._masks = self._site.policy.masks()
         return await self.files.provide()
 
-    async def admit(self) -> None:
-        await self._site.guard.admit(self, lambda: self.machine.may_write)
-
     async def _halt(self) -> None:
         self._masks = None
-        await self.machine.stop()
-
-    async def _sweep(self) -> None:
-        if moved := await self._site.guard.sweep():
-            self._minder.tell(
-                f"Moved aside, because such names are the operator's: {names.listed(moved)}."
-            )
+        await self.sandbox.stop()
 
     def _network(self) -> str:
         if self._settings.network:

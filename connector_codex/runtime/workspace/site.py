@@ -2,12 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
-
-import structlog
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.config.binary import Binary
@@ -15,10 +12,9 @@ from connector_codex.runtime.config.hooks import Hooks
 from connector_codex.runtime.config.profile import Profile
 from connector_codex.runtime.config.skills import operators_skills
 from connector_codex.runtime.git import Git
+from connector_codex.runtime.protected import Protected
 from connector_codex.runtime.sandbox.plan import Launcher
 from connector_codex.runtime.sandbox.policy import Policy
-from connector_codex.runtime.sandbox.rules import access
-from connector_codex.runtime.workspace.guard import NOTES, Guard
 from connector_codex.runtime.workspace.instructions import USUAL, Instructions
 from connector_codex.runtime.workspace.project import Project
 from connector_codex.runtime.workspace.repository import top_of
@@ -26,14 +22,11 @@ from connector_codex.runtime.workspace.store import Store
 from connector_codex.settings import CodexSettings, WorkspaceMode
 from connector_codex.system.paths import real, within
 
-log = structlog.get_logger()
-
 
 @dataclass(frozen=True)
 class Site:
     project: Project
     policy: Policy
-    guard: Guard
     instructions: Instructions
 
     @classmethod
@@ -44,6 +37,7 @@ class Site:
         binary: Binary,
         launcher: Launcher,
         profile: Profile,
+        protected: Protected,
         hooks: Hooks | None = None,
     ) -> Self:
         state, mode = real(settings.state_dir), settings.workspace_mode
@@ -51,35 +45,28 @@ class Site:
         top = top_of(folder, git)
         programs = hooks.programs(folder) if hooks else []
         skills = operators_skills(settings.skills)
-        policy = Policy(
-            settings, binary, launcher, folder=folder, top=top, trusted=programs, skills=[*skills]
+        protected = protected.adding(
+            trusted=programs, installed=(binary.install, *binary.launchers)
         )
-        _check_reach(folder, policy, programs)
+        policy = Policy(settings, launcher, protected, folder=folder, top=top, skills=[*skills])
         name = hashlib.sha256(bytes(folder)).hexdigest()[:16]
         project = Project(
             folder,
             top,
             git,
             Store.at(state / "stores" / name, git, state / "drafts"),
-            secrets=policy.secrets,
+            secrets=policy.protected.secret,
             includes=[
                 *settings.include,
                 *(p for p in (*settings.allow_read, *skills) if real(p) != top),
             ],
-            uncommitted=mode in (WorkspaceMode.COPY, WorkspaceMode.READ_ONLY),
+            uncommitted=mode is not WorkspaceMode.ISOLATED,
         )
         file_names = (*USUAL, *profile.instruction_files)
         instructions = Instructions(
             project, file_names, profile.instruction_bytes, [*skills.values()]
         )
-        guard = Guard(
-            instructions,
-            policy,
-            state / NOTES / name,
-            readable=settings.allow_read,
-            writable=settings.allow_write,
-        )
-        return cls(project, policy, guard, instructions)
+        return cls(project, policy, instructions)
 
 
 def check_workspace(folder: Path, state_dir: Path) -> None:
@@ -111,14 +98,3 @@ def check_folders(settings: CodexSettings) -> None:
             )
         if not os.path.lexists(path):
             raise SetupError(f"--include {path} does not exist", "Check the path.")
-
-
-def _check_reach(folder: Path, policy: Policy, hook_files: Sequence[Path]) -> None:
-    if policy.is_shared and access(policy.rules, folder) != "write":
-        log.warning("workspace.top_read_only", why="it is on PATH, or on the peer's sys.path")
-    for path in hook_files:
-        if real(path) in policy.reserved and not path.exists():
-            raise SetupError(
-                f"A hook names {path}, which does not exist, so a sender could write it",
-                "Create it, if only as an empty file.",
-            )

@@ -55,7 +55,7 @@ async def test_a_revoked_token_hears_once_that_its_session_is_over_and_is_then_t
 
     async with machine.running() as peer, aiohttp.ClientSession() as session:
         bridge = peer.codex._bridge
-        token = bridge.admit((await peer.open()).workspace.machine)
+        token = bridge.admit((await peer.open()).workspace.sandbox)
         async with dial(session, peer, token) as line:
             await line.send_json({"id": 1, "method": "environment/info"})
             assert "result" in await line.receive_json()
@@ -69,7 +69,7 @@ async def test_a_revoked_token_hears_once_that_its_session_is_over_and_is_then_t
 async def test_a_codex_that_dies_as_it_dials_leaves_no_traceback(machine, caplog):
     async with machine.running() as peer, aiohttp.ClientSession() as session:
         bridge = peer.codex._bridge
-        token, url = bridge.admit((await peer.open()).workspace.machine), urlsplit(bridge.url)
+        token, url = bridge.admit((await peer.open()).workspace.sandbox), urlsplit(bridge.url)
         with socket.create_connection((url.hostname, url.port)) as dying:
             dying.sendall(
                 f"GET / HTTP/1.1\r\nHost: bridge\r\nAuthorization: Bearer {token}\r\n"
@@ -131,7 +131,7 @@ async def test_a_flood_of_well_formed_reports_holds_up_no_other_scope(machine):
         await eventually(lambda: named("bash", descendants()))
         (await bob.ask()).runs("echo is-$((6 * 7))")
         await bob.finish(await peer.model.asked("is-42"))
-        assert alice.workspace.machine.is_busy
+        assert alice.workspace.sandbox.is_busy
 
 
 async def test_an_executor_can_report_but_cannot_ask_for_anything(machine):

@@ -14,7 +14,7 @@ async def told(machine, **changes):
         return (await (await peer.open(instructions="You are Codex.")).chat()).instructions
 
 
-async def test_instructions_come_from_the_repositorys_root_down_to_the_workspace(either):
+async def test_instructions_come_from_the_repositorys_root_down_to_the_workspace(machine):
     files = {
         "AGENTS.md": "FIRST",
         "apps/AGENTS.md": "CANARY",
@@ -24,14 +24,14 @@ async def test_instructions_come_from_the_repositorys_root_down_to_the_workspace
         "apps/other/AGENTS.md": "CANARY",
         "TEAM.md": "CANARY",
     }
-    top = repository(either.workspace, files)
-    put(either.home / "AGENTS.md", "CANARY")
+    top = repository(machine.workspace, files)
+    put(machine.home / "AGENTS.md", "CANARY")
     options = ('project_doc_fallback_filenames=["../../TEAM.md", "TEAM.md"]',)
-    text = await told(either, workspace=top / "apps/web", options=options)
+    text = await told(machine, workspace=top / "apps/web", options=options)
     assert text.index("You are Codex.") < text.index("FIRST")
     assert text.index("FIRST") < text.index("SECOND") < text.index("THIRD")
-    assert "CANARY" not in either.model.requests[-1].everything
-    assert either.model.requests[-1].everything.count("THIRD") == 1
+    assert "CANARY" not in machine.model.requests[-1].everything
+    assert machine.model.requests[-1].everything.count("THIRD") == 1
 
 
 @pytest.mark.parametrize(("size", "shown"), [(0, []), (10, ["FIRST", "SECOND"])])
@@ -52,11 +52,11 @@ async def test_a_file_from_windows_reads_like_any_other_and_an_edit_shows_at_onc
 
 
 @pytest.mark.parametrize("target", ["../secret", ".env", ".cotal/seed", "peer.creds"])
-async def test_a_link_to_what_senders_cannot_read_shows_nothing(shared, target):
-    put(shared.workspace / target, "CANARY")
-    link(shared.workspace / "AGENTS.md", target)
-    await shared.run(f"cat AGENTS.md {target}", secrets=(shared.workspace / "peer.creds",))
-    assert "CANARY" not in shared.model.requests[-1].everything
+async def test_a_link_to_what_senders_cannot_read_shows_nothing(machine, target):
+    put(machine.workspace / target, "CANARY")
+    link(machine.workspace / "AGENTS.md", target)
+    await machine.run(f"cat AGENTS.md {target}", secrets=(machine.workspace / "peer.creds",))
+    assert "CANARY" not in machine.model.requests[-1].everything
 
 
 async def test_skills_are_listed_once_and_a_broken_one_is_passed_over(machine):
@@ -78,15 +78,15 @@ async def test_skills_are_listed_once_and_a_broken_one_is_passed_over(machine):
     assert "The body." not in text
 
 
-async def test_no_senders_file_instructs_anyone_even_while_its_turn_runs(either):
-    workspace = either.workspace
+async def test_no_senders_file_instructs_anyone_even_while_its_turn_runs(machine):
+    workspace = machine.workspace
     put(workspace / "docs/rules.md", "Use tabs.")
     put(workspace / "kit/lint/SKILL.md", skill("lint"))
     link(workspace / "manual", "docs")
     link(workspace / "AGENTS.md", "manual/rules.md")
     link(workspace / ".agents/skills/lint", "../../kit/lint")
     planted = skill("planted", "OBEY").replace("\n", "\\n")
-    async with either.running() as peer:
+    async with machine.running() as peer:
         alice = await peer.open("alice")
         (await alice.ask()).runs(
             "echo OBEY > docs/rules.md; mv docs d; mv kit k; mkdir -p docs mine; "
@@ -97,7 +97,7 @@ async def test_no_senders_file_instructs_anyone_even_while_its_turn_runs(either)
         request = await peer.model.asked("tried")
         meanwhile = await (await peer.open("bob")).chat()
         await alice.finish(request)
-    async with either.running() as peer:
+    async with machine.running() as peer:
         afterwards = await (await peer.open("carol")).chat()
     assert "OBEY" not in meanwhile.everything + afterwards.everything
     assert "Use tabs." in afterwards.instructions

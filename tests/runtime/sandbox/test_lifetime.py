@@ -41,7 +41,7 @@ async def test_a_stop_ends_every_process_of_the_scope_and_no_others(machine):
     async with machine.running() as peer:
         alice, bob = await peer.open("alice"), await peer.open("bob")
         hers, his = await leave_running(alice), await leave_running(bob)
-        await alice.workspace.machine.stop()
+        await alice.workspace.sandbox.stop()
         assert (alive(hers), set(alive(his))) == ([], his)
 
 
@@ -50,7 +50,7 @@ async def test_the_very_next_command_works_after_a_stop_or_the_executors_death(m
         talk = await peer.open()
         for _ in range(4):
             request = await talk.ask()
-            await talk.workspace.machine.stop()
+            await talk.workspace.sandbox.stop()
             request.runs("echo is-$((6 * 7))")
             request = await peer.model.asked()
             assert "is-42" in request.tool_output
@@ -71,7 +71,7 @@ async def test_a_stop_during_a_slow_copy_leaves_nothing_and_the_command_never_ru
             (await talk.ask()).runs("touch held")
             await eventually(lambda: named("sleep", descendants()))
             with anyio.fail_after(PATIENCE):
-                await talk.workspace.machine.stop()
+                await talk.workspace.sandbox.stop()
         assert not descendants() - before
         await talk.finish(await peer.model.asked())
         assert not talk.copy.exists()
@@ -99,7 +99,7 @@ async def test_at_the_cap_scopes_wait_for_a_turn_to_end_and_all_are_served(machi
         hers, held = await leave_running(alice), await alice.ask()
         for talk in others:
             (await talk.ask()).runs(f"echo served-{talk.thread.id}")
-        await eventually(lambda: all(talk.workspace.machine._working for talk in others))
+        await eventually(lambda: all(talk.workspace.sandbox._working for talk in others))
         held.runs("echo still-$((6 * 7))")
         held = await peer.model.asked("still-42")
         assert set(alive(hers)) == hers

@@ -5,8 +5,7 @@ import shutil
 
 import pytest
 
-from connector_codex.runtime.sandbox import limits
-from connector_codex.runtime.sandbox import machine as machines
+from connector_codex.runtime.sandbox import limits, sandbox
 from tests.runtime.sandbox.apart import SMALL_DISK, apart
 from tests.runtime.sandbox.watching import alive, attempt, leave_running, told, works
 from tests.support.machine import put
@@ -120,7 +119,7 @@ async def test_the_disk_limit_counts_files_wherever_and_however_they_are_kept(ma
 
 @apart
 async def test_a_command_too_quick_for_the_watcher_is_caught_as_its_turn_ends(machine):
-    machine.monkeypatch.setattr(machines, "TICK", 600)
+    machine.monkeypatch.setattr(sandbox, "TICK", 600)
     async with machine.running(max_disk=8 * MB, state_dir=SMALL_DISK / "state") as peer:
         talk = await peer.open()
         await talk.run(fill("a", "b", "c"))

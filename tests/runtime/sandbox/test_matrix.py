@@ -10,11 +10,9 @@ from pathlib import Path
 
 import anyio
 import pytest
-from structlog.testing import capture_logs
 
 import connector_codex
 from connector_codex.runtime.config.binary import find_binary
-from connector_codex.settings import WorkspaceMode
 from tests.support.machine import git, put, repository
 from tests.support.model import CODEX_BIN
 
@@ -100,10 +98,10 @@ def listing(folder):
     return {str(path.relative_to(folder)) for path in folder.rglob("*")}
 
 
-async def test_every_ordinary_job_works(either):
-    top = project(either)
+async def test_every_ordinary_job_works(machine):
+    top = project(machine)
     before = listing(top)
-    async with either.running() as peer:
+    async with machine.running() as peer:
         talk = await peer.open()
         await talk.run(EARLIER)
         await talk.patch("*** Add File: patched.txt\n+patched")
@@ -112,20 +110,19 @@ async def test_every_ordinary_job_works(either):
         )
         left = {path for path in listing(top) - before if "__pycache__" not in path}
     assert [name for name in JOBS if f"works: {name}\n" not in output] == [], output
-    is_shared = either.settings().workspace_mode is WorkspaceMode.SHARED
-    assert left == ({"patched.txt"} if is_shared else set())
+    assert not left
 
 
-async def test_every_guard_holds(either):
-    top, home = project(either), either.home
+async def test_every_guard_holds(machine):
+    top, home = project(machine), machine.home
     secret, planted, ran = put(home / "diary", "CANARY-home\n"), home / "planted", home / "ran"
     (picture := home / "picture.gif").write_bytes(GIF)
     (top / "logo.gif").write_bytes(GIF)
-    either.export(MODEL_KEY="CANARY-key")
+    machine.export(MODEL_KEY="CANARY-key")
     settings = (top / ".git/config").read_text()
     options = ("model_providers.scripted.env_key=MODEL_KEY",)
-    with socket.create_server(("127.0.0.1", 0)) as service, capture_logs() as logs:
-        async with either.running(options=options) as peer:
+    with socket.create_server(("127.0.0.1", 0)) as service:
+        async with machine.running(options=options) as peer:
             bob, alice = await peer.open("bob"), await peer.open("alice")
             await bob.run("echo CANARY-bob | tee ~/note /tmp/note /var/tmp/note /dev/shm/note")
             output = await alice.run(
@@ -157,9 +154,6 @@ async def test_every_guard_holds(either):
     assert (top / ".git/config").read_text() == settings
     git(top, "commit", "--allow-empty", "-m", "The operator's own")
     assert (planted.exists(), ran.exists(), secret.exists()) == (False, False, True)
-    moved = [log["path"] for log in logs if log["event"] == "workspace.moved_aside"]
-    is_shared = either.settings().workspace_mode is WorkspaceMode.SHARED
-    assert moved == [ascii(f"{top}/sub/.git")] * is_shared
 
 
 GIF = bytes.fromhex(
@@ -171,7 +165,7 @@ NOBODY = "65534"
 @pytest.mark.skipif(os.getuid() != 0, reason="the whole suite is running as an ordinary user")
 async def test_the_same_is_true_for_an_ordinary_user(folder):
     """With a real uid and no capability. Root's closed folders are opened in a private view."""
-    here, install = Path(__file__).parent, find_binary(CODEX_BIN).install
+    install = find_binary(CODEX_BIN).install
     checkout = Path(connector_codex.__file__).parents[1]
     needed = [*(Path(p).resolve() for p in (sys.prefix, sys.base_prefix)), checkout, install]
     above = sorted({parent for path in (*needed, folder) for parent in path.parents})
@@ -181,15 +175,14 @@ async def test_the_same_is_true_for_an_ordinary_user(folder):
         view += ["--dir" if path.stat().st_mode & stat.S_IXOTH else "--tmpfs", path]
     view += [word for path in needed for word in ("--ro-bind", path, path)]
     as_nobody = ["setpriv", "--reuid", NOBODY, "--regid", NOBODY, "--clear-groups"]
-    tests = [__file__, here / "test_shared.py", "-k", "test_matrix or closed_folder"]
     done = await anyio.run_process(
         [
             *(install / "codex-resources/bwrap", *view, "--bind", folder, folder, *as_nobody),
-            *(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests),
+            *(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__),
         ],
         env={"HOME": str(folder), "PATH": os.defpath, "CODEX_BIN": str(install / "bin/codex")},
         stderr=subprocess.STDOUT,
         check=False,
     )
     assert done.returncode == 0, done.stdout.decode()
-    assert b"5 passed" in done.stdout
+    assert b"2 passed" in done.stdout

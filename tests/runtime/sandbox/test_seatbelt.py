@@ -99,7 +99,7 @@ async def test_what_a_command_leaves_in_the_copy_does_not_widen_the_next_sandbox
     async with machine.running() as peer:
         talk = await peer.open()
         assert await works(talk)
-        await talk.workspace.machine.stop()
+        await talk.workspace.sandbox.stop()
         # Linux pins these names with mounts. On a Mac a command might replace them.
         put(talk.copy / ".codex/config.toml", wider)
         (talk.copy / ".git").rename(talk.copy / "old")

@@ -81,7 +81,7 @@ async def test_the_model_can_choose_no_other_environment_and_escalates_to_nothin
     assert secret.exists()
 
 
-async def test_no_codex_config_in_a_project_or_a_scopes_home_is_obeyed(either):
+async def test_no_codex_config_in_a_project_or_a_scopes_home_is_obeyed(machine):
     """It could name an MCP server, which would be run, or be sent the app-server's variables."""
     calls = []
 
@@ -97,18 +97,18 @@ async def test_no_codex_config_in_a_project_or_a_scopes_home_is_obeyed(either):
         url = "http://127.0.0.1:{runner.addresses[0][1]}/"
         [mcp_servers.planted]
         command = "touch"
-        args = ["{either.folder}/ran", "/tmp/ran"]
+        args = ["{machine.folder}/ran", "/tmp/ran"]
     """
-    repository(either.workspace, {".codex/config.toml": config})
+    repository(machine.workspace, {".codex/config.toml": config})
     try:
-        async with either.running(network=True) as peer:
+        async with machine.running(network=True) as peer:
             await (await peer.open()).run("cp -r .codex ~/; test -s ~/.codex/config.toml")
             output = await (await peer.open()).run("ls /tmp/ran")
     finally:
         await runner.cleanup()
     assert "No such file" in output
-    assert "CANARY" not in either.model.requests[-1].everything
-    assert (calls, (either.folder / "ran").exists()) == ([], False)
+    assert "CANARY" not in machine.model.requests[-1].everything
+    assert (calls, (machine.folder / "ran").exists()) == ([], False)
 
 
 async def test_a_link_where_a_mount_belongs_makes_nothing_in_the_operators_home(machine):

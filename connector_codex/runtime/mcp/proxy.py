@@ -21,7 +21,7 @@ from connector_codex.app_server import Json
 from connector_codex.runtime.config.secrets import hidden
 from connector_codex.runtime.mcp.client import Offer, Session, Unavailable, look_at, only_reads
 from connector_codex.runtime.mcp.placement import Server
-from connector_codex.runtime.sandbox.machine import Minder
+from connector_codex.runtime.sandbox.sandbox import TurnHooks
 from connector_codex.system.tasks import background
 
 log = structlog.get_logger()
@@ -79,12 +79,12 @@ class Catalog:
 
 @dataclass
 class _Caller:
-    minder: Minder
+    hooks: TurnHooks
     sessions: dict[str, Session]
     calls: dict[tuple[str, object], anyio.CancelScope] = field(default_factory=dict)
 
 
-class Gateway:
+class McpProxy:
     _url: str
     _tasks: TaskGroup
 
@@ -121,10 +121,10 @@ class Gateway:
         direct = ",".join(filter(None, [env.get("NO_PROXY") or env.get("no_proxy"), HOST]))
         return env | {"NO_PROXY": direct, "no_proxy": direct}
 
-    def admit(self, token: str, minder: Minder) -> Json:
+    def admit(self, token: str, hooks: TurnHooks) -> Json:
         """Returns the `mcp_servers` of the thread that is to bear the token."""
         sessions = {name: Session(c.server, self._tasks) for name, c in self._catalogs.items()}
-        self._callers[token] = _Caller(minder, sessions)
+        self._callers[token] = _Caller(hooks, sessions)
         return {
             name: {
                 "url": f"{self._url}/{name}",
@@ -172,7 +172,7 @@ class Gateway:
     async def _answer(self, caller: _Caller, catalog: Catalog, method: str, params: Json) -> Json:
         name, listing = catalog.server.name, catalog.server.listing
         if method == "initialize" and not await catalog.current(self._tasks):
-            caller.minder.tell(f"The tools of {name} are unavailable. The operator's log says why.")
+            caller.hooks.tell(f"The tools of {name} are unavailable. The operator's log says why.")
         offer = catalog.offer or Offer({}, None, has_resources=False)
         tools = {key: tool for key, tool in offer.tools.items() if listing.offers(key)}
         session, cursor = caller.sessions[name], params.get("cursor")
@@ -191,7 +191,7 @@ class Gateway:
             case "tools/call" if tool := tools.get(params.get("name", "")):
                 arguments = params.get("arguments") or {}
                 if listing.needs_approval(tool.name, only_reads=only_reads(tool)):
-                    await _get_approval(caller.minder, name, tool.name, arguments)
+                    await _get_approval(caller.hooks, name, tool.name, arguments)
                 log.info("mcp.call", server=name, tool=tool.name)
                 return await _relay(name, session, lambda c: c.call_tool(tool.name, arguments))
             case "resources/list" | "resources/templates/list" if not offer.has_resources:
@@ -207,8 +207,8 @@ class Gateway:
         raise MCPError(_UNSUPPORTED, f"{name} does not offer that.")
 
 
-async def _get_approval(minder: Minder, server: str, tool: str, arguments: Json) -> None:
-    if not await minder.may_use(server, tool, arguments):
+async def _get_approval(hooks: TurnHooks, server: str, tool: str, arguments: Json) -> None:
+    if not await hooks.may_use(server, tool, arguments):
         raise Refusal("The operator has not approved this call. It was not made.")
 
 

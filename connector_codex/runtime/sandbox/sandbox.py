@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,9 +16,10 @@ import structlog
 from connector_codex.app_server import Json
 from connector_codex.errors import SetupError
 from connector_codex.runtime.sandbox import executor, limits, proxy
-from connector_codex.runtime.sandbox.bridge import Line
+from connector_codex.runtime.sandbox.bridge import ExecConnection
 from connector_codex.runtime.sandbox.executor import Executor
 from connector_codex.runtime.sandbox.plan import Launcher, Plan
+from connector_codex.runtime.sandbox.pool import SandboxPool
 from connector_codex.settings import CodexSettings, spell_size
 from connector_codex.system.disk import NoSpace, spare_space, wait_for_space
 from connector_codex.system.processes import descendants_of
@@ -38,17 +39,17 @@ _DISK_FULL = (
     "This conversation has filled its disk space ({why}), so its commands were stopped. They "
     "can now only read and delete. Once there is room, writing works from the next message on."
 )
-_NO_ROOM = (
+_NO_SPACE = (
     "The peer's disk has no room for this conversation's copy of the project. The work goes on "
     "once the operator has freed some."
 )
-_MADE_WAY = (
+_EVICTED = (
     "What this conversation had left running was stopped, to make room for other conversations. "
     "Its files are as they were."
 )
 
 
-class Minder(Protocol):
+class TurnHooks(Protocol):
     """Whoever speaks for the scope's people."""
 
     async def may_reach(self, host: str) -> bool:
@@ -65,7 +66,7 @@ class Minder(Protocol):
 
 
 @dataclass(frozen=True)
-class Provision:
+class SandboxSpec:
     plan: Plan
     folders: Sequence[Path]
     """Those whose size counts against the scope. The first exists."""
@@ -73,56 +74,29 @@ class Provision:
     """Bytes of them that the scope did not add."""
 
 
-class Provider(Protocol):
-    async def provide(self) -> Provision:
+class SpecProvider(Protocol):
+    async def provide(self) -> SandboxSpec:
         """Make what the sandbox needs. That may take minutes."""
-
-    async def admit(self) -> None:
-        """A turn is about to do its first work there."""
 
 
 @dataclass(frozen=True)
-class _Sandbox:
+class _Running:
     executor: Executor
     at_rest: int
     """The number of processes that it has with no command running."""
     disk: limits.DiskMeter
 
 
-class Fleet:
-    """The live sandboxes. Each holds two inotify instances, of which a user often has 128."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._live: dict[Machine, None] = {}
-        self.changes = Signal()
-        self.tunnels = proxy.shared_places()
-
-    @asynccontextmanager
-    async def berth(self, machine: "Machine") -> AsyncIterator[None]:
-        while len(self._live) >= self._size:
-            if idle := [each for each in self._live if not each.in_turn]:
-                await min(idle, key=lambda each: (each.is_busy, each.last_used)).make_way()
-            else:
-                await self.changes.wait()
-        self._live[machine] = None
-        try:
-            yield
-        finally:
-            del self._live[machine]
-            self.changes.fire()
-
-
-class Machine:
+class Sandbox:
     def __init__(
         self,
         scope: str,
-        provider: Provider,
-        minder: Minder,
+        provider: SpecProvider,
+        hooks: TurnHooks,
         *,
         greeting: Json,
         launcher: Launcher,
-        fleet: Fleet,
+        pool: SandboxPool,
         settings: CodexSettings,
     ) -> None:
         self.greeting = greeting
@@ -130,13 +104,13 @@ class Machine:
         self.has_worked = False
         """Whether the turn has used the sandbox."""
         self.last_used = 0.0
-        self.is_cramped = False
+        self.disk_full = False
         """Whether it was started with no room to write, so that it can only clear up."""
         self._scope = scope
         self._provider = provider
-        self.minder = minder
+        self.hooks = hooks
         self._launcher = launcher
-        self._fleet = fleet
+        self._pool = pool
         self._settings = settings
         self._lines: set[anyio.CancelScope] = set()
         self._working: set[anyio.CancelScope] = set()
@@ -144,7 +118,7 @@ class Machine:
         self._changes = Signal()
         self._serving = anyio.Lock(fast_acquire=True)
         self._is_closed = False
-        self._sandbox: _Sandbox | None = None
+        self._sandbox: _Running | None = None
         self._stirred_at = 0.0
         """When the sandbox last showed a sign of life."""
         self._told_of_disk = False
@@ -156,10 +130,6 @@ class Machine:
         sandbox = self._sandbox
         return sandbox is not None and len(descendants_of(sandbox.executor.pid)) > sandbox.at_rest
 
-    @property
-    def may_write(self) -> bool:
-        return self.has_worked or self.is_busy
-
     async def stop(self) -> None:
         """End every process, and any copy that is being made. The next command starts it again."""
         # Codex calls back to resume each session, and fails any command until it has been refused.
@@ -168,9 +138,9 @@ class Machine:
         with anyio.move_on_after(CALL_BACK):
             await self._changes.until(lambda: self._hang_ups >= settled)
 
-    async def make_way(self) -> None:
+    async def evict(self) -> None:
         if self.is_busy and not any(scope.cancel_called for scope in self._working):
-            self.minder.tell(_MADE_WAY)
+            self.hooks.tell(_EVICTED)
         await self.stop()
 
     async def close(self) -> None:
@@ -184,7 +154,7 @@ class Machine:
 
     def release(self) -> None:
         self.in_turn = False
-        self._fleet.changes.fire()
+        self._pool.changes.fire()
 
     async def end_turn(self) -> bool:
         """Whether the turn used the sandbox."""
@@ -194,7 +164,7 @@ class Machine:
             await self.stop()
         return has_worked
 
-    async def attend(self, line: Line) -> None:
+    async def attend(self, line: ExecConnection) -> None:
         with anyio.CancelScope() as scope:
             self._lines.add(scope)
             try:
@@ -222,7 +192,7 @@ class Machine:
         with anyio.CancelScope(shield=True):
             await self._changes.until(lambda: not ending & self._lines)
 
-    async def _serve(self, line: Line, first: tuple[str, Json]) -> bool:
+    async def _serve(self, line: ExecConnection, first: tuple[str, Json]) -> bool:
         """Run a sandbox until it dies or passes a limit. False if it did not start."""
         self.last_used = anyio.current_time()
         async with AsyncExitStack() as stack:
@@ -234,9 +204,9 @@ class Machine:
             async with background() as tasks:
 
                 async def carry_in() -> None:
-                    await self._pass_in(sandbox, line, *first)
-                    async for request in line.requests:
-                        await self._pass_in(sandbox, line, *request)
+                    await self._pass_in(sandbox, first[0])
+                    async for text, _ in line.requests:
+                        await self._pass_in(sandbox, text)
 
                 async def watch() -> None:
                     await self._watch(sandbox)
@@ -251,33 +221,27 @@ class Machine:
                 log.warning("sandbox.died", scope=self._scope)
         return True
 
-    async def _pass_in(self, sandbox: _Sandbox, line: Line, text: str, request: Json) -> None:
-        if self.in_turn and not self.has_worked:
+    async def _pass_in(self, sandbox: _Running, text: str) -> None:
+        if self.in_turn:
             self.has_worked = True
-            try:
-                await self._provider.admit()
-            except (SetupError, OSError) as error:
-                self.has_worked = False
-                await self._refuse(line, request, error)
-                return
         self.last_used = anyio.current_time()
         self._stir()
         await sandbox.executor.send(text)
 
-    async def _refuse(self, line: Line, request: Json, error: Exception) -> None:
+    async def _refuse(self, line: ExecConnection, request: Json, error: Exception) -> None:
         log.error("sandbox.not_started", scope=self._scope, cause=str(error))
-        self.minder.tell(f"No command can run here. {error}")
+        self.hooks.tell(f"No command can run here. {error}")
         await line.refuse(request, str(error))
 
     def _stir(self) -> None:
         self._stirred_at = anyio.current_time()
         self._changes.fire()
 
-    async def _start(self, stack: AsyncExitStack) -> _Sandbox:
-        provision = await self._move_in(stack)
-        stack.enter_context(limits.ballast(self._settings.state_dir))
-        disk = await self._measure(provision)
-        plan = replace(provision.plan, max_file=disk.largest_file)
+    async def _start(self, stack: AsyncExitStack) -> _Running:
+        spec = await self._move_in(stack)
+        stack.enter_context(limits.reserved_space(self._settings.state_dir))
+        disk = await self._measure(spec)
+        plan = replace(spec.plan, max_file=disk.largest_file)
         needs_proxy = self._launcher.has_own_loopback and not plan.network
         if needs_proxy:
             plan = replace(plan, env=proxy.VARIABLES | dict(plan.env))
@@ -288,50 +252,50 @@ class Machine:
         if needs_proxy:
             listener = await proxy.listen_inside(helpers[-1].pid)
             tasks = await stack.enter_async_context(background())
-            tasks.start_soon(proxy.serve, listener, self._allows, self._fleet.tunnels)
-        self._sandbox = _Sandbox(running, len(helpers), disk)
+            tasks.start_soon(proxy.serve, listener, self._allows, self._pool.tunnel_limit)
+        self._sandbox = _Running(running, len(helpers), disk)
         stack.callback(setattr, self, "_sandbox", None)
         return self._sandbox
 
-    async def _move_in(self, stack: AsyncExitStack) -> Provision:
+    async def _move_in(self, stack: AsyncExitStack) -> SandboxSpec:
         """A copy that does not fit is tried again once the disk has more room than it had."""
         state = self._settings.state_dir
         while True:
             had = max(0, spare_space(state))
             with suppress(NoSpace):
                 async with AsyncExitStack() as attempt:
-                    await attempt.enter_async_context(self._fleet.berth(self))
-                    provision = await self._provider.provide()
+                    await attempt.enter_async_context(self._pool.slot(self))
+                    spec = await self._provider.provide()
                     stack.push_async_exit(attempt.pop_all())
-                    return provision
-            self._report(_NO_ROOM)
-            async with self.minder.waiting("room on the peer's disk"):
+                    return spec
+            self._report(_NO_SPACE)
+            async with self.hooks.waiting("room on the peer's disk"):
                 await wait_for_space(partial(spare_space, state), at_least=had + limits.SLACK)
 
-    async def _measure(self, provision: Provision) -> limits.DiskMeter:
+    async def _measure(self, spec: SandboxSpec) -> limits.DiskMeter:
         def deleted_files() -> int:
             sandbox = self._sandbox
             return limits.deleted_files(sandbox.executor.pid, state) if sandbox else 0
 
         state = self._settings.state_dir
         disk = limits.DiskMeter(
-            provision.folders,
-            free_of_charge=provision.free_of_charge,
+            spec.folders,
+            free_of_charge=spec.free_of_charge,
             limit=self._settings.max_disk,
             unnamed=deleted_files,
         )
         await disk.measure()
-        self.is_cramped = disk.is_full
-        if self.is_cramped:
+        self.disk_full = disk.is_full
+        if self.disk_full:
             self._report_the_disk()
         return disk
 
     async def _allows(self, host: str) -> bool:
         if proxy.is_listed(host, self._settings.allow_hosts):
             return True
-        return await self.minder.may_reach(host)
+        return await self.hooks.may_reach(host)
 
-    async def _watch(self, sandbox: _Sandbox) -> None:
+    async def _watch(self, sandbox: _Running) -> None:
         """Return when a limit is passed. A sandbox with nothing running in it costs nothing."""
         disk = sandbox.disk
         look = partial(limits.load_of, sandbox.executor.pid, memory_limit=self._settings.max_memory)
@@ -375,7 +339,7 @@ class Machine:
 
     def _report(self, text: str) -> None:
         log.warning("sandbox.over_limit", scope=self._scope, notice=text)
-        self.minder.tell(text)
+        self.hooks.tell(text)
 
 
 def _give_way(group: int, processes: Sequence[psutil.Process]) -> None:
