@@ -2,9 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterable
-from difflib import get_close_matches
-from enum import StrEnum
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
@@ -12,8 +9,8 @@ from pydantic_core import from_json
 
 from mesh import Message
 
-FIELD = "x-codex"
-WISHES = "x-codex-wishes"
+MARK_FIELD = "x-codex"
+OPTIONS_FIELD = "x-codex-wishes"
 """A field of a message to a peer. It is in the `meta` of each peer's card that reads it, too."""
 
 MAX_ATTACHMENTS = 10
@@ -27,7 +24,7 @@ _Conversation = Annotated[str, Field(pattern=CONVERSATION)]
 Outcome = Literal["completed", "failed", "cancelled", "refused"]
 ReplyType = Literal["answer", "progress", "notice"]
 StepKind = Literal["remark", "plan", "command", "exit", "file", "tool"]
-Interest = Literal["summary", "live"]
+Detail = Literal["summary", "live"]
 """What a client wants to know of the work: its summary, or each step as well."""
 
 
@@ -67,17 +64,19 @@ class Mark(BaseModel, frozen=True, defer_build=True):
     steps: tuple[Step, ...] | None = None
     """On `progress`, in place of text."""
     summary: Summary | None = None
+    approval: str | None = None
+    """On a notice that asks an operator for approval: the code to give `/approve` or `/deny`."""
 
     @classmethod
     def of(cls, message: Message) -> Self | None:
         """The message's mark. One that we cannot read is an unknown field like any other."""
         try:
-            return cls.model_validate((message.model_extra or {})[FIELD])
+            return cls.model_validate((message.model_extra or {})[MARK_FIELD])
         except (KeyError, ValidationError):
             return None
 
     def as_extra(self) -> dict[str, Any]:
-        return {FIELD: self.model_dump(exclude_unset=True, exclude_none=True)}
+        return {MARK_FIELD: self.model_dump(exclude_unset=True, exclude_none=True)}
 
 
 class Attachment(BaseModel, frozen=True, defer_build=True):
@@ -107,11 +106,11 @@ def _json_object(text: str) -> str:
 _Schema = Annotated[str, Field(max_length=MAX_SCHEMA), AfterValidator(_json_object)]
 
 
-class Wishes(BaseModel, frozen=True, defer_build=True):
+class RequestOptions(BaseModel, frozen=True, defer_build=True):
     """What our own clients can ask of a peer beyond a message's text."""
 
     conversation: _Conversation | None = None
-    interest: Interest | None = None
+    interest: Detail | None = None
     output_schema: _Schema | None = None
     attachments: tuple[Attachment, ...] = ()
     piece: Piece | None = None
@@ -120,12 +119,12 @@ class Wishes(BaseModel, frozen=True, defer_build=True):
     def of(cls, message: Message) -> Self | None:
         """None if it has some that we cannot read, and so must not pass over in silence."""
         try:
-            return cls.model_validate((message.model_extra or {}).get(WISHES, {}))
+            return cls.model_validate((message.model_extra or {}).get(OPTIONS_FIELD, {}))
         except ValidationError:
             return None
 
     def as_extra(self) -> dict[str, Any]:
-        return {WISHES: self.model_dump(exclude_defaults=True)}
+        return {OPTIONS_FIELD: self.model_dump(exclude_defaults=True)}
 
 
 _IMAGE = re.compile(
@@ -146,52 +145,3 @@ def over_the_limit(sizes: list[int]) -> str | None:
         return None
     limit = f"{MAX_ATTACHMENTS} attachments, of {MAX_ATTACHED // 10**6} MB in all"
     return f"A message takes at most {limit}. Send fewer, or smaller ones."
-
-
-class Command(StrEnum):
-    CANCEL = "cancel"
-    HELP = "help"
-    STATUS = "status"
-    APPROVE = "approve"
-    DENY = "deny"
-    NEW = "new"
-    COMPACT = "compact"
-    MODEL = "model"
-    EFFORT = "effort"
-    DIFF = "diff"
-    COMMIT = "commit"
-    SYNC = "sync"
-
-
-_COMMAND = re.compile(
-    r"/(cancel|stop|help|status|new|compact|sync)()"
-    r"|/(cancel|stop)\s+(mine)"
-    r"|/(model|effort|approve|deny)(?:\s+(\S+))?"
-    r"|/(diff)(?:\s+((?:--stat\s+)?(?:\S+|\"[^\"]+\")(?:\s+--stat)?))?"
-    r"|/(commit)(?:\s+(.+))?",
-    re.ASCII | re.DOTALL | re.IGNORECASE,
-)
-
-
-def parse_command(text: str, our_name: str) -> tuple[Command | None, str]:
-    """The command that the whole text is, if it is one, and its argument."""
-    match = _COMMAND.fullmatch(_unaddressed(text, our_name))
-    if match is None:
-        return None, ""
-    word, *argument = filter(None, match.groups())
-    return Command(word.lower().replace("stop", "cancel")), "".join(argument)
-
-
-def misspelling(text: str, our_name: str, also: Iterable[str] = ()) -> str | None:
-    """A hint, if the text is a lone slash word that is nearly a command, or one of `also`."""
-    match = re.fullmatch(r"/([a-z]{2,12})", _unaddressed(text, our_name).lower())
-    known = [*Command, "stop", *also]
-    if match is None or (word := match[1]) in known:
-        return None
-    shuffled = [each for each in known if sorted(each) == sorted(word)]
-    close = shuffled or get_close_matches(word, known, n=1, cutoff=0.75)
-    return f"There is no /{word}. Did you mean /{close[0]}?" if close else None
-
-
-def _unaddressed(text: str, our_name: str) -> str:
-    return re.sub(rf"^@{re.escape(our_name)}[:,]?\s*", "", text.strip(), flags=re.IGNORECASE)

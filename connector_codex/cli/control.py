@@ -14,8 +14,8 @@ import aiohttp
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.records import scopes_called
 from connector_codex.errors import SetupError
+from connector_codex.host.cleanup import Pruned, prune_at_rest
 from connector_codex.host.control.keys import Keys
-from connector_codex.host.control.retention import Pruned, prune_at_rest
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.status import ScopeStatus, read_status, reading
 from connector_codex.runtime.config.binary import find_binary

@@ -9,6 +9,7 @@ from typing import Protocol
 import anyio
 
 import mesh
+from connector_codex import commands
 from connector_codex.client import uploads
 from connector_codex.client.identity import ClientIdentity, open_identity
 from connector_codex.client.questions import (
@@ -21,8 +22,9 @@ from connector_codex.client.questions import (
 )
 from connector_codex.client.schema import OutputSchema
 from connector_codex.client.uploads import LocalFile
+from connector_codex.commands import split_command
 from connector_codex.errors import SetupError
-from connector_codex.protocol import Command, Interest, Mark, Outcome, Step, Wishes, parse_command
+from connector_codex.protocol import Detail, Mark, Outcome, RequestOptions, Step
 from connector_codex.text import one_line
 from mesh import Access, Channel, Client, Delivery, Direct, Member, Role
 
@@ -42,8 +44,8 @@ class AskRequest:
     """Slash commands, such as `/model NAME`, that are sent before the text."""
 
     @property
-    def command(self) -> Command | None:
-        return parse_command(self.text, self.target)[0]
+    def command(self) -> type[commands.AnyCommand] | None:
+        return split_command(self.text, self.target)[0]
 
     def check(self) -> None:
         if self.target.startswith("#"):
@@ -64,7 +66,7 @@ class Progress(Protocol):
     """The user interface of `ask`, which shows what happens before the outcome."""
 
     @property
-    def interest(self) -> Interest | None: ...
+    def interest(self) -> Detail | None: ...
 
     def show_steps(self, steps: Sequence[Step]) -> None: ...
 
@@ -117,7 +119,7 @@ async def ask(access: Access, member: Member, request: AskRequest, answer: Answe
             "ask",
             tell=progress.tell,
             conversation=request.conversation,
-            to_cancel=request.command is Command.CANCEL,
+            to_cancel=request.command is commands.Cancel,
         ) as identity,
         _reach(access, identity, request, progress) as (connection, address),
     ):
@@ -136,7 +138,7 @@ async def ask(access: Access, member: Member, request: AskRequest, answer: Answe
 
 async def resume(access: Access, member: Member, question: Question, answer: Answer) -> None:
     """Gather the replies to an earlier `ask`: from the history, or else as they come."""
-    conversation = (Wishes.of(question.message) or Wishes()).conversation
+    conversation = (RequestOptions.of(question.message) or RequestOptions()).conversation
     async with open_identity(
         access, member, "ask", tell=answer.progress.tell, conversation=conversation
     ) as identity:
@@ -160,17 +162,17 @@ class _Connection:
     """Whether the inbox is other commands' too, as it is under credentials."""
 
     async def run_command(self, address: Direct | Role, command: str, progress: Progress) -> Answer:
-        options = Wishes(conversation=self.identity.conversation)
+        options = RequestOptions(conversation=self.identity.conversation)
         question, answer = self._question(address, command, options), Answer(progress)
         await self.client.publish(question.message)
         await self.collect(question, answer, as_notices=True)
         return answer
 
     async def prepare(
-        self, address: Direct | Role, request: AskRequest, interest: Interest | None
+        self, address: Direct | Role, request: AskRequest, interest: Detail | None
     ) -> Question:
         """Send the attachments, and return the message that is to follow them."""
-        wishes = Wishes(
+        wishes = RequestOptions(
             conversation=self.identity.conversation,
             interest=interest,
             output_schema=request.schema.source if request.schema else None,
@@ -197,7 +199,7 @@ class _Connection:
             if answer.outcome:
                 return
 
-    def _question(self, address: Direct | Role, text: str, wishes: Wishes) -> Question:
+    def _question(self, address: Direct | Role, text: str, wishes: RequestOptions) -> Question:
         context = secrets.token_hex(16)
         message = self.client.compose(address, text, context_id=context, extra=wishes.as_extra())
         return Question(message, address, self.client.broker_time())

@@ -15,14 +15,13 @@ from connector_codex.client import uploads
 from connector_codex.client.identity import ClientIdentity
 from connector_codex.client.questions import Question, address_of, mark_of, peer_for
 from connector_codex.client.uploads import LocalFile
+from connector_codex.commands import misspelling, split_command
 from connector_codex.errors import SetupError
 from connector_codex.protocol import (
     Attachment,
-    Interest,
+    Detail,
     Outcome,
-    Wishes,
-    misspelling,
-    parse_command,
+    RequestOptions,
 )
 from connector_codex.system.tasks import Signal
 from mesh import (
@@ -64,7 +63,7 @@ _CHANGED = "The changes are in this conversation's own copy of the project.\n/di
 class Screen(Protocol):
     """The user interface of a chat."""
 
-    interest: Interest | None
+    interest: Detail | None
 
     async def show(self, delivery: Delivery, *, is_reply: bool) -> None: ...
 
@@ -178,7 +177,7 @@ class Chat:
         # A name is looked up once, so that a newcomer who takes it does not take the conversation.
         to = self._address = self._address or address_of(self.client, self.target)
         mentions = self._mentions(text) if isinstance(to, Channel) else []
-        attached = [] if parse_command(text, self._last_asked[0])[0] else self.attached
+        attached = [] if split_command(text, self._last_asked[0])[0] else self.attached
         attachments = uploads.announced(attached)
         asked: list[Direct | Role]
         if isinstance(to, Channel):
@@ -191,7 +190,7 @@ class Chat:
             asked = [to]
         if attached:
             await self._upload(attachments, asked)
-        wishes = Wishes(
+        wishes = RequestOptions(
             conversation=self._identity.conversation,
             interest=self._screen.interest,
             attachments=attachments,
@@ -239,7 +238,7 @@ class Chat:
 
         A peer reads DMs in order and answers /help at once, so that answer is a receipt.
         """
-        wishes = Wishes(conversation=self._identity.conversation)
+        wishes = RequestOptions(conversation=self._identity.conversation)
         receipt_request = self.client.compose(peer, "/help", extra=wishes.as_extra())
         self._receipt_requests.append(receipt_request.id)
         await self._publish(receipt_request, [peer])
@@ -274,7 +273,7 @@ class Chat:
 
     def _mentions(self, text: str) -> list[str]:
         # On a channel a peer heeds a command only if it is mentioned.
-        if text.lstrip().startswith("/") and parse_command(text, "")[0]:
+        if text.lstrip().startswith("/") and split_command(text, "")[0]:
             return self._last_asked
         return list(mesh.mentions_in(text, (peer.card.name for peer in self.client.roster.peers())))
 

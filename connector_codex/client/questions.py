@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import mesh
 from connector_codex.errors import SetupError
-from connector_codex.protocol import WISHES, Mark
+from connector_codex.protocol import OPTIONS_FIELD, Mark
 from mesh import Address, Card, Channel, Client, Delivery, Direct, Message, Role
 
 
@@ -74,7 +74,7 @@ def peer_for(client: Client, address: Direct | Role) -> Direct:
     able = [
         peer
         for peer in client.roster.peers()
-        if WISHES in peer.card.meta and _is_at(address, peer.card)
+        if OPTIONS_FIELD in peer.card.meta and _is_at(address, peer.card)
     ]
     if not able:
         raise SetupError(
@@ -89,7 +89,7 @@ def peer_for(client: Client, address: Direct | Role) -> Direct:
 def is_other_software(client: Client, address: Direct | Role) -> bool:
     """Say whether an address has teammates, none of which is a cotal-codex peer."""
     cards = [peer.card for peer in client.roster.peers() if _is_at(address, peer.card)]
-    return bool(cards) and not any(WISHES in card.meta for card in cards)
+    return bool(cards) and not any(OPTIONS_FIELD in card.meta for card in cards)
 
 
 def _is_at(address: Direct | Role, card: Card) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from connector_codex.errors import SetupError
-from connector_codex.protocol import MAX_SCHEMA, Wishes
+from connector_codex.protocol import MAX_SCHEMA, RequestOptions
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class OutputSchema:
         try:
             schema = json.loads(content)
             source = json.dumps(schema, separators=(",", ":"))
-            Wishes(output_schema=source)
+            RequestOptions(output_schema=source)
             validators.validator_for(schema).check_schema(schema)
         except (json.JSONDecodeError, SchemaError) as error:
             cause = error.message if isinstance(error, SchemaError) else error

@@ -14,7 +14,7 @@ from connector_codex.protocol import (
     MAX_ATTACHED,
     Attachment,
     Piece,
-    Wishes,
+    RequestOptions,
     image_type,
     over_the_limit,
 )
@@ -74,7 +74,7 @@ async def upload(
 
     def carrying(upload: str, start: int, part: bytes) -> Message:
         piece = Piece(upload=upload, start=start, base64=b64encode(part).decode())
-        return client.compose(to, "", extra=Wishes(piece=piece).as_extra())
+        return client.compose(to, "", extra=RequestOptions(piece=piece).as_extra())
 
     for attachment, file in zip(attachments, files, strict=True):
         room = client.spare(carrying(attachment.upload, MAX_ATTACHED, b""))

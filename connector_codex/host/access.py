@@ -9,7 +9,7 @@ _OWNERS_CLIENT = re.compile(r"(u_[a-z2-7]{26})\.(?:cli|chat_[a-z2-7]{26})")
 """In user mode the auth service keeps these actors for an owner's `cotal send` and `cotal chat`."""
 
 
-def lasting(principal: str) -> str:
+def stable_principal(principal: str) -> str:
     """The one name of an owner's own clients, whose chat has a new actor at each opening."""
     client = _OWNERS_CLIENT.fullmatch(principal)
     return f"{client[1]}.cli" if client else principal
@@ -22,7 +22,7 @@ def _listed(principal: str, entries: frozenset[str]) -> bool:
 
 
 @dataclass(frozen=True)
-class People:
+class AccessRules:
     roster: Roster
     allow_from: frozenset[str]
     operators: frozenset[str]

@@ -52,9 +52,9 @@ class DiskGuard:
                 log.warning("peer.rejoin_delayed", cause=str(error))
                 await anyio.sleep(REJOIN)
                 continue
-            await self._sit_out()
+            await self._wait_for_space()
 
-    async def _sit_out(self) -> None:
+    async def _wait_for_space(self) -> None:
         """The folder is not held meanwhile, so that the operator's commands can clear it up."""
         with self.folder.lock():
             await drop_leftovers(self.folder.path)
@@ -62,14 +62,14 @@ class DiskGuard:
         log.error("disk.full", folder=str(self.folder.path), remedy=remedy)
         async with background() as tasks:
             if self.member:
-                tasks.start_soon(self._say_so, self.member)
+                tasks.start_soon(self._show_presence, self.member)
             await anyio.sleep(disk.PAUSE)  # A quota can refuse writes while the disk shows room.
             await disk.wait_for_space(
                 lambda: 0 if self.folder.in_use() else self._room(), at_least=disk.ENOUGH
             )
         log.info("disk.has_room")
 
-    async def _say_so(self, member: mesh.Member) -> None:
+    async def _show_presence(self, member: mesh.Member) -> None:
         with suppress(mesh.MeshError):
             async with mesh.connect(self.access, member, watch_roster=False) as client:
                 client.set_presence("waiting", None, _CONDITION)

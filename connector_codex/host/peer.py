@@ -14,14 +14,14 @@ import mesh
 from connector_codex.errors import SetupError, ungrouped
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.full_disk import DiskGuard
-from connector_codex.host.inbound.seat import Launch
+from connector_codex.host.inbound.editor import LaunchPrompt
 from connector_codex.host.request import Signer
 from connector_codex.host.store.database import Clock, Database, open_database
 from connector_codex.host.store.ledger import Ledger
 from connector_codex.host.store.positions import Positions
 from connector_codex.host.store.projects import projects_in
-from connector_codex.host.wiring import look_after, start
-from connector_codex.protocol import WISHES
+from connector_codex.host.wiring import start, start_maintenance
+from connector_codex.protocol import OPTIONS_FIELD
 from connector_codex.runtime import Codex, check_workspace
 from connector_codex.settings import CodexSettings, Events, Settings
 from connector_codex.state import Identity, StateFolder
@@ -52,7 +52,7 @@ async def serve(
     """
     check_workspace(settings.codex.workspace, settings.codex.state_dir)  # Before any writing.
     guard = DiskGuard(StateFolder(settings.codex.state_dir), settings.access)
-    launch = Launch(settings.prompt, show)
+    launch = LaunchPrompt(settings.prompt, show)
     await guard.keep_running(partial(_run, settings, guard, clock, launch, task_status))
 
 
@@ -60,7 +60,7 @@ async def _run(
     settings: Settings,
     guard: DiskGuard,
     clock: Clock,
-    launch: Launch,
+    launch: LaunchPrompt,
     task_status: TaskStatus[Online],
 ) -> None:
     folder = guard.folder
@@ -83,7 +83,7 @@ async def _run(
                 async with client.present():  # An editor looks for us before it reads our runs.
                     signer = Signer(identity.secret)
                     console = start(settings, db, codex, gate, client, signer, tasks, plane, launch)
-                    control = look_after(settings, db, codex, gate, console, tasks)
+                    control = start_maintenance(settings, db, codex, gate, console, tasks)
                     async with control.listening(folder):
                         online = Online(client.principal, codex.account.description, codex.model)
                         log.info("peer.online", **vars(online))
@@ -117,7 +117,7 @@ def _member(
     settings: Settings, identity: Identity, codex: Codex, positions: Positions
 ) -> mesh.Member:
     member = settings.member
-    meta = {"connector": "codex-app-server", WISHES: "1"} | (
+    meta = {"connector": "codex-app-server", OPTIONS_FIELD: "1"} | (
         {"model": codex.model} if codex.model else {}
     )
     member = replace(member, meta={**member.meta, **meta}, attention="dnd", inbox_expiry=None)

@@ -10,9 +10,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer
 
-from connector_codex.protocol import Command, Interest, Outcome, ReplyType, Summary
+from connector_codex import commands
+from connector_codex.protocol import Detail, Outcome, ReplyType, Summary
 
 MAX_TEXT = 1_000_000
 """Characters of messages in one input. Codex takes 1,048,576, framing and context included."""
@@ -21,7 +22,6 @@ OPERATOR = "operator"
 """The principal of whoever writes through the control socket. Those of the mesh have a dot."""
 
 _LINE_BREAKS = "\r\n\v\f\x1c\x1d\x1e\x85\u2028\u2029"
-_IMMEDIATE = {Command.CANCEL, Command.HELP, Command.STATUS, Command.APPROVE, Command.DENY}
 
 
 def digest(*values: object) -> str:
@@ -31,6 +31,11 @@ def digest(*values: object) -> str:
 
 def clip(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
+def counted(number: int, noun: str) -> str:
+    """Return "1 turn" or "2 turns"."""
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def framed_size(text: str) -> int:
@@ -147,8 +152,9 @@ class Sender(Value, frozen=True):
     is_agent: bool = False
 
     @property
-    def at_console(self) -> bool:
-        return self.principal == OPERATOR
+    def has_own_budget(self) -> bool:
+        """Whether the daily limit for each sender applies. The operator has only the peer's."""
+        return self.principal != OPERATOR
 
     @property
     def payer(self) -> str:
@@ -157,52 +163,88 @@ class Sender(Value, frozen=True):
         return self.principal if owner == "local" else owner
 
 
-class ByMessage(Value, frozen=True):
-    """A route: the reply is a message, on the channel if there is one and else a DM."""
+RouteKind = Literal["message", "seat", "console"]
+
+
+class Route(Value, frozen=True):
+    """The way that a request came, and so the way that its replies leave.
+
+    `outbound/routes` has a sender for each kind. All else that differs between the kinds is
+    declared here, so that other code asks what a route allows and not which it is.
+    """
+
+    obeys_allow_list: ClassVar[bool] = True
+    """False if the caller was checked before the request was made."""
+    limits_attachments: ClassVar[bool] = True
+    """False if attachments were limited before the request was made."""
+    takes_follow_ups: ClassVar[bool] = True
+    """Whether the sender can write while their turn runs, and so can be asked a question."""
+    has_private_turns: ClassVar[bool] = False
+    """Whether a turn that the request starts is closed to requests that came by other routes."""
+    announced_as: ClassVar[str | None] = None
+    """What to call the sender, if the scope's own people are to be told that they stepped in."""
+
+
+class ByMessage(Route, frozen=True):
+    """The route of a mesh message. Its reply goes on its channel if it has one, and else by DM."""
 
     kind: Literal["message"] = "message"
     id: str
     context_id: str | None = None
     channel: str | None = None
     role: str | None = None
-    """Whose queue an anycast came from."""
+    """For an anycast, the role from whose queue it came."""
 
 
-class BySeat(Value, frozen=True):
-    """A route: the reply ends a run on the event plane, for the whole space to read."""
-
-    kind: Literal["seat"] = "seat"
-    id: str
-    """The name of the seat's scope."""
+class _WithoutMessage(Route, frozen=True):
     context_id: ClassVar[None] = None
     channel: ClassVar[None] = None
     role: ClassVar[None] = None
 
 
-class Asker(Value, frozen=True):
+class ByEditor(_WithoutMessage, frozen=True):
+    """The route of an editor's turn or the launcher's prompt, whose reply is public."""
+
+    obeys_allow_list = False
+    limits_attachments = False
+    takes_follow_ups = False
+
+    kind: Literal["seat"] = "seat"
+    id: str
+    """The name of the seat's scope."""
+
+
+class ByConsole(_WithoutMessage, frozen=True):
+    """The route of what the operator sends through the control socket, by `attach` or `cancel`."""
+
+    obeys_allow_list = False
+    has_private_turns = True
+    announced_as = "The operator"
+    id: ClassVar[str] = ""
+
+    kind: Literal["console"] = "console"
+
+
+class ReplyAddress(Value, frozen=True):
     """All that a reply needs to know of a request."""
 
     key: str
     """What every copy of the message has in common, and no other sender's can have."""
     sender: Sender
-    route: Annotated[ByMessage | BySeat, Field(discriminator="kind")]
+    route: Annotated[ByMessage | ByEditor | ByConsole, Field(discriminator="kind")]
     conversation: str | None = None
-    interest: Interest | None = None
+    interest: Detail | None = None
 
     @property
     def is_anycast(self) -> bool:
         return self.route.role is not None
 
-    @property
-    def is_seated(self) -> bool:
-        return isinstance(self.route, BySeat)
 
-
-class Said(Value, frozen=True):
+class Incoming(Value, frozen=True):
     """A message, whether or not it asks anything of us."""
 
     version: Literal[2] = 2
-    asker: Asker
+    asker: ReplyAddress
     parts: tuple[Part, ...]
     mentions_us: bool = False
     sent_at: float | None
@@ -222,11 +264,18 @@ class Said(Value, frozen=True):
         return tuple(part for part in self.parts if isinstance(part, Image | File))
 
 
-class Request(Said, frozen=True):
+_CommandByName = Annotated[
+    type[commands.AnyCommand],
+    BeforeValidator(lambda value: commands.BY_NAME.get(value, value)),
+    PlainSerializer(lambda command: command.name),
+]
+
+
+class Request(Incoming, frozen=True):
     """A directed message, which we owe one outcome. A command's only part is its argument."""
 
     scope: ScopeId
-    command: Command | None = None
+    command: _CommandByName | None = None
     hops: int = 0
     """How many models have passed it along."""
     size: int = 0
@@ -241,23 +290,47 @@ class Request(Said, frozen=True):
     @property
     def immediate(self) -> bool:
         """Whether it is about the work in hand, and so cannot wait its turn behind that work."""
-        return self.command in _IMMEDIATE
+        return self.command is not None and issubclass(self.command, commands.Immediate)
+
+    def parsed_command(self) -> commands.AnyCommand | None:
+        """Return the command with its arguments, or None for a message. Raises `UsageError`."""
+        return commands.parse_command(self.command, self.text) if self.command else None
+
+    @property
+    def usage_error(self) -> str | None:
+        """What to tell the sender, if this is a command whose argument does not parse."""
+        try:
+            self.parsed_command()
+        except commands.UsageError as error:
+            return str(error)
+        return None
 
     @property
     def spares_others(self) -> bool:
-        """Whether it is a `/cancel mine`, in a scope that others share."""
-        is_a_cancel = self.command is Command.CANCEL
-        return is_a_cancel and self.scope.kind == "channel" and self.text.lower() == "mine"
+        """Whether this is a `/cancel mine`, in a scope that others share."""
+        if self.command is not commands.Cancel or self.scope.kind != "channel":
+            return False
+        return commands.Cancel.parse(self.text).only_mine
+
+
+class ApprovalCode(Value, frozen=True):
+    """A part that marks its reply as a request for an operator's approval."""
+
+    kind: Literal["approval"] = "approval"
+    code: str
+
+
+ReplyPart = Annotated[Text | ApprovalCode, Field(discriminator="kind")]
 
 
 class Reply(Value, frozen=True):
-    version: Literal[2] = 2
+    version: Literal[3] = 3
     to: str
     """A principal. It is ignored if the reply goes on a channel."""
-    askers: tuple[Asker, ...] = ()
+    askers: tuple[ReplyAddress, ...] = ()
     """All of one scope. The last is the one that it replies to."""
     type: ReplyType
-    text: str
+    parts: tuple[ReplyPart, ...]
     outcome: Outcome | None = None
     changed_files: bool = False
     summary: Summary | None = None
@@ -267,6 +340,18 @@ class Reply(Value, frozen=True):
     """Tells apart the replies that close nothing. One that closes is named after its requests."""
 
     @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def approval_code(self) -> str | None:
+        return next((part.code for part in self.parts if isinstance(part, ApprovalCode)), None)
+
+    @property
+    def route_kind(self) -> RouteKind:
+        return self.askers[-1].route.kind if self.askers else "message"
+
+    @property
     def closes(self) -> list[str]:
         return [asker.key for asker in self.askers] if self.outcome else []
 
@@ -274,7 +359,7 @@ class Reply(Value, frozen=True):
     def channel(self) -> str | None:
         return self.askers[-1].route.channel if self.askers else None
 
-    def about(self, askers: tuple[Asker, ...]) -> Self:
+    def about(self, askers: tuple[ReplyAddress, ...]) -> Self:
         return self.but(askers=askers, to=askers[-1].sender.principal)
 
 

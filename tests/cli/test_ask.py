@@ -6,7 +6,7 @@ import pytest
 
 from connector_codex.client.schema import OutputSchema
 from connector_codex.errors import SetupError
-from connector_codex.protocol import WISHES, Mark, Step, Summary, Wishes
+from connector_codex.protocol import OPTIONS_FIELD, Mark, RequestOptions, Step, Summary
 from tests.cli.teammate import admitted, teammate, thread_of
 from tests.support.pictures import png
 from tests.support.waiting import suspend
@@ -14,7 +14,7 @@ from tests.support.waiting import suspend
 
 @pytest.fixture
 async def codex(space):
-    async with teammate(space, "codex", role="review", meta={WISHES: "1"}) as codex:
+    async with teammate(space, "codex", role="review", meta={OPTIONS_FIELD: "1"}) as codex:
         yield codex
 
 
@@ -24,7 +24,7 @@ async def flags(space):
 
 
 def conversation_of(request):
-    return Wishes.of(request.message).conversation
+    return RequestOptions.of(request.message).conversation
 
 
 async def test_a_split_answer_is_joined_and_only_it_reaches_stdout(user, any_space):
@@ -279,7 +279,10 @@ async def test_an_image_on_stdin_is_attached_and_other_bytes_are_refused(user, c
         await ask.process.stdin.aclose()
         await codex.hears()
         request = (await codex.hears()).message
-    assert (request.text, Wishes.of(request).attachments[0].kind) == ("What is it?", "image")
+    assert (request.text, RequestOptions.of(request).attachments[0].kind) == (
+        "What is it?",
+        "image",
+    )
 
 
 async def test_a_teammate_that_would_ignore_an_attachment_is_sent_nothing(user, space, flags):
@@ -352,4 +355,4 @@ async def test_on_a_terminal_ask_shows_the_steps_and_a_summary(user, codex, flag
         answer = Mark(type="answer", covers=covers, outcome="completed", summary=summary)
         await codex.writes_back(request, "Built.", extra=answer.as_extra())
         await ask.shows(r"Built\.\s+3s · no files changed · 9 tokens")
-    assert Wishes.of(request.message).interest == "live"
+    assert RequestOptions.of(request.message).interest == "live"

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from connector_codex.protocol import WISHES, Mark
+from connector_codex.protocol import OPTIONS_FIELD, Mark
 from mesh import Channel
 from tests.cli.teammate import admitted, teammate
 from tests.support.waiting import eventually
@@ -13,7 +13,7 @@ CTRL_C, CTRL_D, ALT_ENTER, UP = "\x03", "\x04", "\x1b\r", "\x1b[A"
 @pytest.fixture
 async def codex(space):
     async with teammate(
-        space, "codex", channels=("general",), may_post=("general",), meta={WISHES: "1"}
+        space, "codex", channels=("general",), may_post=("general",), meta={OPTIONS_FIELD: "1"}
     ) as codex:
         yield codex
 

@@ -111,4 +111,4 @@ def test_the_prose_of_notices_and_remarks_is_broken_between_words(painter):
 
 def test_a_command_that_awaits_approval_gains_no_line_break(painter):
     text = f"Codex wants to run:\n{LONG}\n/approve 1A or /deny 1A."
-    assert plain(painter.body(text, Mark(type="notice"))) == f"{text}\n"
+    assert plain(painter.body(text, Mark(type="notice", approval="1A"))) == f"{text}\n"

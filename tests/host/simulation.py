@@ -233,7 +233,7 @@ class Codex:
             try:
                 yield self.server
             finally:
-                self.server.die()
+                self.server.retry_after_death()
 
     def has_new_login(self):
         return False
@@ -260,7 +260,7 @@ class Server:
         self.listeners, self.rate_windows = {}, {}
         self.dead = anyio.Event()
 
-    def die(self):
+    def retry_after_death(self):
         self.dead.set()
         self.tasks.cancel_scope.cancel()
         for thread in self.disk.threads:

@@ -8,8 +8,8 @@ import structlog.testing
 from connector_codex.app_server import AgentMessage, CommandRun, TurnError, UserMessage
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import events as on
-from connector_codex.host.conversation.faults import Ailment, Severity, classify
-from connector_codex.host.discretion import Discretion, with_relative_links, without_places
+from connector_codex.host.conversation.faults import Rejection, Severity, classify
+from connector_codex.host.redaction import Redactor, with_relative_links, without_paths
 from connector_codex.stand_in.responses import message
 from tests.host.test_conversation import BEGUN, Scene, ends, job
 from tests.host.test_healing import exchange, refusing
@@ -32,8 +32,8 @@ async def test_every_part_of_an_answer_arrives_with_links_that_a_reader_can_use(
 
 def answer_to(*items, who="ada"):
     items = [UserMessage("test-0"), *items]
-    scene = Scene(job("work", who=who), *BEGUN, *(on.Produced("ours", item) for item in items))
-    return scene(ends("ours"), on.WrappedUp()).closed()["work"]
+    scene = Scene(job("work", who=who), *BEGUN, *(on.ItemProduced("ours", item) for item in items))
+    return scene(ends("ours"), on.ChangesCollected()).closed()["work"]
 
 
 def says(kind, *texts):
@@ -63,30 +63,30 @@ def test_what_a_turn_says_makes_one_answer(items, answer):
     ["NO_REPLY.", " no_reply\n", "**NO_REPLY**", "`NO_REPLY`", r"NO\_REPLY", "```\nNO_REPLY\n```"],
 )
 def test_silence_is_understood_as_models_write_it(text):
-    assert answer_to(*says("answer", text), who="bot") == do.Drop
+    assert answer_to(*says("answer", text), who="bot") == do.CloseSilently
 
 
 @pytest.mark.parametrize(
     ("code", "status", "words", "kind"),
     [
-        ("other", None, "prompt is too long: 210000 tokens > 200000 maximum", Ailment.TOO_LONG),
-        ("other", None, "This model's maximum context length is 4096 tokens", Ailment.TOO_LONG),
-        ("other", None, "Incomplete response returned, reason: content_filter", Ailment.CONTENT),
+        ("other", None, "prompt is too long: 210000 tokens > 200000 maximum", Rejection.TOO_LONG),
+        ("other", None, "This model's maximum context length is 4096 tokens", Rejection.TOO_LONG),
+        ("other", None, "Incomplete response returned, reason: content_filter", Rejection.CONTENT),
         ("other", None, "Your credit balance is too low", Severity.ACCOUNT),
         ("other", None, "API key not valid. Please pass a valid API key.", Severity.ACCOUNT),
         ("other", None, "stream disconnected before completion: reset", Severity.PASSING),
-        ("other", None, '{"detail": "no"}', Ailment.UNEXPLAINED),
-        ("httpConnectionFailed", 422, "no, url: http://image.test/v1", Ailment.UNEXPLAINED),
+        ("other", None, '{"detail": "no"}', Rejection.UNEXPLAINED),
+        ("httpConnectionFailed", 422, "no, url: http://image.test/v1", Rejection.UNEXPLAINED),
         ("httpConnectionFailed", 502, "the image server is down", Severity.PASSING),
         ("httpConnectionFailed", 429, "too many tokens this minute", Severity.PASSING),
-        ("bioPolicy", None, "", Ailment.CONTENT),
+        ("bioPolicy", None, "", Rejection.CONTENT),
         ("sessionBudgetExceeded", None, "", Severity.PERMANENT),
     ],
 )
 def test_a_fault_is_known_in_any_providers_words(code, status, words, kind):
     fault = classify(TurnError(words, code, status))
 
-    assert kind is (fault.ailment or fault.severity)
+    assert kind is (fault.rejection or fault.severity)
 
 
 async def test_a_key_that_the_provider_quotes_reaches_neither_the_mesh_nor_the_log(team, model):
@@ -135,14 +135,14 @@ async def test_status_shows_the_fullest_limit_and_model_lists_only_what_applies(
 
 
 def test_what_the_peer_writes_is_veiled_but_a_diff_is_not():
-    discretion = Discretion(lambda: {"tusk-walrus", "true"}, {Path("/home/op"): "~"})
+    redactor = Redactor(lambda: {"tusk-walrus", "true"}, {Path("/home/op"): "~"})
     diff = "````diff\n+/home/op\n ```\n+https://a:b@host\n````"
 
-    text = discretion.for_the_mesh(f"/home/op/x is true at https://a:b@host tusk-walrus\n{diff}")
+    text = redactor.for_the_mesh(f"/home/op/x is true at https://a:b@host tusk-walrus\n{diff}")
 
     assert text == f"~/x is true at https://[hidden]@host [hidden]\n{diff}"
-    assert without_places("Gone: /srv/x/y. Send /new.") == "Gone: [hidden]. Send /new."
-    assert "walrus" not in discretion.for_the_log("Bearer a-walrus-1 sk-walrus http://h?k=walrus")
+    assert without_paths("Gone: /srv/x/y. Send /new.") == "Gone: [hidden]. Send /new."
+    assert "walrus" not in redactor.for_the_log("Bearer a-walrus-1 sk-walrus http://h?k=walrus")
 
 
 @pytest.mark.parametrize(

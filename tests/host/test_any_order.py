@@ -10,6 +10,7 @@ import pytest
 import structlog.testing
 
 import mesh
+from connector_codex import commands
 from connector_codex.host import peer
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.request import ScopeId, Signer, digest
@@ -17,7 +18,6 @@ from connector_codex.host.store.database import open_database
 from connector_codex.host.store.ledger import Ledger
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.scopes import Threads
-from connector_codex.protocol import Command
 from connector_codex.settings import CodexSettings, Limits, Settings, Timing
 from tests.host.simulation import US, Broker, Chance, Codex, HastyLoop
 
@@ -108,14 +108,14 @@ class World:
         if thread and (turn := self.codex.server.running(thread)):
             self.console.interrupt(scope, turn.id)
         else:
-            self.console.ask(scope, "", Command.CANCEL, id)
+            self.console.ask(scope, "", commands.Cancel, id)
 
     def any_scope(self):
         return ScopeId("dm", f"local.{self.random.choice(PEOPLE)}")
 
     async def kill_codex(self):
         if self.codex.server:
-            self.codex.server.die()
+            self.codex.server.retry_after_death()
 
     async def flap(self):
         self.broker.is_up = not self.broker.is_up

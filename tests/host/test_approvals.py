@@ -1,12 +1,11 @@
 """Operators decide on approvals, and a scope's own people answer Codex's questions."""
 
-import re
 from dataclasses import dataclass
 
 import anyio
 import pytest
 
-from connector_codex.host.access import People
+from connector_codex.host.access import AccessRules
 from connector_codex.settings import ApprovalMode
 from connector_codex.stand_in import responses
 from tests.support.peer import Teammate
@@ -50,7 +49,8 @@ async def pending(team, model, **options):
     await alice.says("Fetch it.")
     (await model.asked()).runs(f"{FETCH} & {FETCH}; wait")
     request = await operator.hears(HOST)
-    return Pending(alice, operator, re.search(r"/approve (\w+)", request.text)[1])
+    assert f"/approve {request.mark['approval']} " in request.text
+    return Pending(alice, operator, request.mark["approval"])
 
 
 async def test_an_approval_counts_only_from_an_operator_and_only_for_its_turn(team, model, lookups):
@@ -121,7 +121,7 @@ async def test_an_owner_stands_for_its_people_and_not_its_agents(team):
     other = await team.person("bob")
     await other.sees(agent, bool)
 
-    people = People(other.client.roster, frozenset({USER}), frozenset({USER}))
+    people = AccessRules(other.client.roster, frozenset({USER}), frozenset({USER}))
 
     assert people.operator_principals() == {chat}
     assert people.is_operator(f"{USER}.cli")

@@ -9,8 +9,8 @@ import mesh
 from connector_codex.client.ask import _Connection
 from connector_codex.host.store.background import Background
 from connector_codex.host.store.database import open_database
-from connector_codex.host.store.pruning import Pruning
-from connector_codex.protocol import Wishes
+from connector_codex.host.store.pruning import JournalPruner
+from connector_codex.protocol import RequestOptions
 from mesh import jetstream
 from mesh.wire import now_ms
 from tests.host.records import SCOPE, request
@@ -36,7 +36,7 @@ def wrong_clock(request, monkeypatch):
 
 
 async def test_a_bot_whose_clock_is_behind_is_paused_like_any_other(team, model, monkeypatch):
-    monkeypatch.setattr("connector_codex.host.loops.MAX_IDLE_TURNS", 2)
+    monkeypatch.setattr("connector_codex.host.loop_guard.MAX_IDLE_TURNS", 2)
     monkeypatch.setattr("mesh.presence.now_ms", lambda: now_ms() - 10_000)
     bot = await team.person("bot", kind="agent")
     model.script = answering("Fine.")
@@ -121,7 +121,7 @@ async def test_a_plain_reply_is_one_that_was_stored_after_the_question(space, wr
         await say(bob, mesh.Direct(space.principal(member)), "Before.")
         async with mesh.connect(access, member) as ada:
             question = _Connection(ada, None, None, False)._question(
-                mesh.Direct(bob.principal), "Well?", Wishes()
+                mesh.Direct(bob.principal), "Well?", RequestOptions()
             )
             await ada.publish(question.message)
             await say(bob, ada, "After.")
@@ -135,5 +135,5 @@ async def test_live_and_stored_talk_are_kept_in_order_and_for_a_week(tmp_path):
         background = Background(db, lambda: next(readings))
         for key, at in (("b", None), ("c", None), ("a", 10), ("d", 30)):
             background.keep(SCOPE, request(key, sent_at=at))
-        await Pruning(db).prune(as_of=db.now())
+        await JournalPruner(db).prune(as_of=db.now())
         assert [said.key for said in background.unread(SCOPE)] == [*"abcd"]

@@ -243,3 +243,30 @@ async def test_an_effort_does_not_outlast_a_change_to_a_model_that_lacks_it(team
     first, *_, last = (each.body["reasoning"]["effort"] for each in model.requests)
     assert (first, last) == ("max", "medium")
     await alice.hears("so that is now medium")
+
+
+@pytest.mark.parametrize("text", ["/cancel please", "/stop now!"])
+async def test_a_cancel_with_more_words_still_cancels(team, model, text):
+    await team.peer()
+    alice = await team.person()
+    work = await alice.says("Work.")
+    await model.asked()
+
+    await alice.says(text)
+
+    assert (await alice.outcome_of(work)).outcome == "cancelled"
+
+
+async def test_a_bad_argument_never_reaches_the_model_but_a_path_does(team, model):
+    await team.peer()
+    alice, model.script = await team.person(), answering("Yes.")
+
+    for text in ("/new other topic", "/sync main", "/diff a b"):
+        refusal = await alice.outcome_of(await alice.says(text))
+        assert refusal.outcome == "refused"
+        assert f"Usage: {text.split()[0]}" in refusal.text
+    assert model.requests == []
+
+    for text in ("/tmp is full", "Read: /new other topic"):
+        assert await run(alice, text) == "Yes."
+        assert text in model.requests[-1].prompt

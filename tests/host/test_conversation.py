@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from connector_codex import commands
 from connector_codex.app_server import (
     AgentMessage,
     TurnCompleted,
@@ -13,10 +14,9 @@ from connector_codex.app_server import (
 )
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import events as on
-from connector_codex.host.conversation.state import Conversation, Idle, Job, Past, Unloaded
+from connector_codex.host.conversation.state import Conversation, Idle, Job, LastAttempt, Unloaded
 from connector_codex.host.conversation.transitions import step
 from connector_codex.host.request import MAX_TEXT
-from connector_codex.protocol import Command
 from connector_codex.settings import Limits, Timing
 from tests.host.records import request
 
@@ -26,7 +26,7 @@ def job(key, **fields):
 
 
 def cancel(sent_at):
-    return on.Cancelled(request("cancel", sent_at=sent_at, command=Command.CANCEL))
+    return on.Cancelled(request("cancel", sent_at=sent_at, command=commands.Cancel))
 
 
 class Scene:
@@ -41,7 +41,7 @@ class Scene:
             if isinstance(event, Job):
                 event = on.Arrived((event,))
             elif isinstance(event, on.Result):
-                event = on.Answered(self.state.ticket, event)
+                event = on.EffectEnded(self.state.ticket, event)
             self.state, effects = step(self.state, event)
             self.effects += effects
         return self
@@ -50,16 +50,18 @@ class Scene:
         return [effect for effect in self.effects if isinstance(effect, kind)]
 
     def closed(self):
-        closings = self.all(do.Answer | do.Close | do.Drop | do.CloseCancelled)
+        closings = self.all(do.Answer | do.Close | do.CloseSilently | do.CloseCancelled)
         return {j.request.key: getattr(e, "text", type(e)) for e in closings for j in e.jobs}
 
 
-ASKED = (on.Granted(), on.Prepared("thread"))
-BEGUN = (*ASKED, on.Accepted("ours"), TurnStarted("ours"))
+ASKED = (on.SlotGranted(), on.Prepared("thread"))
+BEGUN = (*ASKED, on.InputAccepted("ours"), TurnStarted("ours"))
 
 
 def exchange(turn, batch, answer):
-    return on.Produced(turn, UserMessage(batch)), on.Produced(turn, AgentMessage(answer, "answer"))
+    return on.ItemProduced(turn, UserMessage(batch)), on.ItemProduced(
+        turn, AgentMessage(answer, "answer")
+    )
 
 
 def ends(turn, status="completed", error=None):
@@ -94,7 +96,7 @@ def test_a_cancel_that_we_heard_live_holds_for_latecomers_once_the_broker_has_da
 
 
 def test_an_uncertain_anycast_does_not_steer_before_codex_has_been_asked_about_it():
-    uncertain = replace(job("old"), batch="before the crash", past=Past.UNKNOWN)
+    uncertain = replace(job("old"), batch="before the crash", past=LastAttempt.UNKNOWN)
 
     assert Scene(job("new"), *BEGUN)(uncertain).effects == []
 
@@ -108,20 +110,20 @@ def test_messages_that_do_not_fit_one_input_go_in_several():
 
 
 def test_a_cancel_finds_work_that_codex_died_being_asked_about():
-    uncertain = replace(job("old"), batch="before the crash", past=Past.UNKNOWN)
+    uncertain = replace(job("old"), batch="before the crash", past=LastAttempt.UNKNOWN)
 
-    assert Scene(uncertain, on.Granted(), cancel(2), on.Died()).closed().keys() == {"old"}
+    assert Scene(uncertain, on.SlotGranted(), cancel(2), on.CodexDied()).closed().keys() == {"old"}
 
 
 def test_a_cancel_spares_an_answer_that_was_finished():
     scene = Scene(job("first"), *BEGUN, job("second"), *exchange("ours", "test-0", "One."))
 
-    scene(on.Produced("ours", UserMessage("test-1")), cancel(3), ends("ours"), on.Done())
+    scene(on.ItemProduced("ours", UserMessage("test-1")), cancel(3), ends("ours"), on.Done())
 
     assert scene.closed() == {"first": "One.", "second": do.CloseCancelled}
 
 
-@pytest.mark.parametrize("event", [cancel(3), on.Died()], ids=["cancel", "death"])
+@pytest.mark.parametrize("event", [cancel(3), on.CodexDied()], ids=["cancel", "death"])
 def test_an_answer_does_not_wait_for_a_look_at_the_files_that_is_cut_short(event):
     scene = Scene(job("work"), *BEGUN, *exchange("ours", "test-0", "Done."), ends("ours"))
 
@@ -130,16 +132,16 @@ def test_an_answer_does_not_wait_for_a_look_at_the_files_that_is_cut_short(event
 
 def test_a_cancel_before_codex_has_named_the_turn_interrupts_it_once_it_has():
     scene = Scene(job("work"), *ASKED)
-    accepted = on.Answered(scene.state.ticket, on.Accepted("ours"))
+    accepted = on.EffectEnded(scene.state.ticket, on.InputAccepted("ours"))
 
     assert not scene(cancel(2), accepted).all(do.Interrupt)
     assert scene(TurnStarted("ours")).all(do.Interrupt) == [do.Interrupt("ours")]
 
 
-@pytest.mark.parametrize("result", [on.Granted(), on.Alarm(), on.Prepared("thread")])
+@pytest.mark.parametrize("result", [on.SlotGranted(), on.Alarm(), on.Prepared("thread")])
 def test_what_was_meant_for_an_earlier_wait_changes_nothing(result):
     scene = Scene(job("first"))
-    stale = on.Answered(scene.state.ticket, result)
+    stale = on.EffectEnded(scene.state.ticket, result)
     scene(cancel(1), on.Done(), job("second", sent_at=2))
 
     assert scene(stale).effects == []
@@ -147,24 +149,25 @@ def test_what_was_meant_for_an_earlier_wait_changes_nothing(result):
 
 def test_a_turns_time_limit_that_passes_as_it_is_cancelled_does_not_restart_codex():
     scene = Scene(job("work"), *BEGUN)
-    alarm = on.Answered(scene.state.ticket, on.Alarm())
+    alarm = on.EffectEnded(scene.state.ticket, on.Alarm())
 
     assert not scene(cancel(2), alarm).all(do.RestartCodex)
 
 
 def test_a_message_that_comes_as_its_scope_unloads_keeps_it_loaded():
-    scene = Scene(on.StatusAsked(request("status")), on.Crowded())
-    unloaded = on.Answered(scene.state.ticket, on.Done())
+    scene = Scene(on.StatusAsked(request("status")), on.UnloadWanted())
+    unloaded = on.EffectEnded(scene.state.ticket, on.Done())
 
-    assert scene(job("work"), unloaded).all(do.Acquire)
+    assert scene(job("work"), unloaded).all(do.AcquireSlot)
     assert scene.state.phase != Unloaded()
 
 
-def test_requests_wait_for_a_turn_that_we_did_not_start():
-    scene = Scene(TurnStarted("theirs"), job("work"), on.Granted())
+def test_a_turn_that_we_did_not_start_ends_codex_and_takes_no_input():
+    scene = Scene(TurnStarted("unknown"))
+    assert scene.all(do.RestartCodex)
 
-    assert not scene.all(do.Prepare | do.StartTurn | do.Steer)
-    assert scene(*exchange("theirs", "other", "Theirs."), ends("theirs"), *ASKED).all(do.StartTurn)
+    assert not scene(job("work"), on.SlotGranted()).all(do.Prepare | do.StartTurn | do.Steer)
+    assert scene(on.CodexDied(), *ASKED).all(do.StartTurn)
     assert not scene.closed()
 
 
@@ -174,7 +177,7 @@ def test_a_turn_that_slips_in_before_ours_is_not_taken_for_ours():
     scene(TurnStarted("theirs"), *exchange("theirs", "other", "Theirs."), ends("theirs"))
     scene(TurnStarted("ours"), *exchange("ours", "test-0", "Ours."), ends("ours"))
 
-    assert scene(on.Accepted("ours"), on.WrappedUp()).closed() == {"work": "Ours."}
+    assert scene(on.InputAccepted("ours"), on.ChangesCollected()).closed() == {"work": "Ours."}
 
 
 def test_an_input_that_lands_in_anothers_turn_gets_its_own_answer_from_it():
@@ -182,21 +185,21 @@ def test_an_input_that_lands_in_anothers_turn_gets_its_own_answer_from_it():
         job("work"), *ASKED, TurnStarted("theirs"), *exchange("theirs", "other", "Theirs.")
     )
 
-    scene(on.Accepted("theirs"), *exchange("theirs", "test-0", "Ours."), ends("theirs"))
+    scene(on.InputAccepted("theirs"), *exchange("theirs", "test-0", "Ours."), ends("theirs"))
 
-    assert scene(on.WrappedUp()).closed() == {"work": "Ours."}
+    assert scene(on.ChangesCollected()).closed() == {"work": "Ours."}
 
 
 def test_the_answer_to_anothers_steer_of_our_turn_does_not_replace_ours():
     scene = Scene(job("work"), *BEGUN, *exchange("ours", "test-0", "Ours."))
 
-    scene(*exchange("ours", "other", "Theirs."), ends("ours"), on.WrappedUp())
+    scene(*exchange("ours", "other", "Theirs."), ends("ours"), on.ChangesCollected())
 
     assert scene.closed() == {"work": "Ours."}
 
 
 def test_a_thread_is_not_unloaded_under_anothers_turn():
-    scene = Scene(TurnStarted("theirs"), on.Crowded())
+    scene = Scene(TurnStarted("theirs"), on.UnloadWanted())
 
     assert not scene.all(do.Unload)
     assert scene(ends("theirs"), on.Alarm()).all(do.Unload)
@@ -205,27 +208,29 @@ def test_a_thread_is_not_unloaded_under_anothers_turn():
 def test_silence_answers_an_agent_and_not_a_person():
     scene = Scene(on.Arrived((job("ada"), job("bot", who="bot"))), *BEGUN)
 
-    scene(*exchange("ours", "test-0", "NO_REPLY"), ends("ours"), on.WrappedUp())
+    scene(*exchange("ours", "test-0", "NO_REPLY"), ends("ours"), on.ChangesCollected())
 
     assert scene.closed() == {
         "ada": "Codex finished without an answer. Try asking again.",
-        "bot": do.Drop,
+        "bot": do.CloseSilently,
     }
     assert scene.state.phase == Idle()
 
 
-@pytest.mark.parametrize(("thread", "past"), [("thread", Past.HELD), ("another", Past.DROPPED)])
+@pytest.mark.parametrize(
+    ("thread", "past"), [("thread", LastAttempt.HELD), ("another", LastAttempt.DROPPED)]
+)
 def test_a_held_request_is_repeated_in_full_only_to_another_thread(thread, past):
     refusal = ends("ours", "failed", TurnError("Who are you?", "unauthorized", 401))
-    scene = Scene(job("work"), *BEGUN, on.Produced("ours", UserMessage("test-0")), refusal)
+    scene = Scene(job("work"), *BEGUN, on.ItemProduced("ours", UserMessage("test-0")), refusal)
 
-    scene(on.WrappedUp(), on.Alarm(), on.Granted(), on.Prepared(thread))
+    scene(on.ChangesCollected(), on.Alarm(), on.SlotGranted(), on.Prepared(thread))
 
     assert [each.past for each in scene.all(do.StartTurn)[0].jobs] == [past]
 
 
 def test_failures_and_deaths_are_journalled_so_that_a_restart_does_not_reset_them():
-    scene = Scene(job("work"), *BEGUN, ends("ours", "failed"), on.WrappedUp())
-    assert scene.all(do.Remember)[-1].jobs[0].failures == 1
+    scene = Scene(job("work"), *BEGUN, ends("ours", "failed"), on.ChangesCollected())
+    assert scene.all(do.SaveAttempts)[-1].jobs[0].failures == 1
 
-    assert scene(on.Alarm(), *BEGUN, on.Died()).all(do.Remember)[-1].jobs[0].deaths == 1
+    assert scene(on.Alarm(), *BEGUN, on.CodexDied()).all(do.SaveAttempts)[-1].jobs[0].deaths == 1

@@ -163,7 +163,7 @@ async def test_healing_outlasts_a_crash_at_any_step(team, model, alice, monkeypa
     request, model.script = await model.asked(), script
     unshielded = SimpleNamespace(CancelScope=lambda shield: nullcontext())  # As in a real crash.
     with monkeypatch.context() as patch:
-        patch.setattr("connector_codex.host.scopes.healer.anyio", unshielded)
+        patch.setattr("connector_codex.host.scopes.repair.anyio", unshielded)
         reached = hang(patch, owner, step)
         refuse(request, SEALED)
         await reached.wait()

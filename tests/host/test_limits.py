@@ -9,7 +9,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from connector_codex.errors import SetupError
-from connector_codex.host.loops import MAX_IDLE_TURNS
+from connector_codex.host.loop_guard import MAX_IDLE_TURNS
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.peer import serve
 from connector_codex.host.store.database import Database
@@ -187,7 +187,7 @@ async def test_a_bot_that_answers_refusals_is_stopped_too(team, model, limit):
 
 
 async def test_work_or_a_person_keeps_a_scope_open(team, model, monkeypatch):
-    monkeypatch.setattr("connector_codex.host.loops.MAX_IDLE_TURNS", 2)
+    monkeypatch.setattr("connector_codex.host.loop_guard.MAX_IDLE_TURNS", 2)
     bot, alice = await team.agent(), await team.person()
     await team.peer()
 

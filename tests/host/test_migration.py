@@ -16,11 +16,11 @@ from uuid import UUID
 import pytest
 
 import mesh
-from connector_codex.host.conversation.state import Past
-from connector_codex.host.outbound.replies import Composer
-from connector_codex.host.request import ScopeId, Signer
+from connector_codex.host.conversation.state import LastAttempt
+from connector_codex.host.outbound.replies import ReplyComposer
+from connector_codex.host.request import ByConsole, ScopeId, Signer
 from connector_codex.host.scopes.prompt import entry
-from connector_codex.host.store.background import Background, Sent
+from connector_codex.host.store.background import Background, SentMessages
 from connector_codex.host.store.database import open_database
 from connector_codex.host.store.positions import Cursor, Positions
 from connector_codex.host.store.requests import Outcomes, Requests
@@ -28,6 +28,7 @@ from connector_codex.host.store.scopes import Threads
 from connector_codex.host.store.status import read_status
 from connector_codex.state import StateFolder
 from tests.support.peer import ROOT
+from tests.support.waiting import eventually
 
 DIE_AT = """
 import os, sys
@@ -66,12 +67,12 @@ def test_every_table_comes_through(tmp_path):
         ada, requests = ScopeId("dm", "local.ada"), Requests(db)
         (job,) = requests.open_jobs()
         assert entry(requests.whole(job.request.key)) == "[DM from ada] Work."
-        assert (job.batch, job.past, job.thread) == ("batch", Past.UNKNOWN, "thread")
+        assert (job.batch, job.past, job.thread) == ("batch", LastAttempt.UNKNOWN, "thread")
         assert next(Outcomes(db).unsent()).reply.closes == ["answered"]
         assert requests.find("answered").outcome == "completed"
         assert Threads(db).of(ada).id == "thread"
         assert [*map(entry, Background(db).unread(ScopeId("channel", "general")))] == ["Talk."]
-        assert Sent(db).scope_of("sent", ["local.bot"]) == ada
+        assert SentMessages(db).scope_of("sent", ["local.bot"]) == ada
         assert Positions(db).cursors() == {"general": Cursor(7, None)}
         assert Positions(db).inbox_read_to("uid") == 5
 
@@ -80,7 +81,7 @@ async def test_an_unsent_reply_keeps_the_id_that_the_first_release_gave_it(space
     with open_database(restore("journal-format-1", tmp_path)) as db:
         reply = next(Outcomes(db).unsent()).reply
     async with mesh.connect(*await space.admit("codex")) as client:
-        message = Composer(client, Signer("secret")).part(reply, 0)
+        message = ReplyComposer(client, Signer("secret")).part(reply, 0)
     assert UUID(message.id) == UUID("258b9403-06b1-478f-b4e1-a486b0fff1a5")
 
 
@@ -124,3 +125,26 @@ async def test_a_peer_finishes_what_the_first_release_left(open_team, model):
     request.says("Gone on.")
     texts = [json.loads((await replies.next_msg(30)).data)["parts"][0]["text"] for _ in range(3)]
     assert (texts[0], "history" in texts[1], texts[2]) == ("Unsent.", True, "Gone on.")
+
+
+def test_format_2_keeps_a_half_sent_reply_and_the_operators_request(tmp_path):
+    with open_database(restore("journal-format-2", tmp_path)) as db:
+        (queued,), typed = Outcomes(db).unsent(), Requests(db).whole("typed")
+
+    assert (queued.reply.text, queued.sent) == ("Hello, wörld.", 7)
+    assert queued.reply.askers[0].route.id == "odd \ud800"
+    assert (typed.text, typed.asker.route) == ("Mind the tests.", ByConsole())
+
+
+async def test_format_2s_requests_resume_and_one_that_does_not_parse_is_refused(open_team, model):
+    def outcomes():
+        with open_database(journal, read_only=True) as db:
+            found = {key: Requests(db).find(key) for key in ("typed", "commit", "diff")}
+        return all(each.done for each in found.values()) and [e.outcome for e in found.values()]
+
+    peer = await open_team.peer(start=False)
+    journal = restore("journal-format-2", peer.state_dir)
+    await peer.start()
+    (await model.asked("operator, at its terminal] Mind the tests.")).says("I will.")
+
+    assert await eventually(outcomes) == ["completed", "refused", "completed"]

@@ -8,8 +8,8 @@ import pytest
 import mesh
 from connector_codex.errors import SetupError
 from connector_codex.host.full_disk import DiskGuard
+from connector_codex.host.observers.dashboard import DashboardFeed
 from connector_codex.host.peer import serve
-from connector_codex.host.runs import Runs
 from connector_codex.settings import Events
 from connector_codex.stand_in import responses
 from tests.host.test_approvals import question
@@ -213,7 +213,7 @@ async def test_an_answer_that_a_stop_kept_from_the_plane_goes_only_to_its_own_se
     open_team, monkeypatch, respawned
 ):
     with monkeypatch.context() as patched:
-        reached = hang(patched, Runs, "deliver")
+        reached = hang(patched, DashboardFeed, "deliver")
         patched.setattr("mesh.Run.say", lambda *_: None)
         peer = await open_team.peer(events=Events.ON, prompt="Count the rooks.")
         (await open_team.model.asked("rooks")).says("Nine.")

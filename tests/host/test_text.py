@@ -1,42 +1,17 @@
-"""Commands, framing and names: the places where a sender's text must stay text."""
+"""Framing and names: the places where a sender's text must stay text."""
 
 import re
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mesh
-from connector_codex.host.access import People
-from connector_codex.host.inbound.reading import Reader
+from connector_codex.host.access import AccessRules
+from connector_codex.host.inbound.parsing import MessageParser
 from connector_codex.host.request import Request, ScopeId, Signer
 from connector_codex.host.scopes import prompt
-from connector_codex.protocol import Command, parse_command
 
 ANY_TEXT = st.text(st.characters() | st.sampled_from("[]\n\r\v\f\x1c\x85\u2028\u2029\ud800"))
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("/cancel", (Command.CANCEL, "")),
-        ("  /STOP\r\n", (Command.CANCEL, "")),
-        ("@code BOT: /Status", (Command.STATUS, "")),
-        ("/model GPT-5.5", (Command.MODEL, "GPT-5.5")),
-        ("/commit Stop it\n\nFor good.", (Command.COMMIT, "Stop it\n\nFor good.")),
-        ("/diff --stat src/app.py", (Command.DIFF, "--stat src/app.py")),
-        ("/diff looks wrong to me", (None, "")),
-        ("/usr/bin/env fails", (None, "")),
-        ("/cancel the order", (None, "")),
-        ("/new feature, please", (None, "")),
-        ("/model is wrong", (None, "")),
-        ("/committee", (None, "")),
-        ("@bob /cancel", (None, "")),
-        ("please /stop", (None, "")),
-    ],
-)
-def test_a_command_is_the_whole_text(text, expected):
-    assert parse_command(text, "Code Bot") == expected
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -47,7 +22,9 @@ def test_no_text_can_forge_a_sender(name, role, text):
     message = mesh.Message.from_wire({"id": "1", "from": sender, "parts": parts})
 
     delivery = mesh.Delivery(message, "local.eve", mesh.Direct("local.us"), "inbox")
-    request = Reader("us", People(mesh.Roster(), (), ()), lambda: 0).request(delivery, None)
+    request = MessageParser("us", AccessRules(mesh.Roster(), (), ()), lambda: 0).request(
+        delivery, None
+    )
 
     entry = prompt.entry(Request.from_json(request.to_json()))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from connector_codex.host.scopes.runner import Scope
+from connector_codex.host.scopes.scope import Scope
 from tests.support.peer import answering
 from tests.support.waiting import eventually
 

@@ -5,14 +5,14 @@ import time
 import anyio
 from anyio.lowlevel import checkpoint
 
+from connector_codex.host.cleanup import SCRATCH_KEPT
 from connector_codex.host.inbound.sources import Anycasts
 from connector_codex.host.outbound.outbox import Outbox
-from connector_codex.host.store.background import Background, Sent
+from connector_codex.host.store.background import Background, SentMessages
 from connector_codex.host.store.database import HOUR, RETENTION, open_database
-from connector_codex.host.store.pruning import KEYS_KEPT, PAGE, Pruning
-from connector_codex.host.store.requests import Outcomes, Parking, Requests
-from connector_codex.host.store.scopes import LoopCount, Loops, SavedThread, Threads
-from connector_codex.host.upkeep import SCRATCH_KEPT
+from connector_codex.host.store.pruning import KEYS_KEPT, PAGE, JournalPruner
+from connector_codex.host.store.requests import Outcomes, ParkedAnycasts, Requests
+from connector_codex.host.store.scopes import LoopCount, LoopCounts, SavedThread, Threads
 from connector_codex.state import StateFolder
 from tests.host.records import SCOPE, request
 from tests.support.peer import hang
@@ -21,14 +21,14 @@ from tests.support.waiting import eventually
 
 async def test_pruning_forgets_only_what_is_old_and_over(tmp_path):
     with open_database(tmp_path / "journal") as db:
-        prune, much_later = Pruning(db).prune, time.time() + 2 * RETENTION
+        prune, much_later = JournalPruner(db).prune, time.time() + 2 * RETENTION
         requests, outcomes = Requests(db), Outcomes(db)
         for key in ("done", "open", "gone anycast", "held anycast"):
             requests.record(request(key, role="coder" if "anycast" in key else None))
-        Parking(db).park(["gone anycast"])
+        ParkedAnycasts(db).park(["gone anycast"])
         outcomes.close(["done"], "completed", [])
         Background(db).keep(SCOPE, request("talk", sent_at=time.time()))
-        Loops(db).save(SCOPE, LoopCount(1, heard_at=time.time()))
+        LoopCounts(db).save(SCOPE, LoopCount(1, heard_at=time.time()))
 
         await prune(as_of=much_later)
         assert requests.find("done"), "the broker may still redeliver it"
@@ -39,18 +39,18 @@ async def test_pruning_forgets_only_what_is_old_and_over(tmp_path):
 
         keys = ("done", "open", "gone anycast", "held anycast")
         assert [key for key in keys if requests.find(key)] == ["open", "held anycast"]
-        assert (Background(db).unread(SCOPE), Loops(db).of(SCOPE)) == ([], LoopCount())
+        assert (Background(db).unread(SCOPE), LoopCounts(db).of(SCOPE)) == ([], LoopCount())
 
 
 async def test_a_large_journal_is_pruned_between_other_work(tmp_path):
     with open_database(tmp_path / "journal") as db:
         with db.transaction():
             for number in range(10 * PAGE + 1):
-                Sent(db).record(str(number), SCOPE, "bob")
+                SentMessages(db).record(str(number), SCOPE, "bob")
         seen = set()
         with anyio.fail_after(30):
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(lambda: Pruning(db).prune(as_of=time.time() + 2 * RETENTION))
+                tasks.start_soon(lambda: JournalPruner(db).prune(as_of=time.time() + 2 * RETENTION))
                 while 0 not in seen:
                     seen.add(db.one("SELECT count(*) FROM sent")[0])
                     await checkpoint()
@@ -60,9 +60,9 @@ async def test_a_large_journal_is_pruned_between_other_work(tmp_path):
 async def test_a_scope_with_an_open_request_is_not_idle(tmp_path):
     with open_database(tmp_path / "journal") as db:
         Threads(db).save(SCOPE, SavedThread(last_active=1))
-        assert [scope async for scope in Pruning(db).idle_scopes(since=2)] == [SCOPE]
+        assert [scope async for scope in JournalPruner(db).idle_scopes(since=2)] == [SCOPE]
         Requests(db).record(request("back again"))
-        assert [scope async for scope in Pruning(db).idle_scopes(since=2)] == []
+        assert [scope async for scope in JournalPruner(db).idle_scopes(since=2)] == []
 
 
 async def test_a_peer_that_never_runs_for_an_hour_still_drops_idle_scratch(team, model):

@@ -7,17 +7,18 @@ from contextlib import closing
 
 import pytest
 
-from connector_codex.host.outbound import live
+from connector_codex.commands import misspelling
+from connector_codex.host.observers import live
 from connector_codex.host.store import uploads
-from connector_codex.protocol import WISHES, misspelling
+from connector_codex.protocol import OPTIONS_FIELD
 from connector_codex.stand_in import responses
 from tests.support.peer import answering, hang
 from tests.support.pictures import images_in, png
 from tests.support.waiting import eventually
 
 
-def wishing(**wishes):
-    return {"extra": {WISHES: wishes}}
+def wishing(**options):
+    return {"extra": {OPTIONS_FIELD: options}}
 
 
 async def uploaded(person, content, *, kind="image", name="shot.png", upload="u", start=0):
@@ -37,8 +38,8 @@ async def test_what_cannot_be_honoured_is_refused_and_costs_no_turn(team, model,
     bobs = await uploaded(bob, png())
     await bob.catches_up()
 
-    async def refusal(text="Look.", **wishes):
-        heard = await alice.outcome_of(await alice.says(text, **wishing(**wishes)))
+    async def refusal(text="Look.", **options):
+        heard = await alice.outcome_of(await alice.says(text, **wishing(**options)))
         assert heard.outcome == "refused"
         return heard.text
 
@@ -150,7 +151,7 @@ async def test_steps_go_only_to_who_asked_for_them_and_others_get_the_remarks(te
 
 
 async def test_steps_that_cannot_be_sent_hold_up_no_answer(team, model, monkeypatch):
-    stuck = hang(monkeypatch, live.Live, "_send")
+    stuck = hang(monkeypatch, live.LiveSteps, "_send")
     await team.peer()
     alice = await team.person()
     ask = await alice.says("Go.", **wishing(interest="live"))

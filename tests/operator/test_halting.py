@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from connector_codex import commands
 from connector_codex.app_server import AgentMessage, TurnCompleted, UserMessage
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation.state import Idle, Stopping
-from connector_codex.host.request import OPERATOR, Sender
-from connector_codex.protocol import Command
+from connector_codex.host.request import OPERATOR, ByConsole, Sender
 from tests.host.test_conversation import ASKED, BEGUN, Scene, job
 
 ADA_IS_OVER = on.OverBudget("local.ada", "Spent.")
@@ -19,7 +19,9 @@ PARTLY = " The work may be partly done."
 
 def typed(key):
     plain = job(key)
-    asker = plain.request.asker.but(sender=Sender(principal=OPERATOR, name="the operator"))
+    asker = plain.request.asker.but(
+        sender=Sender(principal=OPERATOR, name="the operator"), route=ByConsole()
+    )
     return replace(plain, request=plain.request.but(asker=asker))
 
 
@@ -28,7 +30,7 @@ def queued(scene):
 
 
 def test_a_budget_takes_one_senders_work_out_of_a_shared_turn():
-    scene = Scene(job("hers"), *BEGUN, job("his", who="bob"), job("diff", command=Command.DIFF))
+    scene = Scene(job("hers"), *BEGUN, job("his", who="bob"), job("diff", command=commands.Diff))
     assert scene(job("more"), ADA_IS_OVER).closed() == {}, "nobody is told until it has stopped"
     assert scene(*STOPPED).closed() == {"hers": f"Spent.{PARTLY}", "more": "Spent."}
     assert queued(scene) == ["his", "diff"]
@@ -41,8 +43,8 @@ def test_a_budget_refuses_what_has_not_begun(so_far):
 
 
 def test_an_answer_that_crosses_a_budget_is_let_finish_only_once():
-    answer = on.Produced("ours", AgentMessage("Done.", "answer"))
-    scene = Scene(job("hers"), *BEGUN, on.Produced("ours", UserMessage("test-0")), answer)
+    answer = on.ItemProduced("ours", AgentMessage("Done.", "answer"))
+    scene = Scene(job("hers"), *BEGUN, on.ItemProduced("ours", UserMessage("test-0")), answer)
     assert not scene(ADA_IS_OVER).effects
     assert scene(ADA_IS_OVER).all(do.Interrupt)
 

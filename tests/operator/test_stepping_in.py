@@ -3,7 +3,7 @@
 import stat
 from dataclasses import replace
 
-from connector_codex.protocol import Wishes
+from connector_codex.protocol import RequestOptions
 from connector_codex.state import StateFolder
 from tests.support.waiting import eventually
 
@@ -39,7 +39,7 @@ async def test_the_operator_watches_and_cancels_in_a_deep_state_folder(team, mod
     other.says("Here.")
     assert (await alice.outcome_of(mention)).text == "Here."
 
-    await alice.says("Aside.", extra=Wishes(conversation="login").as_extra())
+    await alice.says("Aside.", extra=RequestOptions(conversation="login").as_extra())
     await model.asked("Aside.")
     async with operator.user.starts("watch", *operator.flags()) as watch:
         await watch.shows(r"alice \(login\) +alice ")

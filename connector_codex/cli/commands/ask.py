@@ -12,7 +12,7 @@ from connector_codex.client.identity import history_of
 from connector_codex.client.schema import OutputSchema
 from connector_codex.client.uploads import LocalFile
 from connector_codex.errors import SetupError
-from connector_codex.protocol import Outcome, Wishes
+from connector_codex.protocol import Outcome, RequestOptions
 from mesh import Access, Member
 
 _GOES_ON = "The work may go on. `ask --last` waits for its answer, and `ask /cancel` stops it."
@@ -34,7 +34,7 @@ async def _print_last(
     question = history_of(access).last_question(conversation)
     if question is None:
         raise SetupError("No `ask` is remembered here", "Give the flags that it was asked with.")
-    schema = (Wishes.of(question.message) or Wishes()).output_schema
+    schema = (RequestOptions.of(question.message) or RequestOptions()).output_schema
     answer = Answer(printer)
     with anyio.move_on_after(timeout):
         await resume(access, member, question, answer)

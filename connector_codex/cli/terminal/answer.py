@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from connector_codex.cli.exits import complain, tell
 from connector_codex.client.ask import Answer
 from connector_codex.client.schema import OutputSchema
-from connector_codex.protocol import Interest, Mark, Outcome, Step
+from connector_codex.protocol import Detail, Mark, Outcome, Step
 from connector_codex.text import printable
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class AnswerPrinter:
     as_json: bool
 
     @property
-    def interest(self) -> Interest:
+    def interest(self) -> Detail:
         return "live" if sys.stderr.isatty() else "summary"
 
     def show_steps(self, steps: Sequence[Step]) -> None:

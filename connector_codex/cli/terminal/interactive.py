@@ -24,6 +24,7 @@ from prompt_toolkit.input.vt100 import Vt100Input
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.validation import Validator
 
+from connector_codex import commands
 from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.tables import roster_table
 from connector_codex.cli.terminal.renderer import Renderer
@@ -31,13 +32,13 @@ from connector_codex.client.chat import OWN_COMMANDS, QUIT, Apply, Chat
 from connector_codex.client.identity import ClientIdentity
 from connector_codex.client.questions import mark_of
 from connector_codex.errors import SetupError
-from connector_codex.protocol import Command, Interest
+from connector_codex.protocol import Detail
 from connector_codex.text import one_line
 from mesh import Channel, Client, Delivery, Direct, MeshError, Presence
 
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 FRAME = 0.1
-COMMANDS = sorted(f"/{name}" for name in (*Command, "stop", *OWN_COMMANDS))
+COMMANDS = sorted(f"/{name}" for name in (*commands.BY_NAME, *OWN_COMMANDS))
 
 
 class _RawInput(Vt100Input):
@@ -64,7 +65,7 @@ class _Completer(Completer):
 
 
 class InteractiveScreen:
-    interest: Interest | None = "live"
+    interest: Detail | None = "live"
 
     def __init__(
         self,

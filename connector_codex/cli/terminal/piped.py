@@ -11,7 +11,7 @@ from connector_codex.cli.terminal.stdin import open_stdin
 from connector_codex.client.chat import Apply, Chat
 from connector_codex.client.identity import ClientIdentity
 from connector_codex.client.questions import is_result, mark_of
-from connector_codex.protocol import Interest
+from connector_codex.protocol import Detail
 from connector_codex.text import one_line, printable
 from mesh import Client, Delivery, Presence
 
@@ -22,7 +22,7 @@ PATIENCE = 5
 class PipedScreen:
     """A screen that prints answers on stdout, and everything else on stderr."""
 
-    interest: Interest | None = None
+    interest: Detail | None = None
 
     async def show(self, delivery: Delivery, *, is_reply: bool) -> None:
         message, mark = delivery.message, mark_of(delivery.message)

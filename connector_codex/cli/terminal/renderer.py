@@ -9,7 +9,7 @@ from rich.text import Text
 
 from connector_codex.cli.terminal import markdown
 from connector_codex.client.questions import mark_of
-from connector_codex.protocol import Command, Mark, Step
+from connector_codex.protocol import Mark, Step
 from connector_codex.text import counted, one_line, printable
 from mesh import Channel, Delivery
 
@@ -64,7 +64,7 @@ class Renderer:
         if mark.type != "notice" or (mark.outcome == "completed" and text.startswith("```")):
             return self._draw(self._laid_out(text))
         style = _NOTICE_STYLES.get(mark.outcome or "", "yellow")
-        if not mark.outcome and f"/{Command.APPROVE} " in text:
+        if mark.approval:
             return self._draw([Text(text, style)])  # An operator must see exactly what would run.
         return self._draw(self._prose(text, style))
 

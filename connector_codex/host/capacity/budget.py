@@ -43,7 +43,7 @@ class Budget:
         shared, own = self._limits.tokens_per_day, self._limits.sender_tokens_per_day
         if shared and self.is_spent:
             return OverBudget(None, f"This peer has used its {self._allowance(shared)}")
-        if own and not sender.at_console and self._ledger.spent_today(sender.payer) >= own:
+        if own and sender.has_own_budget and self._ledger.spent_today(sender.payer) >= own:
             return OverBudget(sender.payer, f"You have used your {self._allowance(own)}")
         return None
 

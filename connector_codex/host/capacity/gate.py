@@ -47,7 +47,7 @@ class Gate:
             await self.supervisor.run(self._use)
 
     @contextmanager
-    def informing(self, listener: Callable[[on.Event], None]) -> Iterator[None]:
+    def subscribed(self, listener: Callable[[on.Event], None]) -> Iterator[None]:
         """Of Codex's deaths, of an outage's end, and of a budget's."""
         self._listeners[listener] = None
         try:
@@ -62,7 +62,7 @@ class Gate:
         return self._server
 
     @property
-    def shortage(self) -> str:
+    def waiting_for(self) -> str:
         """What those in the line are waiting for."""
         return "a free slot" if self._server else "Codex to start again"
 
@@ -88,7 +88,7 @@ class Gate:
     def request(
         self,
         scope: ScopeId,
-        answer: Callable[[on.Granted | on.Denied | on.Held], None],
+        answer: Callable[[on.SlotGranted | on.OverHourlyLimit | on.AccountDown], None],
         model: str | None,
         *,
         needs_slot: bool,
@@ -101,13 +101,13 @@ class Gate:
                 text = (
                     f"This conversation has used its {turns} turns for the hour. Ask again later."
                 )
-                answer(on.Denied(text))
+                answer(on.OverHourlyLimit(text))
                 return
             self._reserved[scope] = None
 
         def grant() -> None:
             fault = self.outages.holds(scope, model) if needs_slot else None
-            answer(on.Held(fault) if fault else on.Granted())
+            answer(on.AccountDown(fault) if fault else on.SlotGranted())
 
         self.slots.request(scope, grant, exempt=not needs_slot)
 
@@ -167,7 +167,7 @@ class Gate:
         self.slots.open(server is not None)
         if server is None:
             self._ledger.cut_all()
-            self._tell_all(on.Died())
+            self._tell_all(on.CodexDied())
 
     def _tell_all(self, event: on.Event) -> None:
         for listener in self._listeners:

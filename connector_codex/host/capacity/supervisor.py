@@ -49,11 +49,13 @@ class Supervisor:
                 else:
                     advice = "Run `cotal-codex doctor`."
                     raise SetupError(f"Codex did not start: {error}. {advice}") from error
-            self.deaths = self.deaths * (anyio.current_time() - began < STABLE) + 1
+            if anyio.current_time() - began >= STABLE:
+                self.deaths = 0
+            self.deaths += 1
             use(None)
-            delay = doubled(self._timing.relaunch, self.deaths - 2, LONGEST_DELAY) * (
-                self.deaths > 1
-            )
+            delay = 0.0
+            if self.deaths > 1:
+                delay = doubled(self._timing.relaunch, self.deaths - 2, LONGEST_DELAY)
             log.warning("codex.died", in_a_row=self.deaths, restart_in=delay)
             await anyio.sleep(delay)
 

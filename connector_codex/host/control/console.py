@@ -6,23 +6,23 @@ from uuid import uuid4
 
 import anyio
 
+from connector_codex import commands
 from connector_codex.host.conversation import events as on
 from connector_codex.host.inbound.admission import Admission
-from connector_codex.host.outbound.outbox import Outbox
+from connector_codex.host.outbound.routes import ConsoleSender
 from connector_codex.host.request import (
     OPERATOR,
-    Asker,
-    ByMessage,
+    ByConsole,
     Reply,
+    ReplyAddress,
     Request,
     ScopeId,
     Sender,
     Text,
     framed_size,
 )
-from connector_codex.host.scopes.runner import Runner
+from connector_codex.host.scopes.runner import ScopeRunner
 from connector_codex.host.store.database import Clock
-from connector_codex.protocol import Command
 
 _OPERATOR = Sender(principal=OPERATOR, name="the operator")
 
@@ -30,17 +30,21 @@ _OPERATOR = Sender(principal=OPERATOR, name="the operator")
 @dataclass(frozen=True)
 class Console:
     admission: Admission
-    outbox: Outbox
-    runner: Runner
+    replies: ConsoleSender
+    runner: ScopeRunner
     now: Clock
 
     def ask(
-        self, scope: ScopeId, text: str, command: Command | None, hear: Callable[[Reply], None]
+        self,
+        scope: ScopeId,
+        text: str,
+        command: type[commands.AnyCommand] | None,
+        hear: Callable[[Reply], None],
     ) -> str:
         """Returns the request's key. `hear` gets what a sender would be sent."""
         key = uuid4().hex
         request = Request(
-            asker=Asker(key=key, sender=_OPERATOR, route=ByMessage(id="")),
+            asker=ReplyAddress(key=key, sender=_OPERATOR, route=ByConsole()),
             parts=(Text(text=text),),
             sent_at=None,
             scope=scope,
@@ -48,7 +52,7 @@ class Console:
             size=framed_size(text),
             received_at=self.now(),
         )
-        self.outbox.at_console[key] = hear
+        self.replies.listen(key, hear)
         self.admission.admit(request)
         return key
 
@@ -56,17 +60,14 @@ class Console:
         """Returns what its people were told, once the work has stopped."""
         send, replies = anyio.create_memory_object_stream[Reply](1)
         with send, replies:
-            key = self.ask(scope, "", Command.CANCEL, send.send_nowait)
+            key = self.ask(scope, "", commands.Cancel, send.send_nowait)
             try:
                 return (await replies.receive()).text
             finally:
                 self.stop_listening(key)
 
-    def is_listening(self, key: str) -> bool:
-        return key in self.outbox.at_console
-
     def stop_listening(self, key: str) -> None:
-        self.outbox.at_console.pop(key, None)
+        self.replies.stop_listening(key)
 
     def interrupt(self, scope: ScopeId, turn: str) -> None:
         self.runner.post(scope, on.Interrupted(turn))

@@ -12,10 +12,10 @@ from aiohttp import web
 from connector_codex.app_server import Gone
 from connector_codex.errors import SetupError
 from connector_codex.host.capacity.gate import Gate
+from connector_codex.host.cleanup import ConversationPruner
 from connector_codex.host.control.console import Console
-from connector_codex.host.control.gateway import Gateway
 from connector_codex.host.control.keys import Keys
-from connector_codex.host.control.retention import Retention
+from connector_codex.host.control.tui_proxy import TuiProxy
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.database import Database, JournalError
 from connector_codex.host.store.requests import Requests
@@ -24,11 +24,11 @@ from connector_codex.state import StateFolder
 
 
 @dataclass(frozen=True)
-class Control:
+class ControlServer:
     db: Database
     gate: Gate
     console: Console
-    retention: Retention
+    pruner: ConversationPruner
 
     @asynccontextmanager
     async def listening(self, folder: StateFolder) -> AsyncIterator[None]:
@@ -49,11 +49,11 @@ class Control:
     async def _handle(self, keys: Keys, request: web.BaseRequest) -> web.StreamResponse:
         try:
             if (socket := web.WebSocketResponse(max_msg_size=0)).can_prepare(request):
-                gateway = Gateway(
+                proxy = TuiProxy(
                     self.gate.server, self.console, Threads(self.db), Requests(self.db), keys
                 )
                 await socket.prepare(request)
-                await gateway.serve(socket)
+                await proxy.serve(socket)
                 return socket
             shown = request.headers.get("Authorization", "").encode(errors="replace")
             if not compare_digest(shown, keys.authorization.encode()):
@@ -66,12 +66,12 @@ class Control:
         match path, body:
             case "/work", _:
                 return {
-                    "scopes": [*map(asdict, self.console.runner.work())],
+                    "scopes": [*map(asdict, self.console.runner.activities())],
                     "spent_today": self.gate.budget.spent_today,
                     "tokens_per_day": self.gate.budget.per_day,
                 }
             case "/cancel", {"scope": str(scope)}:
                 return {"text": await self.console.cancel(ScopeId.parse(scope))}
             case "/prune", {"before": float(before), "dry_run": bool(dry_run)}:
-                return (await self.retention.prune(before=before, dry_run=dry_run)).model_dump()
+                return (await self.pruner.prune(before=before, dry_run=dry_run)).model_dump()
         raise SetupError("The running peer is of another release", "Restart it.")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from connector_codex.host.conversation.faults import Fault
-from connector_codex.host.conversation.healing import Rung
-from connector_codex.host.conversation.state import Jobs
+from connector_codex.host.conversation.repair_steps import RepairStep
+from connector_codex.host.conversation.state import Activity, Jobs
 from connector_codex.host.request import Request
 from connector_codex.protocol import Outcome
 
@@ -12,8 +12,8 @@ from connector_codex.protocol import Outcome
 
 
 @dataclass(frozen=True)
-class Acquire:
-    """Ask for Codex. Results in `Granted`, `Denied` or `Held`."""
+class AcquireSlot:
+    """Ask for Codex. Results in `SlotGranted`, `OverHourlyLimit` or `AccountDown`."""
 
     ticket: int
     needs_slot: bool
@@ -21,7 +21,7 @@ class Acquire:
 
 
 @dataclass(frozen=True)
-class Release:
+class ReleaseSlot:
     """Give up the slot, or the place in the line for one, and abandon any slow work on files."""
 
 
@@ -35,7 +35,7 @@ class SetAlarm:
 @dataclass(frozen=True)
 class ShowStatus:
     request: Request
-    doing: str
+    activity: Activity
     queued: int
 
 
@@ -48,8 +48,8 @@ class RestartCodex:
 
 
 @dataclass(frozen=True)
-class Recall:
-    """Ask Codex what its last turns did. Results in `Recalled`."""
+class ReadPastTurns:
+    """Ask Codex what its last turns did. Results in `PastTurnsRead`."""
 
     ticket: int
     jobs: Jobs
@@ -65,7 +65,7 @@ class Prepare:
 
 @dataclass(frozen=True)
 class StartTurn:
-    """Results in `Accepted`."""
+    """Results in `InputAccepted`."""
 
     ticket: int
     jobs: Jobs
@@ -81,24 +81,24 @@ class Steer:
 
 
 @dataclass(frozen=True)
-class Compact:
-    """Results in `Accepted`, or in `Performed` if there is nothing to compact."""
+class CompactThread:
+    """Results in `InputAccepted`, or in `CommandDone` if there is nothing to compact."""
 
     ticket: int
     request: Request
 
 
 @dataclass(frozen=True)
-class Perform:
-    """Results in `Performed` or `Delegated`."""
+class RunCommand:
+    """Results in `CommandDone` or `CommandNeedsModel`."""
 
     ticket: int
     request: Request
 
 
 @dataclass(frozen=True)
-class WrapUp:
-    """Results in `WrappedUp`."""
+class CollectChanges:
+    """Results in `ChangesCollected`."""
 
     ticket: int
 
@@ -109,7 +109,7 @@ class Interrupt:
 
 
 @dataclass(frozen=True)
-class EndCommands:
+class EndProcesses:
     """Results in `Done`."""
 
     ticket: int
@@ -142,12 +142,12 @@ class Close:
 
 
 @dataclass(frozen=True)
-class Abandon(Close):
+class CloseAbandoned(Close):
     """Also have the model told not to take them up again."""
 
 
 @dataclass(frozen=True)
-class Drop:
+class CloseSilently:
     """Close requests without a word, as completed."""
 
     jobs: Jobs
@@ -162,7 +162,7 @@ class CloseCancelled:
 
 
 @dataclass(frozen=True)
-class NoteCancel:
+class SaveCancelTime:
     at: float
 
 
@@ -172,7 +172,7 @@ class TellWaiting:
 
 
 @dataclass(frozen=True)
-class TellHeld:
+class TellAccountDown:
     """Say that the requests are kept until the account can be used."""
 
     jobs: Jobs
@@ -180,7 +180,7 @@ class TellHeld:
 
 
 @dataclass(frozen=True)
-class Remember:
+class SaveAttempts:
     """Journal the jobs' attempts, as the next start should find them."""
 
     jobs: Jobs
@@ -192,7 +192,7 @@ class HandBack:
 
 
 @dataclass(frozen=True)
-class Tally:
+class CountForLoopGuard:
     """Count a turn for the loop guard, before a reply can draw the next message."""
 
     jobs: Jobs
@@ -200,59 +200,61 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Spoil:
+class DropFailedTurns:
     """The thread's failed turns are to be dropped before it is used again."""
 
-    rung: Rung = Rung.NONE
+    repair_step: RepairStep = RepairStep.NONE
     """That of the requests, if they are to be sent again."""
 
 
 @dataclass(frozen=True)
-class Strike:
+class RepairFailed:
     """The ladder could not help a request."""
 
 
 @dataclass(frozen=True)
-class Thrived:
+class RepairWorked:
     """The provider has taken the thread as it is, so one that was on trial is kept."""
 
     jobs: Jobs
 
 
 @dataclass(frozen=True)
-class Report:
+class ReportProviderHealth:
     """How the model provider last behaved, for presence and for other scopes."""
 
     fault: Fault | None
 
 
-Call = (
-    Recall
+Effect = (
+    AcquireSlot
+    | ReleaseSlot
+    | SetAlarm
+    | ShowStatus
+    | RestartCodex
+    | ReadPastTurns
     | Prepare
     | StartTurn
     | Steer
-    | Compact
-    | Perform
-    | WrapUp
+    | CompactThread
+    | RunCommand
+    | CollectChanges
     | Interrupt
-    | EndCommands
+    | EndProcesses
     | Unload
-)
-
-Entry = (
-    Answer
+    | Answer
     | Close
-    | Drop
+    | CloseAbandoned
+    | CloseSilently
     | CloseCancelled
-    | NoteCancel
+    | SaveCancelTime
     | TellWaiting
-    | TellHeld
-    | Remember
+    | TellAccountDown
+    | SaveAttempts
     | HandBack
-    | Tally
-    | Report
+    | CountForLoopGuard
+    | DropFailedTurns
+    | RepairFailed
+    | RepairWorked
+    | ReportProviderHealth
 )
-
-Healing = Spoil | Strike | Thrived
-
-Effect = Call | Entry | Healing | Acquire | Release | SetAlarm | ShowStatus | RestartCodex

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from connector_codex.app_server import Item, PastTurn, PromptBlocked, TurnCompleted, TurnStarted
 from connector_codex.host.conversation.faults import Fault
-from connector_codex.host.conversation.healing import ThreadHistory
+from connector_codex.host.conversation.repair_steps import ThreadHistory
 from connector_codex.host.conversation.state import Jobs
 from connector_codex.host.request import Request
 from connector_codex.protocol import Outcome
@@ -40,13 +40,13 @@ class StatusAsked:
 
 
 @dataclass(frozen=True)
-class Produced:
+class ItemProduced:
     turn: str
     item: Item
 
 
 @dataclass(frozen=True)
-class Died:
+class CodexDied:
     """The app-server is gone, and with it any turn and any command."""
 
 
@@ -74,7 +74,7 @@ class Interrupted:
 
 
 @dataclass(frozen=True)
-class Crowded:
+class UnloadWanted:
     """Too many scopes hold a thread that they are not using, and this is the oldest."""
 
 
@@ -82,24 +82,24 @@ class Crowded:
 
 
 @dataclass(frozen=True)
-class Granted:
+class SlotGranted:
     pass
 
 
 @dataclass(frozen=True)
-class Denied:
+class OverHourlyLimit:
     reason: str
 
 
 @dataclass(frozen=True)
-class Held:
+class AccountDown:
     """The account is down, and another scope is finding out whether it still is."""
 
     fault: Fault
 
 
 @dataclass(frozen=True)
-class Recalled:
+class PastTurnsRead:
     turns: tuple[PastTurn, ...]
 
 
@@ -112,24 +112,24 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class Accepted:
+class InputAccepted:
     turn: str | None
     """The one that took the input. Codex does not name a compaction's."""
 
 
 @dataclass(frozen=True)
-class WrappedUp:
+class ChangesCollected:
     changed_files: bool = False
 
 
 @dataclass(frozen=True)
-class Performed:
+class CommandDone:
     text: str
     outcome: Outcome = "completed"
 
 
 @dataclass(frozen=True)
-class Delegated:
+class CommandNeedsModel:
     """A command has left work for the model."""
 
     task: str
@@ -151,15 +151,15 @@ class Alarm:
 
 
 Result = (
-    Granted
-    | Denied
-    | Held
-    | Recalled
+    SlotGranted
+    | OverHourlyLimit
+    | AccountDown
+    | PastTurnsRead
     | Prepared
-    | Accepted
-    | WrappedUp
-    | Performed
-    | Delegated
+    | InputAccepted
+    | ChangesCollected
+    | CommandDone
+    | CommandNeedsModel
     | Done
     | Failed
     | Alarm
@@ -167,14 +167,14 @@ Result = (
 
 
 @dataclass(frozen=True)
-class Answered:
+class EffectEnded:
     """A result, with the ticket that the conversation held when it asked."""
 
     ticket: int
     result: Result
 
 
-TurnEvent = TurnStarted | Produced | PromptBlocked | TurnCompleted
+TurnEvent = TurnStarted | ItemProduced | PromptBlocked | TurnCompleted
 
 Event = (
     Arrived
@@ -182,10 +182,10 @@ Event = (
     | CancelDated
     | StatusAsked
     | TurnEvent
-    | Died
+    | CodexDied
     | AccountRestored
     | OverBudget
     | Interrupted
-    | Crowded
-    | Answered
+    | UnloadWanted
+    | EffectEnded
 )

@@ -13,7 +13,7 @@ class Severity(Enum):
     ACCOUNT = auto()
 
 
-class Ailment(Enum):
+class Rejection(Enum):
     """What the provider may hold against the thread, and so against every later turn."""
 
     FULL = auto()
@@ -38,42 +38,42 @@ class Fault:
     """For the sender. Never the provider's words, which can quote a key."""
     condition: str = "failed"
     """Cotal's presence code for it."""
-    ailment: Ailment | None = None
+    rejection: Rejection | None = None
 
 
-def _refusal(what: str, ailment: Ailment | None, condition: str = "request") -> Fault:
-    return Fault(Severity.PERMANENT, f"the model provider {what}", condition, ailment)
+def _refusal(what: str, rejection: Rejection | None, condition: str = "request") -> Fault:
+    return Fault(Severity.PERMANENT, f"the model provider {what}", condition, rejection)
 
 
-def _trouble(what: str, condition: str, ailment: Ailment | None = None) -> Fault:
-    return Fault(Severity.PASSING, f"the model provider {what}", condition, ailment)
+def _trouble(what: str, condition: str, rejection: Rejection | None = None) -> Fault:
+    return Fault(Severity.PASSING, f"the model provider {what}", condition, rejection)
 
 
 USAGE_LIMIT = Fault(Severity.ACCOUNT, "this peer's account has reached its usage limit", "billing")
 _UNPAID = Fault(Severity.ACCOUNT, "this peer's account has reached its spending limit", "billing")
 _LOGIN = Fault(Severity.ACCOUNT, "the model provider refused this peer's login", "auth")
 
-_FULL = _refusal("found it too long for the model", Ailment.FULL, "context")
-_TOO_LONG = _refusal("found it too long for the model", Ailment.TOO_LONG, "context")
-_FLAGGED = _refusal("refused it under its content policy", Ailment.CONTENT)
-_FORBIDDEN = _refusal("forbade the request", Ailment.CONTENT)
-_IMAGE = _refusal("refused an image", Ailment.IMAGE)
-_LARGE_IMAGE = _refusal("found the request too large with its images", Ailment.IMAGE)
+_FULL = _refusal("found it too long for the model", Rejection.FULL, "context")
+_TOO_LONG = _refusal("found it too long for the model", Rejection.TOO_LONG, "context")
+_FLAGGED = _refusal("refused it under its content policy", Rejection.CONTENT)
+_FORBIDDEN = _refusal("forbade the request", Rejection.CONTENT)
+_IMAGE = _refusal("refused an image", Rejection.IMAGE)
+_LARGE_IMAGE = _refusal("found the request too large with its images", Rejection.IMAGE)
 _SCHEMA = _refusal(
     "refused the output schema. Each object in it must list all its properties as required, and "
     "set additionalProperties to false",
     None,
 )
-_REASONING = _refusal("refused the model's earlier reasoning", Ailment.REASONING)
-_NO_MODEL = _refusal("does not offer the model", Ailment.MODEL, "model")
-_NOT_FOUND = _refusal("does not know the model or the address", Ailment.MODEL, "model")
-_REFUSED = _refusal("refused the request", Ailment.UNEXPLAINED)
+_REASONING = _refusal("refused the model's earlier reasoning", Rejection.REASONING)
+_NO_MODEL = _refusal("does not offer the model", Rejection.MODEL, "model")
+_NOT_FOUND = _refusal("does not know the model or the address", Rejection.MODEL, "model")
+_REFUSED = _refusal("refused the request", Rejection.UNEXPLAINED)
 _OVER_BUDGET = Fault(Severity.PERMANENT, "this conversation has used up its budget", "request")
 _DENIED = Fault(Severity.PERMANENT, "too many of the model's actions were denied", "request")
 
 _RATE_LIMIT = _trouble("is limiting this peer's rate of requests", "rate_limit")
 _OVERLOADED = _trouble("is overloaded", "overloaded")
-_CRASHED = _trouble("had an internal error", "server", Ailment.CRASH)
+_CRASHED = _trouble("had an internal error", "server", Rejection.CRASH)
 _UNREACHABLE = _trouble("is failing or cannot be reached", "server")
 
 _BY_CODE = {

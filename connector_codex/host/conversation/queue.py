@@ -6,12 +6,13 @@ from dataclasses import replace
 from functools import reduce
 from itertools import accumulate, filterfalse, takewhile
 
+from connector_codex import commands
 from connector_codex.app_server import PastTurn
 from connector_codex.host.conversation import effects as do
-from connector_codex.host.conversation.state import Conversation, Job, Jobs, Past, Running
+from connector_codex.host.conversation.state import Conversation, Job, Jobs, LastAttempt, Running
 from connector_codex.host.conversation.transcript import Exchange, Transcript
 from connector_codex.host.request import MAX_TEXT
-from connector_codex.protocol import MAX_ATTACHED, Command, Outcome
+from connector_codex.protocol import MAX_ATTACHED, Outcome
 
 _NO_REPLY = r"[^\w\n]{0,8}_{0,2}(?:(?i:no\\?_reply)|NO[ -]?REPLY)_{0,2}[^\w\n]{0,8}"
 _SILENCE = re.compile(rf"\A(?:```\w*\n)?{_NO_REPLY}(?:\n```)?$|^{_NO_REPLY}\Z", re.MULTILINE)
@@ -22,13 +23,15 @@ _NO_ANSWER = "Codex finished without an answer. Try asking again."
 
 def next_input(queue: Jobs) -> Jobs:
     """The messages at the front of the queue, as many as fit one input."""
-    messages = tuple(takewhile(lambda job: not job.command and job.rung is queue[0].rung, queue))
+    messages = tuple(
+        takewhile(lambda job: not job.command and job.repair_step is queue[0].repair_step, queue)
+    )
     sizes = accumulate(map(_weight, takewhile(_may_share, messages)))
     return messages[: max(1, sum(size <= MAX_TEXT for size in sizes))]
 
 
 def _may_share(job: Job) -> bool:
-    return not (job.goes_alone or job.is_operators)
+    return not (job.goes_alone or job.is_private)
 
 
 def _weight(job: Job) -> int:
@@ -39,30 +42,30 @@ def _weight(job: Job) -> int:
 
 def new_work(queue: Jobs) -> Jobs:
     """What would put the model to work next, and has not done so before."""
-    if (first := queue[0]).command is Command.COMPACT:
+    if (first := queue[0]).command is commands.Compact:
         return () if first.told or first.failures or first.deaths else (first,)
     return tuple(job for job in next_input(queue) if job.batch is None)
 
 
 def uncertain(queue: Jobs) -> Jobs:
-    return tuple(job for job in next_input(queue) if job.past is Past.UNKNOWN)
+    return tuple(job for job in next_input(queue) if job.past is LastAttempt.UNKNOWN)
 
 
-def batch(state: Conversation, front: Jobs) -> tuple[Conversation, Jobs, do.Remember]:
+def batch(state: Conversation, front: Jobs) -> tuple[Conversation, Jobs, do.SaveAttempts]:
     """Take these off the queue as one input. Codex may act on it only once that is journalled."""
 
     def sent(job: Job) -> Job:
         # A request is not repeated in full, unless the thread that had it no longer does.
-        is_lost = job.past in (Past.HELD, Past.FAILED) and job.thread != state.thread
-        past = Past.DROPPED if is_lost else job.past
+        is_lost = job.past in (LastAttempt.HELD, LastAttempt.FAILED) and job.thread != state.thread
+        past = LastAttempt.DROPPED if is_lost else job.past
         return replace(job, batch=f"{state.name}-{state.batches}", thread=state.thread, past=past)
 
     jobs = tuple(map(sent, front))
     state = replace(state, queue=state.queue[len(front) :], batches=state.batches + 1)
-    return state, jobs, do.Remember(with_past(jobs, Past.UNKNOWN))
+    return state, jobs, do.SaveAttempts(with_past(jobs, LastAttempt.UNKNOWN))
 
 
-def wind_up(
+def divide_turn(
     running: Running, *, completed: bool, changed_files: bool = False
 ) -> tuple[list[do.Effect], Jobs, Jobs]:
     """A turn's answers, what it tried and did not answer, and steers that came too late for it."""
@@ -81,22 +84,23 @@ def answer(
     answers: list[do.Effect] = []
     for exchange in exchanges:
         if covered := tuple(job for job in jobs if job.batch in exchange.batches):
-            answers += _last_word(covered, exchange.words, changed_files)
+            answers += _answer_or_close(covered, exchange.words, changed_files)
             jobs = tuple(job for job in jobs if job.batch not in exchange.batches)
     return answers, jobs
 
 
-def _last_word(jobs: Jobs, words: tuple[str, ...], changed_files: bool) -> list[do.Effect]:
+def _answer_or_close(jobs: Jobs, words: tuple[str, ...], changed_files: bool) -> list[do.Effect]:
     """Only an agent can be answered with silence."""
     if not words:
         return close(jobs, "failed", _NO_ANSWER)
-    if text := "\n\n".join(filter(None, map(_spoken, words))):
+    if text := "\n\n".join(filter(None, map(_without_no_reply, words))):
         return [do.Answer(jobs, text, changed_files)]
     agents, people = split(jobs, lambda job: job.request.asker.sender.is_agent)
-    return [*close(people, "failed", _NO_ANSWER), *[do.Drop(agents)] * bool(agents)]
+    closings = close(people, "failed", _NO_ANSWER)
+    return [*closings, do.CloseSilently(agents)] if agents else closings
 
 
-def _spoken(text: str) -> str:
+def _without_no_reply(text: str) -> str:
     rest, found = _SILENCE.subn("", text.strip())
     return rest.strip() if found else text
 
@@ -112,8 +116,9 @@ def close(jobs: Jobs, outcome: Outcome, text: str) -> list[do.Effect]:
 
 def abandon(jobs: Jobs, why: str, if_new: Outcome, if_begun: Outcome) -> list[do.Effect]:
     begun, new = split(jobs, lambda job: job.batch is not None)
-    stopped = do.Abandon(begun, if_begun, f"{why} The work may be partly done.")
-    return [*[stopped] * bool(begun), *close(new, if_new, why)]
+    stopped = do.CloseAbandoned(begun, if_begun, f"{why} The work may be partly done.")
+    closings = close(new, if_new, why)
+    return [stopped, *closings] if begun else closings
 
 
 def requeue(state: Conversation, jobs: Jobs) -> Conversation:
@@ -125,7 +130,7 @@ def without(state: Conversation, jobs: Jobs) -> Conversation:
     return replace(state, queue=tuple(job for job in state.queue if job.request.key not in keys))
 
 
-def with_past(jobs: Jobs, past: Past) -> Jobs:
+def with_past(jobs: Jobs, past: LastAttempt) -> Jobs:
     return tuple(replace(job, past=past) for job in jobs)
 
 

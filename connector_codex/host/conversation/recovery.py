@@ -4,96 +4,125 @@ from dataclasses import replace
 
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import queue as q
-from connector_codex.host.conversation.faults import Ailment, Fault, Severity
-from connector_codex.host.conversation.healing import Attempt, Rung, next_rung
-from connector_codex.host.conversation.moves import Step, enter, move_on
-from connector_codex.host.conversation.state import Conversation, Jobs, Past, Resting, Running
+from connector_codex.host.conversation.faults import Fault, Rejection, Severity
+from connector_codex.host.conversation.phase_changes import Transition, enter, go_to_next_job
+from connector_codex.host.conversation.repair_steps import (
+    FailedAttempt,
+    RepairStep,
+    next_repair_step,
+)
+from connector_codex.host.conversation.state import (
+    AwaitingRetry,
+    Conversation,
+    Jobs,
+    LastAttempt,
+    Running,
+)
 
 MAX_DEATHS = 5
 
 _RETRY = "Send it again, or /new if this conversation keeps failing."
 _DROPPED = "It has been taken out of the conversation, which can go on."
 _ADVICE = {
-    Ailment.FULL: f"{_DROPPED} Send less, or attach it as a file.",
-    Ailment.TOO_LONG: f"{_DROPPED} Send less, or attach it as a file.",
-    Ailment.CONTENT: _DROPPED,
-    Ailment.IMAGE: _DROPPED,
-    Ailment.MODEL: "Choose another with /model, or ask the operator.",
-    Ailment.UNEXPLAINED: f"{_DROPPED} The operator's log has the reason.",
+    Rejection.FULL: f"{_DROPPED} Send less, or attach it as a file.",
+    Rejection.TOO_LONG: f"{_DROPPED} Send less, or attach it as a file.",
+    Rejection.CONTENT: _DROPPED,
+    Rejection.IMAGE: _DROPPED,
+    Rejection.MODEL: "Choose another with /model, or ask the operator.",
+    Rejection.UNEXPLAINED: f"{_DROPPED} The operator's log has the reason.",
 }
 
 
-def heal(state: Conversation, running: Running, jobs: Jobs, fault: Fault) -> Step:
+def repair_thread(state: Conversation, running: Running, jobs: Jobs, fault: Fault) -> Transition:
     """A turn has failed, and these of its jobs are unanswered."""
-    ailment, seen = fault.ailment, running.transcript
-    if ailment is None or any(job.command for job in jobs):
+    rejection, seen = fault.rejection, running.transcript
+    if rejection is None or any(job.command for job in jobs):
         return fail(state, jobs, fault)
-    is_spoiled = ailment is not Ailment.CRASH or seen.saw_an_image
-    has_retries = ailment is Ailment.CRASH and any(
+    must_drop_turns = rejection is not Rejection.CRASH or seen.saw_an_image
+    has_retries = rejection is Rejection.CRASH and any(
         job.failures < len(state.timing.retries) for job in jobs
     )
-    attempt = Attempt(
-        rung=running.rung,
+    attempt = FailedAttempt(
+        repair_step=running.repair_step,
         history=state.history,
         requests=len(jobs),
         size=sum(job.request.size for job in jobs),
         acted=seen.acted,
         saw_an_image=seen.saw_an_image,
     )
-    if not has_retries and (rung := next_rung(ailment, attempt)):
-        jobs = tuple(replace(job, rung=rung, past=Past.DROPPED) for job in jobs)
-        spoils = [do.Spoil(rung)] * (is_spoiled and rung is not Rung.AGAIN)
-        return move_on(q.requeue(state, jobs), *spoils, do.Remember(jobs), do.Report(fault))
+    repairs: list[do.Effect] = []
+    if not has_retries and (repair_step := next_repair_step(rejection, attempt)):
+        jobs = tuple(
+            replace(job, repair_step=repair_step, past=LastAttempt.DROPPED) for job in jobs
+        )
+        if must_drop_turns and repair_step is not RepairStep.AGAIN:
+            repairs.append(do.DropFailedTurns(repair_step))
+        return go_to_next_job(
+            q.requeue(state, jobs), *repairs, do.SaveAttempts(jobs), do.ReportProviderHealth(fault)
+        )
+    if must_drop_turns:
+        repairs.append(do.DropFailedTurns())
+    if rejection is not Rejection.CRASH:
+        repairs.append(do.RepairFailed())
     state, effects = fail(state, jobs, fault)
-    strikes = [do.Strike()] * (ailment is not Ailment.CRASH)
-    return state, [*[do.Spoil()] * is_spoiled, *strikes, *effects]
+    return state, [*repairs, *effects]
 
 
-def shortened(state: Conversation, jobs: Jobs) -> Step:
-    jobs = tuple(replace(job, rung=Rung.SHORTENED) for job in jobs)
-    return move_on(q.requeue(state, jobs), do.Remember(jobs))
+def shortened(state: Conversation, jobs: Jobs) -> Transition:
+    jobs = tuple(replace(job, repair_step=RepairStep.SHORTENED) for job in jobs)
+    return go_to_next_job(q.requeue(state, jobs), do.SaveAttempts(jobs))
 
 
-def fail(state: Conversation, jobs: Jobs, fault: Fault) -> Step:
+def fail(state: Conversation, jobs: Jobs, fault: Fault) -> Transition:
     if fault.severity is Severity.ACCOUNT:
         state, effects = await_account(q.requeue(state, jobs), fault)
-        return state, [do.Report(fault), do.Remember(jobs), *effects]
+        return state, [do.ReportProviderHealth(fault), do.SaveAttempts(jobs), *effects]
     delays = state.timing.retries if fault.severity is Severity.PASSING else ()
     lost, kept = q.split(jobs, lambda job: job.failures >= len(delays))
-    advice = _ADVICE.get(fault.ailment, _RETRY) if fault.ailment else _RETRY
+    advice = _ADVICE.get(fault.rejection, _RETRY) if fault.rejection else _RETRY
     text = f"Codex could not answer: {fault.cause.rstrip('.')}. {advice}"
     closing = q.close(lost, "failed", text)
     if not kept:
-        return move_on(state, do.Report(fault), *closing)
+        return go_to_next_job(state, do.ReportProviderHealth(fault), *closing)
     delay = delays[max(job.failures for job in kept)]
     kept = tuple(replace(job, failures=job.failures + 1) for job in kept)
-    state = enter(q.requeue(state, kept), Resting())
+    state = enter(q.requeue(state, kept), AwaitingRetry())
     alarm = do.SetAlarm(state.ticket, delay)
-    return state, [do.Report(fault), *closing, do.Remember(kept), do.Release(), alarm]
+    return state, [
+        do.ReportProviderHealth(fault),
+        *closing,
+        do.SaveAttempts(kept),
+        do.ReleaseSlot(),
+        alarm,
+    ]
 
 
-def await_account(state: Conversation, fault: Fault) -> Step:
+def await_account(state: Conversation, fault: Fault) -> Transition:
     """Anycasts go back, since another peer of the role may have an account that works."""
     state, notices = tell_held(state, fault)
     anycasts, rest = q.split(state.queue, lambda job: job.request.asker.is_anycast)
     effects = [*notices, do.HandBack(anycasts)]
     if not rest:
-        return move_on(replace(state, queue=()), *effects)
-    state = enter(replace(state, queue=rest), Resting(fault))
-    return state, [*effects, do.Release(), do.SetAlarm(state.ticket, None)]
+        return go_to_next_job(replace(state, queue=()), *effects)
+    state = enter(replace(state, queue=rest), AwaitingRetry(fault))
+    return state, [*effects, do.ReleaseSlot(), do.SetAlarm(state.ticket, None)]
 
 
-def tell_held(state: Conversation, fault: Fault) -> Step:
+def tell_held(state: Conversation, fault: Fault) -> Transition:
     """Once for each listener."""
     know = {job.listener for job in state.queue if job.told}
     untold = tuple(job for job in state.queue if job.listener not in know)
     fresh = tuple(replace(job, told=True) for job in state.queue if not job.told)
     state = replace(state, queue=tuple(replace(job, told=True) for job in state.queue))
-    return state, [*[do.TellHeld(untold, fault)] * bool(untold), do.Remember(fresh)]
+    if untold:
+        return state, [do.TellAccountDown(untold, fault), do.SaveAttempts(fresh)]
+    return state, [do.SaveAttempts(fresh)]
 
 
-def die(state: Conversation, jobs: Jobs) -> Step:
-    jobs = tuple(replace(job, deaths=job.deaths + 1, past=Past.UNKNOWN) for job in jobs)
+def retry_after_death(state: Conversation, jobs: Jobs) -> Transition:
+    jobs = tuple(replace(job, deaths=job.deaths + 1, past=LastAttempt.UNKNOWN) for job in jobs)
     lost, kept = q.split(jobs, lambda job: job.deaths >= MAX_DEATHS)
     text = f"Codex died {MAX_DEATHS} times while working on this. It may be partly done."
-    return move_on(q.requeue(state, kept), do.Remember(kept), *q.close(lost, "failed", text))
+    return go_to_next_job(
+        q.requeue(state, kept), do.SaveAttempts(kept), *q.close(lost, "failed", text)
+    )

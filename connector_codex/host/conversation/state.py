@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Self
 
+from connector_codex import commands
 from connector_codex.app_server import TurnCompleted
 from connector_codex.host.conversation.faults import Fault
-from connector_codex.host.conversation.healing import Rung, ThreadHistory
+from connector_codex.host.conversation.repair_steps import RepairStep, ThreadHistory
 from connector_codex.host.conversation.transcript import Transcript
-from connector_codex.host.request import Asker, Request
-from connector_codex.protocol import Command
+from connector_codex.host.request import ReplyAddress, Request
 from connector_codex.settings import Limits, Timing
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from connector_codex.host.conversation.events import TurnEvent
 
 
-class Past(Enum):
+class LastAttempt(Enum):
     """What became of the last attempt."""
 
     NONE = auto()
@@ -43,39 +43,43 @@ class Job:
     """The id of the input that last carried it to Codex."""
     thread: str | None = None
     """Where that went."""
-    past: Past = Past.NONE
+    past: LastAttempt = LastAttempt.NONE
     failures: int = 0
     deaths: int = 0
     told: bool = False
     """Whether its sender knows that it waits for the account."""
     task: str | None = None
     """What a command has left for the model to do. From then on it is a message."""
-    rung: Rung = Rung.NONE
+    repair_step: RepairStep = RepairStep.NONE
 
     @classmethod
     def of(cls, request: Request) -> Self:
         return cls(request if request.command else request.but(parts=request.attachments))
 
     @property
-    def command(self) -> Command | None:
+    def command(self) -> type[commands.AnyCommand] | None:
         return None if self.task else self.request.command
 
     @property
     def may_steer(self) -> bool:
         """What may have been answered before a crash is recalled first, and a thread is healed."""
-        return self.past is not Past.UNKNOWN and self.rung is Rung.NONE and not self.goes_alone
+        return (
+            self.past is not LastAttempt.UNKNOWN
+            and self.repair_step is RepairStep.NONE
+            and not self.goes_alone
+        )
 
     @property
     def goes_alone(self) -> bool:
-        return self.rung is Rung.ALONE or self.request.has_schema
+        return self.repair_step is RepairStep.ALONE or self.request.has_schema
 
     @property
-    def is_operators(self) -> bool:
-        return self.request.asker.sender.at_console
+    def is_private(self) -> bool:
+        return self.request.asker.route.has_private_turns
 
     @property
     def costs(self) -> bool:
-        return self.command in (None, Command.COMPACT)
+        return self.command is None or self.command.costs_tokens
 
     @property
     def listener(self) -> tuple[str, str | None]:
@@ -90,7 +94,7 @@ class Job:
 Jobs = tuple[Job, ...]
 
 
-def askers_of(jobs: Jobs) -> list[Asker]:
+def askers_of(jobs: Jobs) -> list[ReplyAddress]:
     return [job.request.asker for job in jobs]
 
 
@@ -108,12 +112,7 @@ class Waiting:
 
 
 @dataclass(frozen=True)
-class Yielding:
-    """To a turn that another client of Codex has started on the thread."""
-
-
-@dataclass(frozen=True)
-class Recalling:
+class ReadingPastTurns:
     """Asking Codex about queued requests whose turn a crash may have cut."""
 
     jobs: Jobs
@@ -125,7 +124,7 @@ class Preparing:
 
 
 @dataclass(frozen=True)
-class Performing:
+class RunningCommand:
     """A command that needs no turn."""
 
     job: Job
@@ -145,17 +144,17 @@ class Running:
     """It went over a budget with what looked like its last word, and was let finish."""
 
     @property
-    def rung(self) -> Rung:
-        return max((job.rung for job in self.sent), default=Rung.NONE)
+    def repair_step(self) -> RepairStep:
+        return max((job.repair_step for job in self.sent), default=RepairStep.NONE)
 
     @property
-    def is_operators(self) -> bool:
+    def is_private(self) -> bool:
         """Such a turn is theirs alone: a sender who joined it would get their answer."""
-        return bool(self.sent) and self.sent[0].is_operators
+        return bool(self.sent) and self.sent[0].is_private
 
     @property
     def compacts(self) -> bool:
-        return self.rung is Rung.SHORTEN or any(job.command for job in self.sent)
+        return self.repair_step is RepairStep.SHORTEN or any(job.command for job in self.sent)
 
     @property
     def takes_steers(self) -> bool:
@@ -190,14 +189,14 @@ class Stopping:
 
 
 @dataclass(frozen=True)
-class Clearing:
+class EndingProcesses:
     """The scope's processes are being ended."""
 
     closings: tuple["Effect", ...]
 
 
 @dataclass(frozen=True)
-class Resting:
+class AwaitingRetry:
     """Between attempts."""
 
     outage: Fault | None = None
@@ -217,18 +216,27 @@ class Unloaded:
 Phase = (
     Idle
     | Waiting
-    | Yielding
-    | Recalling
+    | ReadingPastTurns
     | Preparing
-    | Performing
+    | RunningCommand
     | Running
     | Finishing
     | Stopping
-    | Clearing
-    | Resting
+    | EndingProcesses
+    | AwaitingRetry
     | Unloading
     | Unloaded
 )
+
+
+class Activity(Enum):
+    """A phase as `/status` and `watch` tell it. Each value is the wording that people see."""
+
+    IDLE = "idle"
+    WAITING = "waiting"
+    AWAITING_RETRY = "waiting to try again after a fault"
+    WORKING = "working"
+    STOPPING = "stopping"
 
 
 @dataclass(frozen=True)
@@ -251,7 +259,20 @@ class Conversation:
     """The turn that Codex has announced on the thread and not ended, whoever started it."""
 
     @property
-    def is_spare(self) -> bool:
+    def activity(self) -> Activity:
+        match self.phase:
+            case Idle() | Unloading() | Unloaded():
+                return Activity.IDLE
+            case Waiting():
+                return Activity.WAITING
+            case AwaitingRetry():
+                return Activity.AWAITING_RETRY
+            case Stopping() | EndingProcesses():
+                return Activity.STOPPING
+        return Activity.WORKING
+
+    @property
+    def can_unload(self) -> bool:
         """Whether it holds something that could be unloaded."""
-        is_between_turns = isinstance(self.phase, Waiting | Resting) and not self.live
+        is_between_turns = isinstance(self.phase, Waiting | AwaitingRetry) and not self.live
         return isinstance(self.phase, Idle) or (is_between_turns and self.thread is not None)

@@ -19,93 +19,95 @@ its ticket and Codex's events name their turn, so a late one shows.
 from dataclasses import replace
 from itertools import takewhile
 
+from connector_codex import commands
 from connector_codex.app_server import PromptBlocked, TurnCompleted, TurnStarted
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation import queue as q
 from connector_codex.host.conversation.faults import Fault, Severity, classify
-from connector_codex.host.conversation.healing import Rung
-from connector_codex.host.conversation.moves import Step, enter, move_on
+from connector_codex.host.conversation.phase_changes import Transition, enter, go_to_next_job
 from connector_codex.host.conversation.recovery import (
     await_account,
-    die,
     fail,
-    heal,
+    repair_thread,
+    retry_after_death,
     shortened,
     tell_held,
 )
+from connector_codex.host.conversation.repair_steps import RepairStep
 from connector_codex.host.conversation.state import (
-    Clearing,
+    AwaitingRetry,
     Conversation,
+    EndingProcesses,
     Finishing,
     Idle,
     Job,
     Jobs,
-    Past,
-    Performing,
-    Phase,
+    LastAttempt,
     Preparing,
-    Recalling,
-    Resting,
+    ReadingPastTurns,
     Running,
+    RunningCommand,
     Stopping,
     Unloaded,
     Unloading,
     Waiting,
-    Yielding,
 )
 from connector_codex.host.conversation.stopping import (
     ANY,
-    clear,
-    hear_of_the_start,
+    end_processes,
+    enforce_budget,
+    handle_late_start,
     interrupt,
-    keep_to_the_budget,
-    obey_the_operator,
+    interrupt_for_operator,
     stop,
     time_out,
 )
 from connector_codex.host.request import Request
-from connector_codex.protocol import Command
 
 
-def step(state: Conversation, event: on.Event) -> Step:
+def step(state: Conversation, event: on.Event) -> Transition:
     match event:
         case on.Arrived(jobs):
             return _arrive(state, jobs)
         case on.Cancelled(by):
             return _cancel(state, by)
         case on.Interrupted(turn):
-            return obey_the_operator(state, turn)
+            return interrupt_for_operator(state, turn)
         case on.OverBudget():
-            return keep_to_the_budget(state, event)
+            return enforce_budget(state, event)
         case on.CancelDated(at) if at > state.cancelled_at:
-            return _awake(replace(state, cancelled_at=at), do.NoteCancel(at))
+            return _keep_unload_timer(replace(state, cancelled_at=at), do.SaveCancelTime(at))
         case on.StatusAsked(request):
-            return _awake(state, do.ShowStatus(request, doing(state.phase), len(state.queue)))
-        case on.Answered(state.ticket, result):
+            return _keep_unload_timer(
+                state, do.ShowStatus(request, state.activity, len(state.queue))
+            )
+        case on.EffectEnded(state.ticket, result):
             return _resolve(state, result)
-        case on.Answered(ticket, result) if isinstance(state.phase, Stopping):
-            return hear_of_the_start(state, state.phase, ticket, result)
-        case on.Died() if state.live and isinstance(state.phase, Idle):
-            return move_on(replace(state, live=None))
-        case on.Died():
+        case on.EffectEnded(ticket, result) if isinstance(state.phase, Stopping):
+            return handle_late_start(state, state.phase, ticket, result)
+        case on.CodexDied() if state.live and isinstance(state.phase, Idle):
+            return go_to_next_job(replace(state, live=None))
+        case on.CodexDied():
             return _lose_codex(replace(state, live=None))
-        case on.AccountRestored() if isinstance(state.phase, Resting) and state.phase.outage:
-            return move_on(state)
-        case on.Crowded() if isinstance(state.phase, Idle):
+        case on.AccountRestored() if isinstance(state.phase, AwaitingRetry) and state.phase.outage:
+            return go_to_next_job(state)
+        case on.UnloadWanted() if isinstance(state.phase, Idle):
             return _unload(state)
-        case on.Crowded() if state.is_spare:  # It keeps its place, and opens the thread again.
+        case on.UnloadWanted() if (
+            state.can_unload
+        ):  # It keeps its place, and opens the thread again.
             return replace(state, thread=None), [do.Unload(state.ticket)]
         case TurnStarted(turn):
             return _observe(replace(state, live=turn), event)
         case TurnCompleted(turn):
             return _observe(replace(state, live=None) if turn == state.live else state, event)
-        case on.Produced() | PromptBlocked():
+        case on.ItemProduced() | PromptBlocked():
             return _observe(state, event)
-    return _awake(state) if state.ticket == 0 else (state, [])
+    return _keep_unload_timer(state) if state.ticket == 0 else (state, [])
 
 
-def _resolve(state: Conversation, result: on.Result) -> Step:
+def _resolve(state: Conversation, result: on.Result) -> Transition:
     """What the phase was waiting for has come."""
     match state.phase, result:
         case Idle(), on.Alarm():
@@ -113,26 +115,27 @@ def _resolve(state: Conversation, result: on.Result) -> Step:
         case Unloading(), _:
             return enter(state, Unloaded()), []
 
-        case Waiting(), on.Granted():
+        case Waiting(), on.SlotGranted():
             return _start(state)
-        case Waiting(), on.Denied(reason):
+        case Waiting(), on.OverHourlyLimit(reason):
             fresh = q.new_work(state.queue)
-            tally = do.Tally(fresh, worked=False)
-            return move_on(q.without(state, fresh), tally, *q.close(fresh, "refused", reason))
-        case Waiting(), on.Held(fault):
+            tally = do.CountForLoopGuard(fresh, worked=False)
+            return go_to_next_job(
+                q.without(state, fresh), tally, *q.close(fresh, "refused", reason)
+            )
+        case Waiting(), on.AccountDown(fault):
             return await_account(state, fault)
         case Waiting(), on.Alarm():
             return replace(state, phase=Waiting(told=True)), [do.TellWaiting(state.queue)]
-        case Resting(), on.Alarm():
-            return move_on(state)
-        case Yielding(), on.Alarm():
-            return interrupt(state, state.live)
+        case AwaitingRetry(), on.Alarm():
+            return go_to_next_job(state)
 
-        case Recalling(jobs), on.Recalled(turns):
+        case ReadingPastTurns(jobs), on.PastTurnsRead(turns):
             answers, rest = q.answer(jobs, [e for turn in turns for e in q.exchanges_of(turn)])
-            thrived = [do.Thrived(jobs)] * (len(rest) < len(jobs))
-            return move_on(q.requeue(state, q.with_past(rest, Past.CUT)), *thrived, *answers)
-        case Recalling(jobs), on.Failed(fault):
+            if len(rest) < len(jobs):
+                answers.insert(0, do.RepairWorked(jobs))
+            return go_to_next_job(q.requeue(state, q.with_past(rest, LastAttempt.CUT)), *answers)
+        case ReadingPastTurns(jobs), on.Failed(fault):
             return fail(state, jobs, fault)
 
         case Preparing(), on.Prepared(thread, note, history):
@@ -141,41 +144,43 @@ def _resolve(state: Conversation, result: on.Result) -> Step:
             jobs = q.next_input(state.queue)
             return fail(q.without(state, jobs), jobs, _fault_of(result))
 
-        case Performing(job), on.Performed(text, outcome):
-            return move_on(state, do.Close((job,), outcome, text))
-        case Performing(job), on.Delegated(task):
+        case RunningCommand(job), on.CommandDone(text, outcome):
+            return go_to_next_job(state, do.Close((job,), outcome, text))
+        case RunningCommand(job), on.CommandNeedsModel(task):
             delegated = (Job(job.request, task=task),)
-            return move_on(q.requeue(state, delegated), do.Remember(delegated))
-        case Performing(job), on.Failed() | on.Alarm():
+            return go_to_next_job(q.requeue(state, delegated), do.SaveAttempts(delegated))
+        case RunningCommand(job), on.Failed() | on.Alarm():
             return fail(state, (job,), _fault_of(result))
 
-        case Running() as running, on.Accepted(turn):
+        case Running() as running, on.InputAccepted(turn):
             return _adopt(state, running, turn)
-        case Running(sent) as running, on.Performed() if running.rung is Rung.SHORTEN:
+        case Running(sent) as running, on.CommandDone() if (
+            running.repair_step is RepairStep.SHORTEN
+        ):
             return shortened(state, sent)
-        case Running(sent), on.Performed(text, outcome):
-            return move_on(state, do.Close(sent, outcome, text))
+        case Running(sent), on.CommandDone(text, outcome):
+            return go_to_next_job(state, do.Close(sent, outcome, text))
         case Running() as running, on.Failed(fault):
             return _end(state, running, fault)
         case Running() as running, on.Alarm():
             return time_out(state, running)
         case Finishing() as finishing, _:
-            return _finish(state, finishing, changed_files=result == on.WrappedUp(True))
+            return _finish(state, finishing, changed_files=result == on.ChangesCollected(True))
 
         case Stopping(), on.Alarm():
             return state, [do.RestartCodex()]
-        case Clearing(closings), on.Done(ended_commands=True):
+        case EndingProcesses(closings), on.Done(ended_commands=True):
             told = (
                 replace(each, ended_commands=True) if isinstance(each, do.CloseCancelled) else each
                 for each in closings
             )
-            return move_on(state, *told)
-        case Clearing(closings), on.Done() | on.Failed():
-            return move_on(state, *closings)
+            return go_to_next_job(state, *told)
+        case EndingProcesses(closings), on.Done() | on.Failed():
+            return go_to_next_job(state, *closings)
     return state, []
 
 
-def _observe(state: Conversation, event: on.TurnEvent) -> Step:
+def _observe(state: Conversation, event: on.TurnEvent) -> Transition:
     """Codex reports on a turn, which may not be ours."""
     match state.phase, event:
         case Running(turn=None) as running, _:
@@ -189,17 +194,21 @@ def _observe(state: Conversation, event: on.TurnEvent) -> Step:
         case Stopping() as stopping, TurnStarted(turn) if stopping.turn in (turn, ANY):
             return stop(state, replace(stopping, turn=turn))
         case Stopping(closings, ours), TurnCompleted(turn) if turn == ours:
-            return clear(state, *closings)  # An interrupt leaves its commands running.
-        case Idle() | Yielding(), TurnCompleted():
-            return move_on(state)
+            return end_processes(state, *closings)  # An interrupt leaves its commands running.
+        case Stopping(turn=None), TurnStarted():
+            pass  # It may be ours, which Codex has yet to name.
+        case _, TurnStarted():
+            return state, [do.RestartCodex()]
+        case Idle(), TurnCompleted():
+            return go_to_next_job(state)
     return state, []
 
 
-def _follow(state: Conversation, running: Running, event: on.TurnEvent) -> Step:
+def _follow(state: Conversation, running: Running, event: on.TurnEvent) -> Transition:
     match event:
         case TurnStarted():
             return _steer(state, running)
-        case on.Produced(item=item):
+        case on.ItemProduced(item=item):
             return replace(
                 state, phase=replace(running, transcript=running.transcript.add(item))
             ), []
@@ -207,31 +216,29 @@ def _follow(state: Conversation, running: Running, event: on.TurnEvent) -> Step:
             return _block(state, running, reason)
         case TurnCompleted():
             state = enter(state, Finishing(running, event))
-            return state, [do.WrapUp(state.ticket)]
+            return state, [do.CollectChanges(state.ticket)]
 
 
-def _lose_codex(state: Conversation) -> Step:
+def _lose_codex(state: Conversation) -> Transition:
     match state.phase:
-        case Recalling(jobs) | Running(jobs):
-            return die(state, jobs)
+        case ReadingPastTurns(jobs) | Running(jobs):
+            return retry_after_death(state, jobs)
         case Finishing() as finishing:
             return _finish(state, finishing)
-        case Stopping(closings) | Clearing(closings):
-            return move_on(state, *closings)
-        case Performing(job) if job.command in (
-            Command.MODEL,
-            Command.EFFORT,
-        ):  # The others need no Codex.
-            return die(state, (job,))
-        case Preparing() | Yielding():
-            return move_on(state)
+        case Stopping(closings) | EndingProcesses(closings):
+            return go_to_next_job(state, *closings)
+        case RunningCommand(job) if job.command in (commands.ChooseModel, commands.ChooseEffort):
+            # The other commands need no Codex, and go on without it.
+            return retry_after_death(state, (job,))
+        case Preparing():
+            return go_to_next_job(state)
     return state, []
 
 
 # Starting work
 
 
-def _arrive(before: Conversation, jobs: Jobs) -> Step:
+def _arrive(before: Conversation, jobs: Jobs) -> Transition:
     """An anycast or a redelivery can reach us after the cancel that was meant for it."""
     overtaken, jobs = q.split(
         jobs, lambda job: 0 < (job.request.sent_at or 0) <= before.cancelled_at
@@ -241,39 +248,40 @@ def _arrive(before: Conversation, jobs: Jobs) -> Step:
     effects: list[do.Effect] = []
     match state.phase:
         case Idle() | Unloading() | Unloaded():
-            state, effects = move_on(state)
+            state, effects = go_to_next_job(state)
         case Running() as running:
             state, effects = _steer(state, running)
         case Waiting(told=True):
             told = {job.listener for job in before.queue}
             effects = [do.TellWaiting(q.split(jobs, lambda job: job.listener in told)[1])]
-        case Resting(Fault() as outage):
+        case AwaitingRetry(Fault() as outage):
             state, effects = tell_held(state, outage)
     return state, [*closings, *effects]
 
 
-def _start(state: Conversation, note: str | None = None) -> Step:
+def _start(state: Conversation, note: str | None = None) -> Transition:
     """Do what is at the front of the queue. A `note` shows that we have prepared for a turn."""
     first, rest = state.queue[0], replace(state, queue=state.queue[1:])
     effects: list[do.Effect]
     if state.live:
-        state, effects = enter(state, Yielding()), [do.Release()]
+        # The input would join a turn that is not ours. Codex's death ends this phase.
+        state, effects = enter(state, Preparing()), [do.RestartCodex()]
     elif jobs := q.uncertain(state.queue):
-        state = enter(q.without(state, jobs), Recalling(jobs))
-        effects = [do.Recall(state.ticket, jobs)]
-    elif first.command is Command.COMPACT:
+        state = enter(q.without(state, jobs), ReadingPastTurns(jobs))
+        effects = [do.ReadPastTurns(state.ticket, jobs)]
+    elif first.command is commands.Compact:
         state = enter(rest, Running((first,)))
-        effects = [do.Compact(state.ticket, first.request)]
+        effects = [do.CompactThread(state.ticket, first.request)]
     elif first.command:
-        state = enter(rest, Performing(first))
-        effects = [do.Perform(state.ticket, first.request)]
+        state = enter(rest, RunningCommand(first))
+        effects = [do.RunCommand(state.ticket, first.request)]
     elif note is None:
         state = enter(state, Preparing())
         effects = [do.Prepare(state.ticket, q.next_input(state.queue))]
-    elif first.rung is Rung.SHORTEN:
+    elif first.repair_step is RepairStep.SHORTEN:
         jobs = q.next_input(state.queue)
         state = enter(q.without(state, jobs), Running(jobs))
-        effects = [do.Compact(state.ticket, first.request)]
+        effects = [do.CompactThread(state.ticket, first.request)]
     else:
         state, jobs, remember = q.batch(state, q.next_input(state.queue))
         state = enter(state, Running(jobs))
@@ -281,7 +289,7 @@ def _start(state: Conversation, note: str | None = None) -> Step:
     return state, [do.SetAlarm(state.ticket, state.limits.turn_timeout), *effects]
 
 
-def _adopt(state: Conversation, running: Running, turn: str | None) -> Step:
+def _adopt(state: Conversation, running: Running, turn: str | None) -> Transition:
     """Now that we know which turn is ours, go over what Codex has reported meanwhile."""
     state = replace(state, phase=replace(running, turn=turn or ANY, early=()))
     effects: list[do.Effect] = []
@@ -294,15 +302,15 @@ def _adopt(state: Conversation, running: Running, turn: str | None) -> Step:
     return state, effects
 
 
-def _steer(state: Conversation, running: Running) -> Step:
+def _steer(state: Conversation, running: Running) -> Transition:
     """A turn can be steered only between its announcement and its end."""
     effects: list[do.Effect] = []
-    if running.is_operators:
-        typed, rest = q.split(state.queue, lambda job: job.is_operators)
+    if running.is_private:
+        typed, rest = q.split(state.queue, lambda job: job.is_private)
         state = replace(state, queue=typed + rest)
 
     def may_steer(job: Job) -> bool:
-        return job.may_steer and (job.is_operators or not running.is_operators)
+        return job.may_steer and (job.is_private or not running.is_private)
 
     while running.turn and running.turn == state.live and running.takes_steers:
         ready = tuple(takewhile(may_steer, q.next_input(state.queue)))
@@ -317,49 +325,56 @@ def _steer(state: Conversation, running: Running) -> Step:
 # Ending it
 
 
-def _finish(state: Conversation, finishing: Finishing, *, changed_files: bool = False) -> Step:
+def _finish(
+    state: Conversation, finishing: Finishing, *, changed_files: bool = False
+) -> Transition:
     running, ending = finishing.running, finishing.ending
     if ending.status != "completed":
         fault = classify(ending.error, saw_an_image=running.transcript.saw_an_image)
         return _end(state, running, fault)
-    if running.rung is Rung.SHORTEN:
+    if running.repair_step is RepairStep.SHORTEN:
         return shortened(state, running.sent)
     if running.compacts:
         closing = do.Close(running.sent, "completed", "Compacted this conversation.")
-        return move_on(state, do.Report(None), closing)
+        return go_to_next_job(state, do.ReportProviderHealth(None), closing)
     cut = Fault(Severity.PASSING, "a hook ended the turn") if running.cut_by_hook else None
     return _end(state, running, cut, changed_files=changed_files)
 
 
 def _end(
     state: Conversation, running: Running, fault: Fault | None, *, changed_files: bool = False
-) -> Step:
-    answers, unanswered, late = q.wind_up(running, completed=not fault, changed_files=changed_files)
+) -> Transition:
+    answers, unanswered, late = q.divide_turn(
+        running, completed=not fault, changed_files=changed_files
+    )
     state = q.requeue(state, late)
-    tally = do.Tally(running.sent, running.transcript.worked)
+    tally = do.CountForLoopGuard(running.sent, running.transcript.worked)
     if answers:
-        answers.insert(0, do.Thrived(running.sent))
+        answers.insert(0, do.RepairWorked(running.sent))
     if not unanswered:
-        reports = [do.Report(fault)] if running.sent else []  # Else hooks kept all from the model.
-        return move_on(state, tally, *reports, *answers)
+        reports = (
+            [do.ReportProviderHealth(fault)] if running.sent else []
+        )  # Else hooks kept all from the model.
+        return go_to_next_job(state, tally, *reports, *answers)
     fault = fault or Fault(Severity.PASSING, "Codex ended the turn without reading the message")
     is_held = fault.severity is Severity.ACCOUNT and not running.transcript.worked
-    past = Past.HELD if is_held else Past.FAILED
+    past = LastAttempt.HELD if is_held else LastAttempt.FAILED
     jobs = tuple(replace(job, past=past) if running.has_read(job) else job for job in unanswered)
-    state, effects = heal(state, running, jobs, fault)
+    state, effects = repair_thread(state, running, jobs, fault)
     is_over = any(isinstance(effect, do.Close | do.HandBack) and effect.jobs for effect in effects)
-    tallies = [tally] * is_over  # A retry is the same turn.
-    return state, [*tallies, *answers, *effects]
+    if is_over:  # A retry is the same turn, so it is not counted yet.
+        return state, [tally, *answers, *effects]
+    return state, [*answers, *effects]
 
 
-def _block(state: Conversation, running: Running, reason: str) -> Step:
+def _block(state: Conversation, running: Running, reason: str) -> Transition:
     """Codex does not say which input the hook refused, but it reads them in order."""
     _, unread = q.split(running.sent, running.has_read)
     blocked, _ = q.split(unread, lambda job: job.batch == unread[0].batch)
     _, sent = q.split(running.sent, blocked.__contains__)
     closing = q.close(blocked, "refused", f"A hook blocked this message: {reason}")
     state = replace(state, phase=replace(running, sent=sent, blocked=True))
-    return state, [do.Tally(blocked, worked=False), *closing]
+    return state, [do.CountForLoopGuard(blocked, worked=False), *closing]
 
 
 def _fault_of(result: on.Result) -> Fault:
@@ -371,10 +386,10 @@ def _fault_of(result: on.Result) -> Fault:
 # Stopping it
 
 
-def _cancel(state: Conversation, by: Request) -> Step:
+def _cancel(state: Conversation, by: Request) -> Transition:
     """It is for what the broker stored before it. Without two dates, for what we heard before."""
 
-    def doomed(job: Job) -> bool:
+    def affected(job: Job) -> bool:
         if by.spares_others and job.principal != by.asker.sender.principal:
             return False
         sent_at = job.request.sent_at
@@ -384,33 +399,33 @@ def _cancel(state: Conversation, by: Request) -> Step:
         state, answers = _finish(state, state.phase)
         state, effects = _cancel(state, by)
         return state, [*answers, *effects]
-    if isinstance(state.phase, Recalling | Performing):
-        held = state.phase.jobs if isinstance(state.phase, Recalling) else (state.phase.job,)
-        if by.spares_others and not any(map(doomed, held)):
-            queued, spared = q.split(state.queue, doomed)
+    if isinstance(state.phase, ReadingPastTurns | RunningCommand):
+        held = state.phase.jobs if isinstance(state.phase, ReadingPastTurns) else (state.phase.job,)
+        if by.spares_others and not any(map(affected, held)):
+            queued, spared = q.split(state.queue, affected)
             return replace(state, queue=spared), [do.CloseCancelled(queued, by)]
         state = q.requeue(state, held)
-    queued, spared = q.split(state.queue, doomed)
+    queued, spared = q.split(state.queue, affected)
     date = None if by.spares_others else by.sent_at  # A date would doom others' latecomers too.
     state = replace(state, queue=spared, cancelled_at=max(state.cancelled_at, date or 0))
-    noted: list[do.Effect] = [do.NoteCancel(state.cancelled_at)] if date else []
+    noted: list[do.Effect] = [do.SaveCancelTime(state.cancelled_at)] if date else []
     closings: tuple[do.Effect, ...] = (*noted, do.CloseCancelled(queued, by))
     match state.phase:
         case Running() as running:
-            answers, unanswered, late = q.wind_up(running, completed=False)
-            sent, later = q.split(unanswered + late, doomed)
+            answers, unanswered, late = q.divide_turn(running, completed=False)
+            sent, later = q.split(unanswered + late, affected)
             if later and not sent:  # The cancel was overtaken: the work in hand came after it.
                 state, steers = _steer(state, running)
                 return state, [*closings, *steers]
-            state = q.requeue(state, q.with_past(later, Past.UNKNOWN))
+            state = q.requeue(state, q.with_past(later, LastAttempt.UNKNOWN))
             closing = do.CloseCancelled(sent + queued, by)
             return interrupt(state, running.turn, *answers, *noted, closing)
-        case Stopping() | Clearing() as phase:
+        case Stopping() | EndingProcesses() as phase:
             return replace(state, phase=replace(phase, closings=phase.closings + closings)), []
-    return move_on(state, *closings) if by.spares_others else clear(state, *closings)
+    return go_to_next_job(state, *closings) if by.spares_others else end_processes(state, *closings)
 
 
-def _unload(state: Conversation) -> Step:
+def _unload(state: Conversation) -> Transition:
     if state.live:
         return state, []
     state = enter(state, Unloading())
@@ -420,23 +435,8 @@ def _unload(state: Conversation) -> Step:
 # Keeping count
 
 
-def _awake(state: Conversation, *effects: do.Effect) -> Step:
+def _keep_unload_timer(state: Conversation, *effects: do.Effect) -> Transition:
     """A scope that is loaded for this alone must still be unloaded in time."""
     if state.ticket == 0 or isinstance(state.phase, Unloading | Unloaded):
-        return move_on(state, *effects)
+        return go_to_next_job(state, *effects)
     return state, [*effects]
-
-
-def doing(phase: Phase) -> str:
-    match phase:
-        case Idle() | Unloading() | Unloaded():
-            return "idle"
-        case Waiting():
-            return "waiting"
-        case Yielding():
-            return "waiting for a turn that the operator started"
-        case Resting():
-            return "waiting to try again after a fault"
-        case Stopping() | Clearing():
-            return "stopping"
-    return "working"

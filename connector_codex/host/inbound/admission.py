@@ -1,24 +1,25 @@
 """Takes a request on, from any source: refuses it, or journals it and passes it to its scope."""
 
 from dataclasses import dataclass
+from typing import assert_never
 
 import structlog
 
-from connector_codex.host.access import People
+from connector_codex import commands
+from connector_codex.host.access import AccessRules
 from connector_codex.host.capacity.budget import Budget
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation.state import Job
-from connector_codex.host.loops import LoopGuard, Verdict
+from connector_codex.host.loop_guard import LoopGuard, LoopState
 from connector_codex.host.outbound.approvals import Approvals
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import MAX_TEXT, Image, Request, ScopeId
-from connector_codex.host.scopes.commands import HELP
-from connector_codex.host.scopes.runner import Runner
+from connector_codex.host.scopes.runner import ScopeRunner
 from connector_codex.host.store.background import Background
-from connector_codex.host.store.requests import Known, Requests
+from connector_codex.host.store.requests import RequestProgress, Requests
 from connector_codex.host.store.uploads import Uploads
-from connector_codex.protocol import Command, over_the_limit
+from connector_codex.protocol import over_the_limit
 from mesh import Delivery
 
 log = structlog.get_logger()
@@ -30,9 +31,9 @@ MAX_BACKLOG = 5_000
 
 _STRANGER = "This peer takes no requests from you. Its operator can add you to --allow-from."
 _TOO_LONG = f"That is over the limit of {MAX_TEXT:,} characters. Send less, or name a file."
-_CROWDED = f"{MAX_OPEN} requests are open here already. Wait for them, or /cancel."
+_SCOPE_FULL = f"{MAX_OPEN} requests are open here already. Wait for them, or /cancel."
 _TOO_LATE = "I was away for over an hour after you wrote this. Ask again if you still want it."
-_SWAMPED = f"This peer has {MAX_BACKLOG:,} requests open already. Ask again later."
+_BACKLOG_FULL = f"This peer has {MAX_BACKLOG:,} requests open already. Ask again later."
 _INCOMPLETE = (
     "An attachment did not arrive whole, or too many are waiting here. "
     "Send it again once your other requests are answered."
@@ -50,12 +51,12 @@ class Admission:
     deliveries: Deliveries
     outbox: Outbox
     approvals: Approvals
-    people: People
+    people: AccessRules
     loop_guard: LoopGuard
     budget: Budget
-    runner: Runner
+    runner: ScopeRunner
 
-    def knows(self, key: str) -> Known | None:
+    def knows(self, key: str) -> RequestProgress | None:
         return self.requests.find(key)
 
     def has_open_work(self, scope: ScopeId) -> bool:
@@ -90,16 +91,16 @@ class Admission:
         else:
             self._dispatch(Job.of(request))
 
-    def admit_copy(self, known: Known, request: Request, delivery: Delivery) -> None:
+    def admit_copy(self, known: RequestProgress, request: Request, delivery: Delivery) -> None:
         self.deliveries.hold(request.key, request.scope, delivery)
-        is_a_post = request.command is Command.CANCEL and request.asker.route.channel
+        is_a_post = request.command is commands.Cancel and request.asker.route.channel
         is_for_all = is_a_post and not request.spares_others
         if is_for_all and request.sent_at and known.outcome == "cancelled":
             self.runner.post(request.scope, on.CancelDated(request.sent_at))
         if known.done:
             self.deliveries.settle([request.key], known.outcome)
         elif known.outcome:
-            self.outbox.look_again()
+            self.outbox.retry_withheld()
         elif known.parked:
             self.deliveries.take_back(request.key)
             self._dispatch(self.requests.job(request.key))
@@ -117,12 +118,12 @@ class Admission:
         if request.size > MAX_TEXT:
             return _TOO_LONG
         if self.requests.open_count(request.scope) >= MAX_OPEN:
-            return _CROWDED
-        return _SWAMPED if self.requests.backlog() >= MAX_BACKLOG else None
+            return _SCOPE_FULL
+        return _BACKLOG_FULL if self.requests.backlog() >= MAX_BACKLOG else None
 
     def _flaw_in_attachments(self, request: Request) -> str | None:
         too_much = over_the_limit([part.size for part in request.attachments])
-        if too_much and not request.asker.is_seated:  # The endpoint has limits of its own.
+        if too_much and request.asker.route.limits_attachments:
             return too_much
         for part in request.attachments:
             if not self.uploads.is_whole(part.upload, part.size):
@@ -134,19 +135,19 @@ class Admission:
     def _is_a_loop(self, request: Request, *, is_an_echo: bool) -> bool:
         """Close the request if its scope is paused. A notice draws a bot's reply as answers do."""
         asker, guard, stranger = request.asker, self.loop_guard, self._is_from_a_stranger(request)
-        if request.command is Command.CANCEL and not stranger:
+        if request.command is commands.Cancel and not stranger:
             return False
         # A stranger pauses no channel.
         scope = ScopeId("dm", asker.sender.principal) if stranger else request.scope
         verdict = guard.judge(scope, from_agent=asker.sender.is_agent)
-        if verdict is Verdict.OPEN:
+        if verdict is LoopState.OPEN:
             # A teammate's flood or polling is no loop, and each message of it must be told.
             if asker.sender.is_agent and (stranger or is_an_echo):
                 guard.count(scope)
             return False
         if not (stranger or request.command):
             self.background.keep(scope, request)
-        if verdict is Verdict.PAUSING:
+        if verdict is LoopState.PAUSING:
             self.outbox.close([asker], "refused", guard.notice)
         else:
             self.outbox.drop([asker], "refused")
@@ -154,27 +155,31 @@ class Admission:
 
     def _dispatch(self, job: Job) -> None:
         request = job.request
-        match job.command:
-            case _ if self._is_from_a_stranger(request):  # The list may be tighter than it was.
-                self.outbox.close([request.asker], "refused", _STRANGER)
-            case Command.CANCEL:
+        # Both are checked here, where resumed requests pass too: the allow-list may be tighter now,
+        # and an earlier release may have journalled an argument that does not parse.
+        if refusal := _STRANGER if self._is_from_a_stranger(request) else request.usage_error:
+            self.outbox.close([request.asker], "refused", refusal)
+        elif isinstance(command := request.parsed_command(), commands.Immediate):
+            self._run_now(command, request)
+        else:
+            self.runner.post(request.scope, on.Arrived((job,)))
+
+    def _run_now(self, command: commands.Immediate, request: Request) -> None:
+        match command:
+            case commands.Cancel():
                 self.runner.post(request.scope, on.Cancelled(request))
-            case Command.STATUS:
+            case commands.AskStatus():
                 self.runner.post(request.scope, on.StatusAsked(request))
-            case Command.HELP:
-                self.outbox.close([request.asker], "completed", HELP)
-            case Command.APPROVE | Command.DENY:
-                self.approvals.decide(request)
+            case commands.Help():
+                self.outbox.close([request.asker], "completed", commands.help_text())
+            case commands.Approve() | commands.Deny():
+                self.approvals.decide(command, request.asker)
             case _:
-                self.runner.post(request.scope, on.Arrived((job,)))
+                assert_never(command)
 
     def _is_from_a_stranger(self, request: Request) -> bool:
-        if request.asker.is_seated:  # The endpoint has judged its caller.
-            return False
         principal = request.asker.sender.principal
-        decides = request.command in (Command.APPROVE, Command.DENY)
-        return not (
-            request.asker.sender.at_console
-            or self.people.admits(principal)
-            or (decides and self.people.is_operator(principal))
-        )
+        if not request.asker.route.obeys_allow_list or self.people.admits(principal):
+            return False
+        decides = request.command in (commands.Approve, commands.Deny)
+        return not (decides and self.people.is_operator(principal))

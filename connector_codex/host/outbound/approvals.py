@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import anyio
 
-from connector_codex.host.access import People
+from connector_codex import commands
+from connector_codex.host.access import AccessRules
 from connector_codex.host.outbound.outbox import Outbox
-from connector_codex.host.request import Request, ScopeId
-from connector_codex.protocol import Command
+from connector_codex.host.request import ReplyAddress, ScopeId
 from mesh import MeshError
 
 
@@ -22,13 +22,13 @@ class _Pending:
 class Approvals:
     """Codes live in memory and only while their turn waits, so none outlives its request."""
 
-    def __init__(self, people: People, outbox: Outbox, *, patience: float) -> None:
+    def __init__(self, people: AccessRules, outbox: Outbox, *, timeout: float) -> None:
         self._people = people
         self._outbox = outbox
-        self._patience = patience
+        self._timeout = timeout
         self._pending: dict[str, _Pending] = {}
 
-    async def ask(self, scope: ScopeId, wish: str) -> bool:
+    async def ask(self, scope: ScopeId, question: str) -> bool:
         with suppress(MeshError):  # Those who are listed in full can still be asked.
             await self._people.roster.refresh()
         operators = self._people.operator_principals()
@@ -36,25 +36,24 @@ class Approvals:
             return False
         code = secrets.token_hex(4).upper()
         text = (
-            f"In {scope}, {wish}\n"
-            f"/approve {code} or /deny {code}. Silence denies in {self._patience / 60:.3g} min."
+            f"In {scope}, {question}\n"
+            f"/approve {code} or /deny {code}. Silence denies in {self._timeout / 60:.3g} min."
         )
         for principal in operators:
-            self._outbox.notify(principal, text)
+            self._outbox.ask_for_approval(principal, text, code)
         pending = self._pending[code] = _Pending()
         try:
-            with anyio.move_on_after(self._patience):
+            with anyio.move_on_after(self._timeout):
                 await pending.decided.wait()
             return pending.approved
         finally:
             self._pending.pop(code, None)
 
-    def decide(self, request: Request) -> None:
-        asker = request.asker
+    def decide(self, decision: commands.Decision, asker: ReplyAddress) -> None:
         if not self._people.is_operator(asker.sender.principal):
             self._outbox.close([asker], "refused", "Only an operator of this peer can decide that.")
-        elif pending := self._pending.pop(request.text.upper(), None):
-            pending.approved = request.command is Command.APPROVE
+        elif pending := self._pending.pop(decision.code, None):
+            pending.approved = isinstance(decision, commands.Approve)
             pending.decided.set()
             self._outbox.close([asker], "completed", "Approved." if pending.approved else "Denied.")
         else:

@@ -11,15 +11,23 @@ from uuid import uuid4
 
 import anyio
 
-from connector_codex.host.access import lasting
-from connector_codex.host.request import MAX_TEXT, ByMessage, Said, ScopeId, Signer, clip, digest
-from connector_codex.host.store.background import Background, Sent
+from connector_codex.host.access import stable_principal
+from connector_codex.host.request import (
+    MAX_TEXT,
+    ByMessage,
+    Incoming,
+    ScopeId,
+    Signer,
+    clip,
+    digest,
+)
+from connector_codex.host.store.background import Background, SentMessages
 from connector_codex.protocol import Mark
 from mesh import Address, Channel, Client, Direct, Message, Role
 
 
 @dataclass
-class Enquiry:
+class PendingAsk:
     """A question that a turn is waiting on."""
 
     scope: ScopeId
@@ -32,24 +40,26 @@ class Enquiry:
 
 
 @dataclass(frozen=True)
-class Asked:
+class AnswerTarget:
     """The scope that sent what a message answers, and its turn's wait, if it still waits."""
 
     scope: ScopeId
-    enquiry: Enquiry | None
+    pending: PendingAsk | None
 
     @property
     def is_waiting(self) -> bool:
-        return self.enquiry is not None and not self.enquiry.closed.is_set()
+        return self.pending is not None and not self.pending.closed.is_set()
 
 
 class Asks:
-    def __init__(self, client: Client, sent: Sent, background: Background, signer: Signer) -> None:
+    def __init__(
+        self, client: Client, sent: SentMessages, background: Background, signer: Signer
+    ) -> None:
         self._client = client
         self._sent = sent
         self._background = background
         self._signer = signer
-        self._enquiries: dict[str, Enquiry] = {}
+        self._pending: dict[str, PendingAsk] = {}
 
     def compose(
         self,
@@ -78,42 +88,42 @@ class Asks:
 
     async def ask(
         self, scope: ScopeId, to: str, text: str, *, hops: int, timeout: float
-    ) -> Enquiry | None:
+    ) -> PendingAsk | None:
         """None if the time ran out. What comes is background too, until `mark_read`."""
         message = self.compose(scope, Direct(to), text, hops=hops, awaited=True)
         key = digest(message.id)
-        enquiry = self._enquiries[key] = Enquiry(scope, lasting(to))
+        pending = self._pending[key] = PendingAsk(scope, stable_principal(to))
         try:
             await self._client.publish(message)
             with anyio.move_on_after(timeout):
-                await enquiry.closed.wait()
+                await pending.closed.wait()
                 self._sent.take_awaited(key)
-                return enquiry
+                return pending
             return None
         finally:
-            del self._enquiries[key]
+            del self._pending[key]
 
     def heard_from(self, scope: ScopeId, principal: str) -> None:
         """The one asked has written in the scope. Codex reads that only once the call returns."""
-        for enquiry in self._waiting_for(principal):
-            if enquiry.scope == scope:
-                enquiry.text += "(They wrote in this conversation. Their message follows.)"
-                enquiry.answered = True
-                enquiry.closed.set()
+        for pending in self._waiting_for(principal):
+            if pending.scope == scope:
+                pending.text += "(They wrote in this conversation. Their message follows.)"
+                pending.answered = True
+                pending.closed.set()
 
-    def answered_by(self, said: Said, ids: Iterable[str | None]) -> Asked | None:
+    def answered_by(self, said: Incoming, ids: Iterable[str | None]) -> AnswerTarget | None:
         """What a message that names these ids answers, if it comes from the one who was asked."""
         sender, route = said.asker.sender, said.asker.route
-        direct = [lasting(sender.principal), f"@{sender.role}"]
+        direct = [stable_principal(sender.principal), f"@{sender.role}"]
         addressees = [f"#{route.channel}"] if route.channel else direct
         found = (
-            Asked(scope, self._enquiries.get(key))
+            AnswerTarget(scope, self._pending.get(key))
             for key in map(digest, filter(None, ids))
             if (scope := self._sent.scope_of(key, addressees))
         )
         return max(found, key=lambda asked: asked.is_waiting, default=None)
 
-    def awaiting(self, said: Said, stamp: str) -> Asked | None:
+    def awaiting(self, said: Incoming, stamp: str) -> AnswerTarget | None:
         """The wait that an official agent's DM ends. Its stamp may be of any earlier message."""
         named = self.answered_by(said, [stamp])
         if named and named.is_waiting:
@@ -121,42 +131,42 @@ class Asks:
         is_stale = named is None or self._sent.is_spent(digest(stamp))
         match self._waiting_for(said.asker.sender.principal):
             case [only] if is_stale or (named and named.scope == only.scope):
-                return Asked(only.scope, only)
+                return AnswerTarget(only.scope, only)
         return None
 
-    def use_stamp(self, said: Said, stamp: str) -> Asked | None:
+    def use_stamp(self, said: Incoming, stamp: str) -> AnswerTarget | None:
         """The ask that this DM is the first reply to, unless another scope waits for its sender.
 
         Any other DM may be the answer to an open ask, whose id would then go on the wrong one.
         """
         named, principal = self.answered_by(said, [stamp]), said.asker.sender.principal
         if named and self._sent.take_awaited(digest(stamp)):
-            waiting = {enquiry.scope for enquiry in self._waiting_for(principal)}
+            waiting = {pending.scope for pending in self._waiting_for(principal)}
             if named.is_waiting or waiting <= {named.scope}:
                 return named
         self._sent.await_nothing_from(principal)
         return None
 
-    def _waiting_for(self, principal: str) -> list[Enquiry]:
-        asked = (each for each in self._enquiries.values() if each.to == lasting(principal))
-        return [enquiry for enquiry in asked if not enquiry.closed.is_set()]
+    def _waiting_for(self, principal: str) -> list[PendingAsk]:
+        asked = (each for each in self._pending.values() if each.to == stable_principal(principal))
+        return [pending for pending in asked if not pending.closed.is_set()]
 
-    def mark_read(self, enquiry: Enquiry) -> None:
-        self._background.mark_read(enquiry.scope, enquiry.keys)
+    def mark_read(self, pending: PendingAsk) -> None:
+        self._background.mark_read(pending.scope, pending.keys)
 
-    def receive(self, asked: Asked, said: Said, mark: Mark | None) -> None:
+    def receive(self, asked: AnswerTarget, said: Incoming, mark: Mark | None) -> None:
         # Kept as background first, so that it outlives a crash or a turn that stops waiting.
         is_new = self._background.keep(asked.scope, said)
-        enquiry = asked.enquiry
-        if not (is_new and enquiry) or enquiry.closed.is_set():
+        pending = asked.pending
+        if not (is_new and pending) or pending.closed.is_set():
             return
-        enquiry.keys.append(said.key)
+        pending.keys.append(said.key)
         closes = mark is None or mark.outcome is not None
-        enquiry.answered = mark is None or mark.type == "answer"
-        if closes or enquiry.answered:
-            enquiry.text = clip(enquiry.text + said.text, MAX_TEXT)
+        pending.answered = mark is None or mark.type == "answer"
+        if closes or pending.answered:
+            pending.text = clip(pending.text + said.text, MAX_TEXT)
         if closes:
-            enquiry.closed.set()
+            pending.closed.set()
 
 
 def _name(address: Address) -> str:
@@ -166,4 +176,4 @@ def _name(address: Address) -> str:
         case Role(name):
             return f"@{name}"
         case Direct(principal):
-            return lasting(principal)
+            return stable_principal(principal)

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from connector_codex.host.request import ScopeId
-from connector_codex.host.store.requests import Parking
+from connector_codex.host.request import Reply, ScopeId
+from connector_codex.host.store.requests import ParkedAnycasts
 from connector_codex.protocol import Outcome
 from connector_codex.system.tasks import Signal
 from mesh import ACK, TERM, Delivery, nak_after
@@ -18,7 +18,7 @@ class _Held:
 
 
 class Deliveries:
-    def __init__(self, parking: Parking, flush_journal: Callable[[], None]) -> None:
+    def __init__(self, parking: ParkedAnycasts, flush_journal: Callable[[], None]) -> None:
         self.changes = Signal()
         self.unacked_dms = 0
         self._flush_journal = flush_journal
@@ -37,8 +37,8 @@ class Deliveries:
         copies, place = self._held[key].copies, (delivery.source, delivery.sequence)
         if place in copies:
             copies[place].release()
-        else:
-            self.unacked_dms += delivery.source == "inbox"
+        elif delivery.source == "inbox":
+            self.unacked_dms += 1
         copies[place] = delivery.emptied()
         self.changes.fire()
 
@@ -61,6 +61,12 @@ class Deliveries:
     def has_lapsed(self, key: str) -> bool:
         """Whether we held it in this run, and it may have gone to another peer since."""
         return (key in self._held or key in self._let_go) and not self.owns(key)
+
+    def may_send(self, reply: Reply) -> bool:
+        """Whether the reply may go. Another peer may have answered an anycast that we have lost."""
+        return not reply.outcome or any(
+            not asker.is_anycast or self.owns(asker.key) for asker in reply.askers
+        )
 
     def load(self) -> int:
         """The slots that we owe work for: one for each scope, but one for each of its anycasts."""

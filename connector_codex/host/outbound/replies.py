@@ -6,21 +6,19 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from uuid import UUID, uuid4
 
-from connector_codex.host.request import Asker, Reply, Signer
+from connector_codex.host.request import Reply, ReplyAddress, Signer, Text
 from connector_codex.protocol import Mark, ReplyType
-from mesh import Address, Channel, Client, Direct, Message, TooLarge
+from mesh import Channel, Client, Direct, Message, TooLarge
 
 MIN_ROOM = 64
 """Bytes of text that a message must have room for, beside all that it repeats of its requests."""
 
 
-def audience(reply: Reply) -> Address:
-    return Channel(reply.channel) if reply.channel else Direct(reply.to)
-
-
-def remark(to: str, askers: Sequence[Asker], type: ReplyType, text: str) -> Reply:
+def remark(to: str, askers: Sequence[ReplyAddress], type: ReplyType, text: str) -> Reply:
     """A reply that closes nothing."""
-    return Reply(to=to, askers=tuple(askers), type=type, text=text, nonce=uuid4().hex)
+    return Reply(
+        to=to, askers=tuple(askers), type=type, parts=(Text(text=text),), nonce=uuid4().hex
+    )
 
 
 def for_each_context(reply: Reply) -> list[Reply]:
@@ -44,7 +42,7 @@ def by_dm(reply: Reply) -> list[Reply]:
     return replies
 
 
-def slimmed(reply: Reply) -> list[Reply]:
+def with_less_metadata(reply: Reply) -> list[Reply]:
     """Replies that repeat less of their requests, for ids so long that no text fits beside them."""
     if reply.summary:
         return [reply.but(summary=None)]
@@ -58,32 +56,32 @@ def slimmed(reply: Reply) -> list[Reply]:
     raise TooLarge("The broker's size limit leaves no room for any text.")
 
 
-def apology(reply: Reply) -> list[Reply]:
+def too_large_notice(reply: Reply) -> list[Reply]:
     """What closes the requests when the broker will never take the reply, if anything can."""
     text = "The broker refused my reply for its size. Ask for a shorter one."
     if reply.outcome is None or reply.text == text:
         return []
-    return [reply.but(type="notice", text=text, outcome="failed", nonce="apology")]
+    return [reply.but(type="notice", parts=(Text(text=text),), outcome="failed", nonce="apology")]
 
 
-def _rerouted(asker: Asker, **changes: str | None) -> Asker:
+def _rerouted(asker: ReplyAddress, **changes: str | None) -> ReplyAddress:
     return asker.but(route=asker.route.but(**changes))
 
 
-def _for_each(reply: Reply, kind: Callable[[Asker], Hashable]) -> list[Reply]:
-    groups: defaultdict[Hashable, list[Asker]] = defaultdict(list)
+def _for_each(reply: Reply, kind: Callable[[ReplyAddress], Hashable]) -> list[Reply]:
+    groups: defaultdict[Hashable, list[ReplyAddress]] = defaultdict(list)
     for asker in reply.askers:
         groups[kind(asker)].append(asker)
     return [reply.about(tuple(askers)) for askers in groups.values()]
 
 
 @dataclass(frozen=True)
-class Composer:
+class ReplyComposer:
     client: Client
     signer: Signer
 
     def part(self, reply: Reply, start: int) -> Message | None:
-        """The longest message that goes on from `start`. None if `slimmed` must make room."""
+        """Return the longest message that goes on from `start`, or None if no text would fit."""
         whole = self._message(reply, start, len(reply.text))
         if self.client.spare(whole) >= 0:
             return whole
@@ -104,13 +102,14 @@ class Composer:
             type=reply.type,
             covers=tuple(asker.route.id for asker in askers if asker.route.id),
             outcome=reply.outcome if end == len(reply.text) else None,
+            approval=reply.approval_code,
             changed=reply.changed_files or None,
             conversation=askers[-1].conversation if askers else None,
             summary=reply.summary if end == len(reply.text) else None,
         )
         name = self.signer.sign(askers[0].key if askers else reply.to, reply.nonce, start)
         return self.client.compose(
-            audience(reply),
+            Channel(reply.channel) if reply.channel else Direct(reply.to),
             reply.text[start:end],
             id=str(UUID(name, version=4)),
             reply_to=(last.id or None) if last else None,

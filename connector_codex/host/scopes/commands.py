@@ -1,34 +1,20 @@
 """The slash commands that report on a scope or change it."""
 
 import json
-import re
 from dataclasses import dataclass
+from typing import assert_never
 
+from connector_codex import commands
 from connector_codex.app_server import RateWindow
 from connector_codex.errors import SetupError
 from connector_codex.host.capacity.gate import Gate
-from connector_codex.host.conversation.events import Delegated, Performed
-from connector_codex.host.discretion import without_places
-from connector_codex.host.request import Asker, Request
-from connector_codex.host.scopes.healer import Healer
+from connector_codex.host.conversation.events import CommandDone, CommandNeedsModel
+from connector_codex.host.redaction import without_paths
+from connector_codex.host.request import ReplyAddress, Request, counted
 from connector_codex.host.scopes.prompt import Prompts, label
+from connector_codex.host.scopes.repair import ThreadRepair
 from connector_codex.host.scopes.thread import ScopeThread
-from connector_codex.protocol import Command
-from connector_codex.runtime import Person, View
-
-HELP = """\
-Write to me, or mention me on a channel. A follow-up steers the work in hand.
-/cancel, /stop: stop the work in hand and drop what is queued
-/cancel mine: on a channel, stop only your own requests
-/status: what I am doing here, the queue, the folder, the model and usage
-/new: start this conversation afresh; work that is not committed stays
-/compact: shorten this conversation's history
-/model [NAME | default]: show or change this conversation's model
-/effort [LEVEL | default]: show or change how hard the model thinks here
-/diff [--stat] [PATH]: show this conversation's work
-/commit [--branch NAME] [message]: put that work on a branch
-/sync: move that work onto the project's current commit
-/approve CODE, /deny CODE: for operators"""
+from connector_codex.runtime import Person, Result, View
 
 _ELSEWHERE = (
     "\nProject: the one that this conversation began in, not the one that I was last started in. "
@@ -48,47 +34,51 @@ _RESOLVE = (
 )
 
 
-def person(asker: Asker) -> Person:
+def person(asker: ReplyAddress) -> Person:
     return Person(label(asker.sender.name), asker.sender.principal)
 
 
 @dataclass(frozen=True)
-class Commands:
+class CommandRunner:
     thread: ScopeThread
-    healer: Healer
+    repair: ThreadRepair
     prompts: Prompts
     gate: Gate
 
-    async def perform(self, request: Request) -> Performed | Delegated:
-        """Run a command that waited its turn, and that needs no turn of Codex's."""
-        match request.command:
-            case Command.NEW:
+    async def run(
+        self, command: commands.Queued, request: Request
+    ) -> CommandDone | CommandNeedsModel:
+        """Run a command that has reached the front of the queue. A `SetupError` refuses it."""
+        match command:
+            case commands.New():
                 return await self._new(request)
-            case Command.MODEL:
-                return await self._model(request.text)
-            case Command.EFFORT:
-                return await self._effort(request.text.lower())
-            case Command.DIFF:
-                return Performed(await self.thread.workspace.files.diff(_view(request.text)))
-            case Command.COMMIT:
-                branch, message = _commit_arguments(request.text)
+            case commands.ChooseModel(model):
+                return await self._model(model)
+            case commands.ChooseEffort(level):
+                return await self._effort(level)
+            case commands.Diff(stat, path):
+                view = View(stat=stat, path=path)
+                return CommandDone(await self.thread.workspace.files.diff(view))
+            case commands.Commit(branch, message):
                 by = person(request.asker)
-                outcome = await self.thread.workspace.files.commit(branch, message, by)
+                return _done_or_conflicts(
+                    await self.thread.workspace.files.commit(branch, message, by)
+                )
+            case commands.Sync():
+                return _done_or_conflicts(await self.thread.workspace.files.sync())
             case _:
-                outcome = await self.thread.workspace.files.sync()
-        if not outcome.conflicts:
-            return Performed(outcome.text)
-        files = [json.dumps(path) for path in outcome.conflicts[:200]]
-        return Delegated("\n".join([_RESOLVE.format(cause=outcome.text), *files]))
+                assert_never(command)
 
     async def status(self, request: Request, doing: str, queued: int) -> str:
         usage = self.gate.usage(request.scope)
         try:
             workspace = self.thread.workspace
             folder = await workspace.whereabouts()
-            files = await workspace.files.status() + _ELSEWHERE * workspace.is_elsewhere
+            files = await workspace.files.status()
+            if workspace.is_elsewhere:
+                files += _ELSEWHERE
         except SetupError as error:
-            folder, files = "not known", without_places(str(error))
+            folder, files = "not known", without_paths(str(error))
         return "\n".join(
             [
                 f"Now: {doing}",
@@ -97,8 +87,8 @@ class Commands:
                 f"Files: {files}",
                 f"Model: {self._model_name}",
                 f"Effort: {self._effort_name}",
-                f"Used here: {usage.turns} turn{'s' * (usage.turns != 1)}, {usage.tokens:,} tokens",
-                f"Rate limit: {_spell(self.gate.fullest_window)}",
+                f"Used here: {counted(usage.turns, 'turn')}, {usage.tokens:,} tokens",
+                f"Rate limit: {_describe_window(self.gate.fullest_window)}",
             ]
         )
 
@@ -110,29 +100,27 @@ class Commands:
     def _effort_name(self) -> str:
         return self.thread.effort or "the model's default"
 
-    async def _new(self, request: Request) -> Performed:
+    async def _new(self, request: Request) -> CommandDone:
         self.prompts.forget_background(heard_until=request.received_at)
-        await self.healer.forget()
+        await self.repair.forget()
         try:
             files = await self.thread.workspace.files.start_afresh()
         except SetupError as error:
-            files = f"Its files stay as they were. {without_places(str(error))}"
-        return Performed(f"Started a new conversation. {files}")
+            files = f"Its files stay as they were. {without_paths(str(error))}"
+        return CommandDone(f"Started a new conversation. {files}")
 
-    async def _model(self, name: str) -> Performed:
+    async def _model(self, name: str | None) -> CommandDone:
         known = await self.gate.server.models()
         listed = known if self.thread.lists_models else []
-        listing = f" Codex lists {', '.join(listed)}." * bool(listed)
+        listing = f" Codex lists {', '.join(listed)}." if listed else ""
         if not name:
-            return Performed(f"The model here is {self._model_name}.{listing}")
-        if not re.fullmatch(r"[\w.:/@+-]{1,128}", name, re.ASCII):
-            return Performed(f"That is not a model's name.{listing}", "refused")
+            return CommandDone(f"The model here is {self._model_name}.{listing}")
         chosen = None if name.lower() == "default" else name
         self.thread.choose_model(chosen, known)
-        doubt = f" If the provider does not know it, use /model default.{listing}"
-        is_unknown = chosen is not None and chosen not in listed
-        effort = await self._fit_the_effort()
-        return Performed(f"The model here is now {self._model_name}.{effort}{doubt * is_unknown}")
+        text = f"The model here is now {self._model_name}.{await self._fit_the_effort()}"
+        if chosen and chosen not in listed:
+            text += f" If the provider does not know it, use /model default.{listing}"
+        return CommandDone(text)
 
     async def _fit_the_effort(self) -> str:
         """Codex would send the provider one that only the last model had."""
@@ -145,49 +133,33 @@ class Commands:
         self.thread.choose_effort(levels[0], levels[0])
         return f" It has no effort {effort}, so that is now {levels[0]}."
 
-    async def _effort(self, level: str) -> Performed:
+    async def _effort(self, level: str | None) -> CommandDone:
         by_model = await self.gate.server.efforts()
         levels = by_model.get(self._model_name, _ANY_MODELS_EFFORTS)
         listing = f"The levels are {', '.join(sorted(levels, key=_rank))}."
         if not level:
-            return Performed(f"The effort here is {self._effort_name}. {listing}")
+            return CommandDone(f"The effort here is {self._effort_name}. {listing}")
         if level not in (*levels, "default"):
-            return Performed(f"This model has no such effort. {listing}", "refused")
+            return CommandDone(f"This model has no such effort. {listing}", "refused")
         self.thread.choose_effort(None if level == "default" else level, levels[0])
-        return Performed(f"The effort here is now {self._effort_name}.")
+        return CommandDone(f"The effort here is now {self._effort_name}.")
+
+
+def _done_or_conflicts(outcome: Result) -> CommandDone | CommandNeedsModel:
+    if not outcome.conflicts:
+        return CommandDone(outcome.text)
+    files = [json.dumps(path) for path in outcome.conflicts[:200]]
+    return CommandNeedsModel("\n".join([_RESOLVE.format(cause=outcome.text), *files]))
 
 
 def _rank(effort: str) -> int:
     return (*_EFFORTS, effort).index(effort)
 
 
-def _spell(window: RateWindow | None) -> str:
+def _describe_window(window: RateWindow | None) -> str:
     if window is None:
         return "none reported"
     minutes = window.window_duration_mins or 0
     size, unit = next((size, unit) for size, unit in _UNITS if minutes % size == 0)
     length = f" of the {minutes // size}-{unit} limit" if minutes else ""
     return f"{window.used_percent:.0f}% used{length}"
-
-
-def _view(argument: str) -> View:
-    path = re.sub(r"^--stat(\s+|$)|\s+--stat$", "", argument)
-    if path.startswith("-"):
-        raise SetupError("/diff takes only --stat and a path.")
-    return View(stat=path != argument, path=_unquoted(path))
-
-
-def _commit_arguments(argument: str) -> tuple[str | None, str]:
-    name = r"""(["'][^\0]*?["']|[^\s\0-][^\s\0]*)"""
-    if named := re.fullmatch(rf"--branch(?:=|\s+){name}\s*(.*)", argument, re.DOTALL):
-        return _unquoted(named[1]), _unquoted(named[2])
-    if re.match(r"--|-[bm]\b", argument) or re.search(r"\s--branch[= ]\S+$", argument):
-        raise SetupError("Write that as /commit [--branch NAME] [message].")
-    return None, _unquoted(argument)
-
-
-def _unquoted(text: str) -> str:
-    """People quote a path, a name or a message as they would for git in a shell."""
-    quote, inside = text[:1], text[1:-1]
-    is_quoted = quote in ("'", '"') and text.endswith(quote) and quote not in inside
-    return inside if is_quoted and len(text) > 1 else text

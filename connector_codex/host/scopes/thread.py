@@ -55,7 +55,7 @@ class ScopeThread:
         briefing: str,
         clock: Clock,
         listener: Callable[[Event], None],
-        minder: TurnHooks,
+        hooks: TurnHooks,
     ) -> None:
         self.saved = threads.of(scope)
         self._scope = scope
@@ -65,7 +65,7 @@ class ScopeThread:
         self._briefing = briefing
         self._now = clock
         self._listener = listener
-        self._minder = minder
+        self._hooks = hooks
         self._workspace: Workspace | None = None
         self._loaded: _Loaded | None = None
         self._tells_of_cancel: str | None = None
@@ -75,7 +75,7 @@ class ScopeThread:
     def workspace(self) -> Workspace:
         if self._workspace is None:
             folder = Path(self.saved.cwd) if self.saved.cwd else None
-            self._workspace = self._codex.workspace(self._scope.slug, folder, self._minder)
+            self._workspace = self._codex.workspace(self._scope.slug, folder, self._hooks)
         return self._workspace
 
     @property
@@ -114,7 +114,8 @@ class ScopeThread:
     @property
     def name(self) -> str:
         """Changes whenever something that the thread has read may have left it."""
-        return f"{self.saved.id}{f'#{self.saved.reverts}' * bool(self.saved.reverts)}"
+        saved = self.saved
+        return f"{saved.id}#{saved.reverts}" if saved.reverts else str(saved.id)
 
     def is_cut_short(self) -> bool:
         """Codex would resume it without a word, and list none of its later turns."""
@@ -243,7 +244,7 @@ class ScopeThread:
         if self._loaded:
             self._save(replace(self.saved, instructions=digest(self._loaded.thread.instructions)))
 
-    def holds_cancelled_work(self) -> None:
+    def note_cancelled_work(self) -> None:
         self._save(replace(self.saved, cancel_untold=True))
 
     def turn_ended(self) -> None:

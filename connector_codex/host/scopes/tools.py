@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, Field, ValidationError
 
 from connector_codex.app_server import ToolCall
-from connector_codex.host.access import People
+from connector_codex.host.access import AccessRules
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.outbound.asks import Asks
 from connector_codex.host.request import ByMessage, Request, ScopeId
@@ -32,7 +32,7 @@ _SENT = (
 Text = Annotated[str, Field(min_length=1)]
 
 
-class Unfit(Exception):
+class ToolRefused(Exception):
     """The call cannot be made. The model is told why."""
 
 
@@ -43,7 +43,7 @@ class Toolbox:
     scope: ScopeId
     requests: list[Request]
     client: Client
-    people: People
+    people: AccessRules
     asks: Asks
     gate: Gate
     sends: int = 0
@@ -55,12 +55,12 @@ class Toolbox:
     async def call(self, call: ToolCall) -> None:
         try:
             if call.tool not in _TOOLS:
-                raise Unfit("This tool no longer exists.")
+                raise ToolRefused("This tool no longer exists.")
             call.respond(await _TOOLS[call.tool].model_validate(call.arguments).run(self))
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             call.respond(f"Bad arguments. {'; '.join(faults)}", success=False)
-        except (Unfit, MeshError) as error:
+        except (ToolRefused, MeshError) as error:
             call.respond(str(error), success=False)
 
     async def teammate(self, target: str) -> str:
@@ -70,14 +70,16 @@ class Toolbox:
             await client.roster.refresh()
         principal = client.roster.resolve(target)
         if principal == client.principal:
-            raise Unfit("That is you. Address a teammate, or just give your answer.")
+            raise ToolRefused("That is you. Address a teammate, or just give your answer.")
         return principal
 
     def count_send(self) -> None:
         if self.hops >= MAX_HOPS:
-            raise Unfit(f"This request has been passed on {MAX_HOPS} times. Answer it yourself.")
+            raise ToolRefused(
+                f"This request has been passed on {MAX_HOPS} times. Answer it yourself."
+            )
         if self.sends >= MAX_SENDS:
-            raise Unfit(f"A turn may send {MAX_SENDS} messages. Put the rest in your answer.")
+            raise ToolRefused(f"A turn may send {MAX_SENDS} messages. Put the rest in your answer.")
         self.sends += 1
 
     async def send(
@@ -151,10 +153,10 @@ class Send(Tool):
         concrete = (name for name in client.channels if not set(name) & set("*>"))
         channel = self.channel or next(filter(client.may_post, concrete), None)
         if channel is None:
-            raise Unfit("Name a channel: you read none that you may post to.")
+            raise ToolRefused("Name a channel: you read none that you may post to.")
         address = Channel(channel.removeprefix("#"))
         if not client.may_post(address.name):
-            raise Unfit(f"You may not post in #{address.name}. See cotal_channels.")
+            raise ToolRefused(f"You may not post in #{address.name}. See cotal_channels.")
         names = [mention.removeprefix("@") for mention in self.mentions]
         for name in names:
             await box.teammate(name)
@@ -175,7 +177,9 @@ class Dm(Tool):
         theirs = {route.id: route for route in routes if isinstance(route, ByMessage)}
         if self.reply_to and self.reply_to not in theirs:
             ids = json.dumps([label(id) for id in theirs])
-            raise Unfit(f"Leave `replyTo` out, or name a message of theirs in this turn: {ids}.")
+            raise ToolRefused(
+                f"Leave `replyTo` out, or name a message of theirs in this turn: {ids}."
+            )
         return await box.send(
             Direct(principal), self.text, reply_to=theirs.get(self.reply_to or "")
         )
@@ -190,7 +194,7 @@ class Anycast(Tool):
 
     async def run(self, box: Toolbox) -> str:
         if self.role == box.client.member.role:
-            raise Unfit("That is your own role, so it could come to you. DM another holder.")
+            raise ToolRefused("That is your own role, so it could come to you. DM another holder.")
         return await box.send(Role(self.role), self.text)
 
 
@@ -205,17 +209,19 @@ class Ask(Tool):
     async def run(self, box: Toolbox) -> str:
         principal = await box.teammate(self.to)
         if not box.people.admits(principal):
-            raise Unfit("This peer takes no messages from that teammate, so it cannot ask them.")
+            raise ToolRefused(
+                "This peer takes no messages from that teammate, so it cannot ask them."
+            )
         box.count_send()
         async with box.gate.lend(box.scope):
             got = await box.asks.ask(
                 box.scope, principal, self.text, hops=box.hops, timeout=self.timeout_s
             )
         if got is None:
-            raise Unfit("No answer in time. A late one will reach you as background.")
+            raise ToolRefused("No answer in time. A late one will reach you as background.")
         box.asks.mark_read(got)  # Not before the slot is back.
         if not got.answered:
-            raise Unfit(f"[notice from {principal}] {indent(got.text)}")
+            raise ToolRefused(f"[notice from {principal}] {indent(got.text)}")
         return f"[answer from {principal}] {indent(got.text)}"
 
 

@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from functools import partial
 
 import anyio
@@ -11,10 +11,12 @@ import structlog
 from anyio.abc import TaskGroup
 
 from connector_codex import app_server as codex
+from connector_codex.host.capacity.gate import Gate
+from connector_codex.host.observers.live import Remarks, as_typed
 from connector_codex.host.outbound.approvals import Approvals
-from connector_codex.host.outbound.live import Remarks, as_typed
+from connector_codex.host.outbound.asks import Asks
 from connector_codex.host.outbound.outbox import Outbox
-from connector_codex.host.request import Asker, Request, Sender, clip
+from connector_codex.host.request import ReplyAddress, Request, ScopeId, Sender, clip
 from connector_codex.host.scopes.tools import Toolbox
 from connector_codex.host.store.database import JournalError
 from connector_codex.settings import Timing
@@ -24,26 +26,37 @@ log = structlog.get_logger()
 
 MAX_HOSTS = 8
 """Unlisted hosts that one turn may have people asked or told about."""
+MAX_UNTOLD = 5
+"""Notices from between turns that are kept for the next."""
 MAX_DENIALS = 3
 """Calls of tools that an operator may have to turn down in one turn."""
 MAX_COMMENTS = 3
 """The latest of the model's remarks, which go into a note."""
 
 
-class Turn:
+class RunningTurn:
     """Dismissing it ends every wait that the turn began."""
 
     def __init__(
         self,
-        toolbox: Toolbox,
-        tasks: TaskGroup,
-        tell_the_model: Callable[[str], Awaitable[None]],
+        scope: ScopeId,
+        requests: list[Request],
         *,
+        toolbox: Toolbox,
+        tell_the_model: Callable[[str], Awaitable[None]],
+        tasks: TaskGroup,
+        gate: Gate,
+        asks: Asks,
         outbox: Outbox,
         approvals: Approvals | None,
         timing: Timing,
     ) -> None:
+        self._scope = scope
+        self._requests = requests
+        """Those that the turn serves. The toolbox has the same list, so it sees each steer."""
         self._toolbox = toolbox
+        self._gate = gate
+        self._asks = asks
         self._tasks = tasks
         self._tell_the_model = tell_the_model
         self._outbox = outbox
@@ -66,8 +79,8 @@ class Turn:
         self._spawn(self._report_progress)
 
     @property
-    def askers(self) -> list[Asker]:
-        return [request.asker for request in self._toolbox.requests]
+    def askers(self) -> list[ReplyAddress]:
+        return [request.asker for request in self._requests]
 
     @property
     def doing(self) -> str:
@@ -80,19 +93,19 @@ class Turn:
         return clip("; ".join(filter(None, [self._step, command])), 300) or "thinking"
 
     def steered(self, requests: Sequence[Request]) -> None:
-        is_operator = [asker.sender.at_console for asker in self.askers]
-        if requests[0].asker.sender.at_console and not any(is_operator):
-            self._outbox.remark(self._people(), "notice", "The operator is steering this work.")
-        self._toolbox.requests += requests
+        who = requests[0].asker.route.announced_as
+        if who and not any(asker.route.announced_as == who for asker in self.askers):
+            self._outbox.remark(self._people(), "notice", f"{who} is steering this work.")
+        self._requests += requests
 
     def heard(self, sender: Sender, text: Callable[[], str]) -> None:
         """A message can end a wait even while a command ahead of it keeps it from steering."""
-        self._toolbox.asks.heard_from(self._toolbox.scope, sender.principal)
+        self._asks.heard_from(self._scope, sender.principal)
         if self._waiting_for and not sender.is_agent:
             self._follow_ups.append(text())
             self._changes.fire()
 
-    def dismiss(self) -> None:
+    def end(self) -> None:
         self._pass_on_asides()
         for scope in self._running:
             scope.cancel()
@@ -120,20 +133,21 @@ class Turn:
 
     async def may_use(self, server: str, tool: str, arguments: codex.Json) -> bool:
         """An approval is for this one call, whose arguments the operator sees in full."""
-        allowed, scope = False, self._toolbox.scope
+        allowed, scope = False, self._scope
         if not self._approvals:
             setting = f'tools.{tool}.approval_mode = "approve"'
             remedy = f"The operator can allow that with `{setting}` under [mcp_servers.{server}]."
             self.announce(f"Codex may not use {tool} of {server}. {remedy}")
         elif self._denials < MAX_DENIALS:
-            wish = f"Codex asks to call {tool} of {server}, once:\n{_shown(arguments)}"
+            question = f"Codex asks to call {tool} of {server}, once:\n{_shown(arguments)}"
             with anyio.CancelScope() as waiting:
                 self._running.add(waiting)
                 async with self.waiting("an operator's approval"):
-                    approved = await self._approvals.ask(scope, wish)
+                    approved = await self._approvals.ask(scope, question)
                 allowed = approved  # Not if the turn ends while it waits for its slot.
             self._running.remove(waiting)
-            self._denials += not allowed
+            if not allowed:
+                self._denials += 1
         if not allowed:
             log.warning("mcp.refused", scope=str(scope), server=server, tool=tool)
         return allowed
@@ -141,8 +155,8 @@ class Turn:
     def observe(self, event: codex.Event) -> None:
         match event:
             case codex.ToolCall():
-                apology = "The call failed through a fault in this peer."
-                failure = partial(event.respond, apology, success=False)
+                too_large_notice = "The call failed through a fault in this peer."
+                failure = partial(event.respond, too_large_notice, success=False)
                 self._spawn(partial(self._toolbox.call, event), if_it_fails=failure)
             case codex.Question():
                 self._spawn(partial(self._put_question, event), if_it_fails=event.decline)
@@ -179,18 +193,19 @@ class Turn:
                     await work()
                 except JournalError:
                     raise
-                except (
-                    Exception
-                ):  # Ending the peer would not help: the next start would do it again.
-                    log.exception("turn.fault", scope=str(self._toolbox.scope))
+                except Exception:
+                    # Ending the peer would not help: the next start would do it again.
+                    log.exception("turn.fault", scope=str(self._scope))
                     if_it_fails()
             self._running.remove(scope)
 
         self._tasks.start_soon(run)
 
-    def _people(self) -> list[Asker]:
+    def _people(self) -> list[ReplyAddress]:
         """Those who can write while the turn runs. The seat's next words wait for its end."""
-        return [each for each in self.askers if not (each.sender.is_agent or each.is_seated)]
+        return [
+            each for each in self.askers if each.route.takes_follow_ups and not each.sender.is_agent
+        ]
 
     async def _report_progress(self) -> None:
         """A note each interval. The first comes early if the model addresses its people."""
@@ -213,11 +228,11 @@ class Turn:
         self._outbox.remark(unaware, "progress", "\n\n".join(said), lasts=bool(asides))
 
     async def _decide(self, host: str) -> None:
-        allowed, scope = False, self._toolbox.scope
+        allowed, scope = False, self._scope
         if self._approvals:
-            wish = f"a command asks to reach {host} for the rest of its turn."
+            question = f"a command asks to reach {host} for the rest of its turn."
             async with self.waiting("an operator's approval"):
-                allowed = await self._approvals.ask(scope, wish)
+                allowed = await self._approvals.ask(scope, question)
         if allowed:
             await self._tell_the_model(f"An operator has let this turn's commands reach {host}.")
         else:
@@ -240,7 +255,7 @@ class Turn:
             for prompt in question.questions
         ]
         self._follow_ups.clear()
-        heading = f"Codex asks{' (mention me to answer)' * bool(people[0].route.channel)}:"
+        heading = "Codex asks (mention me to answer):" if people[0].route.channel else "Codex asks:"
         self._outbox.remark(people, "notice", "\n".join([heading, *lines]))
         async with self.waiting("an answer to its question"):
             with anyio.move_on_after(self._timing.decision):
@@ -252,10 +267,56 @@ class Turn:
     async def waiting(self, reason: str) -> AsyncIterator[None]:
         self._waiting_for.append(reason)
         try:
-            async with self._toolbox.gate.lend(self._toolbox.scope):
+            async with self._gate.lend(self._scope):
                 yield
         finally:
             self._waiting_for.remove(reason)
+
+
+class CurrentTurn:
+    """The scope's running turn if it has one, for the sandbox and the MCP servers to call on.
+
+    They outlive turns. Between turns their questions are refused, and their notices are kept.
+    """
+
+    def __init__(self, outbox: Outbox) -> None:
+        self.turn: RunningTurn | None = None
+        self._outbox = outbox
+        self._untold: list[str] = []
+
+    def end(self) -> None:
+        turn, self.turn = self.turn, None
+        if turn:
+            turn.end()
+
+    def observe(self, event: codex.Event) -> None:
+        if self.turn:
+            self.turn.observe(event)
+        elif isinstance(event, codex.ToolCall | codex.Question):
+            event.decline()
+
+    def tell_backlog(self, askers: Sequence[ReplyAddress]) -> list[str]:
+        """Tell them what has happened since the last turn. Returns that, for the model."""
+        untold, self._untold = self._untold, []
+        for text in untold:
+            self._outbox.remark(askers, "notice", text)
+        return untold
+
+    def tell(self, text: str) -> None:
+        if self.turn:
+            self.turn.announce(text)
+        elif text not in self._untold:
+            self._untold = [*self._untold, text][-MAX_UNTOLD:]
+
+    async def may_reach(self, host: str) -> bool:
+        """Between turns there is nobody to ask or to tell."""
+        return await self.turn.may_reach(host) if self.turn else False
+
+    def waiting(self, reason: str) -> AbstractAsyncContextManager[None]:
+        return self.turn.waiting(reason) if self.turn else nullcontext()
+
+    async def may_use(self, server: str, tool: str, arguments: codex.Json) -> bool:
+        return await self.turn.may_use(server, tool, arguments) if self.turn else False
 
 
 def _shown(arguments: codex.Json) -> str:

@@ -1,55 +1,86 @@
-"""A conversation's calls to Codex and to its workspace: one at a time, in order, off its task."""
+"""Makes a scope's calls to Codex and to its workspace, one at a time and in order.
+
+The scope's own task must never wait, so it submits each call here with the ticket of the phase that
+wants it. The result goes back under that ticket, and so does any failure, as `Failed`.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 
 import anyio
+import structlog
 
 from connector_codex import app_server as codex
+from connector_codex.commands import Queued
 from connector_codex.errors import SetupError
-from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import events as on
-from connector_codex.host.conversation.healing import Rung
-from connector_codex.host.conversation.state import askers_of
-from connector_codex.host.discretion import without_places
-from connector_codex.host.request import Request
-from connector_codex.host.scopes.commands import Commands, person
-from connector_codex.host.scopes.healer import Healer
-from connector_codex.host.scopes.inputs import Inputs
-from connector_codex.host.scopes.scribe import Scribe
+from connector_codex.host.conversation.faults import Fault, Severity
+from connector_codex.host.conversation.repair_steps import RepairStep
+from connector_codex.host.conversation.state import Jobs, askers_of
+from connector_codex.host.redaction import Redactor, without_paths
+from connector_codex.host.request import Request, ScopeId
+from connector_codex.host.scopes.commands import CommandRunner, person
+from connector_codex.host.scopes.prompt import Attachments, Prompts
+from connector_codex.host.scopes.repair import ThreadRepair
 from connector_codex.host.scopes.thread import ScopeThread
+from connector_codex.host.scopes.turn import CurrentTurn
+from connector_codex.host.scopes.usage import TurnUsage
+from connector_codex.host.store.database import JournalError
 
-RECALLED_TURNS = 10
-"""A cut turn is the last one, unless it was an anycast's and the broker took a while over it."""
+log = structlog.get_logger()
 
-_Queued = tuple[do.Call, anyio.CancelScope]
+PAST_TURNS = 10
+"""Turns that are read after a crash. The one that it cut is usually the last, but later turns can
+run before the broker delivers an anycast again."""
 
-_SLOW = (do.Prepare, do.Perform, do.WrapUp)
-"""These work on files, which can take minutes. They are safe to abandon at any point."""
+Call = Callable[[], Awaitable[on.Result | None]]
+
+
+@dataclass(frozen=True)
+class _Submitted:
+    ticket: int | None
+    call: Call
+    cancel_scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
 
 
 class Worker:
+    """One scope's queue of calls, and the calls that can be put on it."""
+
     def __init__(
         self,
+        scope: ScopeId,
+        *,
         thread: ScopeThread,
-        healer: Healer,
-        inputs: Inputs,
-        commands: Commands,
-        scribe: Scribe,
+        repair: ThreadRepair,
+        prompts: Prompts,
+        attachments: Attachments,
+        current: CurrentTurn,
+        commands: CommandRunner,
+        usage: TurnUsage,
+        redactor: Redactor,
     ) -> None:
+        self._scope = scope
         self._thread = thread
-        self._healer = healer
-        self._inputs = inputs
+        self._repair = repair
+        self._prompts = prompts
+        self._attachments = attachments
+        self._current = current
         self._commands = commands
-        self._scribe = scribe
-        self._queue, self._queued = anyio.create_memory_object_stream[_Queued](math.inf)
+        self._usage = usage
+        self._redactor = redactor
+        self._queue, self._queued = anyio.create_memory_object_stream[_Submitted](math.inf)
         self._slow: set[anyio.CancelScope] = set()
 
-    def submit(self, call: do.Call) -> None:
-        scope = anyio.CancelScope()
-        if isinstance(call, _SLOW):
-            self._slow.add(scope)
-        self._queue.send_nowait((call, scope))
+    def submit(self, ticket: int | None, call: Call, *, is_slow: bool = False) -> None:
+        """Queue a call. With no ticket, its result is dropped.
+
+        A slow call works on files, which can take minutes, and must be safe to abandon anywhere.
+        """
+        submitted = _Submitted(ticket, call)
+        if is_slow:
+            self._slow.add(submitted.cancel_scope)
+        self._queue.send_nowait(submitted)
 
     def abandon_slow_calls(self) -> None:
         while self._slow:
@@ -58,71 +89,111 @@ class Worker:
     def close(self) -> None:
         self._queue.close()
 
-    async def run(self, post: Callable[[on.Event], None]) -> None:
+    async def run(self, post_result: Callable[[int, on.Result], None]) -> None:
         with self._queued:
-            async for call, scope in self._queued:
-                with scope:
+            async for submitted in self._queued:
+                with submitted.cancel_scope:
                     await anyio.lowlevel.checkpoint_if_cancelled()
-                    result = await self._try(call)
-                    if result and not isinstance(call, do.Steer | do.Interrupt):
-                        post(on.Answered(call.ticket, result))
+                    result = await self._try(submitted.call)
+                    if result and submitted.ticket is not None:
+                        post_result(submitted.ticket, result)
 
     async def status(self, request: Request, doing: str, queued: int) -> str:
-        """It does not queue, since it reports on the calls that do."""
+        """Word the reply to `/status`. Await it directly, since it reports on the queued calls."""
         try:
             return await self._commands.status(request, doing, queued)
         except Exception as error:
-            return f"Now: {doing}. The rest is not known: {self._scribe.fault_of(error).cause}"
+            return f"Now: {doing}. The rest is not known: {self._fault_of(error).cause}"
 
-    async def _try(self, call: do.Call) -> on.Result | None:
+    # The calls
+
+    async def read_past_turns(self, jobs: Jobs) -> on.Result:
+        # Only a resume says clearly that Codex has lost the thread.
+        await self._repair.open(askers_of(jobs))
+        return on.PastTurnsRead(await self._thread.turns(PAST_TURNS))
+
+    async def prepare(self, jobs: Jobs) -> on.Result:
+        size = sum(job.request.size for job in jobs)
+        await self._repair.apply(jobs[0].repair_step, size, askers_of(jobs))
+        note = await self._thread.workspace.begin_turn()
+        return on.Prepared(self._thread.name, note, self._repair.history(self._usage.fails_alone))
+
+    async def start_turn(self, jobs: Jobs, note: str) -> on.Result:
+        """Start a turn on the jobs. `note` is what the model should know of the files."""
+        notes = self._current.tell_backlog(askers_of(jobs))
+        if note:
+            notes.append(note)
+        attached = await self._attachments.show(jobs, self._thread.workspace)
+        text = attached.preface + self._prompts.for_a_new_turn(jobs, notes)
+        text = self._repair.with_recap(text, jobs[0].batch)
+        schema = self._attachments.schema_of(jobs[0])
+        turn = await self._thread.start_turn(text, str(jobs[0].batch), attached.images, schema)
+        return on.InputAccepted(turn)
+
+    async def steer(self, turn: str, jobs: Jobs) -> None:
+        attached = await self._attachments.show(jobs, self._thread.workspace)
+        text = attached.preface + self._prompts.for_a_steer(jobs)
+        await self._thread.steer(turn, text, str(jobs[0].batch), attached.images)
+
+    async def compact(self, request: Request) -> on.Result:
+        if self._thread.saved.has_history:
+            await self._repair.apply(RepairStep.NONE, 0, [request.asker])
+        if not self._thread.saved.has_history:  # Opening it can show that the history is lost.
+            return on.CommandDone("There is nothing to compact yet.")
+        await self._thread.compact()
+        return on.InputAccepted(None)
+
+    async def run_command(self, request: Request) -> on.Result:
+        command = request.parsed_command()
+        assert isinstance(command, Queued), "admission and the conversation take the others"
         try:
-            return await self._make(call)
-        except codex.Gone:
-            return None  # `Died` is on its way.
-        except Exception as error:
-            if isinstance(error, SetupError) and isinstance(call, do.Perform):
-                return on.Performed(without_places(str(error)), "refused")
-            return on.Failed(self._scribe.fault_of(error))
+            return await self._commands.run(command, request)
+        except SetupError as error:
+            return on.CommandDone(without_paths(str(error)), "refused")
 
-    async def _make(self, call: do.Call) -> on.Result | None:
-        thread, healer, scribe = self._thread, self._healer, self._scribe
-        match call:
-            case do.Recall(jobs=jobs):
-                await healer.open(askers_of(jobs))  # Only a resume says clearly that it is gone.
-                return on.Recalled(await thread.turns(RECALLED_TURNS))
-            case do.Prepare(jobs=jobs):
-                size = sum(job.request.size for job in jobs)
-                await healer.mend(jobs[0].rung, size, askers_of(jobs))
-                note = await thread.workspace.begin_turn()
-                return on.Prepared(thread.name, note, healer.history(scribe.fails_alone))
-            case do.StartTurn(jobs=jobs, note=note):
-                return on.Accepted(await self._inputs.start_turn(jobs, note))
-            case do.Steer(turn, jobs):
-                await self._inputs.steer(turn, jobs)
-            case do.Compact(request=request):
-                if thread.saved.has_history:
-                    await healer.mend(Rung.NONE, 0, [request.asker])
-                if not thread.saved.has_history:
-                    return on.Performed("There is nothing to compact yet.")
-                await thread.compact()
-                return on.Accepted(None)
-            case do.Perform(request=request):
-                return await self._commands.perform(request)
-            case do.WrapUp():
-                people = [*map(person, scribe.askers)]
-                changed = await thread.workspace.end_turn(people, patched=scribe.only_patched)
-                scribe.note_files()
-                return on.WrappedUp(changed)
-            case do.Interrupt(turn):
-                await thread.interrupt(turn)
-            case do.EndCommands():
-                if workspace := thread.used_workspace:
-                    was_busy = workspace.sandbox.is_busy
-                    await workspace.stop([*map(person, scribe.askers)])
-                    scribe.note_files()
-                    return on.Done(ended_commands=was_busy)
-                return on.Done()
-            case do.Unload():
-                await thread.unload()
-                return on.Done()
-        return None
+    async def collect_changes(self) -> on.Result:
+        people = [*map(person, self._usage.askers)]
+        changed = await self._thread.workspace.end_turn(people, patched=self._usage.only_patched)
+        self._usage.note_files()
+        return on.ChangesCollected(changed)
+
+    async def end_processes(self) -> on.Result:
+        if not (workspace := self._thread.used_workspace):
+            return on.Done()
+        was_busy = workspace.sandbox.is_busy
+        await workspace.stop([*map(person, self._usage.askers)])
+        self._usage.note_files()
+        return on.Done(ended_commands=was_busy)
+
+    async def unload(self) -> on.Result:
+        await self._thread.unload()
+        return on.Done()
+
+    # Their failures
+
+    async def _try(self, call: Call) -> on.Result | None:
+        try:
+            return await call()
+        except codex.Gone:
+            return None  # The gate posts `CodexDied` in place of a result.
+        except Exception as error:
+            return on.Failed(self._fault_of(error))
+
+    def _fault_of(self, error: Exception) -> Fault:
+        """Log a call's failure in full. Returns what a sender may be told of it."""
+        scope, cause = str(self._scope), self._redactor.for_the_log(str(error))
+        match error:
+            case JournalError():
+                raise error
+            case codex.Refused():
+                log.warning("codex.refused", scope=scope, cause=cause)
+                return Fault(Severity.PASSING, "it refused a call, for a reason that the log shows")
+            case OSError():
+                log.warning("scope.failed", scope=scope, cause=str(error))
+                return Fault(Severity.PASSING, error.strerror or "the system refused a call")
+            case SetupError():
+                log.error("scope.refused", scope=scope, cause=str(error))
+                return Fault(Severity.PERMANENT, without_paths(str(error)))
+        # The request is in the journal, so a fault that ended the peer would at every start.
+        log.error("scope.fault", scope=scope, exc_info=error)
+        return Fault(Severity.PERMANENT, "a fault in this peer, which its log shows")

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from connector_codex.host.request import Said, ScopeId, Text, clip
+from connector_codex.host.request import Incoming, ScopeId, Text, clip
 from connector_codex.host.store.database import Clock, Database
 
 KEPT = 30
@@ -18,12 +18,12 @@ class Background:
     _db: Database
     _broker_time: Clock = time.time
 
-    def keep(self, scope: ScopeId, said: Said) -> bool:
+    def keep(self, scope: ScopeId, said: Incoming) -> bool:
         """Keep it among the scope's latest. False if it is a copy."""
         parts = (
             said.parts if len(said.text) <= MAX_NOTE else (Text(text=clip(said.text, MAX_NOTE)),)
         )
-        note = Said(
+        note = Incoming(
             asker=said.asker, parts=parts, mentions_us=said.mentions_us, sent_at=said.sent_at
         )
         older = """rowid IN (SELECT rowid FROM background WHERE scope = ?
@@ -49,10 +49,10 @@ class Background:
         (latest,) = self._db.one("SELECT max(at) FROM background WHERE scope = ?", scope)
         return max(self._broker_time(), float(latest or 0))
 
-    def unread(self, scope: ScopeId) -> list[Said]:
+    def unread(self, scope: ScopeId) -> list[Incoming]:
         """Oldest first."""
         query = "SELECT body FROM background WHERE scope = ? AND body NOTNULL ORDER BY at, rowid"
-        return [Said.from_json(body) for (body,) in self._db.all(query, str(scope))]
+        return [Incoming.from_json(body) for (body,) in self._db.all(query, str(scope))]
 
     def mark_read(self, scope: ScopeId, keys: Iterable[str]) -> None:
         rows = [(str(scope), key) for key in keys]
@@ -64,7 +64,7 @@ class Background:
 
 
 @dataclass(frozen=True)
-class Sent:
+class SentMessages:
     _db: Database
 
     def record(self, key: str, scope: ScopeId, addressee: str, *, awaited: bool = False) -> None:

@@ -6,18 +6,20 @@ from importlib.resources import files
 from typing import Any
 
 from connector_codex.host.request import (
-    Asker,
+    OPERATOR,
+    ByConsole,
     ByMessage,
     Framed,
+    Incoming,
     Reply,
+    ReplyAddress,
     Request,
-    Said,
     ScopeId,
     Sender,
     Text,
 )
 
-FORMAT = 2
+FORMAT = 3
 
 _FORMAT_1_TABLES = "scopes requests outbox context sent turns cursors inbox peer".split()  # noqa: SIM905
 _FROM_FORMAT_1 = """
@@ -49,21 +51,52 @@ INSERT INTO peer SELECT * FROM old_peer;
 """A channel's last cancel is left behind, since format 1 may have dated it by the wrong clock."""
 
 
+_FROM_FORMAT_2 = f"""
+UPDATE outbox SET body = with_parts(body);
+UPDATE requests SET body = by_console(body)
+    WHERE json_extract(body, '$.asker.sender.principal') = '{OPERATOR}';
+"""
+"""Format 3 has the same tables. A reply has parts, and the operator's requests have a route."""
+
+
 def bring_up_to_date(db: sqlite3.Connection, version: int) -> None:
-    old = _FORMAT_1_TABLES * version
-    for table in old:
+    """Migrate a journal of an earlier format. Version 0 is a new file."""
+    if version == 0:
+        _create_tables(db)
+    elif version == 1:
+        _from_format_1(db)
+    else:
+        db.create_function("with_parts", 1, lambda body: _with_parts(json.loads(body)).to_json())
+        db.create_function("by_console", 1, _by_console)
+        _run(db, _FROM_FORMAT_2)
+    db.execute(f"PRAGMA user_version={FORMAT}")
+
+
+def _create_tables(db: sqlite3.Connection) -> None:
+    _run(db, files(__package__).joinpath("schema.sql").read_text(encoding="utf-8"))
+
+
+def _from_format_1(db: sqlite3.Connection) -> None:
+    for table in _FORMAT_1_TABLES:
         db.execute(f"ALTER TABLE {table} RENAME TO old_{table}")
     db.execute("DROP INDEX IF EXISTS turns_by_scope")
-    _run(db, files(__package__).joinpath("schema.sql").read_text(encoding="utf-8"))
-    if old:
-        db.create_function("is_anycast", 1, lambda body: json.loads(body)["asker"]["anycast"])
-        db.create_function("as_request", 2, _as_request)
-        db.create_function("as_reply", 1, _as_reply)
-        db.create_function("as_talk", 4, _as_talk)
-        _run(db, _FROM_FORMAT_1)
-    for table in old:
+    _create_tables(db)
+    db.create_function("is_anycast", 1, lambda body: json.loads(body)["asker"]["anycast"])
+    db.create_function("as_request", 2, _as_request)
+    db.create_function("as_reply", 1, _as_reply)
+    db.create_function("as_talk", 4, _as_talk)
+    _run(db, _FROM_FORMAT_1)
+    for table in _FORMAT_1_TABLES:
         db.execute(f"DROP TABLE old_{table}")
-    db.execute(f"PRAGMA user_version={FORMAT}")
+
+
+def _with_parts(old: dict[str, Any]) -> Reply:
+    return Reply.model_validate(old | {"version": 3, "parts": (Text(text=old["text"]),)})
+
+
+def _by_console(body: str) -> str:
+    request = Request.from_json(body)
+    return request.but(asker=request.asker.but(route=ByConsole())).to_json()
 
 
 def _run(db: sqlite3.Connection, script: str) -> None:
@@ -93,19 +126,21 @@ def _as_request(body: str, at: float) -> str:
 def _as_reply(body: str) -> str:
     old = json.loads(body)
     askers = tuple(map(_asker, old.pop("askers")))
-    return Reply(to=askers[-1].sender.principal, askers=askers, **old).to_json()
+    return _with_parts(old | {"to": askers[-1].sender.principal, "askers": askers}).to_json()
 
 
 def _as_talk(key: str, principal: str, text: str | None, at: float) -> str | None:
     if text is None:
         return None
-    asker = Asker(key=key, sender=Sender(principal=principal, name=""), route=ByMessage(id=""))
-    return Said(asker=asker, parts=(Framed(text=text),), sent_at=at).to_json()
+    asker = ReplyAddress(
+        key=key, sender=Sender(principal=principal, name=""), route=ByMessage(id="")
+    )
+    return Incoming(asker=asker, parts=(Framed(text=text),), sent_at=at).to_json()
 
 
-def _asker(old: dict[str, Any]) -> Asker:
+def _asker(old: dict[str, Any]) -> ReplyAddress:
     role = "" if old["anycast"] else None  # Which role it was is not known, nor needed.
-    return Asker(
+    return ReplyAddress(
         key=old["key"],
         sender=Sender(principal=old["principal"], name=old["name"], is_agent=old["is_agent"]),
         route=ByMessage(

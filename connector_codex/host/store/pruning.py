@@ -32,7 +32,7 @@ _FORGOTTEN = (
 
 
 @dataclass(frozen=True)
-class Pruning:
+class JournalPruner:
     _db: Database
 
     def last_round(self) -> float:

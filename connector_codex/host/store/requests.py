@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from connector_codex.host.conversation.healing import Rung
-from connector_codex.host.conversation.state import Job, Past
+from connector_codex.host.conversation.repair_steps import RepairStep
+from connector_codex.host.conversation.state import Job, LastAttempt
 from connector_codex.host.request import Reply, Request, ScopeId
 from connector_codex.host.store.database import Database
 from connector_codex.protocol import Outcome
@@ -16,7 +16,7 @@ _NOT_PARKED = "key NOT IN (SELECT key FROM parked)"
 
 
 @dataclass(frozen=True)
-class Known:
+class RequestProgress:
     """How far a request that we have seen before has got."""
 
     outcome: Outcome | None = None
@@ -26,7 +26,7 @@ class Known:
 
 
 @dataclass(frozen=True)
-class Queued:
+class QueuedReply:
     reply: Reply
     place: int
     since: float
@@ -44,11 +44,11 @@ class Requests:
             *(request.key, str(request.scope), request.asker.is_anycast, request.to_json()),
         )
 
-    def find(self, key: str) -> Known | None:
+    def find(self, key: str) -> RequestProgress | None:
         if row := self._db.one("SELECT outcome, done_at FROM outcomes WHERE key = ?", key):
-            return Known(row[0], done=row[1] is not None)
+            return RequestProgress(row[0], done=row[1] is not None)
         row = self._db.one(f"SELECT {_NOT_PARKED} FROM requests WHERE key = ?", key)
-        return Known(parked=not row[0]) if row else None
+        return RequestProgress(parked=not row[0]) if row else None
 
     def whole(self, key: str) -> Request:
         return Request.from_json(self._db.one("SELECT body FROM requests WHERE key = ?", key)[0])
@@ -98,7 +98,7 @@ class Attempts:
                     j.failures,
                     j.deaths,
                     j.told,
-                    j.rung.name,
+                    j.repair_step.name,
                     j.task,
                 )
                 for j in jobs
@@ -107,7 +107,7 @@ class Attempts:
 
 
 @dataclass(frozen=True)
-class Parking:
+class ParkedAnycasts:
     _db: Database
 
     def park(self, keys: Iterable[str]) -> None:
@@ -128,7 +128,7 @@ class Outcomes:
 
     def close(
         self, keys: Iterable[str], outcome: Outcome, replies: Iterable[Reply]
-    ) -> list[Queued]:
+    ) -> list[QueuedReply]:
         """Decide the requests' outcome for good. With no reply to wait for, they are done."""
         replies = list(replies)
         rows = [(key, outcome, None if replies else self._db.now()) for key in keys]
@@ -138,26 +138,28 @@ class Outcomes:
             )
             return self.enqueue(replies)
 
-    def enqueue(self, replies: Iterable[Reply], *, instead_of: int | None = None) -> list[Queued]:
+    def enqueue(
+        self, replies: Iterable[Reply], *, instead_of: int | None = None
+    ) -> list[QueuedReply]:
         statement, now, queued = "INSERT INTO outbox (at, body) VALUES (?, ?)", self._db.now(), []
         with self._db.transaction():
             self._db.write("DELETE FROM outbox WHERE place = ?", instead_of)
             for reply in replies:
                 place = self._db.all(statement, now, reply.to_json()).lastrowid
                 assert place
-                queued.append(Queued(reply, place, now, 0))
+                queued.append(QueuedReply(reply, place, now, 0))
         return queued
 
-    def unsent(self) -> Iterator[Queued]:
+    def unsent(self) -> Iterator[QueuedReply]:
         """In order."""
         places = self._db.all("SELECT place FROM outbox ORDER BY place").fetchall()
         return (self.queued(place) for (place,) in places)
 
-    def queued(self, place: int) -> Queued:
+    def queued(self, place: int) -> QueuedReply:
         body, *rest = self._db.one(
             "SELECT body, place, at, sent FROM outbox WHERE place = ?", place
         )
-        return Queued(Reply.from_json(body), *rest)
+        return QueuedReply(Reply.from_json(body), *rest)
 
     def advance(self, place: int, sent: int) -> None:
         self._db.write("UPDATE outbox SET sent = ? WHERE place = ?", sent, place)
@@ -173,7 +175,15 @@ def _job(body: str, batch: str | None, thread: str | None, past: str | None, *re
     job = Job.of(Request.from_json(body))
     if past is None:
         return job
-    failures, deaths, told, rung, task = rest
+    failures, deaths, told, repair_step, task = rest
     return Job(
-        job.request, batch, thread, Past[past], failures, deaths, bool(told), task, Rung[rung]
+        job.request,
+        batch,
+        thread,
+        LastAttempt[past],
+        failures,
+        deaths,
+        bool(told),
+        task,
+        RepairStep[repair_step],
     )

@@ -1,4 +1,4 @@
--- Format 2. Times are seconds since the epoch. A `body` is a record of request.py, as JSON.
+-- Format 3. Times are seconds since the epoch. A `body` is a record of request.py, as JSON.
 -- Each table is written by the one class that is named above it.
 
 -- Requests. A row is here until its request has an outcome.
@@ -36,7 +36,7 @@ CREATE TABLE uploads (
 );
 CREATE INDEX uploads_by_request ON uploads (request);
 
--- Parking. Anycasts that have gone back to the broker, and that another peer may be doing.
+-- ParkedAnycasts. Anycasts that have gone back to the broker, and that another peer may be doing.
 CREATE TABLE parked (
     key TEXT PRIMARY KEY REFERENCES requests (key) ON DELETE CASCADE,
     at  REAL NOT NULL
@@ -79,13 +79,13 @@ CREATE TABLE threads (
     effort        TEXT
 ) WITHOUT ROWID;
 
--- Healths. A row, as JSON, only for a thread that is ailing or being healed.
+-- RepairStates. A row, as JSON, only for a thread that is ailing or being healed.
 CREATE TABLE health (scope TEXT PRIMARY KEY, body TEXT NOT NULL) WITHOUT ROWID;
 
--- Cancels. When the broker stored each scope's last one.
+-- CancelTimes. When the broker stored each scope's last one.
 CREATE TABLE cancels (scope TEXT PRIMARY KEY, at REAL NOT NULL) WITHOUT ROWID;
 
--- Loops.
+-- LoopCounts.
 CREATE TABLE loops (
     scope      TEXT PRIMARY KEY,
     idle_turns INTEGER NOT NULL,
@@ -143,7 +143,7 @@ CREATE TABLE background (
 );
 CREATE INDEX background_by_date ON background (scope, at);
 
--- Sent. What the model sent with a tool, so that answers find their way back.
+-- SentMessages. What the model sent with a tool, so that answers find their way back.
 CREATE TABLE sent (
     key       TEXT PRIMARY KEY,
     at        REAL NOT NULL,
@@ -165,5 +165,5 @@ CREATE TABLE inbox (lifecycle_uid TEXT, read_to REAL NOT NULL);
 -- Positions. One row: who the peer was when it last joined.
 CREATE TABLE peer (name TEXT NOT NULL, principal TEXT NOT NULL);
 
--- Pruning. One row: when the last round of clean-up ended.
+-- JournalPruner. One row: when the last round of clean-up ended.
 CREATE TABLE upkeep (at REAL NOT NULL);

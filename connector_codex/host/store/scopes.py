@@ -6,7 +6,7 @@ from dataclasses import asdict, astuple, dataclass
 
 from pydantic import TypeAdapter
 
-from connector_codex.host.conversation.healing import Rung
+from connector_codex.host.conversation.repair_steps import RepairStep
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.database import Database
 
@@ -66,9 +66,9 @@ class Threads:
 
 
 @dataclass(frozen=True)
-class Health:
+class RepairState:
     strikes: int = 0
-    spoiled: Rung | None = None
+    spoiled: RepairStep | None = None
     """If turns are to be dropped, the rung that they make way for."""
     cut_before: str | None = None
     """The first of those turns, once that is known."""
@@ -77,7 +77,7 @@ class Health:
     recap: tuple[str, ...] = ()
     """What the thread has lost, as text. It is kept until a turn that has read it is answered."""
     recap_was_read: bool = False
-    trial: Rung | None = None
+    trial: RepairStep | None = None
     """Set until a new thread has answered."""
     former: SavedThread | None = None
     """The one that the new thread has replaced, until it is taken back or deleted."""
@@ -85,23 +85,23 @@ class Health:
 
 
 @dataclass(frozen=True)
-class Healths:
+class RepairStates:
     _db: Database
 
-    def of(self, scope: ScopeId) -> Health:
+    def of(self, scope: ScopeId) -> RepairState:
         row = self._db.one("SELECT body FROM health WHERE scope = ?", str(scope))
-        return TypeAdapter(Health).validate_json(row[0]) if row else Health()
+        return TypeAdapter(RepairState).validate_json(row[0]) if row else RepairState()
 
-    def save(self, scope: ScopeId, health: Health) -> None:
-        if health == Health():
+    def save(self, scope: ScopeId, state: RepairState) -> None:
+        if state == RepairState():
             self._db.write("DELETE FROM health WHERE scope = ?", str(scope))
         else:
-            body = json.dumps(asdict(health))
+            body = json.dumps(asdict(state))
             self._db.write("REPLACE INTO health VALUES (?, ?)", str(scope), body)
 
 
 @dataclass(frozen=True)
-class Cancels:
+class CancelTimes:
     _db: Database
 
     def last(self, scope: ScopeId) -> float:
@@ -120,7 +120,7 @@ class LoopCount:
 
 
 @dataclass(frozen=True)
-class Loops:
+class LoopCounts:
     _db: Database
 
     def of(self, scope: ScopeId) -> LoopCount:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from connector_codex.errors import SetupError
-from connector_codex.host.request import Asker, ScopeId
+from connector_codex.host.request import ReplyAddress, ScopeId
 from connector_codex.host.store.database import Database, open_database
 from connector_codex.host.store.ledger import Ledger
 from connector_codex.host.store.names import Names
@@ -65,7 +65,7 @@ def read_status(state_dir: Path) -> Status:
         return Status(StateFolder(state_dir).in_use(), *Positions(db).peer(), scopes)
 
 
-def waiting_askers(state_dir: Path) -> list[Asker]:
+def waiting_askers(state_dir: Path) -> list[ReplyAddress]:
     """Of each request that has no outcome yet."""
     with open_database(StateFolder(state_dir).journal, read_only=True) as db:
         return [job.request.asker for job in Requests(db).open_jobs()]

@@ -1,19 +1,20 @@
 """What the roster says of this peer."""
 
 from connector_codex.host.capacity.gate import Gate
-from connector_codex.host.runs import Runs
+from connector_codex.host.observers.dashboard import DashboardFeed
+from connector_codex.host.request import counted
 from mesh import Client
 
 
-async def show_presence(client: Client, gate: Gate, runs: Runs) -> None:
+async def show_presence(client: Client, gate: Gate, dashboard: DashboardFeed) -> None:
     shown = None
     while True:
-        rest = runs.rest_left
+        rest = dashboard.quiet_left
         now = (0 if rest else gate.slots.working, gate.slots.waiting, gate.condition)
         if now != shown:
             working, waiting, condition = shown = now
             if working:
-                client.set_presence("working", f"{working} turn{'s' * (working > 1)}", condition)
+                client.set_presence("working", counted(working, "turn"), condition)
             elif waiting:
                 client.set_presence("waiting", "for a teammate", condition)
             else:

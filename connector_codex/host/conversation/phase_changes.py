@@ -6,18 +6,18 @@ from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import queue as q
 from connector_codex.host.conversation.state import Conversation, Idle, Phase, Waiting
 
-Step = tuple[Conversation, list[do.Effect]]
+Transition = tuple[Conversation, list[do.Effect]]
 
 
 def enter(state: Conversation, phase: Phase) -> Conversation:
     return replace(state, phase=phase, ticket=state.ticket + 1)
 
 
-def move_on(state: Conversation, *effects: do.Effect) -> Step:
+def go_to_next_job(state: Conversation, *effects: do.Effect) -> Transition:
     """Let go of Codex, and ask for it again if there is more to do. Other scopes go first."""
     state = enter(state, Waiting() if state.queue else Idle())
     if not state.queue:
-        return state, [*effects, do.Release(), do.SetAlarm(state.ticket, state.timing.unload)]
+        return state, [*effects, do.ReleaseSlot(), do.SetAlarm(state.ticket, state.timing.unload)]
     needs = bool(q.next_input(state.queue)), bool(q.new_work(state.queue))
     alarm = do.SetAlarm(state.ticket, state.timing.slot_notice)
-    return state, [*effects, do.Release(), alarm, do.Acquire(state.ticket, *needs)]
+    return state, [*effects, do.ReleaseSlot(), alarm, do.AcquireSlot(state.ticket, *needs)]

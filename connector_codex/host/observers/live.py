@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from connector_codex import app_server as codex
-from connector_codex.host.discretion import Discretion
-from connector_codex.host.request import Asker, ScopeId, clip, well_formed
+from connector_codex.host.redaction import Redactor
+from connector_codex.host.request import ReplyAddress, ScopeId, clip, well_formed
 from connector_codex.protocol import Mark, Step, StepKind
 from connector_codex.system.tasks import Signal
 from mesh import Client, Direct, MeshError
@@ -49,18 +49,18 @@ class _Watcher(NamedTuple):
     covers: tuple[str, ...]
 
 
-class Live:
+class LiveSteps:
     def __init__(
-        self, client: Client, discretion: Discretion, folder_of: Callable[[ScopeId], str | None]
+        self, client: Client, redactor: Redactor, folder_of: Callable[[ScopeId], str | None]
     ) -> None:
         self._client = client
-        self._veiled = discretion.for_the_mesh
+        self._redact = redactor.for_the_mesh
         self._folder_of = folder_of
         self._remarks: dict[ScopeId, Remarks] = {}
         self._waiting: deque[tuple[_Watcher, Step]] = deque(maxlen=MAX_WAITING)
         self._arrivals = Signal()
 
-    def observe(self, scope: ScopeId, askers: Sequence[Asker], event: codex.Event) -> None:
+    def observe(self, scope: ScopeId, askers: Sequence[ReplyAddress], event: codex.Event) -> None:
         if isinstance(event, codex.TurnCompleted):
             self._remarks.pop(scope, None)
         elif watchers := _watchers(askers):
@@ -105,7 +105,7 @@ class Live:
         return []
 
     def _step(self, kind: StepKind, text: str, code: int | None = None) -> Step:
-        text = self._veiled(well_formed(text[: 2 * MAX_STEP]))
+        text = self._redact(well_formed(text[: 2 * MAX_STEP]))
         return Step(kind=kind, text=clip(text, MAX_STEP), code=code)
 
 
@@ -126,7 +126,7 @@ def _relative(paths: Iterable[str], folder: Path | str | None) -> list[str]:
     ]
 
 
-def _watchers(askers: Sequence[Asker]) -> list[_Watcher]:
+def _watchers(askers: Sequence[ReplyAddress]) -> list[_Watcher]:
     covers: dict[tuple[str, str | None], list[str]] = {}
     for asker in askers:
         if asker.interest == "live":

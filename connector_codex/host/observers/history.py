@@ -4,19 +4,19 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from connector_codex import app_server as codex
-from connector_codex.host.discretion import Discretion
-from connector_codex.host.request import Asker, ScopeId
+from connector_codex.host.redaction import Redactor
+from connector_codex.host.request import ReplyAddress, ScopeId
 from connector_codex.host.store.history import Entry, History
 from connector_codex.host.store.requests import Requests
 
 
 @dataclass(frozen=True)
-class Chronicle:
+class HistoryRecorder:
     history: History
     requests: Requests
-    discretion: Discretion
+    redactor: Redactor
 
-    def observe(self, scope: ScopeId, askers: Sequence[Asker], event: codex.Event) -> None:
+    def observe(self, scope: ScopeId, askers: Sequence[ReplyAddress], event: codex.Event) -> None:
         if entries := [*self._entries(event)]:
             self.history.add(scope, entries)
 
@@ -27,7 +27,8 @@ class Chronicle:
         match event:
             case codex.ItemCompleted(item=codex.UserMessage(str(batch))):
                 for request in self.requests.sent_as(batch):
-                    text = f"/{request.command} {request.text}" if request.command else request.text
+                    command = request.command
+                    text = f"/{command.name} {request.text}" if command else request.text
                     yield Entry("message", text, request.asker.sender.name)
             case codex.ItemCompleted(
                 item=codex.AgentMessage(text, "answer" | "partial" | "unlabelled")
@@ -38,4 +39,4 @@ class Chronicle:
             case codex.ItemStarted(item=codex.ToolUse(name=name)):
                 yield Entry("tool", name)
             case codex.TurnCompleted(error=codex.TurnError(message)):
-                yield Entry("error", self.discretion.for_the_log(message))
+                yield Entry("error", self.redactor.for_the_log(message))

@@ -10,16 +10,21 @@ from pydantic import BaseModel
 
 from connector_codex.app_server import AppServer, AppServerError
 from connector_codex.errors import SetupError
+from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import ScopeId
-from connector_codex.host.store.database import DAY, Database, open_database
-from connector_codex.host.store.pruning import Pruning
-from connector_codex.host.store.scopes import Health, Healths, Threads
+from connector_codex.host.store.database import DAY, Clock, Database, open_database
+from connector_codex.host.store.pruning import JournalPruner
+from connector_codex.host.store.scopes import RepairState, RepairStates, Threads
 from connector_codex.host.store.scrubbing import scrub
 from connector_codex.runtime import Archive, saved_copy
+from connector_codex.runtime.workspace.directory import Directory
 from connector_codex.settings import CodexSettings
 from connector_codex.state import StateFolder
 
 log = structlog.get_logger()
+
+SCRATCH_KEPT = 30 * DAY
+"""Seconds for which an idle scope keeps its HOME and /tmp."""
 
 
 class Pruned(BaseModel, defer_build=True):
@@ -36,32 +41,24 @@ class Pruned(BaseModel, defer_build=True):
 
 
 @dataclass(frozen=True)
-class Retention:
+class ConversationPruner:
     db: Database
     settings: CodexSettings
     server: Callable[[], AppServer]
-    vacated: Callable[[ScopeId], AbstractAsyncContextManager[bool]] = lambda _: nullcontext(True)
+    kept_unloaded: Callable[[ScopeId], AbstractAsyncContextManager[bool]] = lambda _: nullcontext(
+        True
+    )
     """Keeps the peer out of a scope. False if the peer is not done with it."""
     _one_at_a_time: anyio.Lock = field(default_factory=anyio.Lock)
 
-    async def run(self, age: float) -> None:
-        """Daily, since a round rewrites every database."""
-        while True:
-            try:
-                pruned = await self.prune(before=self.db.now() - age)
-                log.info("prune.done", conversations=len(pruned.conversations), turns=pruned.turns)
-            except (SetupError, OSError) as fault:
-                log.error("prune.failed", cause=str(fault))
-            await anyio.sleep(DAY)
-
     async def prune(self, *, before: float, dry_run: bool = False) -> Pruned:
         """A round that is cut short leaves nothing that the next will not find."""
-        pruned, pruning = Pruned(), Pruning(self.db)
+        pruned, pruning = Pruned(), JournalPruner(self.db)
         async with self._one_at_a_time:
             try:
                 async for scope in pruning.idle_scopes(since=before):
-                    async with self.vacated(scope) as is_vacant:
-                        if is_vacant:
+                    async with self.kept_unloaded(scope) as is_unloaded:
+                        if is_unloaded:
                             await self._prune_scope(scope, pruned, dry_run)
                 pruned.stray_threads = await self._prune_strays(before, dry_run)
             except AppServerError as error:
@@ -79,7 +76,7 @@ class Retention:
         if not dry_run:
             for thread in self._threads_of(scope):
                 await self.server().delete(thread)
-            Healths(self.db).save(scope, Health())
+            RepairStates(self.db).save(scope, RepairState())
             threads.save(scope, saved.afresh())
             await Archive(self.settings).clear_scratch(scope.slug)
         try:
@@ -103,7 +100,7 @@ class Retention:
 
     def _threads_of(self, scope: ScopeId) -> set[str]:
         """A scope that is being healed has two."""
-        both = Threads(self.db).of(scope), Healths(self.db).of(scope).former
+        both = Threads(self.db).of(scope), RepairStates(self.db).of(scope).former
         return {saved.id for saved in both if saved and saved.id}
 
     async def _scrub(self) -> None:
@@ -113,11 +110,54 @@ class Retention:
             await anyio.to_thread.run_sync(scrub, path)
 
 
+@dataclass(frozen=True, kw_only=True)
+class CleanupSchedule:
+    """The one task that cleans up while the peer runs."""
+
+    journal: JournalPruner
+    conversations: ConversationPruner
+    outbox: Outbox
+    workspaces: Directory
+    now: Clock
+    interval: float
+    """Seconds between rounds of tidying."""
+    prune_after: float | None
+    """The age at which conversations are removed, if the operator has set one."""
+
+    async def run(self) -> None:
+        """Run the rounds. One that a stop cuts short is still due at the next start."""
+        prune_at = anyio.current_time()
+        while True:
+            if self.prune_after and anyio.current_time() >= prune_at:
+                await self._prune(before=self.now() - self.prune_after)
+                prune_at = anyio.current_time() + DAY
+            last = self.journal.last_round()
+            await anyio.sleep(max(0, last + self.interval - self.now()))
+            await self._tidy(as_of=last)
+            self.journal.end_round()
+            log.debug("upkeep.done")
+
+    async def _tidy(self, *, as_of: float) -> None:
+        """Delete what was old at the last round. After a long stop, redeliveries come first."""
+        await self.journal.prune(as_of=as_of)
+        self.outbox.retry_withheld()  # The outbox forgets a reply that it has withheld for a week.
+        async for scope in self.journal.idle_scopes(since=as_of - SCRATCH_KEPT):
+            await self.workspaces.discard(scope.slug)
+        await self.workspaces.tidy()
+
+    async def _prune(self, *, before: float) -> None:
+        try:
+            pruned = await self.conversations.prune(before=before)
+            log.info("prune.done", conversations=len(pruned.conversations), turns=pruned.turns)
+        except (SetupError, OSError) as fault:
+            log.error("prune.failed", cause=str(fault))
+
+
 async def prune_at_rest(settings: CodexSettings, *, before: float, dry_run: bool) -> Pruned:
     """In the folder of a peer that is not running, and cannot start meanwhile."""
     folder = StateFolder(settings.state_dir)
     with folder.lock(), open_database(folder.journal, read_only=dry_run) as db:
         async with Archive(settings).opened() as server:
-            return await Retention(db, settings, lambda: server).prune(
+            return await ConversationPruner(db, settings, lambda: server).prune(
                 before=before, dry_run=dry_run
             )

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import structlog
 
 from connector_codex.app_server import Event
-from connector_codex.host.request import Asker, ScopeId
+from connector_codex.host.request import ReplyAddress, ScopeId
 
 log = structlog.get_logger()
 
-Observer = Callable[[ScopeId, Sequence[Asker], Event], None]
+Observer = Callable[[ScopeId, Sequence[ReplyAddress], Event], None]
 """Hears each event of each turn in order, with those who asked for the turn. It must not wait.
 
 Every `TurnStarted` is followed by a `TurnCompleted`, even if Codex dies.
@@ -23,7 +23,7 @@ class Observers:
 
     each: Sequence[Observer] = ()
 
-    def show(self, scope: ScopeId, askers: Sequence[Asker], event: Event) -> None:
+    def show(self, scope: ScopeId, askers: Sequence[ReplyAddress], event: Event) -> None:
         for observer in self.each:
             try:
                 observer(scope, askers, event)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import anyio
 
 from connector_codex import app_server as codex
-from connector_codex.host.request import Asker, Reply, ScopeId, digest
+from connector_codex.host.request import Reply, ReplyAddress, ScopeId, digest
 from connector_codex.protocol import Outcome
 from connector_codex.system.tasks import Signal
 from mesh import ContextUse, Ending, EventPlane, Run
@@ -37,7 +37,7 @@ _IN_A_COPY = (
 
 
 @dataclass
-class SeatTurn:
+class EditorTurn:
     key: str
     run: Run | None
     calls: dict[str, str] = field(default_factory=dict)
@@ -62,7 +62,7 @@ class _Outline:
         run.end(self.ending)
 
 
-class Runs:
+class DashboardFeed:
     """An observer, and the end of the seat's route. With no plane, `show` gets its replies."""
 
     def __init__(
@@ -76,7 +76,7 @@ class Runs:
         rest: float,
     ) -> None:
         self.seat = seat
-        self.in_hand: SeatTurn | None = None
+        self.current: EditorTurn | None = None
         self.context: ContextUse | None = None
         self._plane = plane
         self._show = show
@@ -88,29 +88,29 @@ class Runs:
         self._held: deque[_Outline] = deque(maxlen=MAX_OUTLINES)
 
     @property
-    def rest_left(self) -> float:
+    def quiet_left(self) -> float:
         """Seconds for which no work may show, or an editor would take it for part of its turn."""
-        return 0 if self.in_hand else max(0, self._rests_until - anyio.current_time())
+        return 0 if self.current else max(0, self._rests_until - anyio.current_time())
 
-    def begin(self, key: str) -> SeatTurn:
+    def begin(self, key: str) -> EditorTurn:
         thread = f"seat-{digest(self.seat.name)[:16]}"
-        self.in_hand = SeatTurn(key, self._plane.start(thread, "human") if self._plane else None)
+        self.current = EditorTurn(key, self._plane.start(thread, "human") if self._plane else None)
         self._changes.fire()
-        return self.in_hand
+        return self.current
 
-    def observe(self, scope: ScopeId, askers: Sequence[Asker], event: codex.Event) -> None:
+    def observe(self, scope: ScopeId, askers: Sequence[ReplyAddress], event: codex.Event) -> None:
         if scope != self.seat:
             self._outline(scope, event)
         elif isinstance(event, codex.TokenUsage) and event.window:
             self.context = ContextUse(event.last, event.window)
-        elif (turn := self.in_hand) and turn.run and any(each.key == turn.key for each in askers):
+        elif (turn := self.current) and turn.run and any(each.key == turn.key for each in askers):
             self._follow(turn, turn.run, event)
 
     async def deliver(self, reply: Reply) -> None:
         """Return once the broker has it. What an earlier spawn's seat was owed is dropped."""
         if all(asker.route.id != self.seat.name for asker in reply.askers):
             return
-        has_words, turn = reply.outcome != "cancelled", self.in_hand
+        has_words, turn = reply.outcome != "cancelled", self.current
         if not turn and has_words and reply.closes:  # The last run of the peer owed it.
             turn = self.begin(reply.closes[0])
         if turn and has_words:
@@ -120,29 +120,31 @@ class Runs:
 
     async def show_outlines(self) -> None:
         while self._plane:
-            await self._changes.until(lambda: self._held and not self.in_hand)
-            if self.rest_left:
-                await anyio.sleep(self.rest_left)
+            await self._changes.until(lambda: self._held and not self.current)
+            if self.quiet_left:
+                await anyio.sleep(self.quiet_left)
             else:
                 self._held.popleft().draw(self._plane.start(_OUTLINES, "channel"))
                 await self._plane.flush()
 
-    def _say(self, turn: SeatTurn, reply: Reply) -> None:
-        remarks = [_IN_A_COPY] * reply.changed_files
+    def _say(self, turn: EditorTurn, reply: Reply) -> None:
+        remarks = [_IN_A_COPY] if reply.changed_files else []
         if not (turn.run and self._plane and self._plane.is_on):
             self._show("\n\n".join([reply.text, *remarks]))
             return
         # An answer has been shown as it came, unless it was found after a crash.
         words = self._for_the_plane(reply.text) if reply.type == "answer" else reply.text
         is_shown = reply.type == "answer" and words.rstrip().endswith(tuple(turn.said))
-        for text in [*[words] * (not is_shown), *remarks]:
+        if not is_shown:
+            turn.run.say(words)
+        for text in remarks:
             turn.run.say(text)
 
-    async def _end(self, turn: SeatTurn, outcome: Outcome) -> None:
+    async def _end(self, turn: EditorTurn, outcome: Outcome) -> None:
         if turn.run and self._plane:
             turn.run.end(_ENDINGS[outcome])
             self._rests_until = anyio.current_time() + self._rest
-        self.in_hand, turn.outcome = None, outcome
+        self.current, turn.outcome = None, outcome
         self._changes.fire()
         if self._plane:
             await self._plane.flush()
@@ -164,7 +166,7 @@ class Runs:
                 self._held.append(self._running.pop(scope))
                 self._changes.fire()
 
-    def _follow(self, turn: SeatTurn, run: Run, event: codex.Event) -> None:
+    def _follow(self, turn: EditorTurn, run: Run, event: codex.Event) -> None:
         match event:
             case codex.ItemStarted(item=codex.ToolUse(name=name) as action):
                 turn.calls[action.id] = run.call(name)

@@ -18,7 +18,7 @@ _PATH = re.compile(r"""(?<![\w.~/-])/[^/\s'"]+/[^\s'"]*[^\s'".,:;)]""")
 
 
 @dataclass(frozen=True)
-class Discretion:
+class Redactor:
     secrets: Callable[[], Collection[str]]
     places: Mapping[Path, str]
     """The operator's folders, and what to call each."""
@@ -26,7 +26,7 @@ class Discretion:
     def for_the_mesh(self, text: str) -> str:
         """A fenced block, such as a diff, is the scope's own and is left as it is."""
         pieces = _FENCED.split(text)
-        pieces[::3] = map(self._veiled, pieces[::3])
+        pieces[::3] = map(self._redact, pieces[::3])
         del pieces[2::3]
         return "".join(pieces)
 
@@ -35,7 +35,7 @@ class Discretion:
         text = hidden(text, self.secrets())[:1000]
         return _KEY.sub(HIDDEN, _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_SECRET.sub(HIDDEN, text)))
 
-    def _veiled(self, text: str) -> str:
+    def _redact(self, text: str) -> str:
         secrets = [secret for secret in self.secrets() if len(secret) >= SHORTEST_IN_PROSE]
         text = _URL_SECRET.sub(HIDDEN, hidden(text, secrets))
         for place in sorted(self.places, key=lambda path: -len(path.parts)):
@@ -45,7 +45,7 @@ class Discretion:
         return text
 
 
-def without_places(error: str) -> str:
+def without_paths(error: str) -> str:
     """An error of our own or of Codex's, without any path or address."""
     return _PATH.sub(HIDDEN, _ADDRESS.sub(HIDDEN, error))
 

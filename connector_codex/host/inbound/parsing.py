@@ -4,16 +4,18 @@ import json
 import re
 from dataclasses import dataclass
 
-from connector_codex.host.access import People, lasting
+from connector_codex import commands
+from connector_codex.commands import misspelling, split_command
+from connector_codex.host.access import AccessRules, stable_principal
 from connector_codex.host.request import (
-    Asker,
     ByMessage,
     Data,
     File,
     Image,
+    Incoming,
     Part,
+    ReplyAddress,
     Request,
-    Said,
     Schema,
     ScopeId,
     Sender,
@@ -24,20 +26,22 @@ from connector_codex.host.request import (
     well_formed,
 )
 from connector_codex.host.store.database import Clock
-from connector_codex.protocol import WISHES, Command, Mark, Wishes, misspelling, parse_command
+from connector_codex.protocol import OPTIONS_FIELD, Mark, RequestOptions
 from mesh import Channel, Delivery, Message, Role
 
 _ORIGIN = re.compile(r"[0-9]-[0-9a-f]{32}")
-_UNREADABLE = f"This peer cannot read that message's {WISHES}. Use a client of its own release."
+_UNREADABLE = (
+    f"This peer cannot read that message's {OPTIONS_FIELD}. Use a client of its own release."
+)
 
 
 @dataclass(frozen=True)
-class Reader:
+class MessageParser:
     our_name: str
-    people: People
+    people: AccessRules
     now: Clock
 
-    def said(self, delivery: Delivery) -> Said:
+    def said(self, delivery: Delivery) -> Incoming:
         message, address = delivery.message, delivery.address
         sender = Sender(
             principal=delivery.sender,
@@ -51,8 +55,8 @@ class Reader:
             channel=address.name if isinstance(address, Channel) else None,
             role=address.name if isinstance(address, Role) else None,
         )
-        return Said(
-            asker=Asker(key=_key_of(delivery), sender=sender, route=route),
+        return Incoming(
+            asker=ReplyAddress(key=_key_of(delivery), sender=sender, route=route),
             parts=_parts_of(message),
             mentions_us=delivery.mentions_us,
             sent_at=None if delivery.source == "live" else delivery.sent_at,
@@ -60,19 +64,19 @@ class Reader:
 
     def request(self, delivery: Delivery, mark: Mark | None) -> Request:
         said = self.said(delivery)
-        command, argument = parse_command(well_formed(delivery.message.text), self.our_name)
-        if mark and command in (Command.APPROVE, Command.DENY):
+        command, argument = split_command(well_formed(delivery.message.text), self.our_name)
+        if mark and command in (commands.Approve, commands.Deny):
             command = None  # A model wrote it, perhaps at a stranger's bidding.
         origin = mark.origin if mark else None
         if origin is not None and not _ORIGIN.fullmatch(origin):
             origin = f"1-{digest(origin)}"
-        text, readable = said.text, Wishes.of(delivery.message)
-        wishes = readable or Wishes()
-        named = None if origin or said.asker.route.channel else wishes.conversation
-        more = _wished_parts(wishes, delivery.sender)
+        text, readable = said.text, RequestOptions.of(delivery.message)
+        options = readable or RequestOptions()
+        named = None if origin or said.asker.route.channel else options.conversation
+        more = _option_parts(options, delivery.sender)
         hint = None if more else misspelling(text, self.our_name)
         return Request(
-            asker=said.asker.but(conversation=wishes.conversation, interest=wishes.interest),
+            asker=said.asker.but(conversation=options.conversation, interest=options.interest),
             parts=(Text(text=argument),) if command else (*said.parts, *more),
             mentions_us=said.mentions_us,
             sent_at=said.sent_at,
@@ -81,7 +85,7 @@ class Reader:
             hops=int(origin[0]) if origin else 0,
             size=framed_size(text),
             received_at=self.now(),
-            has_schema=wishes.output_schema is not None and not command,
+            has_schema=options.output_schema is not None and not command,
             flaw=hint if readable else _UNREADABLE,
         )
 
@@ -93,23 +97,25 @@ def _parts_of(message: Message) -> tuple[Part, ...]:
     return Text(text=well_formed(message.text)), *(Data(text=well_formed(each)) for each in data)
 
 
-def _wished_parts(wishes: Wishes, sender: str) -> list[Part]:
+def _option_parts(options: RequestOptions, sender: str) -> list[Part]:
     parts: list[Part] = [
         (Image if each.kind == "image" else File)(
             name=clip(well_formed(each.name), 255),
             upload=digest(sender, each.upload),
             size=each.size,
         )
-        for each in wishes.attachments
+        for each in options.attachments
     ]
-    return parts if wishes.output_schema is None else [*parts, Schema(source=wishes.output_schema)]
+    return (
+        parts if options.output_schema is None else [*parts, Schema(source=options.output_schema)]
+    )
 
 
 def _scope_of(delivery: Delivery, origin: str | None = None) -> ScopeId:
     """It comes from the subject. An origin only subdivides its sender's own."""
     if isinstance(delivery.address, Channel):
         return ScopeId("channel", delivery.address.name)
-    return ScopeId("dm", lasting(delivery.sender), origin)
+    return ScopeId("dm", stable_principal(delivery.sender), origin)
 
 
 def _key_of(delivery: Delivery) -> str:

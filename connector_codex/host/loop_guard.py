@@ -4,12 +4,12 @@ from enum import Enum, auto
 
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.database import Clock
-from connector_codex.host.store.scopes import LoopCount, Loops
+from connector_codex.host.store.scopes import LoopCount, LoopCounts
 
 MAX_IDLE_TURNS = 25
 
 
-class Verdict(Enum):
+class LoopState(Enum):
     OPEN = auto()
     PAUSING = auto()
     """The first message past the limit, which gets the one notice."""
@@ -17,7 +17,7 @@ class Verdict(Enum):
 
 
 class LoopGuard:
-    def __init__(self, loops: Loops, clock: Clock, *, quiet: float) -> None:
+    def __init__(self, loops: LoopCounts, clock: Clock, *, quiet: float) -> None:
         self._loops = loops
         self._now = clock
         self._quiet = quiet
@@ -36,11 +36,11 @@ class LoopGuard:
         if self._loops.of(scope).idle_turns:
             self._loops.save(scope, LoopCount())
 
-    def judge(self, scope: ScopeId, *, from_agent: bool) -> Verdict:
+    def judge(self, scope: ScopeId, *, from_agent: bool) -> LoopState:
         count = self._loops.of(scope)
         if not from_agent or self._now() - count.heard_at >= self._quiet:
             self.reset(scope)
         elif count.idle_turns >= MAX_IDLE_TURNS:
             self._loops.save(scope, LoopCount(count.idle_turns, True, self._now()))
-            return Verdict.PAUSED if count.paused else Verdict.PAUSING
-        return Verdict.OPEN
+            return LoopState.PAUSED if count.paused else LoopState.PAUSING
+        return LoopState.OPEN

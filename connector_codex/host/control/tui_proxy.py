@@ -14,13 +14,13 @@ from uuid import uuid4
 import anyio
 from aiohttp import WSMsgType, web
 
+from connector_codex import commands
 from connector_codex.app_server import AppServer, AppServerError, Json, Refused
 from connector_codex.host.control.console import Console
 from connector_codex.host.control.keys import Keys
 from connector_codex.host.request import Reply, ScopeId, well_formed
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.scopes import Threads
-from connector_codex.protocol import Command
 from connector_codex.system.tasks import background
 
 MAX_BEHIND = 2_000
@@ -36,7 +36,7 @@ _OF_THE_THREAD = {"thread/read", "thread/turns/list", "thread/items/list"}
 _EMPTY_LISTS = {"skills/list", "hooks/list", "thread/list", "thread/loaded/list"}
 
 
-class Gateway:
+class TuiProxy:
     """One connection. It keeps to the scope of the first thread that it names."""
 
     def __init__(
@@ -71,7 +71,12 @@ class Gateway:
                     await self._read(frame.json())
             self._connected.cancel()
 
-        with self._connected, self._out, self._outgoing, self._server.tapped(self._copy_down):
+        with (
+            self._connected,
+            self._out,
+            self._outgoing,
+            self._server.tapped(self._forward_notification),
+        ):
             try:
                 async with background() as tasks:
                     tasks.start_soon(write)
@@ -117,7 +122,7 @@ class Gateway:
                 return {}, partial(self._interrupt, scope, params["turnId"])
             case "thread/compact/start":
                 self._expects_a_turn = True
-                return {}, partial(self._ask, scope, "", Command.COMPACT, {})
+                return {}, partial(self._ask, scope, "", commands.Compact, {})
             # An error in answer to any of these would make the interface exit.
             case "thread/shellCommand":
                 return {}, partial(self._tell, _NO_SHELL)
@@ -177,10 +182,10 @@ class Gateway:
         echo = {"clientId": params.get("clientUserMessageId"), "content": params["input"]}
         self._ask(scope, well_formed("\n".join(part["text"] for part in texts)), None, echo)
 
-    def _ask(self, scope: ScopeId, text: str, command: Command | None, echo: Json) -> None:
-        key = self._console.ask(scope, text, command, self._hear)
-        if self._console.is_listening(key):  # It was not refused on the spot.
-            self._typed[key] = echo
+    def _ask(
+        self, scope: ScopeId, text: str, command: type[commands.AnyCommand] | None, echo: Json
+    ) -> None:
+        self._typed[self._console.ask(scope, text, command, self._hear)] = echo
 
     def _interrupt(self, scope: ScopeId, turn: str) -> None:
         if self._live:  # It will see that end, and sends again what the turn has not read.
@@ -215,7 +220,7 @@ class Gateway:
         item["text"] = f"cotal-codex: {text}"
         self._notify("item/completed", turnId=turn, item=item, completedAtMs=int(time.time() * 1e3))
 
-    def _copy_down(self, method: str, params: Json) -> None:
+    def _forward_notification(self, method: str, params: Json) -> None:
         thread = params.get("threadId")
         if not (self._is_showing and thread and thread == self._current_thread):
             return

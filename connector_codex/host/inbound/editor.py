@@ -4,29 +4,30 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from uuid import uuid4
 
-from connector_codex.host.access import People
+from connector_codex import commands
+from connector_codex.commands import split_command
+from connector_codex.host.access import AccessRules
 from connector_codex.host.inbound.admission import Admission
+from connector_codex.host.observers.dashboard import DashboardFeed, EditorTurn
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import (
-    Asker,
-    BySeat,
+    ByEditor,
     Image,
+    ReplyAddress,
     Request,
     Sender,
     Text,
     clip,
     well_formed,
 )
-from connector_codex.host.runs import Runs, SeatTurn
 from connector_codex.host.store.database import Clock
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.uploads import Uploads
-from connector_codex.protocol import Command, parse_command
 from mesh import Client, Controls, Turn
 
 
 @dataclass
-class Launch:
+class LaunchPrompt:
     """What whoever started the process left for the seat. It outlasts a stop for a full disk."""
 
     prompt: str | None = None
@@ -36,7 +37,7 @@ class Launch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class EditorSource:
     """Admits one request at a time, so that none steers another. The rest wait at the endpoint."""
 
     client: Client
@@ -44,32 +45,32 @@ class Seat:
     requests: Requests
     uploads: Uploads
     outbox: Outbox
-    runs: Runs
-    people: People
+    dashboard: DashboardFeed
+    people: AccessRules
     now: Clock
 
     def left_open(self) -> list[Request]:
         """What this seat had in hand at the last stop. What an earlier spawn had ends here."""
         waiting = (job.request for job in self.requests.open_jobs())
-        seated = [request for request in waiting if request.asker.is_seated]
-        if orphans := [request.asker for request in seated if request.scope != self.runs.seat]:
+        seated = [request for request in waiting if isinstance(request.asker.route, ByEditor)]
+        if orphans := [request.asker for request in seated if request.scope != self.dashboard.seat]:
             self.outbox.drop(orphans, "cancelled")
-        ours = (request for request in seated if request.scope == self.runs.seat)
-        return [self.requests.whole(each.key) for each in ours if each.command != Command.CANCEL]
+        ours = (request for request in seated if request.scope == self.dashboard.seat)
+        return [self.requests.whole(each.key) for each in ours if each.command != commands.Cancel]
 
-    async def run(self, resumed: list[Request], launch: Launch) -> None:
-        runs = self.runs
+    async def run(self, resumed: list[Request], launch: LaunchPrompt) -> None:
+        dashboard = self.dashboard
         if any(request.text == launch.prompt for request in resumed):
             launch.prompt = None  # A launcher that starts the same seat again may pass it again.
         controls = Controls(
             interrupt=self._interrupt,
             images=True,
-            usage=lambda: runs.context,
+            usage=lambda: dashboard.context,
             admits=self.people.admits,
         )
         async with self.client.serving(controls) as turns:
             for request in resumed:
-                await runs.begin(request.key).over.wait()
+                await dashboard.begin(request.key).over.wait()
             if launch.prompt:
                 prompted = self._admit(self._request(launch.prompt, self._launcher))
                 launch.prompt = None
@@ -86,13 +87,13 @@ class Seat:
     def _launcher(self) -> Sender:
         return Sender(principal=self.client.principal, name="owner")
 
-    def _admit(self, request: Request) -> SeatTurn:
-        turn = self.runs.begin(request.key)
+    def _admit(self, request: Request) -> EditorTurn:
+        turn = self.dashboard.begin(request.key)
         self.admission.admit(request)
         return turn
 
     async def _interrupt(self) -> bool:
-        if not (turn := self.runs.in_hand):
+        if not (turn := self.dashboard.current):
             return False
         self.admission.admit(self._request("/cancel", self._launcher))
         await turn.over.wait()
@@ -106,10 +107,10 @@ class Seat:
         return images
 
     def _request(self, text: str, sender: Sender, images: Sequence[Image] = ()) -> Request:
-        seat = self.runs.seat
-        command, argument = (None, "") if images else parse_command(text, self.client.member.name)
+        seat = self.dashboard.seat
+        command, argument = (None, "") if images else split_command(text, self.client.member.name)
         return Request(
-            asker=Asker(key=uuid4().hex, sender=sender, route=BySeat(id=seat.name)),
+            asker=ReplyAddress(key=uuid4().hex, sender=sender, route=ByEditor(id=seat.name)),
             parts=(Text(text=argument if command else text), *images),
             sent_at=None,
             scope=seat,

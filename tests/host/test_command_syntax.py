@@ -1,0 +1,77 @@
+"""Which texts are slash commands, and what their arguments parse to."""
+
+import pytest
+
+from connector_codex import commands
+from connector_codex.commands import UsageError, parse_command, split_command
+
+
+def parsed(text):
+    command, argument = split_command(text, "Code Bot")
+    return command and parse_command(command, argument)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("  /STOP\r\n", commands.Cancel()),
+        ("/cancel please", commands.Cancel()),
+        ("/stop now!", commands.Cancel()),
+        ("/stop!!", commands.Cancel()),
+        ("/cancel, that is wrong.\nSorry.", commands.Cancel()),
+        ("/cancel the miner", commands.Cancel()),
+        ("/cancel only MINE, please", commands.Cancel(only_mine=True)),
+        ("@code BOT: /Status", commands.AskStatus()),
+        ("/approve ab12", commands.Approve("AB12")),
+        ("/model GPT-5.5", commands.ChooseModel("GPT-5.5")),
+        ("/effort", commands.ChooseEffort()),
+        ("/commit Stop it\n\nFor good.", commands.Commit(None, "Stop it\n\nFor good.")),
+        ("/commit --branch=x 'Fix it'", commands.Commit("x", "Fix it")),
+        ("/diff .", commands.Diff(path=".")),
+        ("/diff --stat it's.py", commands.Diff(stat=True, path="it's.py")),
+        ("/diff 'a b' --stat", commands.Diff(stat=True, path="a b")),
+    ],
+)
+def test_a_command_is_parsed_with_its_arguments(text, expected):
+    assert parsed(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "/new other topic",
+        "/new?",
+        "/sync main",
+        "/diff a b",
+        "/diff --cached",
+        "/model is wrong",
+        "/model.",
+        "/effort very high",
+        "/commit -m Fix",
+        "/commit? What is that?",
+        "/approve",
+        "/deny AB12 too risky",
+        "/help me",
+    ],
+)
+def test_a_bad_argument_is_refused_with_the_usage(text):
+    with pytest.raises(UsageError, match="as text") as refusal:
+        parsed(text)
+    assert split_command(text, "")[0].usage() in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "/tmp is full",
+        "/new/file.py is missing",
+        "/diff.txt is empty",
+        "/stop-words.txt",
+        "/committee",
+        "@bob /cancel",
+        "please /stop",
+        '"/new other topic',
+    ],
+)
+def test_other_text_is_for_the_model(text):
+    assert parsed(text) is None
