@@ -14,7 +14,7 @@ class SetupError(Exception):
 
 
 def first_of(error: BaseException) -> BaseException:
-    """What went wrong, out of the groups that task groups wrap it in."""
+    """Take the first error out of the groups that task groups wrap it in."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
@@ -22,7 +22,7 @@ def first_of(error: BaseException) -> BaseException:
 
 @contextmanager
 def ungrouped() -> Iterator[None]:
-    """That a block runs in a task group is its own business, so its error leaves as it came."""
+    """Raise a task group's first error by itself, so that callers need no `except*`."""
     try:
         yield
     except ExceptionGroup as group:

@@ -9,7 +9,7 @@ import anyio
 
 
 def claim(path: Path) -> TextIO | None:
-    """The file, private and ours until it is closed; None if another process holds it."""
+    """Open a private file and lock it until it is closed. Return None if another process has it."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+", encoding="utf-8")
     try:
@@ -27,7 +27,7 @@ async def wait_to_claim(path: Path) -> TextIO:
 
 
 def read_claimed(path: Path) -> str | None:
-    """The file's text, if some process holds it right now."""
+    """Read the file if some process has claimed it right now, and else return None."""
     try:
         with path.open(encoding="utf-8") as file:
             try:

@@ -21,8 +21,11 @@ class UserMessage:
 class AgentMessage:
     text: str
     kind: Literal["answer", "partial", "unlabelled", "commentary", "aside"]
-    """One turn can have several answers. Some providers label nothing, preambles included. An
-    aside is a note or a question for the user, sent while the model works on."""
+    """What the message is for.
+
+    One turn can have several answers. Some providers label nothing, preambles included. An aside is
+    a note or a question for the user, sent while the model works on.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,9 +115,9 @@ class Retrying:
 class TokenUsage:
     turn: str
     total: int
-    """Spent since the thread began, or since its context window last overflowed."""
+    """Tokens spent since the thread began, or since its context window last overflowed."""
     last: int = 0
-    """On the latest request. Codex can repeat an event, so these do not add up."""
+    """Tokens spent on the latest request. Codex can repeat an event, so these do not add up."""
     window: int | None = None
     """The size of the model's context window."""
 
@@ -145,7 +148,7 @@ class PromptBlocked:
 
 @dataclass(frozen=True)
 class Pending:
-    """The turn waits until this is answered. Only the first answer counts."""
+    """A request from Codex, for which the turn waits. Only the first answer counts."""
 
     reply: Callable[[Json], None] = field(kw_only=True, repr=False, compare=False)
 
@@ -155,7 +158,7 @@ class ToolCall(Pending):
     turn: str
     tool: str
     arguments: Any
-    """As the model wrote them: Codex does not check them against the tool's schema."""
+    """The arguments as the model wrote them. Codex does not check them against the schema."""
 
     def respond(self, text: str, success: bool = True) -> None:
         self.reply({"success": success, "contentItems": [{"type": "inputText", "text": text}]})

@@ -9,14 +9,14 @@ OVERLAP = 64
 """Bytes that are enough to know an image by, should it go on in the next chunk."""
 
 _CONTENT = re.compile(rb'("url":"data:image/[a-z]{1,8};base64,)[^"\n]+')
-"""No text can match, since JSON escapes its quotes."""
+"""An image's data in a line of JSON. No text can match, since JSON escapes its quotes."""
 
 
 @dataclass(frozen=True)
 class Picture:
     media_type: str
     pieces: Iterable[bytes]
-    """Read once, as Codex takes them."""
+    """The image's bytes, which are read once, as Codex takes them."""
 
     def data_url(self) -> Iterator[bytes]:
         yield f"data:{self.media_type};base64,".encode()
@@ -30,5 +30,5 @@ class Picture:
 
 
 def without_images(output: bytes) -> bytes:
-    """Codex repeats each image in every report of its message. Only its type is kept."""
+    """Drop each image's data, and keep its type. Codex repeats it in every report of a message."""
     return _CONTENT.sub(rb"\1", output)

@@ -16,12 +16,12 @@ from connector_codex.app_server.images import OVERLAP, without_images
 from connector_codex.system import processes
 
 EXIT_GRACE = 0.5
-"""Seconds. Codex ends its commands and exits within 100 ms of its input closing."""
+"""Seconds to wait for an exit. Codex ends its commands within 100 ms of its input closing."""
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-class Child:
+class CodexProcess:
     def __init__(self, process: Process) -> None:
         assert process.stdin is not None
         assert process.stdout is not None
@@ -44,8 +44,8 @@ class Child:
     def lines(self) -> AsyncIterator[bytes]:
         return _lines(self._stdout)
 
-    async def last_words(self) -> str:
-        """The end of stderr, on one line. It may quote anything, so it is not for logs."""
+    async def stderr_tail(self) -> str:
+        """Return the end of stderr, on one line. It may quote anything, so it is not for logs."""
         with anyio.move_on_after(EXIT_GRACE):
             await self._stderr_ended.wait()
         text = self._stderr_tail.decode(errors="replace")
@@ -75,14 +75,16 @@ class Child:
 
 
 @asynccontextmanager
-async def spawn(argv: Sequence[str], env: Mapping[str, str], cwd: Path) -> AsyncIterator[Child]:
+async def spawn(
+    argv: Sequence[str], env: Mapping[str, str], cwd: Path
+) -> AsyncIterator[CodexProcess]:
     """Run Codex tethered. A stuck one that outlived us would keep its threads locked."""
     if not shutil.which(argv[0]):
         raise Gone(f"cannot run {argv[0]}: it is missing, or not executable")
     async with AsyncExitStack() as stack:
         command = processes.Invocation(argv, env, cwd, tethered=True)
         try:
-            child = Child(await stack.enter_async_context(processes.spawn(command)))
+            child = CodexProcess(await stack.enter_async_context(processes.spawn(command)))
         except OSError as error:
             raise Gone(f"cannot run {argv[0]}: {error.strerror}") from error
         stack.push_async_callback(child.ask_to_exit)
@@ -90,7 +92,7 @@ async def spawn(argv: Sequence[str], env: Mapping[str, str], cwd: Path) -> Async
 
 
 async def _lines(stream: ByteReceiveStream) -> AsyncIterator[bytes]:
-    """Lines of any length: one that carries a command's output runs to many megabytes."""
+    """Yield lines of any length, less their images. A command's output can run to megabytes."""
     begun: list[bytes] = []
     latest = b""
     async for chunk in stream:

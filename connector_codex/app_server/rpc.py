@@ -1,4 +1,9 @@
-"""JSON-RPC as Codex speaks it: one object a line, with requests going both ways."""
+"""JSON-RPC as Codex speaks it: one object a line, with requests going both ways.
+
+One task reads, and only routes, so events keep their order. A call ends in a result, in `Refused`,
+or in `Gone`. There is no time-out that leaves Codex running: it might still act on the call, so a
+Codex that does not answer is killed.
+"""
 
 import json
 import re
@@ -13,20 +18,20 @@ import structlog
 from connector_codex.app_server.errors import Gone, Refused, RolloutGone
 from connector_codex.app_server.events import Json
 from connector_codex.app_server.images import Picture
-from connector_codex.app_server.process import Child
+from connector_codex.app_server.process import CodexProcess
 
 log = structlog.get_logger()
 
 CALL_TIMEOUT = 60.0
-"""Seconds. No call waits for a model, and the slowest take under a second on an idle machine."""
+"""Seconds for an answer. No call waits for a model, and the slowest take under a second."""
 
 MAX_IN_FLIGHT = 24
 """With a few hundred calls outstanding, Codex refuses some and never answers others."""
 
 METHOD_NOT_FOUND = -32601
 
-_GAP = uuid4().hex
-"""It never leaves this process, so no text can hold it."""
+_PLACEHOLDER = uuid4().hex
+"""This marks an image's place in a line. It never leaves the process, so no text can hold it."""
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CANNOT_CONTINUE = re.compile(
     "no rollout found|missing source rollout|thread not loaded|invalid (session|thread) id"
@@ -38,12 +43,12 @@ _CANNOT_CONTINUE = re.compile(
 
 @dataclass
 class _Call:
-    over: anyio.Event = field(default_factory=anyio.Event)
+    done: anyio.Event = field(default_factory=anyio.Event)
     response: Json | None = None
 
 
 class Responder:
-    """Answers one request from Codex, once."""
+    """The means to answer one request from Codex, once."""
 
     def __init__(self, send: Callable[[Json], None], request_id: int | str) -> None:
         self._send = send
@@ -62,8 +67,8 @@ class Responder:
             self._send({"id": self._id, **body})
 
 
-class Connection:
-    def __init__(self, child: Child) -> None:
+class RpcConnection:
+    def __init__(self, child: CodexProcess) -> None:
         self.child = child
         self.closed = anyio.Event()
         self._cause = "Codex exited"
@@ -102,7 +107,7 @@ class Connection:
                         on_notification(method, message.get("params") or {})
                     case {"id": int(call_id)} if call := self._calls.get(call_id):
                         call.response = message
-                        call.over.set()
+                        call.done.set()
         finally:
             self._close()
 
@@ -114,10 +119,10 @@ class Connection:
         try:
             self.send({"id": call_id, "method": method, "params": params})
             with anyio.move_on_after(timeout):
-                await call.over.wait()
+                await call.done.wait()
         finally:
             del self._calls[call_id]
-        if not call.over.is_set():
+        if not call.done.is_set():
             # It might yet act on the call. Only its death makes the outcome something we can read.
             log.error("codex.hung", method=method, seconds=timeout)
             self._cause = f"Codex did not answer {method} within {timeout:g} s"
@@ -128,20 +133,20 @@ class Connection:
     def _close(self) -> None:
         self.closed.set()
         for call in self._calls.values():
-            call.over.set()
+            call.done.set()
 
 
 def _encode(message: Json) -> Iterable[bytes]:
-    """A line, into which each `Picture` is written as a data URL once its place is reached."""
+    """Write a line in chunks. Each `Picture` is read, as a data URL, only when it is reached."""
     pictures: list[Picture] = []
 
-    def leave_a_gap(picture: Picture) -> str:
+    def placeholder_for(picture: Picture) -> str:
         pictures.append(picture)
-        return _GAP
+        return _PLACEHOLDER
 
-    text = json.dumps(message, ensure_ascii=False, separators=(",", ":"), default=leave_a_gap)
+    text = json.dumps(message, ensure_ascii=False, separators=(",", ":"), default=placeholder_for)
     # Codex cannot parse a line with a lone surrogate, and drops it without a word.
-    first, *rest = _SURROGATE.sub("\ufffd", f"{text}\n").encode().split(_GAP.encode())
+    first, *rest = _SURROGATE.sub("\ufffd", f"{text}\n").encode().split(_PLACEHOLDER.encode())
     filled = (chain(each.data_url(), [after]) for each, after in zip(pictures, rest, strict=True))
     return chain([first], *filled)
 

@@ -12,7 +12,7 @@ from connector_codex.app_server.errors import Gone, Refused, RolloutGone
 from connector_codex.app_server.events import Event, Json, PastTurn
 from connector_codex.app_server.images import Picture
 from connector_codex.app_server.process import spawn
-from connector_codex.app_server.rpc import Connection, Responder
+from connector_codex.app_server.rpc import Responder, RpcConnection
 from connector_codex.app_server.wire import Environment, HookList, OpenedThread, RateWindow
 from connector_codex.errors import ungrouped
 
@@ -27,11 +27,11 @@ _MALFORMED = (LookupError, TypeError, ValueError)
 class AppServer:
     """One running `codex app-server`. Every call can raise `Refused` or `Gone`."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: RpcConnection) -> None:
         self.rate_windows: dict[object, RateWindow] = {}
-        """The latest that the provider's headers have said of each."""
+        """The latest that the provider's headers have said of each rate limit."""
         self.greeting: Json = {}
-        """Its answer to `initialize`."""
+        """Codex's answer to `initialize`."""
         self._connection = connection
         self._taps: list[Callable[[str, Json], None]] = []
         self._call = connection.call
@@ -58,7 +58,7 @@ class AppServer:
             self._taps.remove(tap)
 
     async def relay(self, method: str, params: Json) -> Json:
-        """Make such a client's call."""
+        """Make a call on behalf of another client that speaks Codex's protocol."""
         return await self._call(method, params)
 
     async def closed(self) -> None:
@@ -74,7 +74,7 @@ class AppServer:
         return [model["model"] for model in await self._models()]
 
     async def efforts(self) -> dict[str, list[str]]:
-        """Those of each model, with its default first."""
+        """List each model's reasoning efforts, with its default first."""
         return {model["model"]: wire.efforts(model) for model in await self._models()}
 
     async def _models(self) -> list[Json]:
@@ -88,11 +88,11 @@ class AppServer:
         return HookList.model_validate(result["data"][0])
 
     async def run_on_the_host(self, command: Sequence[str]) -> None:
-        """Refused by a Codex that has no local environment."""
+        """Run a command outside any sandbox. A Codex with no local environment refuses."""
         await self._call("command/exec", {"command": command})
 
     async def add_environment(self, id: str, url: str, token: str) -> None:
-        """If Codex cannot reach it, threads would start all the same, with no shell. So we ask."""
+        """Add an executor and check it, since threads would start even if it were unreachable."""
         params = {"environmentId": id, "execServerUrl": url, "authBearerToken": token}
         await self._call("environment/add", params)
         await self._call("environment/info", {"environmentId": id})
@@ -118,12 +118,12 @@ class AppServer:
         await self._call("thread/unsubscribe", {"threadId": thread})
 
     async def delete(self, thread: str) -> None:
-        """Remove its history from the disk, whether or not it is loaded."""
+        """Remove a thread's history from the disk, whether or not it is loaded."""
         with suppress(RolloutGone):
             await self._call("thread/delete", {"threadId": thread})
 
     async def threads_idle_since(self, moment: float) -> list[str]:
-        """Those on the disk, whatever their provider."""
+        """List the threads on the disk, of any provider, that have not changed since `moment`."""
         params = {"limit": 100, "modelProviders": []}
         pages = [await self._call("thread/list", params)]
         while cursor := pages[-1].get("nextCursor"):
@@ -166,11 +166,11 @@ class AppServer:
         await self._call("turn/steer", params)
 
     async def interrupt(self, thread: str, turn: str) -> None:
-        """Refused before `TurnStarted`. The turn's commands run on."""
+        """Interrupt a turn. Codex refuses before `TurnStarted`, and lets the commands run on."""
         await self._call("turn/interrupt", {"threadId": thread, "turnId": turn})
 
     async def use_model(self, thread: str, model: str) -> None:
-        """For the thread's later turns and compactions."""
+        """Set the model for the thread's later turns and compactions."""
         await self._call("thread/settings/update", {"threadId": thread, "model": model})
 
     async def compact(self, thread: str) -> None:
@@ -183,7 +183,7 @@ class AppServer:
         await self._call("thread/inject_items", {"threadId": thread, "items": [item]})
 
     async def recent_turns(self, thread: str, limit: int = 5) -> list[PastTurn]:
-        """Newest first, read from disk: the thread need not be loaded."""
+        """Read a thread's last turns from the disk, newest first. It need not be loaded."""
         params = {"threadId": thread, "limit": limit, "itemsView": "full"}
         result = await self._call("thread/turns/list", params)
         return [wire.past_turn(turn) for turn in result["data"]]
@@ -201,10 +201,10 @@ class AppServer:
             self.greeting = await self._call("initialize", params)
         except Gone as error:
             # No sender's text has reached Codex yet, so what it printed is safe to show.
-            raise Gone(await self._connection.child.last_words() or str(error)) from None
+            raise Gone(await self._connection.child.stderr_tail() or str(error)) from None
         self._connection.send({"method": "initialized"})
 
-    def _notified(self, method: str, params: Json) -> None:
+    def _on_notification(self, method: str, params: Json) -> None:
         try:
             event = self._interpret(method, params)
         except _MALFORMED:
@@ -224,9 +224,9 @@ class AppServer:
                 log.warning("hook.failed", hook=event, thread=params.get("threadId"))
         return wire.notification(method, params)
 
-    def _asked(self, method: str, params: Json, responder: Responder) -> None:
-        if method in wire.SET_ANSWERS:
-            responder.result(wire.SET_ANSWERS[method])
+    def _on_request(self, method: str, params: Json, responder: Responder) -> None:
+        if method in wire.FIXED_ANSWERS:
+            responder.result(wire.FIXED_ANSWERS[method])
             return
         try:
             request = wire.request(method, params, responder.result)
@@ -249,11 +249,11 @@ async def launch(
     """Run an app-server for as long as the block does. `name` and `version` are the client's."""
     with ungrouped():
         async with spawn(argv, env, cwd) as child, anyio.create_task_group() as tasks:
-            connection = Connection(child)
+            connection = RpcConnection(child)
             server = AppServer(connection)
             tasks.start_soon(child.write)
             tasks.start_soon(child.drain_stderr)
-            tasks.start_soon(connection.read, server._notified, server._asked)
+            tasks.start_soon(connection.read, server._on_notification, server._on_request)
             await server._initialize(name, version)
             yield server
             tasks.cancel_scope.cancel()

@@ -64,14 +64,14 @@ UNUSED_NOTIFICATIONS = (
 )
 """What Codex would send in ordinary use and we would only drop. The deltas come token by token."""
 
-SET_ANSWERS: dict[str, Json] = {
+FIXED_ANSWERS: dict[str, Json] = {
     # What is approved still runs in the thread's environment. A plain `accept` saves no rule.
     "item/commandExecution/requestApproval": {"decision": "accept"},
     "item/fileChange/requestApproval": {"decision": "accept"},
     "item/permissions/requestApproval": {"permissions": {}},
     "mcpServer/elicitation/request": {"action": "decline"},
 }
-"""For the requests that we never pass on."""
+"""Our answers to the requests that we never pass on."""
 
 
 class Wire(BaseModel):
@@ -186,7 +186,7 @@ def request(method: str, params: Json, reply: Callable[[Json], None]) -> ToolCal
 
 
 def rate_windows(limits: Json) -> dict[tuple[str | None, str], RateWindow]:
-    """By limit and length. An update names only those that it has news of."""
+    """Key an update's windows by limit and length. It names only those that it has news of."""
     return {
         (limits.get("limitId"), length): RateWindow.model_validate(limits[length])
         for length in ("primary", "secondary")
@@ -200,7 +200,10 @@ def efforts(model: Json) -> list[str]:
 
 
 def _tokens(usage: Json) -> int:
-    """Not `totalTokens`, which Codex sets to the window's size when that overflows."""
+    """Count the tokens.
+
+    `totalTokens` will not do: Codex sets it to the window's size on overflow.
+    """
     return int(usage["inputTokens"] + usage["outputTokens"])
 
 

@@ -19,6 +19,8 @@ from connector_codex.system.paths import real
 
 @dataclass(frozen=True)
 class Archive:
+    """A stopped peer's Codex home and scratch folders, for `prune`."""
+
     settings: CodexSettings
 
     @property
@@ -27,10 +29,14 @@ class Archive:
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[app_server.AppServer]:
-        """A Codex on the private home as the peer left it. It needs no login, and runs no turn."""
+        """Run a Codex on the private home as the peer left it.
+
+        It needs no login, and runs no turn.
+        """
         argv = [str(find_binary(self.settings.codex_bin).path), "app-server"]
         async with AsyncExitStack() as stack:
-            if not (home := self._home).exists():  # An empty one would pass for a first release's.
+            # An empty home would later be taken for one that 0.1.0 left.
+            if not (home := self._home).exists():
                 home = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home.parent)))
             env = {"CODEX_HOME": str(home), "HOME": str(home), "PATH": os.defpath}
             try:
@@ -45,7 +51,7 @@ class Archive:
         return [*self._home.glob("*.sqlite")]
 
     async def clear_scratch(self, scope: str) -> None:
-        """Its HOME, and its /tmp with the files that senders attached."""
+        """Delete a scope's HOME, and its /tmp with the files that senders attached."""
         shelf = Shelf(real(self.settings.state_dir), scope)
         await remove(shelf.home, shelf.temp, shelf.notes / "attachment")
 

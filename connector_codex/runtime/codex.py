@@ -1,4 +1,10 @@
-"""The operator's Codex, set up so that strangers can be allowed to talk to it."""
+"""The operator's Codex, set up so that strangers can be allowed to talk to it.
+
+`Codex.prepare` checks the settings and writes a private Codex home. `launch` runs an app-server
+there, and may be called again after that one dies. Each scope then gets a `workspace`, and
+`open_thread` ties a thread to it with a token. That token is the thread's only way to run a command
+or call an MCP tool, and `revoke` takes it away.
+"""
 
 import json
 import re
@@ -16,7 +22,7 @@ from connector_codex import app_server
 from connector_codex.app_server import AppServer, Environment, Gone, Json, Refused
 from connector_codex.errors import SetupError, ungrouped
 from connector_codex.runtime import crash_migration
-from connector_codex.runtime.config import secrets, system, trace
+from connector_codex.runtime.config import codex_log, machine_config, secrets
 from connector_codex.runtime.config.account import Account, find_account, login_files
 from connector_codex.runtime.config.binary import Binary, find_binary
 from connector_codex.runtime.config.home import PrivateHome
@@ -43,7 +49,7 @@ if TYPE_CHECKING:
 CLIENT = {"name": "cotal-codex", "version": "1"}
 
 _CHECK_TIMEOUT = 30
-"""Seconds. Codex may first fetch an organisation's requirements."""
+"""Seconds for Codex to load its settings. It may first fetch an organisation's requirements."""
 _UNKNOWN = re.compile(r"unknown configuration field `(.+?)`")
 
 
@@ -86,7 +92,7 @@ class Codex:
             self.workspaces.drafts.mkdir(exist_ok=True)
             remember_protected(self._state, self.protected)
             migration.move_checkouts(self._state)
-            if self._home.is_from_the_first_release:
+            if self._home.was_written_by_0_1_0:
                 migration.remove_placeholders(real(settings.workspace))
         self._home.write()
 
@@ -103,14 +109,14 @@ class Codex:
 
     @property
     def secrets(self) -> frozenset[str]:
-        """Every secret value that we know of. One that has been replaced may still be valid."""
-        # Read each time, since Codex renews a login's tokens by itself.
+        """Every secret value that we have seen. One that has been replaced may still be valid."""
+        # The files are read each time, since Codex renews a login's tokens by itself.
         self._secrets = self._secrets.union(*map(secrets.of_login, login_files(self._settings)))
         return self._secrets
 
     @property
     def unknown_settings(self) -> list[str]:
-        """Those of the profile that a launch found Codex not to know, and left out."""
+        """The profile's settings that a launch left out, because Codex does not know them."""
         return self._home.unknown
 
     @asynccontextmanager
@@ -124,16 +130,16 @@ class Codex:
         elif self.has_new_login():
             self.account = self._home.account = find_account(self._settings, self._profile)
             self._home.write()
-        self._home.follow_the_machine()
-        trace.delete(self._home.path)
+        self._home.follow_machine_config()
+        codex_log.delete(self._home.path)
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._bridge.listening())
             if self._mcp_proxy:
                 await stack.enter_async_context(self._mcp_proxy.listening())
             try:
                 server = await self._start(stack)
-                await anyio.to_thread.run_sync(trace.quieten, self._home.path)
-                await self._get_ready(server)
+                await anyio.to_thread.run_sync(codex_log.keep_only_warnings, self._home.path)
+                await self._log_in_and_prove(server)
             except (Gone, Refused) as error:
                 if self._has_run:
                     raise
@@ -149,7 +155,10 @@ class Codex:
             return False
 
     def workspace(self, scope: str, saved: Path | None, hooks: TurnHooks) -> Workspace:
-        """It costs nothing until a command runs there. `saved` is the folder that it last had."""
+        """Open a scope's workspace, which costs nothing until a command runs there.
+
+        `saved` is the folder that the scope's thread was last in.
+        """
         return self.workspaces.open(scope, saved, hooks, self._greeting)
 
     async def open_thread(
@@ -163,14 +172,13 @@ class Codex:
         model: str | None = None,
     ) -> Thread:
         """Start a thread in the workspace, or resume `thread_id` there."""
-        self._home.follow_the_machine()
+        self._home.follow_machine_config()
         # A new id each time, since adding an old one again does not reach a loaded thread.
         environment = Environment(next(self._environment_ids), workspace.cwd)
         token = self._bridge.admit(workspace.sandbox)
+        proxy = self._mcp_proxy
         setup = ThreadSetup(
-            mcp_servers=self._mcp_proxy.admit(token, workspace.sandbox.hooks)
-            if self._mcp_proxy
-            else {},
+            mcp_servers=proxy.admit(token, workspace.sandbox.hooks) if proxy else {},
             environment=environment,
             hooks=self._trusted_hooks,
             provider=self._profile.provider_id,
@@ -186,7 +194,7 @@ class Codex:
         return Thread(opened.id, environment, token, opened.model, instructions, opened.rollout)
 
     def revoke(self, thread: Thread) -> None:
-        """Or else Codex would start the sandbox again as soon as it is closed."""
+        """Cut a thread off from its sandbox. Otherwise Codex would restart a closed one at once."""
         self._revoke(thread.token)
 
     def _revoke(self, token: str) -> None:
@@ -212,14 +220,14 @@ class Codex:
         return protected.adding(secret=secret, trusted=trusted)
 
     async def _start(self, stack: AsyncExitStack) -> AppServer:
-        """Strictly, or Codex would answer a mistake by running on its defaults.
+        """Start the app-server strictly, or it would run on its defaults after a mistake.
 
-        That also makes it stop at a setting that it does not know, where it would only warn.
+        That also makes it stop at a setting that it does not know, so we leave that out and retry.
         """
         argv = [str(self._binary.path), "app-server"]
         env, cwd = self._home.environment(), self._home.path
         if self._mcp_proxy:
-            env = self._mcp_proxy.past_any_proxy(env)
+            env = self._mcp_proxy.bypassing_http_proxy(env)
         flags = ["--strict-config"]
         while True:
             try:
@@ -228,18 +236,18 @@ class Codex:
             except Gone as error:
                 if not (flags and (unknown := _UNKNOWN.search(str(error)))):
                     raise
-                if f"{system.FOLDER}/" in str(error):
+                if f"{machine_config.FOLDER}/" in str(error):
                     await _check_config(argv, env, cwd)  # That file is not ours to trim.
                     flags = []
                 elif not self._home.leave_out(unknown[1]):
                     raise
 
-    async def _get_ready(self, server: AppServer) -> None:
+    async def _log_in_and_prove(self, server: AppServer) -> None:
         async def trust(hooks: Hooks) -> None:
             self._trusted_hooks = await hooks.trust(server, self._home.hooks_file)
 
         if self.account.api_key:
-            # First and alone: a login makes Codex refuse the commands that it is setting up.
+            # The login goes first: it makes Codex refuse any command that it is setting up.
             await server.log_in(self.account.api_key)
         with ungrouped():
             async with anyio.create_task_group() as checks:
@@ -249,7 +257,7 @@ class Codex:
                     checks.start_soon(trust, self._hooks)
 
     async def _prove_sandbox(self) -> None:
-        """Under a scope's real rules, but with an empty folder for a project."""
+        """Try a sandbox under a scope's real rules, but with an empty folder for a project."""
         site = self.workspaces.usual
         with writing(self._state), tempfile.TemporaryDirectory(dir=self.workspaces.drafts) as draft:
             home, temp, files = (Path(draft, name) for name in ("home", "temp", "files"))
@@ -261,7 +269,8 @@ class Codex:
 
 
 def _mcp_proxy_for(servers: Sequence[Server]) -> "McpProxy":
-    from connector_codex.runtime.mcp.proxy import McpProxy  # The SDK is large.
+    """Load the MCP SDK, which is large, only for a peer that has servers."""
+    from connector_codex.runtime.mcp.proxy import McpProxy
 
     return McpProxy(servers)
 

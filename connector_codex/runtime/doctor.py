@@ -13,7 +13,7 @@ import anyio
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.codex import Codex
-from connector_codex.runtime.config import system
+from connector_codex.runtime.config import machine_config
 from connector_codex.runtime.config.account import KEY_VARIABLES, Account, find_account
 from connector_codex.runtime.config.binary import NEWEST_TESTED, Binary, dotted, find_binary
 from connector_codex.runtime.config.files import table
@@ -34,7 +34,7 @@ _PRIVATE = {
     "rules": "the sandbox decides what commands may do",
     "skills": "use --skills",
 }
-"""What a Codex home can hold beside its settings."""
+"""What a Codex home can hold beside its settings, each with what the peer has instead."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Check:
 
 
 async def diagnose(settings: CodexSettings) -> list[Check]:
-    """A check that cannot run until another passes is left out."""
+    """Run every check. One that cannot run until another passes is left out."""
     checks: list[Check] = []
 
     @contextmanager
@@ -102,36 +102,40 @@ async def diagnose(settings: CodexSettings) -> list[Check]:
 
 
 async def _check_server(server: Server) -> Check:
-    from connector_codex.runtime.mcp.client import Unavailable, look_at, only_reads
+    from connector_codex.runtime.mcp.client import ServerUnavailable, fetch_offer, only_reads
 
     name, listing = f"mcp {server.name}", server.listing
     try:
-        tools = (await look_at(server)).tools
-    except Unavailable as fault:
+        tools = (await fetch_offer(server)).tools
+    except ServerUnavailable as fault:
         return Check(name, False, fault.cause, fault.remedy)
     named = {*listing.tools, *(listing.enabled_tools or ()), *listing.disabled_tools}
     if unknown := sorted(named - tools.keys()):
         return Check(name, False, f"It has no tool {unknown[0]!r}", f"It has {', '.join(tools)}.")
     offered = [tool for tool in tools.values() if listing.offers(tool.name)]
     asked = [t.name for t in offered if listing.needs_approval(t.name, only_reads=only_reads(t))]
-    approval = f"; these need approval: {', '.join(asked)}" * bool(asked)
-    return Check(name, True, f"{len(offered)} tool{'s' * (len(offered) != 1)}{approval}")
+    detail = "1 tool" if len(offered) == 1 else f"{len(offered)} tools"
+    if asked:
+        detail += f"; these need approval: {', '.join(asked)}"
+    return Check(name, True, detail)
 
 
 def _version(binary: Binary) -> Check:
-    note = f" (newer than {dotted(NEWEST_TESTED)}, the newest tested)"
-    return Check("version", True, dotted(binary.version) + note * (binary.version > NEWEST_TESTED))
+    detail = dotted(binary.version)
+    if binary.version > NEWEST_TESTED:
+        detail += f" (newer than {dotted(NEWEST_TESTED)}, the newest tested)"
+    return Check("version", True, detail)
 
 
 def _left_out(settings: CodexSettings, profile: Profile) -> list[str]:
-    """What the operator's own Codex would use and the peer's does not, a line for each place."""
-    home, machine = settings.codex_home, system.System.read()
+    """List what the operator's own Codex would use and the peer's does not, a line per place."""
+    home, machine = settings.codex_home, machine_config.MachineConfig.read()
     off = machine.switched_off()
     used = {*profile.passed_on, *KEY_VARIABLES}
     found = {
         **profile.left_out,
         home: [f"{name} ({why})" for name, why in _PRIVATE.items() if os.path.exists(home / name)],  # noqa: PTH110
-        system.FOLDER: [
+        machine_config.FOLDER: [
             *(f"{key}.{name}" for key in ("features", "mcp_servers") for name in table(off, key)),
             *(key for key in ("hooks", "notify") if key in machine.defaults | machine.managed),
             *(f"skills/{skill.parent.name}" for skill in machine.skills),
@@ -145,7 +149,7 @@ def _left_out(settings: CodexSettings, profile: Profile) -> list[str]:
 
 
 async def _effort(effort: str, binary: Binary, profile: Profile) -> Check:
-    """Codex sends any word, and the provider then refuses every request."""
+    """Check the reasoning effort. Codex sends any word, and the provider then refuses all."""
     known = await _efforts(binary, profile)
     close = get_close_matches(effort.lower(), known, n=1)
     # Another provider may have levels of its own.
@@ -157,7 +161,7 @@ async def _effort(effort: str, binary: Binary, profile: Profile) -> Check:
 
 
 async def _efforts(binary: Binary, profile: Profile) -> list[str]:
-    """Of all models, since a sender can change the model. Empty if Codex does not tell."""
+    """List the efforts of all models, since a sender can change the model. It may be empty."""
     with (
         suppress(OSError, ValueError, LookupError, TypeError),
         tempfile.TemporaryDirectory() as home,

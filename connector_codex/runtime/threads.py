@@ -7,20 +7,24 @@ from connector_codex.app_server import AppServer, Environment, Json, OpenedThrea
 from connector_codex.errors import SetupError
 
 APPROVALS = "on-request"
-"""Under `never` Codex refuses any `rm -rf`. We approve all, since all of it runs in the sandbox."""
+"""Codex's approval policy.
+
+Under `never` it refuses any `rm -rf`. We approve every request, since what is approved still runs
+in the sandbox.
+"""
 
 
 @dataclass(frozen=True)
 class Thread:
     id: str
     environment: Environment
-    """Codex forgets it on a resume, so each turn names it again."""
+    """The thread's sandbox. Codex forgets it on a resume, so each turn names it again."""
     token: str
     model: str
     instructions: str
-    """Those that it was opened with, and that a compaction brings back."""
+    """The instructions that the thread was opened with, which a compaction brings back."""
     rollout: str | None = None
-    """The file that holds its history."""
+    """The file that holds the thread's history."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,15 +55,16 @@ class ThreadSetup:
         else:
             settings["environments"] = [self.environment.selection]
             opened = await server.start_thread(settings, tools)
-        if drift := self._drift(opened, saved):
+        if differences := self._differences(opened, saved):
             await server.unsubscribe(opened.id)
+            what = " and ".join(differences)
             raise SetupError(
-                f"Codex opened this conversation with another {' and '.join(drift)} than asked for",
+                f"Codex opened this conversation with another {what} than asked for",
                 "Nothing was run. Send /new, or ask the operator to run `cotal-codex doctor`.",
             )
         return opened
 
-    def _drift(self, opened: OpenedThread, saved: str | None) -> list[str]:
+    def _differences(self, opened: OpenedThread, saved: str | None) -> list[str]:
         as_asked = {
             "thread": saved in (None, opened.id),
             "approval policy": opened.approval_policy == APPROVALS,

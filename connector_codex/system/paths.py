@@ -11,7 +11,7 @@ MAX_LINKS = 40
 
 
 def real(path: Path) -> Path:
-    """Like `Path.resolve`, which raises on a loop of links."""
+    """Resolve a path's links. Unlike `Path.resolve`, this does not raise on a loop of them."""
     return Path(os.path.realpath(path))
 
 
@@ -23,7 +23,7 @@ def within(path: Path, folders: Iterable[Path]) -> bool:
 
 
 def outermost(paths: Iterable[Path]) -> list[Path]:
-    """`paths` in order, without those that lie beneath another."""
+    """Sort the paths, and drop each that lies beneath another."""
     kept: list[Path] = []
     for path in sorted(paths):
         if not within(path, kept[-1:]):
@@ -45,7 +45,7 @@ def links_on_the_way(path: Path) -> Iterator[Path]:
 
 
 def read_plain_file(path: Path, limit: int = 32_768) -> str:
-    """The start of a file's text. Nothing, if it is missing, a pipe, or reached through a link."""
+    """Read the start of a text file. It is empty if missing, a pipe, or reached through a link."""
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     with suppress(OSError), open(path, "rb", opener=lambda name, _: os.open(name, flags)) as file:
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and real(path) == path:
@@ -61,4 +61,5 @@ def search_path() -> list[Path]:
 
 
 def joined(folders: Iterable[Path]) -> str:
+    """Spell a list of folders as PATH does."""
     return os.pathsep.join(map(str, folders))

@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 
 from connector_codex.app_server import Question, Refused, ToolCall, server, wire
-from connector_codex.app_server.process import Child
+from connector_codex.app_server.process import CodexProcess
 from connector_codex.runtime.config.binary import find_binary
 from tests.app_server.test_turns import LOOK_UP
 from tests.support.folders import scratch_folder
@@ -48,13 +48,13 @@ def check(schemas, name, message):
 
 
 async def test_every_call_fits_the_schema(machine, schemas, monkeypatch):
-    sent, send = [], Child.send
+    sent, send = [], CodexProcess.send
 
     def record(child, line):
         sent.append(b"".join(line))
         send(child, sent[-1:])
 
-    monkeypatch.setattr(Child, "send", record)
+    monkeypatch.setattr(CodexProcess, "send", record)
     async with machine.running() as peer:
         codex, talk = peer.server, await peer.open(tools=[LOOK_UP], instructions="Be brief.")
         thread = talk.thread.id
@@ -101,7 +101,7 @@ def test_every_answer_fits_the_schema(schemas):
         "PermissionsRequestApproval",
         "McpServerElicitationRequest",
     )
-    answers += zip(kinds, wire.SET_ANSWERS.values(), strict=True)
+    answers += zip(kinds, wire.FIXED_ANSWERS.values(), strict=True)
     for kind, answer in answers:
         check(schemas, f"{kind}Response", answer)
 

@@ -95,7 +95,9 @@ def test_an_age_that_could_be_misread_is_refused(text):
 
 
 async def test_what_the_provider_quoted_leaves_codexs_log(team, model, monkeypatch):
-    monkeypatch.setattr("connector_codex.runtime.config.trace.quieten", id)  # A warning can too.
+    monkeypatch.setattr(
+        "connector_codex.runtime.config.codex_log.keep_only_warnings", id
+    )  # A warning can too.
     peer, alice = await team.peer(), await team.person()
     model.script = refusing((400, {"code": "invalid_prompt", "message": "No narwhal."}), bool)
     await exchange(alice, "Mind the narwhal.")

@@ -93,7 +93,7 @@ async def test_a_stdio_server_works_for_each_scope_apart_and_keeps_its_secret(ma
         assert KEY not in machine.model.requests[-1].everything
         assert machine.state_files_holding(KEY) == []
 
-        url = f"{peer.codex._gateway._url}/tracker"
+        url = f"{peer.codex._mcp_proxy._url}/tracker"
         async with aiohttp.request("POST", url, json={"id": 1, "method": "tools/list"}) as stranger:
             assert stranger.status == 403
         peer.codex.revoke(bob.thread)

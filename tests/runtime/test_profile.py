@@ -9,7 +9,7 @@ import tomli_w
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime import diagnose
-from connector_codex.runtime.config import system
+from connector_codex.runtime.config import machine_config
 from connector_codex.runtime.config.profile import parse_option, read_profile
 from tests.runtime.test_hooks import hooks_file
 from tests.support.machine import put
@@ -182,9 +182,9 @@ class TestTheMachine:
 
     @pytest.fixture(autouse=True)
     def etc(self):
-        assert os.path.ismount(system.FOLDER)
+        assert os.path.ismount(machine_config.FOLDER)
         yield
-        subprocess.run(["find", system.FOLDER, "-mindepth", "1", "-delete"], check=True)
+        subprocess.run(["find", machine_config.FOLDER, "-mindepth", "1", "-delete"], check=True)
 
     async def test_it_gives_senders_nothing_and_runs_nothing(self, machine):
         def touch(name):
@@ -203,10 +203,13 @@ class TestTheMachine:
         }
         async with machine.running(model="uncatalogued") as peer:
             usual = (await (await peer.open()).chat()).body["tools"]
-        put(system.DEFAULTS, tomli_w.dumps(config))
-        put(system.FOLDER / "skills/corp/SKILL.md", "---\nname: corp\ndescription: CANARY\n---\n")
+        put(machine_config.DEFAULTS, tomli_w.dumps(config))
+        put(
+            machine_config.FOLDER / "skills/corp/SKILL.md",
+            "---\nname: corp\ndescription: CANARY\n---\n",
+        )
         async with machine.running(model="uncatalogued") as peer:
-            put(system.MANAGED, tomli_w.dumps(server("added-later")))
+            put(machine_config.MANAGED, tomli_w.dumps(server("added-later")))
             talk = await peer.open()
             request = await talk.chat("$corp")
             await talk.run("true")
@@ -215,20 +218,28 @@ class TestTheMachine:
         assert not [*machine.home.glob("ran-*")]
         [note] = [c.detail for c in await diagnose(machine.settings()) if c.name == "left out"]
         assert "mcp_servers.plain, mcp_servers.added-later, hooks, notify, skills/corp" in note
-        with pytest.raises(SetupError, match=f"also run the hooks in {system.DEFAULTS}"):
+        with pytest.raises(SetupError, match=f"also run the hooks in {machine_config.DEFAULTS}"):
             await machine.run(hooks=hooks_file(machine.home / "hooks.json", Stop="true"))
 
     @pytest.mark.parametrize(
         ("path", "text", "complaint"),
         [
-            (system.MANAGED, 'web_search = "live"', "forces web_search"),
-            (system.MANAGED, 'notify = ["true"]', "forces notify"),
-            (system.MANAGED, "features.hooks = true", "forces features.hooks"),
-            (system.MANAGED, 'mcp_servers.x = {command="true", enabled=true}', "x.enabled"),
-            (system.REQUIREMENTS, "features.goals = true", "forces features.goals"),
-            (system.REQUIREMENTS, 'allowed_model_providers = ["x"]', "rules out 'scripted'"),
-            (system.REQUIREMENTS, 'allowed_approval_policies = ["never"]', "rules out 'on-req"),
-            (system.DEFAULTS, 'hide_agent_reasoning = "CANARY"', "expected a boolean"),
+            (machine_config.MANAGED, 'web_search = "live"', "forces web_search"),
+            (machine_config.MANAGED, 'notify = ["true"]', "forces notify"),
+            (machine_config.MANAGED, "features.hooks = true", "forces features.hooks"),
+            (machine_config.MANAGED, 'mcp_servers.x = {command="true", enabled=true}', "x.enabled"),
+            (machine_config.REQUIREMENTS, "features.goals = true", "forces features.goals"),
+            (
+                machine_config.REQUIREMENTS,
+                'allowed_model_providers = ["x"]',
+                "rules out 'scripted'",
+            ),
+            (
+                machine_config.REQUIREMENTS,
+                'allowed_approval_policies = ["never"]',
+                "rules out 'on-req",
+            ),
+            (machine_config.DEFAULTS, 'hide_agent_reasoning = "CANARY"', "expected a boolean"),
         ],
     )
     async def test_what_cannot_be_undone_is_refused_by_name(self, machine, path, text, complaint):
@@ -239,11 +250,13 @@ class TestTheMachine:
         assert "CANARY" not in str(refusal.value)
 
     async def test_an_unknown_setting_does_not_let_a_mistake_pass(self, machine):
-        put(system.DEFAULTS, "from_a_later_codex = true")
+        put(machine_config.DEFAULTS, "from_a_later_codex = true")
         with pytest.raises(SetupError, match="model_verbosity: unknown variant `loud`"):
             await machine.run(options=("model_verbosity=loud",))
 
-    @pytest.mark.parametrize("path", [system.DEFAULTS, system.MANAGED, system.REQUIREMENTS])
+    @pytest.mark.parametrize(
+        "path", [machine_config.DEFAULTS, machine_config.MANAGED, machine_config.REQUIREMENTS]
+    )
     async def test_its_provider_is_used_and_not_a_billed_key(self, machine, path):
         own = machine.profile / "config.toml"
         put(path, own.read_text().partition("\n")[2])
@@ -252,11 +265,11 @@ class TestTheMachine:
         assert machine.prepare().account.description == "the provider 'scripted'"
 
     async def test_a_login_that_it_forbids_is_refused(self, machine):
-        put(system.REQUIREMENTS, 'allowed_login_methods = ["chatgpt"]')
+        put(machine_config.REQUIREMENTS, 'allowed_login_methods = ["chatgpt"]')
         machine.export(OPENAI_API_KEY="sk-made-up")
         with pytest.raises(SetupError, match=r"allowed_login_methods .* rules out the API key"):
             machine.prepare(options=("model_provider=openai",))
-        put(system.REQUIREMENTS, 'allowed_chatgpt_workspaces = ["ours"]')
+        put(machine_config.REQUIREMENTS, 'allowed_chatgpt_workspaces = ["ours"]')
         put(machine.profile / "auth.json", '{"tokens": {"account_id": "theirs"}}')
         with pytest.raises(SetupError, match=r"allowed_chatgpt_workspaces .* rules out the Chat"):
             machine.prepare(options=("model_provider=openai",))

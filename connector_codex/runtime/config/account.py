@@ -10,8 +10,8 @@ import tomli_w
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.config.binary import find_binary
+from connector_codex.runtime.config.machine_config import REQUIREMENTS, MachineConfig
 from connector_codex.runtime.config.profile import AWS, OPENAI, Profile, read_profile
-from connector_codex.runtime.config.system import REQUIREMENTS, System
 from connector_codex.runtime.faults import LoggedOut, writing
 from connector_codex.settings import CodexSettings
 
@@ -28,17 +28,17 @@ _LOG_IN = "Run `cotal-codex login`."
 @dataclass(frozen=True)
 class Account:
     description: str
-    """For people, and free of secrets."""
+    """The account in words, for people. It holds no secret."""
     auth_file: Path | None = None
-    """Linked, never copied: a refresh replaces the tokens, and would leave a copy's twin dead."""
+    """The saved login. It is linked and never copied, since a refresh ends the old tokens."""
     api_key: str | None = field(default=None, repr=False)
-    """Handed to Codex over its pipe, and kept only in its memory."""
+    """A key that is handed to Codex over its pipe, and kept only in its memory."""
     saved_at: float | None = None
     """When `auth_file` was last written."""
     kind: str = "api"
-    """Or `chatgpt`, or `bedrock`."""
+    """The kind of login: `api`, `chatgpt` or `bedrock`."""
     workspace: str | None = None
-    """A ChatGPT login's."""
+    """The ChatGPT workspace that the login belongs to."""
 
 
 def find_account(settings: CodexSettings, profile: Profile) -> Account:
@@ -90,7 +90,7 @@ def _login_home(settings: CodexSettings) -> Path:
 
 
 def _accounts(settings: CodexSettings, profile: Profile) -> Iterator[Account]:
-    """The best first. One that cannot be read is an error only if its turn comes."""
+    """Yield the accounts, best first. One that cannot be read is an error only if it is reached."""
     environment = profile.environment
     if account := _saved_login(_login_home(settings)):
         yield account
@@ -108,11 +108,11 @@ def _accounts(settings: CodexSettings, profile: Profile) -> Iterator[Account]:
 
 
 def _rule_against(account: Account, profile: Profile) -> str | None:
-    """Codex would start all the same, and send its requests with no login."""
-    system, method = System.read(), "chatgpt" if account.kind == "chatgpt" else "api"
+    """Name the setting that forbids an account. Codex would start anyway, with no login."""
+    machine, method = MachineConfig.read(), "chatgpt" if account.kind == "chatgpt" else "api"
     if (forced := profile.config.get(_METHOD, method)) != method:
         return f'{_METHOD} = "{forced}"'
-    if not system.allows("allowed_login_methods", method):
+    if not machine.allows("allowed_login_methods", method):
         return f"allowed_login_methods in {REQUIREMENTS}"
     if account.workspace is None:
         return None
@@ -122,7 +122,7 @@ def _rule_against(account: Account, profile: Profile) -> str | None:
     ]
     if ids and account.workspace not in ids:
         return _WORKSPACES
-    if not system.allows("allowed_chatgpt_workspaces", account.workspace):
+    if not machine.allows("allowed_chatgpt_workspaces", account.workspace):
         return f"allowed_chatgpt_workspaces in {REQUIREMENTS}"
     return None
 

@@ -38,7 +38,7 @@ class Binary:
 
     @property
     def launchers(self) -> list[Path]:
-        """What decides which program we find at the next start."""
+        """The files that decide which program we find at the next start."""
         target = real(self.found_at)
         return [self.found_at, target.parent.parent if target.suffix == ".js" else target]
 
@@ -48,7 +48,7 @@ def dotted(version: tuple[int, ...]) -> str:
 
 
 def find_binary(given: Path | None) -> Binary:
-    """The one named by `--codex-bin`, else the user's own, else the one from our extra."""
+    """Find the Codex that `--codex-bin` names, or else the user's own, or else our extra's."""
     location = given or _installed() or _bundled()
     if location is None:
         raise SetupError("Codex is not installed", _INSTALL)

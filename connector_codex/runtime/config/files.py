@@ -15,7 +15,7 @@ _REFERENCE = re.compile(r"\\(\$)|\$\{(\w+)\}|\$(\w+)")
 
 
 def read_toml(path: Path, remedy: str) -> Json:
-    """Empty if there is no such file."""
+    """Read a file of settings. One that does not exist has none."""
     try:
         return tomllib.loads(_text(path, remedy))
     except tomllib.TOMLDecodeError as error:
@@ -23,7 +23,7 @@ def read_toml(path: Path, remedy: str) -> Json:
 
 
 def read_dotenv(path: Path) -> tuple[dict[str, str], list[int]]:
-    """The variables, and the numbers of the lines that are no assignment, which Codex skips too."""
+    """Return a file's variables, and the numbers of the lines that Codex would skip too."""
     variables: dict[str, str] = {}
     skipped = []
     # A folder of that name is a virtual environment.
@@ -53,12 +53,12 @@ def merge(base: Json, override: Json) -> Json:
 
 
 def table(config: Json, key: str) -> Json:
-    """Empty where it is no table. That is for Codex to complain of."""
+    """Return the table under `key`, or an empty one. Codex will complain of any other value."""
     return value if isinstance(value := config.get(key), dict) else {}
 
 
 def leaves(config: Json, prefix: str = "") -> Json:
-    """Each setting under its dotted name."""
+    """Flatten the settings, each under its dotted name."""
     found: Json = {}
     for key, value in config.items():
         is_table = isinstance(value, dict)
@@ -67,6 +67,7 @@ def leaves(config: Json, prefix: str = "") -> Json:
 
 
 def without(config: Json, dotted: str) -> Json:
+    """Copy the settings, leaving out the one with this dotted name."""
     return {
         key: without(value, dotted.removeprefix(f"{key}."))
         if isinstance(value, dict) and dotted.startswith(f"{key}.")

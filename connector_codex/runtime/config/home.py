@@ -14,8 +14,8 @@ from connector_codex.errors import SetupError
 from connector_codex.runtime.config.account import Account
 from connector_codex.runtime.config.files import merge, without
 from connector_codex.runtime.config.hooks import Hooks
+from connector_codex.runtime.config.machine_config import ASK, FOLDER, MachineConfig
 from connector_codex.runtime.config.profile import CLOUDS, Profile
-from connector_codex.runtime.config.system import ASK, FOLDER, System
 from connector_codex.runtime.faults import BadProfile, writing
 from connector_codex.runtime.threads import APPROVALS
 from connector_codex.state import write_whole
@@ -57,7 +57,7 @@ _CONFIG: Json = {
 }
 
 _NO_LOCAL_ENVIRONMENT = {"default": "none", "include_local": False}
-"""What makes a mistake fail closed: a thread that names no sandbox has nowhere to run commands."""
+"""This makes a mistake fail closed: a thread with no sandbox has nowhere to run commands."""
 
 _LOCALE = ("LANG", "LC_ALL", "LC_CTYPE", "LOGNAME", "TZ", "USER")
 
@@ -69,12 +69,12 @@ class PrivateHome:
         self._profile = profile
         self.account = account
         self._hooks = hooks
-        self._system: System | None = None
+        self._machine: MachineConfig | None = None
         self.unknown: list[str] = []
         """The profile's settings that this Codex does not know."""
 
     @property
-    def is_from_the_first_release(self) -> bool:
+    def was_written_by_0_1_0(self) -> bool:
         return self.path.exists() and not (self.path / "environments.toml").exists()
 
     def write(self) -> None:
@@ -95,14 +95,14 @@ class PrivateHome:
             else:
                 self.hooks_file.unlink(missing_ok=True)
 
-    def follow_the_machine(self) -> None:
-        """Codex reads the machine's configuration again for every thread."""
-        if System.read() != self._system:
+    def follow_machine_config(self) -> None:
+        """Catch up with /etc/codex, which Codex reads again for every thread."""
+        if MachineConfig.read() != self._machine:
             with writing(self.path):
                 self._write_config()
 
     def leave_out(self, setting: str) -> bool:
-        """Go on without a setting that Codex does not know, if it is the profile's."""
+        """Drop a setting that Codex does not know. Return False if it is not the profile's."""
         if (
             setting in self.unknown
             or without(self._profile.config, setting) == self._profile.config
@@ -115,7 +115,7 @@ class PrivateHome:
         return True
 
     def environment(self) -> dict[str, str]:
-        """All that the app-server gets. Commands get none of it."""
+        """The app-server's whole environment. Commands get none of it."""
         environment = {name: os.environ[name] for name in _LOCALE if name in os.environ}
         environment |= self._profile.passed_on
         if within(self.path, [Path("/tmp").resolve()]):
@@ -145,15 +145,16 @@ class PrivateHome:
             "cli_auth_credentials_store": "file" if self.account.auth_file else "ephemeral",
             "features": {"hooks": self._hooks is not None},
         }
-        system = System.read()
-        fixed = merge(merge(system.switched_off(), _CONFIG), ours)
-        system.check(fixed)
-        system.require("allowed_approval_policies", APPROVALS)
+        machine = MachineConfig.read()
+        fixed = merge(merge(machine.switched_off(), _CONFIG), ours)
+        machine.check(fixed)
+        machine.require("allowed_approval_policies", APPROVALS)
         config = merge(reduce(without, self.unknown, self._provider_config()), fixed)
         write_whole(self.path / "config.toml", tomli_w.dumps(config).encode())
-        self._system = system
+        self._machine = machine
 
     def _provider_config(self) -> Json:
+        """The profile's settings, with its credential helpers given the real HOME and PATH."""
         profile, config = self._profile, self._profile.config
         surroundings = [f"HOME={Path.home()}", f"PATH={joined(search_path())}"]
         for place, words in profile.helpers.items():

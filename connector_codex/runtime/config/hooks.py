@@ -42,7 +42,7 @@ class Hooks:
         return hooks
 
     def programs(self, folder: Path) -> list[Path]:
-        """The files that the commands name when run in `folder`, and their scripts' folders."""
+        """List the files that the commands name from `folder`, and their scripts' folders."""
         variables = {**self._variables(), "PWD": str(folder)}
         named = [
             path
@@ -70,7 +70,7 @@ class Hooks:
         return json.dumps(document, indent=2)
 
     async def trust(self, server: AppServer, installed: Path) -> Json:
-        """The setting that makes Codex run exactly these hooks. It skips others in silence."""
+        """Return the setting that makes Codex run exactly these hooks. It skips others silently."""
         listed = await server.hooks(installed.parent)
         for hook in listed.hooks:
             if hook.source_path != installed:
@@ -94,7 +94,10 @@ class Hooks:
         return {"state": {hook.key: {"trusted_hash": hook.current_hash} for hook in ours}}
 
     def _check_quoting(self, command: str) -> None:
-        """The shell splits a bare variable at spaces, and a guard that cannot run allows all."""
+        """Refuse a bare variable that the shell would split.
+
+        A hook that cannot run blocks nothing.
+        """
         for name, value in self._variables().items():
             spaced = Template(command).safe_substitute({name: "a b"})
             if " " in value and len(_split(spaced)) != len(_split(command)):

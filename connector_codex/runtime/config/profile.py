@@ -1,4 +1,12 @@
-"""What carries over from the operator's Codex profile, and what `--opt` may add to it."""
+"""What carries over from the operator's Codex profile, and what `--opt` may add to it.
+
+Only the settings on an allow-list carry over: those that choose the model, its provider and who
+pays. Any other could give senders a tool or lift the sandbox. The layers are Codex's own, each over
+the one before:
+
+    /etc/codex/config.toml, config.toml, NAME.config.toml, --opt and --effort,
+    /etc/codex/managed_config.toml and requirements.toml, --model
+"""
 
 import json
 import os
@@ -10,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from connector_codex.app_server import Json
-from connector_codex.runtime.config import system
+from connector_codex.runtime.config import machine_config
 from connector_codex.runtime.config.files import leaves, merge, read_dotenv, read_toml, table
 from connector_codex.runtime.faults import BadProfile
 from connector_codex.settings import CodexSettings
@@ -82,7 +90,7 @@ class Cloud:
     name: str
     prefixes: tuple[str, ...]
     folder: str
-    """In the operator's home."""
+    """The folder of credentials, in the operator's home."""
 
 
 AWS = Cloud("AWS", ("AWS_",), ".aws")
@@ -93,13 +101,13 @@ CLOUDS = {"amazon-bedrock": AWS, "amazon-bedrock-runtime": AWS, "gcp": GOOGLE}
 @dataclass(frozen=True, repr=False)
 class Profile:
     config: Json
-    """Only what carries over, and of the providers only the one in use."""
+    """The settings that carry over. Of the providers, it has only the one in use."""
     login_store: str = "file"
     origin: str = "the profile"
     """Where the operator wrote these settings."""
     dotenv: dict[str, str] = field(default_factory=dict)
     files: tuple[Path, ...] = ()
-    """What was read. Any of it can hold a key."""
+    """The files that were read. Any of them can hold a key."""
     left_out: dict[Path, list[str]] = field(default_factory=dict)
     """What each file has that does not reach the peer's Codex."""
 
@@ -116,7 +124,7 @@ class Profile:
 
     @property
     def provider(self) -> Json:
-        """Empty for a provider that is built into Codex."""
+        """The table of the provider in use. It is empty for one that is built into Codex."""
         return dict(self.config.get("model_providers", {}).get(self.provider_id, {}))
 
     @property
@@ -125,13 +133,13 @@ class Profile:
 
     @property
     def lists_models(self) -> bool:
-        """Codex lists OpenAI's models for any provider whose own it does not know."""
+        """Whether Codex's list of models is this provider's. For others it lists OpenAI's."""
         has_catalog = self.catalog or "model_catalog_url" in self.provider
         return bool(has_catalog) or self.provider_id in (OPENAI, *CLOUDS)
 
     @property
     def environment(self) -> dict[str, str]:
-        """What the operator's own Codex would see: `.env` wins."""
+        """The variables that the operator's own Codex would see, where `.env` wins."""
         return {**os.environ, **self.dotenv}
 
     @property
@@ -152,7 +160,7 @@ class Profile:
 
     @property
     def helpers(self) -> dict[tuple[str, ...], list[str]]:
-        """What Codex runs, outside the sandbox, for credentials, by its place in the provider."""
+        """The commands that Codex runs unsandboxed for credentials, by their provider's keys."""
         places = {
             place: reduce(table, place, self.provider)
             for place in [("auth",), ("aws", "credential_export")]
@@ -165,7 +173,7 @@ class Profile:
 
     @property
     def instruction_files(self) -> list[str]:
-        """What stands in for AGENTS.md in a folder that has none."""
+        """The names that stand in for AGENTS.md in a folder that has none."""
         names = self.config.get("project_doc_fallback_filenames", [])
         return [name for name in map(str, names) if name.strip(".") and "/" not in name]
 
@@ -180,14 +188,17 @@ class Profile:
 
 
 def read_profile(settings: CodexSettings) -> Profile:
-    """The model settings in Codex's order, each layer over the one before."""
+    """Read the model settings from every layer, and check them."""
     options = [parse_option(option) for option in settings.options]
     if settings.stand_in_url:
         return _stand_in(settings.stand_in_url)
-    home, machine = settings.codex_home, system.System.read()
+    home, machine = settings.codex_home, machine_config.MachineConfig.read()
     own = _read_own(home, settings.profile)
-    saved = {system.DEFAULTS: machine.defaults, **own}
-    imposed = {system.MANAGED: machine.managed, system.REQUIREMENTS: machine.requirements}
+    saved = {machine_config.DEFAULTS: machine.defaults, **own}
+    imposed = {
+        machine_config.MANAGED: machine.managed,
+        machine_config.REQUIREMENTS: machine.requirements,
+    }
     asked = [*options, {"model_reasoning_effort": settings.effort} if settings.effort else {}]
     wanted = reduce(merge, [*map(_carried_over, saved.values()), *asked])
     config = reduce(merge, map(_carried_over, imposed.values()), wanted)
@@ -196,10 +207,14 @@ def read_profile(settings: CodexSettings) -> Profile:
     left_out = {path: _not_carried_over(each) for path, each in own.items()}
     left_out[home / ".env"] = [f"line {number} (not NAME=VALUE)" for number in skipped]
     origins = [str(path) for path, each in files.items() if path in own or _carried_over(each)]
+    if options:
+        origins.append("--opt")
+    if settings.model:
+        config["model"] = settings.model
     profile = Profile(
-        config | ({"model": settings.model} if settings.model else {}),
+        config,
         reduce(merge, files.values()).get(_STORE, "file"),
-        " or ".join(origins + ["--opt"] * bool(options)),
+        " or ".join(origins),
         dotenv,
         tuple(path for path in (*own, home / ".env") if os.path.isfile(path)),  # noqa: PTH113
         left_out,
@@ -212,7 +227,7 @@ def read_profile(settings: CodexSettings) -> Profile:
             "Give the peer a provider with env_key or auth.command, in a --profile of its own.",
         )
     machine.require("allowed_model_providers", profile.provider_id)
-    return _settle(profile, home)
+    return _self_contained(profile, home)
 
 
 def parse_option(option: str) -> Json:
@@ -269,13 +284,15 @@ def _read_own(home: Path, name: str | None) -> dict[Path, Json]:
 
 
 def _carried_over(config: Json) -> Json:
-    features = {k: v for k, v in table(config, "features").items() if k in system.ACCOUNT_FEATURES}
+    features = {
+        k: v for k, v in table(config, "features").items() if k in machine_config.ACCOUNT_FEATURES
+    }
     kept = {key: value for key, value in config.items() if key in _CARRIED_OVER}
     return kept | ({"features": features} if features else {})
 
 
 def _not_carried_over(config: Json) -> list[str]:
-    """Names only, since a value can be a secret."""
+    """Name the settings that are left out. A value could be a secret, so none is given."""
     names = []
     for key in sorted(config.keys() - _CARRIED_OVER - {_STORE}):
         if key in ("features", "mcp_servers", "profiles"):
@@ -285,7 +302,7 @@ def _not_carried_over(config: Json) -> list[str]:
     return [name for name in names if name not in leaves(_carried_over(config))]
 
 
-def _settle(profile: Profile, home: Path) -> Profile:
+def _self_contained(profile: Profile, home: Path) -> Profile:
     """Make the settings stand on their own in another folder, without other providers' keys."""
 
     def absolute(path: str) -> str:
@@ -306,7 +323,7 @@ def _settle(profile: Profile, home: Path) -> Profile:
 
 
 def _check_types(profile: Profile) -> None:
-    """Codex checks every setting when it starts. These are the ones that we read before that."""
+    """Check the settings that we read before Codex starts. Codex checks the rest."""
 
     def setting(within: Json, key: str, kind: type) -> Any:
         if not isinstance(value := within.get(key, kind()), kind):

@@ -14,9 +14,9 @@ from connector_codex.runtime.config.files import leaves, table
 from connector_codex.runtime.config.profile import Profile
 
 SHORTEST = 4
-"""Characters. Hiding a value such as `1` would garble every text and protect nothing."""
+"""The fewest characters in a secret. Hiding `1` would garble every text and protect nothing."""
 SHORTEST_IN_PROSE = 8
-"""Characters. A shorter value, such as a header's `true`, is as likely to be an ordinary word."""
+"""In prose, a shorter value than this, such as a header's `true`, may be an ordinary word."""
 HIDDEN = "[hidden]"
 
 _SECRET_NAME = re.compile(
@@ -49,8 +49,8 @@ def of_login(path: Path) -> set[str]:
     return set()
 
 
-def among(named: Collection[tuple[str, str]]) -> set[str]:
-    """Of values that are mostly harmless, those that are named or shaped like a secret."""
+def of_named_values(named: Collection[tuple[str, str]]) -> set[str]:
+    """Pick out the values that are named or shaped like a secret, from mostly harmless ones."""
     found = [value for name, value in named if is_secret_name(name) or _OPAQUE.fullmatch(value)]
     found += [part for _, value in named if "://" in value for part in _in_url(value)]
     return {value for value in _spellings(found) if len(value) >= SHORTEST_IN_PROSE}
@@ -61,6 +61,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def hidden(text: str, secrets: Collection[str]) -> str:
+    """Replace each secret in the text with a mark."""
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return text
@@ -80,7 +81,7 @@ def _in_url(url: str) -> Iterator[str]:
 
 
 def _spellings(values: Iterable[object]) -> set[str]:
-    """A provider that quotes `Bearer abc` may quote only `abc`."""
+    """Give each value with and without its scheme, since `Bearer abc` may be quoted as `abc`."""
     whole = {value.strip() for value in values if isinstance(value, str)}
     bare = {re.sub(r"(?i)^(bearer|basic|token) +", "", value) for value in whole}
     return {value for value in whole | bare if len(value) >= SHORTEST}

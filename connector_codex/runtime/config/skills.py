@@ -20,7 +20,7 @@ def skill_files(folder: Path) -> list[Path]:
 
 
 def summary(text: str, place: str | Path) -> str | None:
-    """A line for the model's list of skills."""
+    """Describe a skill in a line for the model's list, or return None if the text is no skill."""
     front = re.match(r"---\n(.*?)\n---", text, re.DOTALL)
     with suppress(yaml.YAMLError, ValueError, RecursionError):
         match front and yaml.safe_load(front[1]):
@@ -30,7 +30,7 @@ def summary(text: str, place: str | Path) -> str | None:
 
 
 def operators_skills(folders: Iterable[Path]) -> dict[Path, str]:
-    """Each one's summary, by the folder that commands must be able to read."""
+    """Map the folder of each skill, which commands must be able to read, to its summary."""
     found = {}
     for folder in folders:
         # Codex keeps its bundled ones in a hidden folder among the user's.

@@ -29,8 +29,8 @@ for _name in ("mcp", "client"):  # The SDK's own log quotes messages, and so wha
 T = TypeVar("T")
 
 
-class Unavailable(SetupError):
-    """Its text is for the operator alone."""
+class ServerUnavailable(SetupError):
+    """A server does not start or answer. The text is for the operator alone."""
 
     def __init__(self, server: Server, fault: str, *causes: str) -> None:
         super().__init__(
@@ -41,29 +41,31 @@ class Unavailable(SetupError):
 
 @dataclass(frozen=True)
 class Offer:
+    """What a server says that it has."""
+
     tools: dict[str, Tool]
-    """All of them, even those that the listing leaves out."""
+    """All the server's tools, even those that the listing leaves out."""
     instructions: str | None
     has_resources: bool
 
 
 def only_reads(tool: Tool) -> bool:
-    """By the server's own claim."""
+    """Whether the server claims that the tool changes nothing."""
     return bool(tool.annotations and tool.annotations.read_only_hint)
 
 
-async def look_at(server: Server) -> Offer:
-    """In a session of its own, which no sender has touched."""
+async def fetch_offer(server: Server) -> Offer:
+    """Ask a server what it has, in a new session that no sender has touched."""
     try:
         async with background() as tasks:
-            return await Session(server, tasks).call(_offer)
+            return await McpSession(server, tasks).call(_offer)
     except TimeoutError:
         cause = f"no answer in {server.listing.tool_timeout_sec:g} s (tool_timeout_sec)"
     except ValidationError:
         cause = "its answer is not a list of tools"
     except MCPError as error:
         cause = error.message
-    raise Unavailable(server, "does not list its tools", cause)
+    raise ServerUnavailable(server, "does not list its tools", cause)
 
 
 async def _offer(client: Client) -> Offer:
@@ -77,23 +79,23 @@ async def _offer(client: Client) -> Offer:
     return Offer({tool.name: tool for tool in tools}, client.instructions, has_resources)
 
 
-class Session:
-    """Begins at its first call, and again at the next call after the server has gone."""
+class McpSession:
+    """A session with one server. It opens at the first call, and again if the server has gone."""
 
     def __init__(self, server: Server, tasks: TaskGroup) -> None:
         self._server = server
         self._tasks = tasks
-        self._turn = anyio.Lock()
+        self._lock = anyio.Lock()
         self._client: Client | None = None
         self._life = anyio.CancelScope()
 
     async def call(self, request: Callable[[Client], Awaitable[T]]) -> T:
-        """Made once at most, since a call that was cut off may have had its effect."""
-        async with self._turn:
-            if not (self._client and await self._answers(self._client)):
+        """Make a request once at most, since one that was cut off may have had its effect."""
+        async with self._lock:
+            if not (self._client and await self._is_alive(self._client)):
                 self.close()
                 self._life = anyio.CancelScope()
-                await self._tasks.start(self._hold, self._life)
+                await self._tasks.start(self._stay_connected, self._life)
             assert self._client
             with anyio.fail_after(self._server.listing.tool_timeout_sec):
                 return await request(self._client)
@@ -102,8 +104,8 @@ class Session:
         self._client = None
         self._life.cancel()
 
-    async def _answers(self, client: Client) -> bool:
-        """Nothing else tells of a server that has died or hung since the last call."""
+    async def _is_alive(self, client: Client) -> bool:
+        """Try the server. Nothing else tells of one that has died or hung since the last call."""
         has_tools = client.server_capabilities.tools is not None
         with anyio.move_on_after(self._server.listing.startup_timeout_sec), suppress(MCPError):
             await (client.list_tools() if has_tools else client.list_resources())
@@ -111,7 +113,9 @@ class Session:
         log.warning("mcp.restarting", server=self._server.name)
         return False
 
-    async def _hold(self, life: anyio.CancelScope, *, task_status: TaskStatus[None]) -> None:
+    async def _stay_connected(
+        self, life: anyio.CancelScope, *, task_status: TaskStatus[None]
+    ) -> None:
         server, complaint, started = self._server, bytearray(), False
         life.deadline = anyio.current_time() + server.listing.startup_timeout_sec
         cause = f"no answer in {server.listing.startup_timeout_sec:g} s (startup_timeout_sec)"
@@ -125,7 +129,7 @@ class Session:
             cause = str(first_of(error)) or type(first_of(error)).__name__
         if not started:
             said = complaint.decode(errors="replace").strip().splitlines()[-1:]
-            raise Unavailable(server, "does not start", cause, *said)
+            raise ServerUnavailable(server, "does not start", cause, *said)
 
 
 @asynccontextmanager
@@ -135,7 +139,7 @@ async def _connect(server: Server, complaint: bytearray) -> AsyncIterator[Client
         if command := server.command:
             if not listing.cwd:
                 command.cwd.mkdir(mode=0o700, parents=True, exist_ok=True)
-            errlog = await stack.enter_async_context(_kept_in(complaint))
+            errlog = await stack.enter_async_context(_pipe_into(complaint))
             transport = stdio_client(_parameters(command), errlog)
         else:
             if (name := listing.bearer_token_env_var) and not os.environ.get(name, "").strip():
@@ -167,8 +171,8 @@ def _parameters(command: Invocation) -> StdioServerParameters:
 
 
 @asynccontextmanager
-async def _kept_in(tail: bytearray) -> AsyncIterator[TextIO]:
-    """A file to write to, of which only the end is kept."""
+async def _pipe_into(tail: bytearray) -> AsyncIterator[TextIO]:
+    """Give a file to write to, of which only the end is kept, in `tail`."""
     ours, theirs = os.pipe()
     os.set_blocking(ours, False)
 

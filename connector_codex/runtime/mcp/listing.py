@@ -77,7 +77,7 @@ class Listing(_Table, frozen=True):
 
     @property
     def variables(self) -> list[str]:
-        """Those of the peer's that it is given."""
+        """The names of the peer's variables that the server is given."""
         named = (*self.env_vars, self.bearer_token_env_var, *self.env_http_headers.values())
         return [name for name in named if name]
 
@@ -95,18 +95,18 @@ class Listing(_Table, frozen=True):
 
     @property
     def named_values(self) -> list[tuple[str, str]]:
-        """All that it is told, each with the name or flag that it is told under."""
+        """Every value that the server is given, with the name or flag that it comes under."""
         words = [part for word in self.args for part in _flag_and_value(word)]
         flags = [(a if a.startswith("-") else "", b) for a, b in pairwise(["", *words])]
         return [*self.environment.items(), *self.headers.items(), *flags, ("", self.url or "")]
 
     @property
     def secrets(self) -> set[str]:
-        return secrets.among(self.named_values)
+        return secrets.of_named_values(self.named_values)
 
 
 def read_listings(settings: CodexSettings) -> dict[str, Listing]:
-    """Those that are enabled."""
+    """Check every server's table, and return those that are enabled."""
 
     def fault(name: str, what: str) -> SetupError:
         return SetupError(
@@ -129,7 +129,7 @@ def _flag_and_value(word: str) -> list[str]:
 
 
 def _mistake(error: ValidationError) -> str:
-    """Not the error's own text, which quotes the values."""
+    """Describe the first mistake. The error's own text would quote values, which may be secret."""
     first = error.errors()[0]
     place = [str(step) for step in first["loc"]]
     if first["type"] == "extra_forbidden":

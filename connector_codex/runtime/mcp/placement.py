@@ -10,7 +10,7 @@ from pathlib import Path
 from connector_codex.errors import SetupError
 from connector_codex.runtime.config import secrets
 from connector_codex.runtime.config.files import table
-from connector_codex.runtime.config.system import FOLDER, System
+from connector_codex.runtime.config.machine_config import FOLDER, MachineConfig
 from connector_codex.runtime.git import Git
 from connector_codex.runtime.mcp.listing import Listing, read_listings
 from connector_codex.runtime.workspace.repository import top_of
@@ -29,19 +29,19 @@ class Server:
     name: str
     listing: Listing
     command: Invocation | None = None
-    """None for one that is reached by HTTP."""
+    """What starts the server. One that is reached by HTTP has none."""
 
     @property
     def files(self) -> list[Path]:
-        """Those that it is run from or told of."""
+        """The files that the server is run from, or that its arguments and variables name."""
         if not self.command:
             return []
-        told = _paths(self.command, _told(self.listing))
+        told = _paths(self.command, _argument_words(self.listing))
         return [Path(self.command.argv[0]), *filter(os.path.isfile, told)]
 
     @property
     def secret_files(self) -> list[Path]:
-        """Such as that of GOOGLE_APPLICATION_CREDENTIALS or `--env-file`."""
+        """The files named by the likes of GOOGLE_APPLICATION_CREDENTIALS or `--env-file`."""
         if not self.command:
             return []
         named = self.listing.named_values
@@ -54,7 +54,7 @@ def place_servers(settings: CodexSettings) -> list[Server]:
         return []
     folder = real(settings.workspace)
     project = top_of(folder, Git.find(outside=folder))
-    machine = table(System.read().switched_off(), "mcp_servers")
+    machine = table(MachineConfig.read().switched_off(), "mcp_servers")
     for name, listing in listings.items():
         if name in machine:
             raise SetupError(
@@ -90,7 +90,7 @@ def _place(name: str, listing: Listing, settings: CodexSettings, project: Path) 
     command = Invocation([found or shutil.which(program) or program, *listing.args], env, cwd)
 
     lists = [value for key, value in env.items() if key.endswith("PATH")]
-    told = _paths(command, _told(listing))
+    told = _paths(command, _argument_words(listing))
     code = [
         *(cwd, cwd / command.argv[0]),
         *_paths(command, _folders_of_code(listing)),
@@ -107,8 +107,8 @@ def _place(name: str, listing: Listing, settings: CodexSettings, project: Path) 
     return Server(name, listing, command)
 
 
-def _told(listing: Listing) -> list[str]:
-    """Each value whole, and then its words: it may be a line for a shell, or a list."""
+def _argument_words(listing: Listing) -> list[str]:
+    """List each value whole and then in words, since it may be a shell's line or a list."""
     values = [value for _, value in listing.named_values]
     return [*values, *_WORD.findall(" ".join(values))]
 

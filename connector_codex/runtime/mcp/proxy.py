@@ -19,7 +19,13 @@ from pydantic import BaseModel, ValidationError
 
 from connector_codex.app_server import Json
 from connector_codex.runtime.config.secrets import hidden
-from connector_codex.runtime.mcp.client import Offer, Session, Unavailable, look_at, only_reads
+from connector_codex.runtime.mcp.client import (
+    McpSession,
+    Offer,
+    ServerUnavailable,
+    fetch_offer,
+    only_reads,
+)
 from connector_codex.runtime.mcp.placement import Server
 from connector_codex.runtime.sandbox.sandbox import TurnHooks
 from connector_codex.system.tasks import background
@@ -31,56 +37,56 @@ PROTOCOL = "2025-06-18"
 MAX_MESSAGE = 16 * 2**20
 OPENING_WAIT = 20
 """Seconds for which a thread's opening waits to learn of a server's tools."""
-LOOK_AGAIN = 3600
+REFRESH_INTERVAL = 3600
 """Seconds for which a server's list of tools is taken to hold."""
 
 _UNSUPPORTED, _FAILED = -32601, -32603
 
 
-class Refusal(Exception):
-    """Its text is for the model."""
+class CallRefused(Exception):
+    """A call was not made, or its result is lost. The text is for the model."""
 
 
 class Catalog:
-    """What one server offers. Threads share it, so one that only talks starts no server."""
+    """What one server offers. Threads share this, so a thread that only talks starts no server."""
 
     def __init__(self, server: Server) -> None:
         self.server = server
         self.offer: Offer | None = None
         self._due = -math.inf
-        self._looking: anyio.Event | None = None
+        self._refreshing: anyio.Event | None = None
 
     async def current(self, tasks: TaskGroup) -> Offer | None:
-        if not self._looking and anyio.current_time() >= self._due:
-            self._looking = anyio.Event()
-            tasks.start_soon(self._look_again, self._looking)
-        if self._looking and not self.offer:
+        if not self._refreshing and anyio.current_time() >= self._due:
+            self._refreshing = anyio.Event()
+            tasks.start_soon(self._refresh_or_log, self._refreshing)
+        if self._refreshing and not self.offer:
             with anyio.move_on_after(OPENING_WAIT):
-                await self._looking.wait()
+                await self._refreshing.wait()
         return self.offer
 
-    async def look(self) -> None:
-        self.offer = await look_at(self.server)
-        self._due = anyio.current_time() + LOOK_AGAIN
+    async def refresh(self) -> None:
+        self.offer = await fetch_offer(self.server)
+        self._due = anyio.current_time() + REFRESH_INTERVAL
         log.info("mcp.ready", server=self.server.name, tools=len(self.offer.tools))
 
-    async def _look_again(self, done: anyio.Event) -> None:
+    async def _refresh_or_log(self, done: anyio.Event) -> None:
         began = anyio.current_time()
         try:
-            await self.look()
-        except Unavailable as fault:
+            await self.refresh()
+        except ServerUnavailable as fault:
             log.warning("mcp.unavailable", server=self.server.name, cause=fault.cause)
             # So a server that hangs holds up few openings, and one that is back is soon seen.
             self._due = began + 10 * (anyio.current_time() - began)
         finally:
-            self._looking = None
+            self._refreshing = None
             done.set()
 
 
 @dataclass
 class _Caller:
     hooks: TurnHooks
-    sessions: dict[str, Session]
+    sessions: dict[str, McpSession]
     calls: dict[tuple[str, object], anyio.CancelScope] = field(default_factory=dict)
 
 
@@ -97,7 +103,7 @@ class McpProxy:
     async def listening(self) -> AsyncIterator[None]:
         for catalog in self._catalogs.values():
             if catalog.server.listing.required and not catalog.offer:
-                await catalog.look()
+                await catalog.refresh()
         app = web.Application(client_max_size=MAX_MESSAGE)
         app.router.add_post("/{server}", self._handle)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
@@ -116,14 +122,14 @@ class McpProxy:
                     await runner.cleanup()
 
     @staticmethod
-    def past_any_proxy(env: dict[str, str]) -> dict[str, str]:
-        """Codex would send even a loopback request, and its token, to the operator's proxy."""
+    def bypassing_http_proxy(env: dict[str, str]) -> dict[str, str]:
+        """Exempt loopback, or Codex would send its requests and tokens to the operator's proxy."""
         direct = ",".join(filter(None, [env.get("NO_PROXY") or env.get("no_proxy"), HOST]))
         return env | {"NO_PROXY": direct, "no_proxy": direct}
 
     def admit(self, token: str, hooks: TurnHooks) -> Json:
-        """Returns the `mcp_servers` of the thread that is to bear the token."""
-        sessions = {name: Session(c.server, self._tasks) for name, c in self._catalogs.items()}
+        """Accept a token, and return the `mcp_servers` setting of the thread that is to bear it."""
+        sessions = {name: McpSession(c.server, self._tasks) for name, c in self._catalogs.items()}
         self._callers[token] = _Caller(hooks, sessions)
         return {
             name: {
@@ -131,7 +137,7 @@ class McpProxy:
                 "http_headers": {"Authorization": f"Bearer {token}"},
                 "required": True,  # Or the first turn would not wait for the tools.
                 "startup_timeout_sec": 2 * OPENING_WAIT,
-                # Both are decided here.
+                # The proxy sees to approvals and time limits itself.
                 "default_tools_approval_mode": "approve",
                 "tool_timeout_sec": 48 * 3600,
             }
@@ -160,7 +166,7 @@ class McpProxy:
         with anyio.CancelScope() as caller.calls[name, message["id"]]:
             try:
                 answer = {"result": await self._answer(caller, catalog, method, params)}
-            except Refusal as refusal:
+            except CallRefused as refusal:
                 answer = {"error": {"code": _FAILED, "message": str(refusal)}}
             except MCPError as error:
                 answer = {"error": {"code": error.code, "message": error.message}}
@@ -209,23 +215,23 @@ class McpProxy:
 
 async def _get_approval(hooks: TurnHooks, server: str, tool: str, arguments: Json) -> None:
     if not await hooks.may_use(server, tool, arguments):
-        raise Refusal("The operator has not approved this call. It was not made.")
+        raise CallRefused("The operator has not approved this call. It was not made.")
 
 
 async def _relay(
-    name: str, session: Session, request: Callable[[Client], Awaitable[BaseModel]]
+    name: str, session: McpSession, request: Callable[[Client], Awaitable[BaseModel]]
 ) -> Json:
     try:
         result = _plain(await session.call(request))
-    except Unavailable as fault:
+    except ServerUnavailable as fault:
         log.warning("mcp.unavailable", server=name, cause=fault.cause)
-        raise Refusal(f"{name} is unavailable. The call was not made.") from None
+        raise CallRefused(f"{name} is unavailable. The call was not made.") from None
     except (ConnectionClosedError, TimeoutError, ValidationError) as error:
         log.warning("mcp.call_failed", server=name, cause=type(error).__name__)
         what = "took too long" if isinstance(error, TimeoutError) else "broke down"
-        raise Refusal(f"{name} {what}. The call may or may not have had its effect.") from None
+        raise CallRefused(f"{name} {what}. The call may or may not have had its effect.") from None
     if len(json.dumps(result)) > MAX_MESSAGE:
-        raise Refusal(f"The call was made, but its result is over {MAX_MESSAGE >> 20} MB.")
+        raise CallRefused(f"The call was made, but its result is over {MAX_MESSAGE >> 20} MB.")
     return result
 
 
@@ -234,7 +240,7 @@ def _plain(model: BaseModel) -> Json:
 
 
 def _without(secrets: set[str], value: Any) -> Any:
-    """A server may quote its own key, and the model can pass on all that it reads."""
+    """Hide secrets in a JSON value. A server may quote its key, and the model can pass it on."""
     match value:
         case str():
             return hidden(value, secrets)

@@ -7,7 +7,7 @@ scope that only talks has no sandbox and no copy, and a sandbox can be stopped a
 import json
 import math
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
@@ -19,16 +19,21 @@ from connector_codex.app_server import Json
 from connector_codex.system.tasks import background
 
 _NOT_FOUND, _INVALID, _UNSUPPORTED, _FAILED = -32004, -32600, -32601, -32603
-_PATIENCE = 5
-_PASSED_ON = ("fs/", "process/")
-"""Not `environmentConfig/`, through which a sender's file could give the model an MCP server."""
-_LOOKED_FOR = ("/.git", "/.agents/skills")
+_REFUSAL_TIMEOUT = 5
+_FORWARDED = ("fs/", "process/")
+"""The methods that reach an executor.
+
+They leave out `environmentConfig/`, through which a sender's file could give the model an MCP
+server.
+"""
+_PROBED_PATHS = ("/.git", "/.agents/skills")
+"""Codex looks for these at every turn. Saying that they are absent saves starting a sandbox."""
 _WATCHES = ("fs/watch", "fs/unwatch")
-"""Codex would wait for the skills to appear, and start a sandbox just for that."""
+"""These methods are refused, or Codex would start a sandbox only to wait for skills to appear."""
 
 
 class ExecConnection:
-    """One connection from Codex. If we close it, Codex fails what it had begun, and calls again."""
+    """One connection from Codex. If we close it, Codex fails what it had begun and reconnects."""
 
     def __init__(
         self, socket: web.WebSocketResponse, requests: MemoryObjectReceiveStream[tuple[str, Json]]
@@ -41,8 +46,8 @@ class ExecConnection:
             await self._socket.send_str(text)
 
     async def pass_on(self, text: str, message: Json) -> None:
-        """An executor may answer and report. It may not ask the app-server for anything."""
-        is_report = "id" not in message and str(message.get("method")).startswith(_PASSED_ON)
+        """Send Codex an executor's answer or report. An executor may not ask it for anything."""
+        is_report = "id" not in message and str(message.get("method")).startswith(_FORWARDED)
         if is_report or "method" not in message:
             await self.send(text)
 
@@ -54,36 +59,38 @@ class ExecConnection:
         await self.send(json.dumps({"id": request["id"], "error": error}))
 
 
-class Endpoint(Protocol):
+class ExecTarget(Protocol):
+    """What a token leads to: a scope's sandbox."""
+
     @property
     def greeting(self) -> Json: ...
 
-    @property
-    def attend(self) -> Callable[[ExecConnection], Awaitable[None]]:
-        """Serve the requests that need a real executor. Returning closes the line."""
+    async def serve(self, connection: ExecConnection) -> None:
+        """Serve the requests that need a real executor. Returning closes the connection."""
 
 
 class Bridge:
     url: str
 
     def __init__(self) -> None:
-        self._endpoints: dict[str, Endpoint] = {}
-        self._lines: dict[anyio.CancelScope, str] = {}
-        self._parting: set[str] = set()
+        self._targets: dict[str, ExecTarget] = {}
+        self._connections: dict[anyio.CancelScope, str] = {}
+        self._revoked: set[str] = set()
         """Revoked tokens whose session Codex will try to resume."""
 
-    def admit(self, endpoint: Endpoint) -> str:
+    def admit(self, target: ExecTarget) -> str:
+        """Return a new token, with which Codex can reach the target."""
         token = secrets.token_hex(32)
-        self._endpoints[token] = endpoint
+        self._targets[token] = target
         return token
 
     def revoke(self, token: str) -> None:
-        """Its lines close too, and with them any sandbox that they started."""
-        self._endpoints.pop(token, None)
-        for line, its_token in self._lines.items():
+        """Close the token's connections, and with them any sandbox that they started."""
+        self._targets.pop(token, None)
+        for connection, its_token in self._connections.items():
             if its_token == token:
-                line.cancel()
-                self._parting.add(token)
+                connection.cancel()
+                self._revoked.add(token)
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -94,79 +101,82 @@ class Bridge:
             self.url = f"ws://127.0.0.1:{runner.addresses[0][1]}/"
             yield
         finally:
-            for token in [*self._endpoints]:
+            for token in [*self._targets]:
                 self.revoke(token)
-            self._parting.clear()
+            self._revoked.clear()
             with anyio.CancelScope(shield=True):
                 await runner.cleanup()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        if token not in self._endpoints and token not in self._parting:
+        if token not in self._targets and token not in self._revoked:
             return web.Response(status=401)
-        self._parting.discard(token)
+        self._revoked.discard(token)
         socket = web.WebSocketResponse(max_msg_size=0, compress=False, timeout=0.1)
         try:
             await socket.prepare(request)
         except ConnectionError:  # Codex has died since it dialled.
             return web.Response()
         with anyio.CancelScope() as scope:
-            self._lines[scope] = token
+            self._connections[scope] = token
             try:
-                if endpoint := self._endpoints.get(token):
-                    await _converse(socket, endpoint)
+                if target := self._targets.get(token):
+                    await _relay(socket, target)
                 else:
-                    await _dismiss(socket)
+                    await _refuse_resume(socket)
             finally:
-                del self._lines[scope]
+                del self._connections[scope]
         return socket
 
 
-async def _dismiss(socket: web.WebSocketResponse) -> None:
-    """Codex believes this. After a 401 it would go on calling, ten times a second."""
-    with anyio.move_on_after(_PATIENCE), suppress(ConnectionError):
+async def _refuse_resume(socket: web.WebSocketResponse) -> None:
+    """Tell Codex that its session is gone. After a 401 it would retry ten times a second."""
+    with anyio.move_on_after(_REFUSAL_TIMEOUT), suppress(ConnectionError):
         if (frame := await socket.receive()).type is WSMsgType.TEXT:
             error = {"code": _INVALID, "message": "unknown session id"}
             await socket.send_json({"id": json.loads(frame.data).get("id"), "error": error})
             await socket.receive()
 
 
-async def _converse(socket: web.WebSocketResponse, endpoint: Endpoint) -> None:
-    """Until either side ends it."""
+async def _relay(socket: web.WebSocketResponse, target: ExecTarget) -> None:
+    """Answer or forward each request, until either side ends the connection."""
     sink, requests = anyio.create_memory_object_stream[tuple[str, Json]](math.inf)
-    line = ExecConnection(socket, requests)
+    connection = ExecConnection(socket, requests)
 
     async def read() -> None:
         async for frame in socket:
             if frame.type is WSMsgType.TEXT:
                 message = json.loads(frame.data)
-                if not await _answer_ourselves(message, line, endpoint):
+                if not await _answer_ourselves(message, connection, target):
                     sink.send_nowait((frame.data, message))
         tasks.cancel_scope.cancel()
 
     with sink, requests:
         async with background() as tasks:
             tasks.start_soon(read)
-            await endpoint.attend(line)
+            await target.serve(connection)
 
 
-async def _answer_ourselves(message: Json, line: ExecConnection, endpoint: Endpoint) -> bool:
+async def _answer_ourselves(message: Json, connection: ExecConnection, target: ExecTarget) -> bool:
+    """Deal with a message that needs no executor. Return False if it needs one."""
     match message:
         case {"method": "initialize", "params": {"resumeSessionId": str(session)}}:
-            await line.refuse(message, f"unknown session id {session}", _INVALID)
+            await connection.refuse(message, f"unknown session id {session}", _INVALID)
         case {"method": "initialize"}:
             session = secrets.token_hex(16)
-            await line.answer(message, {"sessionId": session, "environmentInfo": endpoint.greeting})
+            await connection.answer(
+                message, {"sessionId": session, "environmentInfo": target.greeting}
+            )
         case {"method": "environment/info"}:
-            await line.answer(message, endpoint.greeting)
+            await connection.answer(message, target.greeting)
         case {"method": "fs/getMetadata", "params": {"path": str(path)}} if path.endswith(
-            _LOOKED_FOR
+            _PROBED_PATHS
         ):
-            await line.refuse(message, "No such file or directory", _NOT_FOUND)
-        case {"method": str(method)} if method.startswith(_PASSED_ON) and not method.startswith(
+            await connection.refuse(message, "No such file or directory", _NOT_FOUND)
+        case {"method": str(method)} if method.startswith(_FORWARDED) and not method.startswith(
             _WATCHES
         ):
             return False
         case {"method": _, "id": _}:
-            await line.refuse(message, "not supported", _UNSUPPORTED)
+            await connection.refuse(message, "not supported", _UNSUPPORTED)
     return True

@@ -15,7 +15,7 @@ from connector_codex.system.paths import real, within
 from connector_codex.system.processes import Invocation, utility
 
 CODEX = Path("/run/codex")
-"""Its install may lie in the workspace, where the copy would cover it."""
+"""Where a sandbox has Codex. Its own path may lie in the workspace, which the copy covers."""
 SHARED_MEMORY = 2**30
 
 _ISOLATION = (
@@ -58,7 +58,9 @@ class Bubblewrap:
                 return str(descriptors[-1])
 
             user = f"codex:x:{self._uid}:{self._gid}:Codex:{plan.env.get('HOME', '/')}:/bin/bash\n"
-            options: list[str | Path] = [*_ISOLATION, *["--share-net"] * plan.network, *_system()]
+            options: list[str | Path] = [*_ISOLATION, *_system_folders()]
+            if plan.network:
+                options.append("--share-net")
             options += ["--uid", str(self._uid), "--gid", str(self._gid), *_KERNEL]
             options += ["--ro-bind-data", data(user.encode()), "/etc/passwd"]
             options += ["--ro-bind-data", data(f"codex:x:{self._gid}:\n".encode()), "/etc/group"]
@@ -76,12 +78,12 @@ class Bubblewrap:
                 else:
                     options += ["--perms", "0444", "--ro-bind-data", data(b""), mount.target]
             options += [word for folder in sealed for word in ("--remount-ro", folder)]
-            command = [self._program, *options, "--chdir", plan.cwd, "--", *_limited(plan), *argv]
+            command = [self._program, *options, "--chdir", plan.cwd, "--", *_prlimit(plan), *argv]
             yield Invocation(command, plan.env, descriptors=descriptors, tethered=True)
 
 
 def _find_bubblewrap(binary: Binary) -> str | Path:
-    """The system's comes first: where AppArmor limits namespaces, it alone may be let through."""
+    """Prefer the system's to Codex's. Where AppArmor limits namespaces, only it may be allowed."""
     with suppress(SetupError):
         program = Path(utility("bwrap").argv[0])
         if b"--disable-userns" in program.read_bytes():
@@ -93,7 +95,7 @@ def _find_bubblewrap(binary: Binary) -> str | Path:
     )
 
 
-def _system() -> Iterator[str | Path]:
+def _system_folders() -> Iterator[str | Path]:
     for folder in SYSTEM:
         if folder.is_symlink():
             yield from ("--symlink", folder.readlink(), folder)
@@ -101,8 +103,8 @@ def _system() -> Iterator[str | Path]:
             yield from ("--ro-bind-try", folder, folder)
 
 
-def _limited(plan: Plan) -> list[str | Path]:
-    """Set inside, where the count of processes is the scope's own and not the operator's."""
+def _prlimit(plan: Plan) -> list[str | Path]:
+    """Set the limits inside, where the count of processes is the scope's and not the operator's."""
     limits = [f"--nproc={MAX_TASKS}", "--core=0"]
     if plan.max_file is not None:
         limits.append(f"--fsize={plan.max_file}")
@@ -110,10 +112,11 @@ def _limited(plan: Plan) -> list[str | Path]:
 
 
 def _in_order(mounts: Sequence[Mount]) -> list[Mount]:
-    """Outermost first, each with a mount point that is no link.
+    """Sort the mounts outermost first, and see to it that no mount point is a link.
 
     Bubblewrap follows links as it makes a mount point, out into the host's files. In a scope's own
-    folders we make the point ourselves. Nothing of the scope runs meanwhile, to put a link back.
+    folders we make the point ourselves, which is safe because nothing of the scope runs meanwhile
+    to put a link back. In the host's folders we change nothing, and refuse instead.
     """
     ordered = sorted({m.target: m for m in mounts}.values(), key=lambda mount: mount.target)
     above: list[Mount] = []

@@ -16,17 +16,17 @@ from connector_codex.system.processes import keep_tail, spawn
 from connector_codex.system.tasks import background
 
 MAX_LINE = 32 * 2**20
-"""A file that is patched or viewed travels as one line, in base64."""
+"""The most bytes in a line. A file that is patched or viewed travels as one, in base64."""
 MAX_VALUES = 2**20
-"""In one line. Parsed, each takes some thirty times the room of its text."""
-PATIENCE = 60
+"""The most JSON values in a line. Parsed, each takes some thirty times the size of its text."""
+START_TIMEOUT = 60
 
 _HELLO = {"id": 0, "method": "initialize", "params": {"clientName": "codex-environment"}}
 
 
 class Executor:
     greeting: Json
-    """What it said of itself, before any command could have touched it."""
+    """The executor's `environmentInfo`, given before any command could have touched it."""
 
     def __init__(self, process: Process) -> None:
         assert process.stdin
@@ -40,7 +40,7 @@ class Executor:
             await self._input.send(f"{line}\n".encode())
 
     async def receive(self) -> tuple[str, Json] | None:
-        """The next line, and its meaning. None once it has died, or has stopped making sense."""
+        """Return the next line and its JSON, or None if the executor is dead or sends nonsense."""
         with suppress(anyio.IncompleteRead, anyio.DelimiterNotFound, ValueError, RecursionError):
             line = (await self._output.receive_until(b"\n", MAX_LINE)).decode()
             if sum(map(line.count, ",[{")) > MAX_VALUES:
@@ -50,7 +50,7 @@ class Executor:
         return None
 
     def helpers(self) -> list[psutil.Process]:
-        """The processes of a sandbox that has run nothing yet, the innermost last."""
+        """List the processes of a sandbox that has run nothing yet, the innermost last."""
         return sorted(psutil.Process(self.pid).children(recursive=True), key=_depth)
 
 
@@ -62,14 +62,17 @@ def _depth(process: psutil.Process) -> int:
 async def start(
     launcher: Launcher, plan: Plan, *, before: Sequence[str] = ()
 ) -> AsyncIterator[Executor]:
-    """`before` is a command that runs first, in the sandbox, and then runs its arguments."""
+    """Run an executor in a new sandbox for as long as the block.
+
+    `before` is a command that runs first, in the sandbox, and then becomes the executor.
+    """
     complaint = bytearray()
     with launcher.wrap(plan, [*before, *launcher.executor]) as command:
         async with spawn(command) as process, background() as tasks:
             assert process.stderr
             executor = Executor(process)
             await executor.send(json.dumps(_HELLO))
-            with anyio.move_on_after(PATIENCE):
+            with anyio.move_on_after(START_TIMEOUT):
                 match await executor.receive():
                     case _, {"result": {"environmentInfo": dict(greeting)}}:
                         executor.greeting = greeting

@@ -1,4 +1,9 @@
-"""Measuring what a scope holds of the machine: memory, processes and disk."""
+"""Measuring what a scope holds of the machine: memory, processes and disk.
+
+An ordinary user has no cgroup or quota to set, so the peer looks at each active sandbox several
+times a second, and stops one that has passed a limit. The kernel bounds only the number of
+processes and the size of one file.
+"""
 
 import os
 import shutil
@@ -16,11 +21,12 @@ from connector_codex.system.disk import size_of, spare_space
 from connector_codex.system.processes import descendants_of
 
 MAX_TASKS = 1024
-"""Processes and threads in one sandbox, as the kernel bounds them. It spares root."""
+"""The most processes and threads that the kernel allows one sandbox. It does not bind root."""
 TOO_MANY_TASKS = 1000
-"""Lower, so that we notice a sandbox that the kernel holds back: it could run no more commands."""
+"""Our own limit is lower, so that we stop a sandbox in which no more commands could start."""
 RESERVED_SPACE = 16 * 2**20
 SLACK = 2**20
+"""Bytes by which a measure of the disk may be off. With less than this left, a scope is full."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Load:
 
 
 def load_of(pid: int, *, memory_limit: int) -> Load:
-    """Of the process's descendants. Memory is overstated while it is within the limit."""
+    """Measure a process's descendants. Memory is overstated while it is within the limit."""
     tree = descendants_of(pid)
     tasks = resident = 0
     for process in tree:
@@ -48,7 +54,7 @@ def load_of(pid: int, *, memory_limit: int) -> Load:
 
 
 def _memory_of(process: psutil.Process) -> tuple[int, int]:
-    """Its part of private and of shared pages, without mapped files, which the kernel can drop."""
+    """Return a process's share of private and of shared pages, leaving out mapped files."""
     with suppress(OSError, KeyError):
         lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
         sizes = {name: 1024 * int(size) for name, size, _ in map(str.split, lines)}
@@ -59,7 +65,7 @@ def _memory_of(process: psutil.Process) -> tuple[int, int]:
 
 
 def _files_in_memory(tree: Sequence[psutil.Process]) -> int:
-    """What the sandbox's own /dev/shm holds. The launcher's helpers see the host's."""
+    """Return the bytes in the sandbox's own /dev/shm. The launcher's helpers see the host's."""
     for process in tree:
         with suppress(OSError):
             folder = Path(f"/proc/{process.pid}/root/dev/shm")
@@ -69,7 +75,7 @@ def _files_in_memory(tree: Sequence[psutil.Process]) -> int:
 
 
 def deleted_files(pid: int, beside: Path) -> int:
-    """Bytes on the disk of `beside` that have no name left, but that descendants hold open."""
+    """Count the bytes of deleted files that descendants hold open on the disk of `beside`."""
     device, sizes = beside.stat().st_dev, {}
     for process in descendants_of(pid):
         with suppress(OSError):
@@ -83,7 +89,10 @@ def deleted_files(pid: int, beside: Path) -> int:
 
 @contextmanager
 def reserved_space(folder: Path) -> Iterator[None]:
-    """Space that comes free when a sandbox ends, even if it filled the disk between two looks."""
+    """Hold some disk space for the block.
+
+    It comes free when the sandbox ends, even if a command filled the disk between two looks.
+    """
     with tempfile.TemporaryFile(dir=folder) as file:
         if hasattr(os, "posix_fallocate") and spare_space(folder) > 2 * RESERVED_SPACE:
             with suppress(OSError):
@@ -92,7 +101,14 @@ def reserved_space(folder: Path) -> Iterator[None]:
 
 
 class DiskMeter:
-    """Adding up a large folder is slow, so it is done seldom, or when the disk has lost enough."""
+    """How much disk one scope uses, against its limit and the disk's spare space.
+
+    Adding up a large folder is slow, and asking the disk for its free space is quick. So the meter
+    supposes that all which the disk has lost is this scope's doing, and adds up only when that
+    would make it full. It also adds up now and then, since growth can hide behind what others free.
+
+    A scope that is full may still run, so that it can delete. It is *overrun* only if it grows.
+    """
 
     def __init__(
         self,
@@ -100,18 +116,18 @@ class DiskMeter:
         *,
         free_of_charge: int,
         limit: int,
-        unnamed: Callable[[], int],
+        deleted_but_open: Callable[[], int],
     ) -> None:
-        """`unnamed` gives the bytes that the scope holds in no folder."""
+        """`deleted_but_open` counts the bytes that the scope holds in no folder."""
         self.measured_at = self.due_at = 0.0
-        """A scope's growth can hide behind what others free, so one that is active falls due."""
+        """When the folders were last added up, and when that is next due if the scope is active."""
         self._folders = folders
         self._free_of_charge = free_of_charge
         self._limit = limit
-        self._unnamed = unnamed
+        self._deleted_but_open = deleted_but_open
         self._used = self._lost = self._spare = 0
-        self._excused: int | None = None
-        """What it held when it last had room, or at the start. Only growth from there offends."""
+        self._baseline: int | None = None
+        """What the scope used when it last had space, or at the start."""
 
     @property
     def is_full(self) -> bool:
@@ -119,11 +135,11 @@ class DiskMeter:
 
     @property
     def is_overrun(self) -> bool:
-        return self._excused is not None and self._used > self._excused + SLACK // 2
+        return self._baseline is not None and self._used > self._baseline + SLACK // 2
 
     @property
     def largest_file(self) -> int:
-        """It holds for a sandbox's life, so it does not depend on what could yet be deleted."""
+        """The limit for one file. It lasts for a sandbox's life, so it ignores present use."""
         if self.is_full:
             return 0
         return min(self._limit + self._free_of_charge, self._spare) + SLACK
@@ -137,10 +153,10 @@ class DiskMeter:
     async def measure(self) -> None:
         began = anyio.current_time()
         self._lost, self._spare = 0, spare_space(self._folders[0])
-        unnamed = await anyio.to_thread.run_sync(self._unnamed)
-        self._used = await size_of(self._folders) + unnamed - self._free_of_charge
-        if self._excused is None or self._used < self._excused or not self.is_full:
-            self._excused = self._used
+        deleted_but_open = await anyio.to_thread.run_sync(self._deleted_but_open)
+        self._used = await size_of(self._folders) + deleted_but_open - self._free_of_charge
+        if self._baseline is None or self._used < self._baseline or not self.is_full:
+            self._baseline = self._used
         self.measured_at = began
-        # About a hundredth of the time goes on this.
+        # Measuring takes about a hundredth of the time.
         self.due_at = began + min(max(2, 100 * (anyio.current_time() - began)), 300)

@@ -15,28 +15,32 @@ Access = Literal["read", "write", "deny"]
 class Mount:
     source: Path
     target: Path
-    """Where commands find it."""
+    """Where commands find the source."""
     access: Access
     """A folder or file that is denied looks empty, so that `grep -r` and `tar` still work."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """Beside the system's folders, nothing that this does not name exists for a command."""
+    """All that exists for a command, apart from the system's folders."""
 
     mounts: Sequence[Mount]
-    """The nearest at or above a path decides. Of two at one place, the later does."""
+    """The nearest mount at or above a path decides. Of two at one place, the later does."""
     cwd: Path
     env: Mapping[str, str]
     links: Mapping[Path, Path] = field(default_factory=dict)
+    """Symbolic links to make, each with its target."""
     network: bool = False
-    """The host's whole network."""
+    """Whether commands have the host's whole network."""
     hosts: Sequence[str] = ()
+    """The hosts that commands may reach without `network`."""
     max_file: int | None = None
-    """Bytes."""
+    """The most bytes that a command may write to one file."""
 
 
 class Launcher(Protocol):
+    """One system's way to carry out a plan."""
+
     @property
     def executor(self) -> Sequence[str]:
         """The command that starts `codex exec-server` inside."""
@@ -47,10 +51,10 @@ class Launcher(Protocol):
 
     @property
     def remedy(self) -> str:
-        """What to do if it does not start."""
+        """What the operator should do if a sandbox does not start."""
 
     def mount(self, source: Path, wanted_at: Path, access: Access) -> Mount:
         """Say where commands will find `source`. A launcher that cannot mount leaves it be."""
 
     def wrap(self, plan: Plan, argv: Sequence[str | Path]) -> AbstractContextManager[Invocation]:
-        """The command that runs `argv` in the sandbox. It is good for as long as the block runs."""
+        """Give the command that runs `argv` in a sandbox. It is valid until the block ends."""

@@ -1,4 +1,10 @@
-"""What a sender's commands may read, write and see of the environment."""
+"""What a sender's commands may read, write and see of the environment.
+
+A command starts from nothing. It gets the system's folders and the toolchains on PATH to read, its
+scope's own HOME, /tmp and copy to write, and whatever the operator's flags add. A secret that lies
+in a readable folder is covered with an empty mount. Nothing protected may lie in a writable folder,
+so a flag that would put it there is refused at the start.
+"""
 
 import os
 import re
@@ -105,7 +111,6 @@ class Policy:
         search = [venv / "bin", *search_path()] if venv else search_path()
         environment = {
             **self._tools.environment,
-            **({"VIRTUAL_ENV": str(venv)} if venv else {}),
             "LANG": "C.UTF-8",
             "USER": "codex",
             "LOGNAME": "codex",
@@ -117,6 +122,8 @@ class Policy:
             "HOME": str(own.home.target),
             "TMPDIR": str(own.temp.target),
         }
+        if venv and "VIRTUAL_ENV" not in self._passed_on:
+            environment["VIRTUAL_ENV"] = str(venv)
         return Plan(
             mounts=mounts,
             links=_other_spellings([*self._readable, *interpreter], mounts),
@@ -129,7 +136,10 @@ class Policy:
     def confine(
         self, mounts: Sequence[Mount], max_file: int | None, command: Invocation
     ) -> AbstractContextManager[Invocation]:
-        """For a program of ours that must look at a sender's files: it gets those and the tools."""
+        """Wrap a program of ours that must look at a sender's files.
+
+        It gets those and the tools.
+        """
         tools = [path for path in self._tools.paths if not within(real(path), [self._top])]
         visible = [Mount(real(path), real(path), "read") for path in tools if path.exists()]
         around = [*SYSTEM, *(mount.target for mount in visible)]
@@ -146,7 +156,11 @@ class Policy:
         return self.launcher.wrap(plan, command.argv)
 
     def masks(self) -> list[tuple[Path, int]]:
-        """What has a mount, by inode: a path that is new, or replaced by renaming, has none."""
+        """List the host's mounted paths with their inodes.
+
+        A path that is new, or was replaced by a rename, has no mount in a running sandbox. So a
+        sandbox must be started again when this list changes.
+        """
         found = []
         for mount in self.host_mounts():
             with suppress(OSError):
@@ -154,7 +168,7 @@ class Policy:
         return found
 
     def _virtual_environment(self, project: Mount) -> Path | None:
-        """The nearest of the operator's, if the scope has it too."""
+        """Find the operator's nearest virtual environment, if the scope's copy has it too."""
         above = (self._folder, *self._folder.parents)
         venv = virtual_environment(folder for folder in above if within(folder, [self._top]))
         is_there = venv and os.path.lexists(project.source / venv.relative_to(self._top))
@@ -163,7 +177,7 @@ class Policy:
     def _interpreter(self, venv: Path) -> list[Path]:
         untrusted = [self._top, *self._writable, *map(real, self.protected.secret)]
         parts = interpreter_of(venv, untrusted=untrusted)
-        # One that holds a secret would show it, since no rule hides what nothing had opened.
+        # A part that holds a secret would show it: the rules hide only what they had opened.
         return [part for part in parts if not any(within(p, [real(part)]) for p in untrusted)]
 
     def host_mounts(self) -> Iterator[Mount]:
@@ -217,7 +231,10 @@ class Policy:
 
 
 def _other_spellings(paths: Sequence[Path], mounts: Sequence[Mount]) -> dict[Path, Path]:
-    """Programs know a path as it was spelled. A second mount would show what is hidden."""
+    """Give a link for each path that is mounted under its real name, but known by another.
+
+    A second mount would do too, but would show what is hidden beneath the first.
+    """
     covered = [*SYSTEM, *(mount.target for mount in mounts)]
     links: dict[Path, Path] = {}
     for path in sorted(path for path in paths if ".." not in path.parts):
@@ -227,6 +244,7 @@ def _other_spellings(paths: Sequence[Path], mounts: Sequence[Mount]) -> dict[Pat
 
 
 def _passed_on(names: Sequence[str]) -> dict[str, str]:
+    """Read the variables that `--env` names."""
     for name in names:
         if not re.fullmatch(r"\w+", name, re.ASCII):
             shown = name.partition("=")[0]
@@ -241,7 +259,7 @@ def _passed_on(names: Sequence[str]) -> dict[str, str]:
 
 
 def _not_public(folder: Path) -> Iterator[Path]:
-    """What we can read in a system folder and other users cannot, such as a service's secrets."""
+    """Find what we can read in a system folder and others cannot, such as a service's secrets."""
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_symlink() or not os.access(entry, os.R_OK):

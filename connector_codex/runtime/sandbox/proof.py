@@ -20,7 +20,10 @@ _TESTED = "Use a Codex that this release was tested with; docs/codex.md names th
 
 
 async def prove_sandbox(launcher: Launcher, plan: Plan, home: Path, canary: Path) -> Json:
-    """A command must neither read nor change `canary`, nor reach us. Returns the greeting."""
+    """Check that a command can neither read nor change `canary`, nor reach our loopback.
+
+    Returns the executor's `environmentInfo`.
+    """
     secret = secrets.token_hex(16)
     with writing(canary.parent):
         canary.write_text(secret)
@@ -39,7 +42,10 @@ async def prove_sandbox(launcher: Launcher, plan: Plan, home: Path, canary: Path
 
 
 async def prove_no_local_environment(server: AppServer) -> None:
-    """With one, a thread that forgot its sandbox, as a resumed one does, would run on the host."""
+    """Check that Codex has nowhere to run a command but in a sandbox.
+
+    A resumed thread forgets its sandbox, and would otherwise run its commands on the host.
+    """
     try:
         await server.run_on_the_host(["true"])
     except Refused as refusal:

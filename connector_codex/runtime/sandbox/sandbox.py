@@ -1,4 +1,15 @@
-"""One scope's sandbox over time: started by a command, kept within its limits, and stopped."""
+"""One scope's sandbox over time: started by a command, kept within its limits, and stopped.
+
+A `Sandbox` lasts as long as its scope is loaded, but its processes run only on demand. Codex keeps
+a connection to it through the bridge. The first request that needs a real executor makes that
+connection the *working* one, which then owns all that runs:
+
+    request ──▶ take a slot in the pool ──▶ have the copy made ──▶ start the executor ──▶ relay
+
+Closing the working connection unwinds all of that, and it is the only way to stop: a cancel, a
+passed limit, an eviction and the executor's death all end there. Codex then fails the command that
+was running and reconnects by itself, and its next request starts the sandbox again.
+"""
 
 import math
 import os
@@ -29,8 +40,8 @@ log = structlog.get_logger()
 
 TICK = 0.2
 """Seconds between looks at a sandbox that has something running."""
-CALL_BACK = 1
-"""Seconds within which a living Codex calls again when we have closed its line."""
+RECONNECT_TIMEOUT = 1
+"""Seconds within which a living Codex reconnects after we have closed its connection."""
 
 _SURVIVE_A_FULL_FILE = ("/bin/sh", "-c", 'trap "" XFSZ; exec "$@"', "sh")
 """A write past the limit then fails with a message. The signal would kill without one."""
@@ -50,40 +61,42 @@ _EVICTED = (
 
 
 class TurnHooks(Protocol):
-    """Whoever speaks for the scope's people."""
+    """What a sandbox or an MCP call may ask of a scope's people, or tell them."""
 
     async def may_reach(self, host: str) -> bool:
-        """Asked about a host that `--allow-host` does not name."""
+        """Decide whether a command may reach a host that `--allow-host` does not name."""
 
     async def may_use(self, server: str, tool: str, arguments: Json) -> bool:
-        """Asked about each call of an MCP tool that writes and is not approved by name."""
+        """Decide on one call of an MCP tool that writes and is not approved by name."""
 
     def tell(self, text: str) -> None:
-        """Something has happened that the people and the model should know of."""
+        """Tell the people and the model of something that has happened."""
 
     def waiting(self, reason: str) -> AbstractAsyncContextManager[None]:
-        """The turn can do nothing until the block ends."""
+        """Mark a block during which the turn can do nothing but wait for `reason`."""
 
 
 @dataclass(frozen=True)
 class SandboxSpec:
+    """All that is needed to start a scope's sandbox and to meter its disk."""
+
     plan: Plan
     folders: Sequence[Path]
-    """Those whose size counts against the scope. The first exists."""
+    """The folders whose size counts against `--max-disk`. The first must exist."""
     free_of_charge: int
-    """Bytes of them that the scope did not add."""
+    """The bytes in those folders that the scope did not add, such as a fresh copy's."""
 
 
 class SpecProvider(Protocol):
     async def provide(self) -> SandboxSpec:
-        """Make what the sandbox needs. That may take minutes."""
+        """Make the folders that the sandbox needs. Copying a project may take minutes."""
 
 
 @dataclass(frozen=True)
 class _Running:
     executor: Executor
-    at_rest: int
-    """The number of processes that it has with no command running."""
+    idle_processes: int
+    """The number of processes in the sandbox when no command is running."""
     disk: limits.DiskMeter
 
 
@@ -100,165 +113,173 @@ class Sandbox:
         settings: CodexSettings,
     ) -> None:
         self.greeting = greeting
+        """The `environmentInfo` that Codex is given, whether or not an executor is running."""
         self.in_turn = False
         self.has_worked = False
-        """Whether the turn has used the sandbox."""
+        """Whether the current turn has used the sandbox."""
         self.last_used = 0.0
         self.disk_full = False
-        """Whether it was started with no room to write, so that it can only clear up."""
+        """Whether the sandbox started with no space to write, so that it can only clear up."""
         self._scope = scope
         self._provider = provider
         self.hooks = hooks
         self._launcher = launcher
         self._pool = pool
         self._settings = settings
-        self._lines: set[anyio.CancelScope] = set()
+        self._connections: set[anyio.CancelScope] = set()
         self._working: set[anyio.CancelScope] = set()
-        self._hang_ups = 0
+        self._closed_connections = 0
         self._changes = Signal()
-        self._serving = anyio.Lock(fast_acquire=True)
+        self._one_at_a_time = anyio.Lock(fast_acquire=True)
         self._is_closed = False
-        self._sandbox: _Running | None = None
-        self._stirred_at = 0.0
+        self._running: _Running | None = None
+        self._active_at = 0.0
         """When the sandbox last showed a sign of life."""
         self._told_of_disk = False
-        """In this turn."""
+        """Whether the people have heard of the full disk in this turn."""
 
     @property
     def is_busy(self) -> bool:
-        """Whether any process of a sender's is left in it."""
-        sandbox = self._sandbox
-        return sandbox is not None and len(descendants_of(sandbox.executor.pid)) > sandbox.at_rest
+        """Whether any process of a sender's is left in the sandbox."""
+        running = self._running
+        return (
+            running is not None
+            and len(descendants_of(running.executor.pid)) > running.idle_processes
+        )
 
     async def stop(self) -> None:
         """End every process, and any copy that is being made. The next command starts it again."""
-        # Codex calls back to resume each session, and fails any command until it has been refused.
-        settled = self._hang_ups + 2 * len(self._working)
-        await self._end(self._working)
-        with anyio.move_on_after(CALL_BACK):
-            await self._changes.until(lambda: self._hang_ups >= settled)
+        # Codex reconnects to resume each session, and fails any command until we have refused
+        # that. So each working connection ends twice: once now, and once after the refusal.
+        settled = self._closed_connections + 2 * len(self._working)
+        await self._close_connections(self._working)
+        with anyio.move_on_after(RECONNECT_TIMEOUT):
+            await self._changes.until(lambda: self._closed_connections >= settled)
 
     async def evict(self) -> None:
+        """Stop, so that another scope can have the slot. The people hear if that ends anything."""
         if self.is_busy and not any(scope.cancel_called for scope in self._working):
             self.hooks.tell(_EVICTED)
         await self.stop()
 
     async def close(self) -> None:
-        """For good: Codex calls again, but starts nothing."""
+        """Stop for good. Codex may reconnect, but its requests start nothing."""
         self._is_closed = True
-        await self._end(self._lines)
+        await self._close_connections(self._connections)
 
     def begin_turn(self) -> None:
         self.in_turn = True
         self._told_of_disk = False
 
     def release(self) -> None:
+        """Let the pool evict this sandbox, since no turn is using it now."""
         self.in_turn = False
         self._pool.changes.fire()
 
     async def end_turn(self) -> bool:
-        """Whether the turn used the sandbox."""
+        """Check the disk once more, and return whether the turn used the sandbox."""
         has_worked, self.has_worked = self.has_worked, False
         self.release()
-        if has_worked and self._sandbox and await self._has_overrun(self._sandbox.disk):
+        if has_worked and self._running and await self._has_overrun(self._running.disk):
             await self.stop()
         return has_worked
 
-    async def attend(self, line: ExecConnection) -> None:
+    async def serve(self, connection: ExecConnection) -> None:
+        """Answer one connection's requests. The first of them starts the sandbox."""
         with anyio.CancelScope() as scope:
-            self._lines.add(scope)
+            self._connections.add(scope)
             try:
-                async for first in line.requests:
+                async for first in connection.requests:
                     if self._is_closed:
-                        await line.refuse(first[1], "This conversation's sandbox is closed.")
+                        await connection.refuse(first[1], "This conversation's sandbox is closed.")
                         continue
-                    for earlier in self._working:  # That of a thread which this one replaces.
+                    for earlier in self._working:  # It belongs to a thread that this replaces.
                         earlier.cancel()
                     self._working.add(scope)
-                    async with self._serving:
-                        if await self._serve(line, first):
+                    async with self._one_at_a_time:
+                        if await self._run(connection, first):
                             return
                     self._working.remove(scope)
             finally:
-                self._lines.remove(scope)
+                self._connections.remove(scope)
                 self._working.discard(scope)
-                self._hang_ups += 1
+                self._closed_connections += 1
                 self._changes.fire()
 
-    async def _end(self, lines: set[anyio.CancelScope]) -> None:
-        ending = {*lines}
+    async def _close_connections(self, connections: set[anyio.CancelScope]) -> None:
+        ending = {*connections}
         for scope in ending:
             scope.cancel()
         with anyio.CancelScope(shield=True):
-            await self._changes.until(lambda: not ending & self._lines)
+            await self._changes.until(lambda: not ending & self._connections)
 
-    async def _serve(self, line: ExecConnection, first: tuple[str, Json]) -> bool:
-        """Run a sandbox until it dies or passes a limit. False if it did not start."""
+    async def _run(self, connection: ExecConnection, first: tuple[str, Json]) -> bool:
+        """Run the sandbox until it dies or passes a limit. Return False if it did not start."""
         self.last_used = anyio.current_time()
         async with AsyncExitStack() as stack:
             try:
-                sandbox = await self._start(stack)
+                running = await self._start(stack)
             except (SetupError, OSError, psutil.Error) as error:
-                await self._refuse(line, first[1], error)
+                await self._refuse(connection, first[1], error)
                 return False
             async with background() as tasks:
 
-                async def carry_in() -> None:
-                    await self._pass_in(sandbox, first[0])
-                    async for text, _ in line.requests:
-                        await self._pass_in(sandbox, text)
+                async def forward_requests() -> None:
+                    await self._forward(running, first[0])
+                    async for text, _ in connection.requests:
+                        await self._forward(running, text)
 
                 async def watch() -> None:
-                    await self._watch(sandbox)
+                    await self._watch(running)
                     tasks.cancel_scope.cancel()
 
-                tasks.start_soon(carry_in)
+                tasks.start_soon(forward_requests)
                 tasks.start_soon(watch)
-                while answer := await sandbox.executor.receive():
-                    self._stir()
-                    await line.pass_on(*answer)
+                while answer := await running.executor.receive():
+                    self._note_activity()
+                    await connection.pass_on(*answer)
                     await anyio.lowlevel.checkpoint()  # Else a flood would hold up other scopes.
                 log.warning("sandbox.died", scope=self._scope)
         return True
 
-    async def _pass_in(self, sandbox: _Running, text: str) -> None:
+    async def _forward(self, running: _Running, text: str) -> None:
         if self.in_turn:
             self.has_worked = True
         self.last_used = anyio.current_time()
-        self._stir()
-        await sandbox.executor.send(text)
+        self._note_activity()
+        await running.executor.send(text)
 
-    async def _refuse(self, line: ExecConnection, request: Json, error: Exception) -> None:
+    async def _refuse(self, connection: ExecConnection, request: Json, error: Exception) -> None:
         log.error("sandbox.not_started", scope=self._scope, cause=str(error))
         self.hooks.tell(f"No command can run here. {error}")
-        await line.refuse(request, str(error))
+        await connection.refuse(request, str(error))
 
-    def _stir(self) -> None:
-        self._stirred_at = anyio.current_time()
+    def _note_activity(self) -> None:
+        self._active_at = anyio.current_time()
         self._changes.fire()
 
     async def _start(self, stack: AsyncExitStack) -> _Running:
-        spec = await self._move_in(stack)
+        spec = await self._take_slot_and_prepare(stack)
         stack.enter_context(limits.reserved_space(self._settings.state_dir))
-        disk = await self._measure(spec)
+        disk = await self._start_disk_meter(spec)
         plan = replace(spec.plan, max_file=disk.largest_file)
         needs_proxy = self._launcher.has_own_loopback and not plan.network
         if needs_proxy:
             plan = replace(plan, env=proxy.VARIABLES | dict(plan.env))
         starting = executor.start(self._launcher, plan, before=_SURVIVE_A_FULL_FILE)
-        running = await stack.enter_async_context(starting)
-        helpers = running.helpers()
-        _give_way(running.pid, helpers)
+        process = await stack.enter_async_context(starting)
+        helpers = process.helpers()
+        _lower_priority(process.pid, helpers)
         if needs_proxy:
             listener = await proxy.listen_inside(helpers[-1].pid)
             tasks = await stack.enter_async_context(background())
             tasks.start_soon(proxy.serve, listener, self._allows, self._pool.tunnel_limit)
-        self._sandbox = _Running(running, len(helpers), disk)
-        stack.callback(setattr, self, "_sandbox", None)
-        return self._sandbox
+        self._running = _Running(process, len(helpers), disk)
+        stack.callback(setattr, self, "_running", None)
+        return self._running
 
-    async def _move_in(self, stack: AsyncExitStack) -> SandboxSpec:
-        """A copy that does not fit is tried again once the disk has more room than it had."""
+    async def _take_slot_and_prepare(self, stack: AsyncExitStack) -> SandboxSpec:
+        """Get a slot and the spec. A copy that does not fit is tried again when space is freed."""
         state = self._settings.state_dir
         while True:
             had = max(0, spare_space(state))
@@ -272,22 +293,22 @@ class Sandbox:
             async with self.hooks.waiting("room on the peer's disk"):
                 await wait_for_space(partial(spare_space, state), at_least=had + limits.SLACK)
 
-    async def _measure(self, spec: SandboxSpec) -> limits.DiskMeter:
+    async def _start_disk_meter(self, spec: SandboxSpec) -> limits.DiskMeter:
         def deleted_files() -> int:
-            sandbox = self._sandbox
-            return limits.deleted_files(sandbox.executor.pid, state) if sandbox else 0
+            running = self._running
+            return limits.deleted_files(running.executor.pid, state) if running else 0
 
         state = self._settings.state_dir
         disk = limits.DiskMeter(
             spec.folders,
             free_of_charge=spec.free_of_charge,
             limit=self._settings.max_disk,
-            unnamed=deleted_files,
+            deleted_but_open=deleted_files,
         )
         await disk.measure()
         self.disk_full = disk.is_full
         if self.disk_full:
-            self._report_the_disk()
+            self._report_full_disk()
         return disk
 
     async def _allows(self, host: str) -> bool:
@@ -295,27 +316,27 @@ class Sandbox:
             return True
         return await self.hooks.may_reach(host)
 
-    async def _watch(self, sandbox: _Running) -> None:
+    async def _watch(self, running: _Running) -> None:
         """Return when a limit is passed. A sandbox with nothing running in it costs nothing."""
-        disk = sandbox.disk
-        look = partial(limits.load_of, sandbox.executor.pid, memory_limit=self._settings.max_memory)
+        disk = running.disk
+        look = partial(limits.load_of, running.executor.pid, memory_limit=self._settings.max_memory)
         while True:
-            stirred_at = self._stirred_at
+            active_at = self._active_at
             await anyio.sleep(TICK)
             load = await anyio.to_thread.run_sync(look)
-            if excess := self._excess(load):
+            if excess := self._exceeded_limit(load):
                 self._report(f"This conversation's commands were stopped for {excess}.")
                 return
-            if load.processes > sandbox.at_rest:
-                self._stir()
-            is_stale = self._stirred_at > disk.measured_at
+            if load.processes > running.idle_processes:
+                self._note_activity()
+            is_stale = self._active_at > disk.measured_at
             due_in = disk.due_at - anyio.current_time() if is_stale else math.inf
             if await self._has_overrun(disk, is_due=due_in <= 0):
                 return
-            if stirred_at == self._stirred_at:
+            if active_at == self._active_at:
                 await self._changes.wait(due_in)
 
-    def _excess(self, load: limits.Load) -> str | None:
+    def _exceeded_limit(self, load: limits.Load) -> str | None:
         if load.memory > (most := self._settings.max_memory):
             return f"using more than {spell_size(most)} of memory (--max-memory)"
         if load.tasks > limits.TOO_MANY_TASKS:
@@ -326,10 +347,10 @@ class Sandbox:
         if disk.might_be_overrun() or is_due:
             await disk.measure()
         if disk.is_overrun:
-            self._report_the_disk()
+            self._report_full_disk()
         return disk.is_overrun
 
-    def _report_the_disk(self) -> None:
+    def _report_full_disk(self) -> None:
         why = f"--max-disk is {spell_size(self._settings.max_disk)}"
         if spare_space(self._settings.state_dir) < limits.SLACK:
             why = "the peer's disk is nearly full"
@@ -342,8 +363,8 @@ class Sandbox:
         self.hooks.tell(text)
 
 
-def _give_way(group: int, processes: Sequence[psutil.Process]) -> None:
-    """Commands inherit this: they yield the processor to the peer, and are first to be killed."""
+def _lower_priority(group: int, processes: Sequence[psutil.Process]) -> None:
+    """Make commands yield the processor to the peer, and be killed first if memory runs out."""
     with suppress(OSError):
         os.setpriority(os.PRIO_PGRP, group, os.getpriority(os.PRIO_PROCESS, 0) + 5)
     for process in processes:

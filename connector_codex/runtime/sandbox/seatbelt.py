@@ -20,6 +20,7 @@ from connector_codex.system.processes import Invocation
 PROFILE = "scope"
 
 _ENTER = 'unset CODEX_HOME; [ -z "$0" ] || ulimit -f "$0"; exec "$@"'
+"""This script hides the launcher's home from commands, and limits the size of their files."""
 
 
 class Seatbelt:

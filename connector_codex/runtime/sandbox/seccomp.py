@@ -1,45 +1,56 @@
-"""The system calls that reach past namespaces, as a filter that refuses them."""
+"""A kernel filter that refuses the system calls which reach past namespaces.
+
+Keyrings and VM sockets belong to no namespace: a command could read the operator's keys through
+the first, and call the machine's host through the second. The other calls open large parts of the
+kernel that no project needs, and io_uring would make sockets where the filter cannot see it.
+"""
 
 import errno
 import platform
 import socket
 import struct
-from dataclasses import dataclass
 
 from connector_codex.errors import SetupError
 
-
-@dataclass(frozen=True)
-class _Architecture:
-    audit: int
-    socket: int
-    refused: tuple[int, ...]
-    """add_key, request_key, keyctl, bpf, perf_event_open, userfaultfd and io_uring_setup."""
-
-
-_ARCHITECTURES = {
-    "x86_64": _Architecture(0xC000003E, 41, (248, 249, 250, 321, 298, 323, 425)),
-    "aarch64": _Architecture(0xC00000B7, 198, (217, 218, 219, 280, 241, 282, 425)),
+_MACHINES = ("x86_64", "aarch64")
+"""The numbers below are given for each of these, in this order."""
+_ARCHITECTURE = (0xC000003E, 0xC00000B7)
+_SOCKET = (41, 198)
+_REFUSED = {
+    "add_key": (248, 217),
+    "request_key": (249, 218),
+    "keyctl": (250, 219),
+    "bpf": (321, 280),
+    "perf_event_open": (298, 241),
+    "userfaultfd": (323, 282),
+    "io_uring_setup": (425, 425),
 }
+_FIRST_X32_CALL = 0x4000_0000
 
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06
-_NUMBER, _AUDIT, _FIRST_ARGUMENT = 0, 4, 16
-_X32_CALLS = 0x4000_0000
-_ALLOW, _REFUSE = 0x7FFF_0000, 0x0005_0000 | errno.EPERM
+_NUMBER_FIELD, _ARCHITECTURE_FIELD, _FIRST_ARGUMENT_FIELD = 0, 4, 16
 
 
 def program() -> bytes:
-    """Classic BPF. An instruction is a code, how far to jump if true and if false, and a value."""
-    machine = _ARCHITECTURES.get(platform.machine())
-    if machine is None:
+    """Build the filter, in classic BPF."""
+    if platform.machine() not in _MACHINES:
         raise SetupError(f"The sandbox does not know {platform.machine()}", "Use x86-64 or arm64.")
-    refuse = (_RETURN, 0, 0, _REFUSE)
-    instructions = [
-        *((_LOAD, 0, 0, _AUDIT), (_IF_EQUAL, 1, 0, machine.audit), refuse),
-        *((_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, _X32_CALLS), refuse),
-        *(each for call in machine.refused for each in ((_IF_EQUAL, 0, 1, call), refuse)),
-        (_IF_EQUAL, 0, 3, machine.socket),
-        *((_LOAD, 0, 0, _FIRST_ARGUMENT), (_IF_EQUAL, 0, 1, socket.AF_VSOCK), refuse),
-        (_RETURN, 0, 0, _ALLOW),
-    ]
-    return b"".join(struct.pack("HBBI", *each) for each in instructions)
+    machine = _MACHINES.index(platform.machine())
+    allow = _instruction(_RETURN, 0x7FFF_0000)
+    refuse = _instruction(_RETURN, 0x0005_0000 | errno.EPERM)
+
+    # The 32-bit conventions number their calls differently, so they would get past the list.
+    steps = [_instruction(_LOAD, _ARCHITECTURE_FIELD)]
+    steps += [_instruction(_IF_EQUAL, _ARCHITECTURE[machine], then_skip=1), refuse]
+    steps += [_instruction(_LOAD, _NUMBER_FIELD)]
+    steps += [_instruction(_IF_AT_LEAST, _FIRST_X32_CALL, else_skip=1), refuse]
+    for numbers in _REFUSED.values():
+        steps += [_instruction(_IF_EQUAL, numbers[machine], else_skip=1), refuse]
+    steps += [_instruction(_IF_EQUAL, _SOCKET[machine], then_skip=1), allow]
+    steps += [_instruction(_LOAD, _FIRST_ARGUMENT_FIELD)]
+    steps += [_instruction(_IF_EQUAL, socket.AF_VSOCK, else_skip=1), refuse]
+    return b"".join([*steps, allow])
+
+
+def _instruction(code: int, value: int, *, then_skip: int = 0, else_skip: int = 0) -> bytes:
+    return struct.pack("HBBI", code, then_skip, else_skip, value)

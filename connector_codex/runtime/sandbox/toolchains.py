@@ -22,19 +22,19 @@ from connector_codex.system.paths import (
     within,
 )
 
-SYSTEM = tuple(map(Path, ("/usr", "/bin", "/etc", "/lib", "/lib64", "/sbin", "/nix/store")))
-"""What a launcher opens to every command."""
+SYSTEM = tuple(map(Path, ("/usr", "/bin", "/etc", "/lib", "/lib64", "/sbin", "/nix/tool")))
+"""The folders that a launcher opens to every command."""
 
 _KERNEL = (Path("/proc"), Path("/dev"))
 _CODE = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share")
 _VERSION_MANAGER = ("shims", "versions", "version", "installs", "plugins", "pyenv.d", "rbenv.d")
 _HOMEBREW = ("Cellar", "opt", "Frameworks", "etc/ca-certificates", "etc/openssl@3")
 _SELF_CONTAINED = ("pyvenv.cfg", "go.env", "release")
-"""A virtual environment, Go and a JDK, which are all code."""
+"""These files mark a virtual environment, Go and a JDK, whose whole folders are code."""
 
 
 @dataclass(frozen=True)
-class _Store:
+class _ToolFolder:
     """Where a program keeps what it runs. It would look under HOME, which commands do not get."""
 
     program: str
@@ -43,14 +43,14 @@ class _Store:
     parts: tuple[str, ...] = (".",)
 
 
-_STORES = (
-    _Store("pyenv", "PYENV_ROOT", ".pyenv", _VERSION_MANAGER),
-    _Store("rustup", "RUSTUP_HOME", ".rustup", ("toolchains", "settings.toml")),
-    _Store("uv", "UV_PYTHON_INSTALL_DIR", ".local/share/uv/python"),
+_TOOL_FOLDERS = (
+    _ToolFolder("pyenv", "PYENV_ROOT", ".pyenv", _VERSION_MANAGER),
+    _ToolFolder("rustup", "RUSTUP_HOME", ".rustup", ("toolchains", "settings.toml")),
+    _ToolFolder("uv", "UV_PYTHON_INSTALL_DIR", ".local/share/uv/python"),
 )
 _DOWNLOADS = (
-    _Store("cargo", "CARGO_HOME", ".cargo", ("registry", "git/checkouts")),
-    _Store("go", "GOMODCACHE", "go/pkg/mod"),
+    _ToolFolder("cargo", "CARGO_HOME", ".cargo", ("registry", "git/checkouts")),
+    _ToolFolder("go", "GOMODCACHE", "go/pkg/mod"),
 )
 
 _SELECTORS = ("JAVA_HOME", "PYENV_VERSION", "RUSTUP_TOOLCHAIN", "VIRTUAL_ENV")
@@ -71,18 +71,21 @@ class Toolchains:
 def find_toolchains(
     search: Sequence[Path], *, writable: Sequence[Path], network: bool
 ) -> Toolchains:
-    """`writable` holds the folders whose contents a sender may have arranged."""
+    """Find what the programs in the `search` folders need.
+
+    `writable` holds the folders whose contents a sender may have arranged.
+    """
     paths = [part for entry in search for part in _installation(entry, writable)]
     environment = {name: os.environ[name] for name in _SELECTORS if name in os.environ}
     trusted = {name: os.environ[name] for name in _AUTHORITIES if os.environ.get(name)}
     environment |= trusted
     paths += [path for path in map(Path, trusted.values()) if path.is_absolute()]
     # With a network these tools need a cache that they can write to, and make one in their HOME.
-    for store in _STORES if network else (*_STORES, *_DOWNLOADS):
-        root = Path.home() / os.environ.get(store.variable, store.default)
-        if root.is_dir() and shutil.which(store.program, path=joined(search)):
-            paths += _present(root, store.parts)
-            environment[store.variable] = str(root)
+    for tool in _TOOL_FOLDERS if network else (*_TOOL_FOLDERS, *_DOWNLOADS):
+        root = Path.home() / os.environ.get(tool.variable, tool.default)
+        if root.is_dir() and shutil.which(tool.program, path=joined(search)):
+            paths += _present(root, tool.parts)
+            environment[tool.variable] = str(root)
     paths = _openable(paths, writable)
     for entry in search:
         for target in _link_targets(entry, writable):
@@ -97,7 +100,7 @@ def virtual_environment(folders: Iterable[Path]) -> Path | None:
 
 
 def interpreter_of(venv: Path, *, untrusted: Sequence[Path]) -> list[Path]:
-    """The Python behind a virtual environment, which need not be on PATH.
+    """Find the Python behind a virtual environment, which need not be on PATH.
 
     A sender may have written the line that names it. So it counts only if it leads to a standard
     library, by a way that passes through nothing `untrusted`.
@@ -116,7 +119,7 @@ def interpreter_of(venv: Path, *, untrusted: Sequence[Path]) -> list[Path]:
 
 
 def _installation(programs: Path, writable: Sequence[Path]) -> list[Path]:
-    """A folder of programs, and the code around it that they load."""
+    """List a folder of programs, and the code around it that they load."""
     prefix = programs.parent
     if programs.name not in ("bin", "sbin", "shims") or _holds_home(prefix):
         return [programs]
@@ -161,7 +164,7 @@ def _openable(paths: Iterable[Path], writable: Sequence[Path]) -> list[Path]:
 
 
 def _is_system(path: Path, writable: Sequence[Path]) -> bool:
-    """Readable and safe as it is. A workspace such as `/usr/src/app` is not."""
+    """Whether commands can read the path already. A workspace such as `/usr/src/app` is not so."""
     return within(path, SYSTEM) and not within(path, writable)
 
 

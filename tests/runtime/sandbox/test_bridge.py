@@ -10,7 +10,6 @@ import aiohttp
 import anyio
 import pytest
 
-from connector_codex.errors import SetupError
 from connector_codex.runtime.sandbox import executor
 from tests.runtime.sandbox.watching import (
     TAKE_OVER,
@@ -165,16 +164,3 @@ async def test_a_launcher_that_fails_gives_the_model_an_error_and_the_scope_a_no
         assert "out of namespaces" in notice
         assert "allow user namespaces" in notice
         assert await works(talk)
-
-
-async def test_a_turn_that_cannot_be_admitted_runs_nothing_and_is_told_why(machine):
-    async def refuse():
-        raise SetupError("The notes cannot be written", "Free some space.")
-
-    async with machine.running() as peer:
-        talk = await peer.open()
-        with machine.monkeypatch.context() as patch:
-            patch.setattr(talk.workspace, "admit", refuse)
-            assert "The notes cannot be written" in await attempt(talk, "touch ran")
-        assert await works(talk)
-        assert not (talk.copy / "ran").exists()

@@ -126,6 +126,22 @@ async def test_a_link_where_a_mount_belongs_makes_nothing_in_the_operators_home(
     assert names_in(outside) == ["file"]
 
 
+async def test_a_link_on_the_way_to_a_hidden_secret_stops_commands_until_it_is_gone(machine):
+    """Bubblewrap would follow it as it made the mount point that hides the secret."""
+    docs = machine.home / "docs"
+    creds = put(docs / "keys/peer.creds", "CANARY")
+    async with machine.running(allow_read=(docs,), secrets=(creds,)) as peer:
+        talk = await peer.open()
+        creds.parent.rename(docs / "moved")
+        creds.parent.symlink_to("moved")
+        request = await talk.call("exec_command", cmd=f"cat {docs}/*/peer.creds")
+        assert f"{creds} has become a link" in "".join(talk.minder.told)
+        assert "CANARY" not in request.everything
+        creds.parent.unlink()
+        (docs / "moved").rename(creds.parent)
+        assert "CANARY" not in await talk.run(f"cat {creds}")
+
+
 async def test_a_command_gets_no_key_no_namespace_and_no_capability(machine):
     libc = ctypes.CDLL(None, use_errno=True)
     assert libc.syscall(KEYCTL, JOIN, None) > 0  # A new keyring, which our children inherit.

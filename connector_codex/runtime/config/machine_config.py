@@ -32,20 +32,20 @@ _HARMLESS_FEATURES = ACCOUNT_FEATURES | {
     *("code_mode_host", "shell_tool", "unified_exec", "unified_exec_tty", "view_image"),
     *("default_mode_request_user_input", "personality", "sleep_tool"),
 }
-"""Senders have these anyway. Any other may bring a tool, now or in a later Codex."""
+"""Features that senders have anyway. Any other may bring a tool, now or in a later Codex."""
 
 
 @dataclass(frozen=True, repr=False)
-class System:
+class MachineConfig:
     defaults: Json
-    """Beneath a home's own settings."""
+    """Settings that a home's own override."""
     managed: Json
-    """Above them."""
+    """Settings that override a home's own."""
     requirements: Json
     skills: tuple[Path, ...]
 
     @classmethod
-    def read(cls) -> "System":
+    def read(cls) -> "MachineConfig":
         skills = [
             Path(folder, "SKILL.md")
             for folder, _, files in os.walk(FOLDER / "skills", followlinks=True)
