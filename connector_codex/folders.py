@@ -3,10 +3,12 @@
 import hashlib
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import platformdirs
 
-from mesh import Access
+if TYPE_CHECKING:
+    from mesh import Access
 
 
 def state_root() -> Path:
@@ -17,11 +19,11 @@ def config_root() -> Path:
     return platformdirs.user_config_path("cotal-codex")
 
 
-def peer_folder(access: Access, name: str) -> Path:
+def peer_folder(access: "Access", name: str) -> Path:
     return state_root() / "peers" / label(name, access.space, *sorted(access.servers))
 
 
-def launched_folder(access: Access, name: str, workspace: Path) -> Path:
+def launched_folder(access: "Access", name: str, workspace: Path) -> Path:
     key = label(name, access.space, *sorted(access.servers), str(workspace))
     return state_root() / "peers" / key
 
@@ -30,7 +32,12 @@ def up_folder(workspace: Path) -> Path:
     return state_root() / "up" / label(workspace.name, str(workspace))
 
 
+def all_state_folders() -> list[Path]:
+    """List the state folders that `join` and `up` have made with no `--state-dir`."""
+    return sorted(path for kind in ("peers", "up") for path in state_root().glob(f"{kind}/*/"))
+
+
 def label(readable: str, *rest: str) -> str:
-    """A file name that a person can recognise, and that differs whenever any argument does."""
+    """Make a file name that a person can recognise, and that differs if any argument does."""
     digest = hashlib.sha256(repr((readable, *rest)).encode()).hexdigest()
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', readable)[:32].strip('-')}-{digest[:12]}".lstrip("-")

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from mesh import Access, Member
+if TYPE_CHECKING:
+    from mesh import Access, Member  # `--help` shows defaults from here, and loads no mesh.
 
 DEFAULT_NAME = "codex"
 SIZE_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -48,7 +50,7 @@ class CodexSettings:
     """Whether `--workspace` named it. If not, a saved thread stays in its own folder."""
     workspace_mode: WorkspaceMode = WorkspaceMode.COPY
     include: tuple[Path, ...] = ()
-    """More of the project for each copy."""
+    """Paths that git ignores, and that each copy gets all the same."""
     codex_bin: Path | None = None
     codex_home: Path
     profile: str | None = None
@@ -59,14 +61,14 @@ class CodexSettings:
     """`--opt` values as typed: `KEY=VALUE`."""
     hooks: Path | None = None
     skills: tuple[Path, ...] = ()
-    """Folders of the operator's own."""
+    """The operator's own folders of skills."""
     config_file: Path | None = None
     mcp_servers: Mapping[str, object] = field(default_factory=dict, repr=False)
-    """Its tables, as written."""
+    """The `[mcp_servers]` tables of the config file, as written."""
     env: tuple[str, ...] = ()
     network: bool = False
     allow_hosts: tuple[str, ...] = ()
-    """In lower case. `*.example.com` stands for every name beneath that one."""
+    """Host names in lower case. `*.example.com` stands for every name beneath that one."""
     allow_read: tuple[Path, ...] = ()
     allow_write: tuple[Path, ...] = ()
     approvals: ApprovalMode = ApprovalMode.NEVER
@@ -87,7 +89,7 @@ class Limits:
     max_turns: int = 8
     turns_per_hour: int = 300
     turn_timeout: float = 3600
-    """Seconds."""
+    """The seconds that one turn may take."""
     tokens_per_day: int | None = None
     sender_tokens_per_day: int | None = None
     prune_after: float | None = None
@@ -99,42 +101,42 @@ class Timing:
     """How long the host waits, in seconds. No flag sets these."""
 
     retries: tuple[float, ...] = (2, 5)
-    """Between attempts at a passing fault. One attempt more than this is made."""
+    """The waits between attempts after a passing fault. There is one more attempt than waits."""
     account_retry: float = 5
-    """Before trying again after a login fault or usage limit. It doubles."""
+    """The wait before trying again after a login fault or usage limit. It doubles."""
     relaunch: float = 0.5
-    """Before starting a Codex that keeps dying. It doubles."""
+    """The wait before starting a Codex that keeps dying. It doubles."""
     ping: float = 15
-    """Between checks that Codex still answers."""
+    """The time between checks that Codex still answers."""
     stop: float = 15
-    """For an interrupted turn to end, before Codex is restarted."""
+    """The time for an interrupted turn to end, before Codex is restarted."""
     slot_notice: float = 5
-    """Before telling a sender that their request is waiting."""
+    """The wait before telling a sender that their request is waiting."""
     progress: float = 60
-    """Between progress notes."""
+    """The time between progress notes."""
     decision: float = 600
-    """For an approval, or the answer to a question."""
+    """The wait for an approval, or the answer to a question."""
     pause: float = 600
-    """Of silence, to end a scope's pause."""
+    """The silence after which a paused scope answers again."""
     rest: float = 3
-    """After a turn of the seat's, before other work shows. An editor waits 2 s for more."""
+    """The wait after an editor's turn before other work is shown. An editor waits 2 s for more."""
     unload: float = 600
-    """Before an idle scope is unloaded."""
+    """The idle time after which a scope is unloaded."""
     tidy: float = 3600
-    """Between rounds of upkeep, such as pruning the journal."""
+    """The time between rounds of upkeep, such as pruning the journal."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    access: Access
-    member: Member
+    access: "Access"
+    member: "Member"
     codex: CodexSettings
     limits: Limits = Limits()
     timing: Timing = Timing()
     allow_from: frozenset[str] = frozenset()
-    """Principals and `u_…` owners. Empty admits everyone on the mesh."""
+    """The principals and `u_…` owners that are heard. Empty admits everyone on the mesh."""
     operators: frozenset[str] = frozenset()
-    """Principals and `u_…` owners."""
+    """The principals and `u_…` owners that may approve."""
     persona: str = ""
     """The agent file's body."""
     quiet: frozenset[str] = frozenset()
@@ -143,6 +145,6 @@ class Settings:
     """Channels where even a mention is dropped."""
     events: Events = Events.OFF
     prompt: str | None = None
-    """The launcher's, which is the seat's first turn."""
+    """The prompt that the official launcher gave, which is the first turn."""
     backfill_floor: int = 0
     """Channel history up to this stream sequence is never replayed."""

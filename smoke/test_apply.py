@@ -1,5 +1,7 @@
 """`cotal-codex apply`, and `/apply` in the chat of `up`."""
 
+import json
+
 from tests.support.machine import git, put, repository
 from tests.support.waiting import eventually
 
@@ -68,3 +70,15 @@ async def test_apply_spares_what_the_peer_protected_without_being_told_again(use
 
     await user.runs("up")
     assert (await user.runs("apply")).code == 0
+
+
+async def test_apply_spares_the_program_of_a_hook(user):
+    repo = repository(user.workspace, {"check.sh": "true\n"})
+    hook = {"type": "command", "command": f"sh {repo}/check.sh"}
+    hooks = put(user.home / "hooks.json", json.dumps({"hooks": {"Stop": [{"hooks": [hook]}]}}))
+    chat = await user.runs(
+        "up", "--hooks", hooks, input="!rm check.sh; echo no >check.sh\n/apply\n"
+    )
+    for result in (chat, await user.runs("apply")):
+        assert "check.sh is named by --protect, or is run" in result.err
+    assert (repo / "check.sh").read_text() == "true\n"

@@ -12,9 +12,9 @@ from importlib import metadata
 
 import anyio
 import pytest
-import typer
 
-from connector_codex.cli.app import app
+from connector_codex.cli.config.file import keys_of
+from connector_codex.cli.config.flags import COMMAND_FLAGS
 from mesh import Link
 from tests.support.user import ROOT
 
@@ -82,7 +82,7 @@ async def test_join_loads_no_other_commands_library_and_exits_0_on_ctrl_c(user, 
 async def test_a_stop_during_the_imports_is_a_clean_one_too(user, link, command, code, stop):
     user.program = [sys.executable, "-X", "importtime", *user.program[1:]]
     async with user.starts(command, *link) as running:
-        await running.shows("typer")
+        await running.shows("cyclopts")
         running.process.send_signal(stop)
         result = await running.ends()
     assert (result.code, "Traceback" in result.err) == (code, False)
@@ -127,10 +127,12 @@ async def test_a_state_folder_that_is_refused_is_left_as_it_was(user, link, comm
     assert stat.S_IMODE(user.workspace.stat().st_mode) == 0o775
 
 
-def test_status_doctor_and_login_take_every_flag_of_join():
-    commands = typer.main.get_command(app).commands
-    flags = {name: {param.name for param in commands[name].params} for name in commands}
-    assert [name for name in ("status", "doctor", "login") if flags["join"] - flags[name]] == []
+@pytest.mark.parametrize("args", ["--version", "--help", "join --help", "usage --help"])
+async def test_help_and_version_load_neither_the_mesh_nor_the_host(user, args):
+    result = await user.runs(*args.split(), env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert (result.code, "connector_codex.cli.app" in result.err) == (0, True)
+    assert not re.findall(r"\| +(?:mesh|connector_codex\.host)\b", result.err)
+    assert args == "join --help" or len(result.out.splitlines()) <= (24 if "usage" in args else 32)
 
 
 async def test_doctor_passes_a_sound_set_up_without_calling_the_model(user, link, profile, model):
@@ -161,17 +163,17 @@ async def test_version_help_and_completion(user):
     assert (await user.runs("--version")).out == f"cotal-codex {version}\n"
     helped = (await user.runs("join", "--help")).out
     assert ("Examples" in helped, "bool" in helped) == (True, False)
-    assert "'--by': 'week' is not one of" in (await user.runs("usage", "--by", "week")).err
-    assert (await user.runs("jion")).err.endswith("'join'? See --help.\n")
-    typed = {"COMP_WORDS": "cotal-codex join --turn-", "COMP_CWORD": "2"}
-    completed = await user.runs(env={"_COTAL_CODEX_COMPLETE": "complete_bash", **typed})
-    assert completed.out.split() == ["--turn-timeout"]
+    assert '"week" for --by' in (await user.runs("usage", "--by", "week")).err
+    assert (await user.runs("jion")).err.endswith('"join"? See --help.\n')
+    assert (await user.runs("--install-completion", "--shell", "bash")).code == 0
+    [script] = (path for path in user.home.rglob("cotal-codex") if path.is_file())
+    assert "--turn-timeout" in script.read_text()
 
 
 def test_the_manual_names_every_command_and_flag():
     manual = (ROOT / "docs/cli.md").read_text()
-    for name, command in typer.main.get_command(app).commands.items():
-        flags = [flag for param in command.params for flag in param.opts if flag.startswith("--")]
+    for name, kind in COMMAND_FLAGS.items():
+        flags = [f"--{key}" for key in keys_of(kind)]
         assert [word for word in (name, *flags) if word not in manual] == []
 
 
@@ -206,5 +208,5 @@ async def test_a_persons_commands_load_none_of_the_host(user, space, command):
 
     result = await user.runs(*command, "--server", access.servers[0], program=program)
 
-    assert "connector_codex.client" in result.err
+    assert "connector_codex.cli.commands" in result.err
     assert not re.findall(r"connector_codex\.(?:host|runtime|app_server)\S*", result.err)

@@ -104,9 +104,7 @@ async def test_one_name_spawned_in_two_folders_works_in_each(user, auth_space, m
                 await ada.publish(ada.compose(Direct(presence.card.id), f"Find the {word}."))
                 (await model.asked(f"Find the {word}.")).runs("cat animal")
                 assert other not in (await model.asked(f"a {word}")).everything
-                status = await user.runs(
-                    "status", "--name", "rita", "--server", access.servers[0], cwd=project
-                )
+                status = await user.runs("status", "--name", "rita", cwd=project)
                 peer.process.terminate()
                 await peer.ends()
             assert (presence.card.role, presence.card.id in status.out) == (None, True)

@@ -13,7 +13,7 @@ _HANDED_OVER = "COTAL_CODEX_HANDED_OVER"
 
 
 def main(args: Sequence[str] | None = None) -> NoReturn:
-    """`cotal-codex`."""
+    """Run the `cotal-codex` executable."""
     args = sys.argv[1:] if args is None else args
     # A stop may come while we are still importing, long before the event loop listens. There is
     # nothing to clear up yet, and a `SystemExit` could be lost in a callback of importlib's.
@@ -30,14 +30,14 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
 
 
 def cotal() -> NoReturn:
-    """`cotal`: our connector, or else the official CLI that this executable would hide."""
+    """Run the `cotal` executable: our connector, or else the official CLI that it would hide."""
     args = sys.argv[1:]
     if args[:2] == ["connector", "codex-app-server"]:
         main(["join", *args[2:]])
-    _hand_over(args)
+    _exec_official_cli(args)
 
 
-def _hand_over(args: list[str]) -> NoReturn:
+def _exec_official_cli(args: list[str]) -> NoReturn:
     # The next `cotal` may be another copy of us, or a version manager's shim that leads back
     # here. Exec keeps the pid, which tells this chain's record from one that a parent left.
     pid, *tried = os.environ.get(_HANDED_OVER, "").split(os.pathsep)

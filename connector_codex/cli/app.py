@@ -1,83 +1,306 @@
-"""The command line as a whole: its overview, and how a fault ends it."""
+"""The commands, with their help, and how a fault ends one.
+
+Each command's work is in its module under `commands/`, which is imported only when it runs. So
+`--help` loads neither the mesh nor the host, and no command waits for another's libraries.
+"""
 
 import io
 import logging
+import re
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
-import typer
-from typer.core import TyperOption
+from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
-from connector_codex.cli.commands import examples, operating, overseeing, serving, talking
+from connector_codex.cli.config.file import keys_of
+from connector_codex.cli.config.flags import (
+    COMMAND_FLAGS,
+    COMMON,
+    NOT_A_FLAG,
+    ApplyFlags,
+    AskFlags,
+    ChatFlags,
+    DoctorFlags,
+    HistoryFlags,
+    JoinFlags,
+    PruneFlags,
+    StatusFlags,
+    UpFlags,
+    UsageFlags,
+    WhichPeerFlags,
+    WhoFlags,
+    converter,
+)
+from connector_codex.cli.config.sources import with_config_file
 from connector_codex.cli.exits import ExitCode, fail, flushing_stdout
-from connector_codex.cli.logs import log_to
 from connector_codex.errors import SetupError, first_of
-from connector_codex.text import reworded
-from mesh import MeshError
 
-app = typer.Typer(
-    rich_markup_mode="markdown", context_settings={"help_option_names": ["-h", "--help"]}
-)
-for commands in (serving, talking, operating, overseeing):
-    app.add_typer(commands.app)
+_SCOPE = Parameter(help="A person's name, a #CHANNEL or a scope's id.", converter=converter())
+Scope = Annotated[str | None, _SCOPE]
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib import metadata
-
-        print(f"cotal-codex {metadata.version('cotal-codex')}")
-        raise typer.Exit
+def _examples(*lines: str) -> str:
+    return "Examples:\n\n" + "  \n".join(f"`cotal-codex {line}`" for line in lines)
 
 
-@app.callback(
-    invoke_without_command=True,
-    epilog=examples(
-        "cotal-codex up",
-        'cotal-codex ask "Why does the build fail?"',
-        "cotal-codex join --server nats://mesh.example:4222 --creds codex.creds",
+def _version() -> str:
+    from importlib import metadata
+
+    return f"cotal-codex {metadata.version('cotal-codex')}"
+
+
+app = App(
+    name="cotal-codex",
+    help="An OpenAI Codex teammate for a Cotal mesh. Start with `up`.",
+    help_epilogue=_examples(
+        "up",
+        'ask "Why does the build fail?"',
+        "join --server nats://mesh.example:4222 --creds codex.creds",
     ),
+    version=_version,
+    version_flags=["--version", "-V"],
+    version_format="plaintext",
+    default_parameter=COMMON,
 )
-def overview(
-    context: typer.Context,
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", "-V", help="Print the version.", callback=_print_version, is_eager=True
-        ),
+app.register_install_completion_command()
+
+
+@app.command(
+    help_epilogue=_examples(
+        "up", "up --headless --listen 0.0.0.0:4222 --tls-cert cert.pem --tls-key key.pem"
+    )
+)
+def up(*, flags: UpFlags = UpFlags()) -> ExitCode | None:
+    """Start a local mesh, a peer, and a chat with that peer.
+
+    With no Codex login a stand-in model answers: it runs a line that starts with `!` in the
+    sandbox and echoes the rest. `--headless` needs a login.
+    """
+    from connector_codex.cli.commands.up import run
+
+    return run(with_config_file("up", flags))
+
+
+@app.command(
+    help_epilogue=_examples(
+        "join --link cotal://mesh.example/main --channel general",
+        "join --server nats://mesh.example:4222 --creds codex.creds",
+        "join --name reviewer --role review --workspace-mode read-only",
+    )
+)
+def join(*, flags: JoinFlags = JoinFlags()) -> ExitCode | None:
+    """Join a mesh and answer its messages.
+
+    `cotal connector codex-app-server` is the same command.
+
+    Where a flag is left out, the `COTAL_*` variables decide, then the agent file, then the
+    config file, then the official CLI's current mesh.
+    """
+    from connector_codex.cli.commands.join import run
+
+    return run(with_config_file("join", flags))
+
+
+@app.command(
+    help_epilogue=_examples(
+        "chat", "chat --link cotal://mesh.example/main --channel general --to '#general'"
+    )
+)
+def chat(*, flags: ChatFlags = ChatFlags()) -> ExitCode | None:
+    """Talk with a teammate or on a channel.
+
+    With no flags it finds the running `up`.
+    """
+    from connector_codex.cli.commands.chat import run
+
+    return run(with_config_file("chat", flags))
+
+
+@app.command(
+    help_epilogue=_examples(
+        'ask "Why does the build fail?"',
+        'ask --new "Review this" --to role:review --json < change.diff',
+        'ask --conversation login --image shot.png "Why is the button cut off?"',
+    )
+)
+def ask(
+    text: Annotated[
+        list[str] | None,
+        Parameter(help="The message. What is piped in follows it.", converter=converter()),
+    ] = None,
+    /,
+    *,
+    flags: AskFlags = AskFlags(),
+) -> ExitCode | None:
+    """Send one message and print its answer.
+
+    Exits 0 if answered, 2 if refused or cancelled, 3 if the time ran out, 5 if the work failed.
+    """
+    from connector_codex.cli.commands.ask import run
+
+    return run(" ".join(text or ()), with_config_file("ask", flags))
+
+
+@app.command(help_epilogue=_examples("who", "who --creds me.creds --json"))
+def who(*, flags: WhoFlags = WhoFlags()) -> ExitCode | None:
+    """List who is on the mesh, and what they are doing."""
+    from connector_codex.cli.commands.who import run
+
+    return run(with_config_file("who", flags))
+
+
+@app.command(help_epilogue=_examples("status", "status --state-dir DIR --json"))
+def status(*, flags: StatusFlags = StatusFlags()) -> ExitCode | None:
+    """Show a peer's scopes, open requests and usage."""
+    from connector_codex.cli.commands.status import run
+
+    return run(with_config_file("status", flags))
+
+
+@app.command(help_epilogue=_examples("apply", "apply ada", "apply '#general'"))
+def apply(scope: Scope = None, /, *, flags: ApplyFlags = ApplyFlags()) -> ExitCode | None:
+    """Put a conversation's work into your folder.
+
+    It applies all of the work, or nothing and says why. SCOPE can be a branch too. With none, it
+    is the only conversation that has work.
+    """
+    from connector_codex.cli.commands.apply import run
+
+    return run(scope, with_config_file("apply", flags))
+
+
+@app.command(help_epilogue=_examples("doctor", "doctor --hooks hooks.json --json"))
+def doctor(*, flags: DoctorFlags = DoctorFlags()) -> ExitCode | None:
+    """Check Codex, its login, the sandbox and the broker.
+
+    It takes the flags of `join`, spends no tokens and prints no secret.
+    """
+    from connector_codex.cli.commands.doctor import run
+
+    return run(with_config_file("doctor", flags))
+
+
+@app.command(help_epilogue=_examples("login", "login -- --device-auth"))
+def login(
+    arguments: Annotated[
+        list[str] | None, Parameter(help="For `codex login`, after `--`.", converter=converter())
+    ] = None,
+    /,
+    *,
+    flags: JoinFlags = JoinFlags(),
+) -> ExitCode | None:
+    """Log in a peer's private Codex home.
+
+    Use it on a server, or if your own login is in a keyring. Give it the flags that you will give
+    `join`, so that it logs in the same peer.
+    """
+    from connector_codex.cli.commands.login import run
+
+    return run(arguments or [], with_config_file("login", flags))
+
+
+@app.command(help_epilogue=_examples("watch", "watch '#general'"))
+def watch(scope: Scope = None, /, *, flags: WhichPeerFlags = WhichPeerFlags()) -> ExitCode | None:
+    """Show the work, the queue and the tokens, live."""
+    from connector_codex.cli.commands.watch import run
+
+    return run(scope, with_config_file("watch", flags))
+
+
+@app.command(help_epilogue=_examples("cancel ada", "cancel '#general'"))
+def cancel(
+    scope: Annotated[str, _SCOPE], /, *, flags: WhichPeerFlags = WhichPeerFlags()
+) -> ExitCode | None:
+    """Stop a conversation's work, and tell its people.
+
+    What is queued there is dropped too.
+    """
+    from connector_codex.cli.commands.cancel import run
+
+    return run(scope, with_config_file("cancel", flags))
+
+
+@app.command(help_epilogue=_examples("attach", "attach ada"))
+def attach(scope: Scope = None, /, *, flags: WhichPeerFlags = WhichPeerFlags()) -> ExitCode | None:
+    """Open Codex's own terminal interface on a conversation.
+
+    There you can watch, type, steer and interrupt, but not change the sandbox or the settings.
+    Leaving it leaves the work running. With no SCOPE, it opens the conversation at work, or else
+    the latest.
+    """
+    from connector_codex.cli.commands.attach import run
+
+    return run(scope, with_config_file("attach", flags))
+
+
+@app.command(help_epilogue=_examples("history", "history ada --since 30d"))
+def history(scope: Scope = None, /, *, flags: HistoryFlags = HistoryFlags()) -> ExitCode | None:
+    """List turns: when, for whom, what they did and cost.
+
+    With a SCOPE, it shows what was said.
+    """
+    from connector_codex.cli.commands.history import run
+
+    return run(scope, with_config_file("history", flags))
+
+
+@app.command(help_epilogue=_examples("usage", "usage --by day --since 30d --json"))
+def usage(*, flags: UsageFlags = UsageFlags()) -> ExitCode | None:
+    """Show who spent how many tokens."""
+    from connector_codex.cli.commands.usage import run
+
+    return run(with_config_file("usage", flags))
+
+
+@app.command(help_epilogue=_examples("prune --older-than 90d --dry-run"))
+def prune(*, flags: PruneFlags = PruneFlags()) -> ExitCode | None:
+    """Remove old conversations for good, and their copies.
+
+    A copy stays while it has work that is neither in your folder nor on a branch.
+    """
+    from connector_codex.cli.commands.prune import run
+
+    return run(with_config_file("prune", flags))
+
+
+@app.command(help_epilogue='Example: `cotal ext add "$(cotal-codex extension-path)"`')
+def extension_path(
+    *,
+    factory: Annotated[
+        bool, Parameter(help="For a CLI that says it `uses the old plugin contract`.")
     ] = False,
 ) -> None:
-    """An OpenAI Codex teammate for a Cotal mesh. Start with `up`."""
-    if context.invoked_subcommand is None:
-        typer.echo(context.get_help())
+    """Print the folder of the official CLI's extension.
 
+    With that extension, the official CLI can launch this peer.
+    """
+    from connector_codex.extension import write_package
+    from connector_codex.folders import config_root
 
-def _show_switches_bare(command: Any, parent: typer.Context | None = None) -> None:
-    """Typer's help has `--json <bool>`, as if a switch took a value."""
-    context = typer.Context(command, parent, **command.context_settings)
-    for each in command.get_params(context):
-        if isinstance(each, TyperOption) and each.is_flag:
-            each.metavar = ""
-    for each in command.commands.values() if parent is None else ():
-        _show_switches_bare(each, context)
+    print(write_package(config_root(), factory=factory))
 
 
 def run(args: Sequence[str]) -> NoReturn:
     """Run a command, and turn each fault that the user can mend into one last line."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # The locale may not spell all that others write.
-    log_to(sys.stderr, level=logging.ERROR)
-    command = typer.main.get_command(app)
-    _show_switches_bare(command)
     try:
         with flushing_stdout():
-            sys.exit(command.main(args, prog_name="cotal-codex", standalone_mode=False))
+            command, bound, _ = app.parse_args(
+                _with_sentences_marked(args), exit_on_error=False, print_error=False, verbose=False
+            )
+            if command.__module__ == __name__:  # Not the help or the version, which log nothing.
+                from connector_codex.cli.logs import log_to
+
+                log_to(sys.stderr, level=logging.ERROR)
+            sys.exit(command(*bound.args, **bound.kwargs) or ExitCode.DONE)
     except Exception as caught:
+        from mesh import MeshError
+
         match error := first_of(caught):
-            case typer.TyperException():
-                said = reworded(error.format_message())
-                fail(f"{said}{'' if said.endswith(('.', '?')) else '.'} See --help.")
+            case CycloptsError():
+                fail(_usage_complaint(error, args))
             case SetupError() | MeshError():
                 fail(error)
             case BrokenPipeError():
@@ -87,3 +310,24 @@ def run(args: Sequence[str]) -> NoReturn:
             case OSError(strerror=str(reason)):
                 fail(f"{error.filename or 'The system says'}: {reason}.")
         raise
+
+
+def _with_sentences_marked(args: Sequence[str]) -> list[str]:
+    """Mark each word with spaces as no flag, as in `ask "- [ ] fix it"`, but not `--name="A B"`."""
+    kind = COMMAND_FLAGS.get(args[0]) if args else None
+    flags = {f"--{key}" for key in ("config", *keys_of(kind))} if kind else set()
+
+    def is_sentence(word: str) -> bool:
+        return bool(re.match(r"-\S*\s", word)) and word.partition("=")[0] not in flags
+
+    return [NOT_A_FLAG + word if is_sentence(word) else word for word in args]
+
+
+def _usage_complaint(error: CycloptsError, args: Sequence[str]) -> str:
+    if isinstance(error, UnusedCliTokensError):
+        return f"`{args[0]}` got more arguments than it takes. See --help."
+    said = str(error).replace(NOT_A_FLAG, "").partition(" Available commands:")[0]
+    for word in args:
+        if word.startswith("--"):  # The value of a mistyped flag may be a secret.
+            said = said.replace(word, word.partition("=")[0])
+    return f"{said}{'' if said.endswith(('.', '?')) else '.'} See --help."

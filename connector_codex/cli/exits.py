@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class ExitCode(IntEnum):
-    """The numbers are the official CLI's."""
+    """The exit codes, which are those of the official Cotal CLI."""
 
     DONE = 0
     CANNOT_RUN = 1
@@ -39,7 +39,7 @@ def tell(text: str) -> None:
 
 
 def complain(reason: object) -> None:
-    """One line, under the prefix that the official launcher shows its operator."""
+    """Print one line on stderr, with the prefix that the official launcher looks for."""
     print(f"[cotal-codex] {one_line(str(reason))}", file=sys.stderr)
 
 
@@ -50,7 +50,7 @@ def fail(reason: object) -> NoReturn:
 
 @contextmanager
 def flushing_stdout() -> Iterator[None]:
-    """Output that cannot be written fails here, and not in Python's own words as it exits."""
+    """Flush stdout at the end, so that a failed write is an error that we can explain."""
     try:
         yield
     finally:

@@ -10,8 +10,8 @@ from structlog.typing import Processor
 from connector_codex.cli.config.flags import LogFormat
 
 
-class _Lenient(structlog.WriteLogger):
-    """A log on a full disk loses lines, and must not end the peer."""
+class _LossyLogger(structlog.WriteLogger):
+    """A logger that drops the lines that it cannot write, so that a full disk ends no peer."""
 
     def msg(self, message: str) -> None:
         with suppress(OSError):
@@ -42,5 +42,5 @@ def log_to(stream: TextIO, style: LogFormat | None = None, level: int = logging.
             renderer,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=lambda *_: _Lenient(stream),
+        logger_factory=lambda *_: _LossyLogger(stream),
     )

@@ -1,6 +1,7 @@
 """Plain aligned columns, which read the same on a terminal and in a pipe."""
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from connector_codex.text import one_line
 from mesh import Presence
@@ -33,3 +34,7 @@ def roster_table(peers: Iterable[Presence]) -> str:
         return "Nobody is here."
     used = [key for key in rows[0] if any(row[key] for row in rows)]
     return table([[key.upper() for key in used], *([row[key] for key in used] for row in rows)])
+
+
+def local_time(at: float) -> str:
+    return f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M}"

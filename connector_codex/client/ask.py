@@ -53,7 +53,7 @@ class AskRequest:
         if not (self.text.strip() or self.attached):
             raise SetupError("The message is empty. Give some text, or pipe it in.")
         if self.command and (self.attached or self.schema):
-            raise SetupError(f"/{self.command} takes no attachment or schema. Leave that out.")
+            raise SetupError(f"/{self.command.name} takes no attachment or schema. Leave that out.")
         uploads.check_limits(self.attached)
 
     def needs_a_known_peer(self, address: Direct | Role) -> bool:
@@ -66,7 +66,7 @@ class Progress(Protocol):
     """The user interface of `ask`, which shows what happens before the outcome."""
 
     @property
-    def interest(self) -> Detail | None: ...
+    def detail(self) -> Detail | None: ...
 
     def show_steps(self, steps: Sequence[Step]) -> None: ...
 
@@ -128,7 +128,7 @@ async def ask(access: Access, member: Member, request: AskRequest, answer: Answe
             if done.outcome != "completed":
                 answer.sender, answer.mark, answer.notices = done.sender, done.mark, done.notices
                 return
-        question = await connection.prepare(address, request, progress.interest)
+        question = await connection.prepare(address, request, progress.detail)
         answer.was_sent = True
         await connection.client.publish(question.message)
         if not request.command:
@@ -169,19 +169,19 @@ class _Connection:
         return answer
 
     async def prepare(
-        self, address: Direct | Role, request: AskRequest, interest: Detail | None
+        self, address: Direct | Role, request: AskRequest, detail: Detail | None
     ) -> Question:
         """Send the attachments, and return the message that is to follow them."""
-        wishes = RequestOptions(
+        options = RequestOptions(
             conversation=self.identity.conversation,
-            interest=interest,
+            interest=detail,
             output_schema=request.schema.source if request.schema else None,
             attachments=uploads.announced(request.attached),
         )
-        question = self._question(address, request.text, wishes)
+        question = self._question(address, request.text, options)
         if self.client.spare(question.message) < 0:
             raise SetupError("The message is over the broker's size limit", "Send it with --file.")
-        await uploads.upload(self.client, address, wishes.attachments, request.attached)
+        await uploads.upload(self.client, address, options.attachments, request.attached)
         self.identity.save_sent(question.message, question.asked_at)
         return question
 
@@ -199,9 +199,9 @@ class _Connection:
             if answer.outcome:
                 return
 
-    def _question(self, address: Direct | Role, text: str, wishes: RequestOptions) -> Question:
+    def _question(self, address: Direct | Role, text: str, options: RequestOptions) -> Question:
         context = secrets.token_hex(16)
-        message = self.client.compose(address, text, context_id=context, extra=wishes.as_extra())
+        message = self.client.compose(address, text, context_id=context, extra=options.as_extra())
         return Question(message, address, self.client.broker_time())
 
 

@@ -15,7 +15,7 @@ from connector_codex.client import uploads
 from connector_codex.client.identity import ClientIdentity
 from connector_codex.client.questions import Question, address_of, mark_of, peer_for
 from connector_codex.client.uploads import LocalFile
-from connector_codex.commands import misspelling, split_command
+from connector_codex.commands import Cancel, misspelling, split_command
 from connector_codex.errors import SetupError
 from connector_codex.protocol import (
     Attachment,
@@ -63,7 +63,7 @@ _CHANGED = "The changes are in this conversation's own copy of the project.\n/di
 class Screen(Protocol):
     """The user interface of a chat."""
 
-    interest: Detail | None
+    detail: Detail | None
 
     async def show(self, delivery: Delivery, *, is_reply: bool) -> None: ...
 
@@ -190,12 +190,12 @@ class Chat:
             asked = [to]
         if attached:
             await self._upload(attachments, asked)
-        wishes = RequestOptions(
+        options = RequestOptions(
             conversation=self._identity.conversation,
-            interest=self._screen.interest,
+            interest=self._screen.detail,
             attachments=attachments,
         )
-        message = self.client.compose(to, text, mentions=mentions, extra=wishes.as_extra())
+        message = self.client.compose(to, text, mentions=mentions, extra=options.as_extra())
         self._identity.save_sent(message, self.client.broker_time())
         await self._publish(message, asked)
         attached.clear()
@@ -238,8 +238,8 @@ class Chat:
 
         A peer reads DMs in order and answers /help at once, so that answer is a receipt.
         """
-        wishes = RequestOptions(conversation=self._identity.conversation)
-        receipt_request = self.client.compose(peer, "/help", extra=wishes.as_extra())
+        options = RequestOptions(conversation=self._identity.conversation)
+        receipt_request = self.client.compose(peer, "/help", extra=options.as_extra())
         self._receipt_requests.append(receipt_request.id)
         await self._publish(receipt_request, [peer])
         with anyio.move_on_after(RECEIPT_TIMEOUT):
@@ -296,8 +296,12 @@ class Chat:
             # Before the questions close, since a piped chat ends with its last one.
             await delivery.ack()
             if replied and (outcome := mark_of(delivery.message).outcome):
-                self.outcomes.add(outcome)
+                is_cancel = all(self._is_cancel(each.message) for each in replied)
+                self.outcomes.add("completed" if is_cancel and outcome == "cancelled" else outcome)
                 self._forget(replied)
+
+    def _is_cancel(self, sent: Message) -> bool:
+        return split_command(sent.text, self._last_asked[0])[0] is Cancel
 
     async def _show_and_save(self, delivery: Delivery, *, is_reply: bool) -> None:
         mark = mark_of(delivery.message)
@@ -328,7 +332,7 @@ class Chat:
         sender = self.client.roster.get(note.sender)
         is_addressee = sender is not None and sender.card.name == self.target
         goes_on = is_fresh and is_addressee and covers.isdisjoint(self._closed)
-        return self._screen.interest == "live" and (is_reply or goes_on)
+        return self._screen.detail == "live" and (is_reply or goes_on)
 
     def _forget(self, questions: list[Question]) -> None:
         self._questions = [q for q in self._questions if q not in questions]

@@ -10,7 +10,7 @@ import platformdirs
 
 
 def write_package(config_root: Path, *, factory: bool) -> Path:
-    """A folder for `cotal ext add`: the package, with our version and the way back to us.
+    """Write the package for `cotal ext add`, with our version and the path of our Python.
 
     The official CLI copies the folder away, and our virtual environment may not be on its PATH.
     Each of its two contracts refuses the other's package: one calls a `factory` that the manifest

@@ -24,7 +24,7 @@ from connector_codex.host.wiring import start, start_maintenance
 from connector_codex.protocol import OPTIONS_FIELD
 from connector_codex.runtime import Codex, check_workspace
 from connector_codex.settings import CodexSettings, Events, Settings
-from connector_codex.state import Identity, StateFolder
+from connector_codex.state import PeerIdentity, StateFolder
 
 log = structlog.get_logger()
 
@@ -114,7 +114,7 @@ def _event_plane(
 
 
 def _member(
-    settings: Settings, identity: Identity, codex: Codex, positions: Positions
+    settings: Settings, identity: PeerIdentity, codex: Codex, positions: Positions
 ) -> mesh.Member:
     member = settings.member
     meta = {"connector": "codex-app-server", OPTIONS_FIELD: "1"} | (

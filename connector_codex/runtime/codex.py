@@ -11,6 +11,7 @@ import re
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from subprocess import DEVNULL
@@ -37,10 +38,10 @@ from connector_codex.runtime.sandbox.sandbox import TurnHooks
 from connector_codex.runtime.threads import Thread, ThreadSetup
 from connector_codex.runtime.workspace import migration
 from connector_codex.runtime.workspace.directory import Directory
-from connector_codex.runtime.workspace.saved import remember_protected
 from connector_codex.runtime.workspace.scope import Workspace
 from connector_codex.runtime.workspace.site import check_folders
 from connector_codex.settings import CodexSettings
+from connector_codex.state import StateFolder
 from connector_codex.system.paths import real
 
 if TYPE_CHECKING:
@@ -90,7 +91,8 @@ class Codex:
         with writing(self._state):
             self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.workspaces.drafts.mkdir(exist_ok=True)
-            remember_protected(self._state, self.protected)
+            saved = replace(settings, secrets=self.protected.secret, trusted=self.protected.trusted)
+            StateFolder(self._state).save_settings(saved)
             migration.move_checkouts(self._state)
             if self._home.was_written_by_0_1_0:
                 migration.remove_placeholders(real(settings.workspace))

@@ -12,7 +12,7 @@ the whole. `why_guarded` answers for the last column.
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -50,14 +50,6 @@ class Protected:
             trusted=(*settings.trusted, *settings.skills),
             installed=_own_install(),
         )
-
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Sequence[str]]) -> Self:
-        return cls(tuple(map(Path, saved["secrets"])), tuple(map(Path, saved["trusted"])))
-
-    def to_json(self) -> dict[str, list[str]]:
-        """What a later `apply` must know. It finds the installed programs for itself."""
-        return {"secrets": [*map(str, self.secret)], "trusted": [*map(str, self.trusted)]}
 
     def adding(
         self,

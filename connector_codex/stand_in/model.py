@@ -24,10 +24,10 @@ _ENTRY = re.compile(r"^\[[^\]\n]*\] ?(?:@\S+[ \t]*)*(.*(?:\n  .*)*)", re.MULTILI
 
 
 @dataclass(frozen=True)
-class _Run:
+class _CommandRun:
     output: str = ""
     session: int | None = None
-    """Set while the command is still running."""
+    """Codex's id for the command, for as long as it is still running."""
     exit_code: int = 0
 
 
@@ -44,7 +44,7 @@ def next_step(history: Sequence[Item]) -> Item:
     """Wait for the running command, or start the next one, or answer."""
     turn = list(takewhile(lambda item: not _ends_turn(item), reversed(history)))[::-1]
     prompts = [text_of(item) for item in turn if item.get("role") == "user"]
-    lines = [line for prompt in prompts for line in _asked(prompt)] or _own_words(prompts)
+    lines = [line for prompt in prompts for line in _asked(prompt)] or _editor_lines(prompts)
     commands = [line[1:].strip() for line in lines if _is_command(line)]
     runs = _runs(turn)
     if runs and runs[-1].session is not None:
@@ -66,14 +66,14 @@ def _ends_turn(item: Item) -> bool:
 
 
 def _asked(prompt: str) -> list[str]:
-    """The lines that were addressed to us. Context comes before them, and is never acted on."""
+    """Return the lines that were addressed to the peer, and none of the context before them."""
     requests = _REQUESTS.search(prompt)
     entries = _ENTRY.findall(requests.group()) if requests else []
     return [line for entry in entries for line in entry.split("\n  ")]
 
 
-def _own_words(prompts: Sequence[str]) -> list[str]:
-    """The seat's owner writes with no header. Codex's own inputs come before theirs."""
+def _editor_lines(prompts: Sequence[str]) -> list[str]:
+    """Return the lines of an editor's prompt, which has no header and comes last."""
     return _CONTEXT.sub("", "".join(prompts[-1:])).strip().splitlines()
 
 
@@ -81,28 +81,28 @@ def _is_command(line: str) -> bool:
     return line.startswith("!") and bool(line[1:].strip())
 
 
-def _runs(turn: Sequence[Item]) -> list[_Run]:
-    runs: list[_Run] = []
+def _runs(turn: Sequence[Item]) -> list[_CommandRun]:
+    runs: list[_CommandRun] = []
     for item in turn:
         if item.get("name") == "exec_command":
-            runs.append(_Run())
+            runs.append(_CommandRun())
         elif item.get("type") == "function_call_output" and runs:
             latest = _parse_output(text_of(item))
             runs[-1] = replace(latest, output=runs[-1].output + latest.output)
     return runs
 
 
-def _parse_output(text: str) -> _Run:
+def _parse_output(text: str) -> _CommandRun:
     header, started, output = text.partition("\nOutput:\n")
     if not started:
-        return _Run(text)
+        return _CommandRun(text)
     if running := re.search(r"running with session ID (\d+)", header):
-        return _Run(output, session=int(running[1]))
+        return _CommandRun(output, session=int(running[1]))
     exited = re.search(r"exited with code (-?\d+)", header)
-    return _Run(output, exit_code=int(exited[1]) if exited else 0)
+    return _CommandRun(output, exit_code=int(exited[1]) if exited else 0)
 
 
-def _report(command: str, run: _Run) -> str:
+def _report(command: str, run: _CommandRun) -> str:
     text = f"$ {command}\n{run.output}".rstrip()
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
     outcome = f"Exit code {run.exit_code}:" if run.exit_code else "Ran:"

@@ -356,3 +356,49 @@ async def test_on_a_terminal_ask_shows_the_steps_and_a_summary(user, codex, flag
         await codex.writes_back(request, "Built.", extra=answer.as_extra())
         await ask.shows(r"Built\.\s+3s · no files changed · 9 tokens")
     assert RequestOptions.of(request.message).interest == "live"
+    assert RequestOptions.of(request.message).interest == "live"
+
+
+@pytest.mark.parametrize(
+    "words", [["- [ ] fix the test"], ["--json is broken"], ["See:", "-v\n-x", "--a=b c", "end"]]
+)
+async def test_a_word_with_spaces_is_no_flag(user, codex, flags, words):
+    async with user.starts("ask", *words, *flags, "--name=Ada L") as ask:
+        request = await codex.hears()
+        await codex.replies(request, "Done.")
+        assert (await ask.ends()).out == "Done.\n"
+    assert (request.message.text, request.message.sender.name) == (" ".join(words), "Ada L")
+
+
+@pytest.mark.parametrize(("outcome", "code"), [("cancelled", 0), ("refused", 2)])
+@pytest.mark.parametrize("command", ["ask", "chat"])
+async def test_a_cancel_that_works_is_a_success(user, codex, flags, command, outcome, code):
+    text = ["/cancel"] if command == "ask" else []
+    async with user.starts(command, *flags, *text) as running:
+        if command == "chat":
+            await running.types("/cancel\n/quit\n")
+        await codex.replies(await codex.hears(), "Said.", "notice", outcome)
+        assert (await running.ends()).code == code
+
+
+@pytest.mark.parametrize(
+    "answer", ["19.99", "```json\n19.99\n```", "\n```\r\n19.99\r\n```\n", "~~~JSON\n19.99\n~~~"]
+)
+def test_right_json_is_accepted_in_a_fence_and_as_decimals(answer):
+    assert OutputSchema('{"type": "number", "multipleOf": 0.01}').checked(answer) == "19.99"
+
+
+@pytest.mark.parametrize("draft", ["draft/2020-12/schema", "draft-07/schema#"])
+def test_decimals_are_exact_at_any_depth_and_in_any_draft(draft):
+    scheme = "https" if "2020" in draft else "http"
+    schema = {"$schema": f"{scheme}://json-schema.org/{draft}", "multipleOf": 0.01}
+    checker = OutputSchema(json.dumps(schema | {"items": {"$ref": "#"}}))
+    assert checker.checked('[[19.99, 7, "a"], 1e30]') == '[[19.99, 7, "a"], 1e+30]'
+    with pytest.raises(ValueError, match=r"19\.991 is not a multiple of 0\.01"):
+        checker.checked("[[19.991]]")
+
+
+@pytest.mark.parametrize("answer", ["Not this:\n```\n1\n```", "```\n1\n```\n```\n2\n```"])
+def test_a_fence_among_other_text_is_no_answer(answer):
+    with pytest.raises(ValueError, match="not JSON"):
+        OutputSchema("{}").checked(answer)

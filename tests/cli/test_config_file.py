@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from connector_codex.cli.config.destination import find_destination
-from connector_codex.cli.config.file import ConfigFile
 from connector_codex.cli.config.flags import MeshFlags
+from connector_codex.cli.config.sources import Sources, with_config_file
 from connector_codex.settings import WorkspaceMode
 from mesh import Access, Token
 
@@ -95,7 +95,7 @@ def test_a_file_in_the_workspace_counts_only_if_it_is_named_and_is_then_hidden(j
         ("max-turns = 1\nmax_turns = 2", "`max-turns` is there twice"),
         ("max-turns = 0", "`max-turns`: "),
         ('max-disk = "big"', "`max-disk`: 'big' is not a size"),
-        ('workspace-mode = "Copy"', "`workspace-mode`: 'Copy' is not one of"),
+        ('workspace-mode = "cpy"', "for `workspace-mode`. Choose from"),
         ('network = "false"', "must be true or false"),
         ('name = ["a"]', "must be one text or number"),
         ("channel = [true]", "must be a list"),
@@ -141,9 +141,10 @@ def test_servers_and_skills_reach_the_peer(join, config):
 
 
 def test_a_person_means_the_files_peer(config):
-    config = ConfigFile.read(config('name = "Bo"'))
-    assert find_destination(MeshFlags(SERVER, config=config)).peer == "Bo"
+    typed = MeshFlags(server=SERVER, config=config('name = "Bo"'))
+    assert find_destination(with_config_file("who", typed)).peer == "Bo"
 
 
 def test_a_person_may_write_a_channel_as_the_chat_does():
-    assert find_destination(MeshFlags(SERVER), ["#a,b"]).channels == ("a", "b")
+    flags = Sources(MeshFlags(server=SERVER), MeshFlags())
+    assert find_destination(flags, ["#a,b"]).channels == ("a", "b")

@@ -56,4 +56,4 @@ async def test_the_connector_command_is_ours(user, install):
     ours, official = install("ours", OURS), install("official", OFFICIAL)
     args = ("connector", "codex-app-server", "--max-turns", "0")
     result = await user.runs(*args, program=[ours], env=search(ours, official))
-    assert result.err.startswith("[cotal-codex] Invalid value for '--max-turns'")
+    assert result.err.startswith("[cotal-codex] Invalid value for --max-turns")

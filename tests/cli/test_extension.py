@@ -133,4 +133,4 @@ async def test_the_connector_command_runs_join_but_no_module_of_the_workspace(la
     args = ("connector", "codex-app-server", "--max-turns", "0")
     result = await user.runs(*args, program=launcher.program, env={"PATH": "/nowhere"})
     assert result.code == 1
-    assert result.err.startswith("[cotal-codex] Invalid value for '--max-turns'")
+    assert result.err.startswith("[cotal-codex] Invalid value for --max-turns")

@@ -230,6 +230,23 @@ def test_a_password_in_a_server_url_is_refused_and_not_repeated(refusal):
     assert "hunter2" not in refusal("--server", "nats://ada:hunter2@127.0.0.1:1")
 
 
+@pytest.mark.parametrize("text", ["none", "null", "true", '["a"]', "{}", "- a b"])
+def test_text_is_taken_as_it_is(join, user, text):
+    (filed := user.home / "a.toml").write_text(f"effort = '{text}'\nopt = '{text}'")
+    for codex in (join("--effort", text, "--opt", text).codex, join("--config", filed).codex):
+        assert (codex.effort, codex.options) == (text, (text,))
+
+
+def test_the_last_of_a_repeated_flag_wins(join):
+    codex = join("--model", "a", "--network", "--model", "b", "--no-network").codex
+    assert (codex.model, codex.network) == ("b", False)
+
+
+def test_the_value_of_a_mistyped_flag_is_not_repeated(refusal):
+    line = refusal("--lnk=cotal://hunter2@127.0.0.1:1/main")
+    assert ("--link" in line, "hunter2" in line) == (True, False)
+
+
 def test_approvals_need_an_operator(join, refusal, user_mode):
     assert "--operator" in refusal("--approvals", "ask", **user_mode)
     settings = join("--approvals", "ask", "--operator", OWNER, **user_mode)

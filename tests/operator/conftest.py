@@ -68,8 +68,7 @@ class Operator:
         self._team = team
 
     def flags(self):
-        peer = self._team.peers[0]
-        return f"--state-dir={peer.state_dir}", f"--workspace={peer.workspace}"
+        return [f"--state-dir={self._team.peers[0].state_dir}"]
 
     async def tries(self, *args):
         return await self.user.runs(*args, *self.flags())

@@ -4,9 +4,8 @@ import time
 from dataclasses import replace
 
 import pytest
-import typer
 
-from connector_codex.cli.config.flags import age
+from connector_codex.cli.config.values import age
 from connector_codex.cli.control import call
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.store.database import DAY
@@ -90,7 +89,7 @@ async def test_the_setting_prunes_abandoned_threads_and_spares_open_work(team, m
 
 @pytest.mark.parametrize("text", ["3m", "90", "0d", "-1d", "d"])
 def test_an_age_that_could_be_misread_is_refused(text):
-    with pytest.raises(typer.BadParameter, match="such as"):
+    with pytest.raises(ValueError, match="such as"):
         age(text)
 
 

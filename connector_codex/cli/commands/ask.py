@@ -1,21 +1,63 @@
 """`ask`: send one message, and print its answer."""
 
+import secrets
 from dataclasses import replace
+from functools import partial
 
 import anyio
 
+from connector_codex.cli.config.destination import find_destination, person_member
+from connector_codex.cli.config.flags import AskFlags
+from connector_codex.cli.config.sources import Sources
+from connector_codex.cli.event_loop import run_until_stopped
 from connector_codex.cli.exits import EXIT_CODES, ExitCode, complain
 from connector_codex.cli.terminal.answer import AnswerPrinter
 from connector_codex.cli.terminal.stdin import piped_in
 from connector_codex.client.ask import Answer, AskRequest, ask, resume
-from connector_codex.client.identity import history_of
+from connector_codex.client.identity import history_of, own_name
 from connector_codex.client.schema import OutputSchema
 from connector_codex.client.uploads import LocalFile
+from connector_codex.commands import Cancel
 from connector_codex.errors import SetupError
 from connector_codex.protocol import Outcome, RequestOptions
 from mesh import Access, Member
 
+DEFAULT_TIMEOUT = 3600
+
 _GOES_ON = "The work may go on. `ask --last` waits for its answer, and `ask /cancel` stops it."
+
+
+def run(text: str, flags: Sources[AskFlags]) -> ExitCode:
+    merged, destination = flags.merged, find_destination(flags)
+    access = destination.access
+    member = person_member(access, own_name(merged.name, destination.peer))
+    printer, timeout = AnswerPrinter(bool(merged.json)), merged.timeout or DEFAULT_TIMEOUT
+    if merged.last:
+        if text or merged.image or merged.file or merged.new:
+            raise SetupError("--last sends nothing", "Leave out the message and its flags.")
+        work = partial(_print_last, access, member, merged.conversation, printer, timeout)
+    else:
+        request = _request(destination.target(merged.to), text, merged)
+        work = partial(_send, access, member, request, printer, timeout)
+    with destination.explaining_no_broker():
+        return run_until_stopped(work)
+
+
+def _request(target: str, text: str, flags: AskFlags) -> AskRequest:
+    if flags.new and flags.conversation:
+        raise SetupError("--new and --conversation exclude each other", "Give one of them.")
+    settings = {"model": flags.model, "effort": flags.effort}
+    return AskRequest(
+        target=target,
+        text=text,
+        conversation=f"new-{secrets.token_hex(4)}" if flags.new else flags.conversation,
+        attached=(
+            *(LocalFile.read(path, "image") for path in flags.image or ()),
+            *(LocalFile.read(path, "file") for path in flags.file or ()),
+        ),
+        schema=OutputSchema.read(flags.output_schema) if flags.output_schema else None,
+        settings=tuple(f"/{command} {value}" for command, value in settings.items() if value),
+    )
 
 
 async def _send(
@@ -25,6 +67,8 @@ async def _send(
     with anyio.move_on_after(timeout):
         await ask(access, member, await _with_stdin(request), answer)
     outcome = printer.print(answer, request.schema)
+    if outcome == "cancelled" and request.command is Cancel:
+        return ExitCode.DONE
     return _exit_code(outcome, timeout, was_sent=answer.was_sent)
 
 

@@ -42,7 +42,7 @@ class Persona:
     path: Path | None = None
 
     def overridden(self, **values: Any) -> "Persona":
-        """A copy with those values that are stated at all, even as an empty list."""
+        """Return a copy with each of `values` that is not None. An empty list counts."""
         return replace(self, **{key: value for key, value in values.items() if value is not None})
 
 

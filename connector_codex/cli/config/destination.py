@@ -7,16 +7,18 @@ from pathlib import Path
 
 from connector_codex.broker.record import BrokerRecord, find_running, running_in
 from connector_codex.cli.config import variables
-from connector_codex.cli.config.agent_file import Persona
 from connector_codex.cli.config.connection import (
     access_for,
-    filed_link,
     link_channels,
-    names_a_mesh,
+    link_in_file,
     stated,
+    stated_without_file,
 )
 from connector_codex.cli.config.flags import MeshFlags
+from connector_codex.cli.config.sources import Sources
+from connector_codex.cli.config.values import channel_names
 from connector_codex.errors import SetupError, ungrouped
+from connector_codex.settings import DEFAULT_NAME
 from mesh import Access, Member, Unreachable, UserAuth, local_mesh
 
 
@@ -24,13 +26,13 @@ from mesh import Access, Member, Unreachable, UserAuth, local_mesh
 class Destination:
     access: Access
     channels: tuple[str, ...] = ()
-    peer: str = Persona.name
+    peer: str = DEFAULT_NAME
     """The teammate to talk to when `--to` is left out."""
     is_a_guess: bool = False
     """Whether the address is only the default, which no flag, variable or file has named."""
 
     def target(self, typed: str | None) -> str:
-        if typed == "":  # An unset shell variable, most likely, and not a wish for the default.
+        if typed == "":  # An unset shell variable, most likely, so the default would be a guess.
             raise SetupError("--to is blank. Name a teammate, or leave the flag out.")
         return typed or self.peer
 
@@ -49,20 +51,22 @@ class Destination:
             ) from error
 
 
-def find_destination(flags: MeshFlags, channels: Sequence[str] | None = None) -> Destination:
-    """The mesh that the flags or variables name; else the running `up`; else the usual one."""
-    typed = variables.channels(channels or ())
-    if not names_a_mesh(flags.typed()) and (local := _up_meant(flags)):
-        return Destination(local.access, typed or tuple(local.channels), local.peer)
-    linked = link_channels(flags.typed().link or variables.text("COTAL_LINK") or filed_link(flags))
-    peer = str(flags.config.entries.get("name", Persona.name))
-    is_a_guess = not (names_a_mesh(flags) or local_mesh())
-    return Destination(access_for(stated(flags)), typed or linked or (), peer, is_a_guess)
+def find_destination(
+    flags: Sources[MeshFlags], channels: Sequence[str] | None = None
+) -> Destination:
+    """Choose the mesh that the flags or variables name, else a running `up`, else the default."""
+    typed = channel_names(channels or ())
+    if not stated_without_file(flags.typed) and (broker := _running_up(flags)):
+        return Destination(broker.access, typed or tuple(broker.channels), broker.peer)
+    linked = link_channels(flags.typed.link or variables.text("COTAL_LINK") or link_in_file(flags))
+    peer = str(flags.file.entries.get("name", DEFAULT_NAME))
+    given = stated(flags)
+    return Destination(access_for(given), typed or linked or (), peer, not (given or local_mesh()))
 
 
-def _up_meant(flags: MeshFlags) -> BrokerRecord | None:
-    """A mesh in the config file gives way only to an `up` that works in this very folder."""
-    if not names_a_mesh(flags):
+def _running_up(flags: Sources[MeshFlags]) -> BrokerRecord | None:
+    """Find the `up` to talk to. It outranks the config file's mesh only in its own folder."""
+    if not stated(flags):
         return find_running()
     return here[1] if (here := running_in(Path.cwd())) else None
 

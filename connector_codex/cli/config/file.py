@@ -4,19 +4,21 @@ A flag that several commands share is a key at the top. Any flag of one command 
 command's table, such as `[ask]`.
 """
 
+import re
 import tomllib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar, get_args, get_origin, get_type_hints
 
-import typer
-from typer.core import TyperOption
+import cyclopts
 
+from connector_codex.cli.config.flags import COMMAND_FLAGS, COMMON, SHARED_GROUPS, Flags
 from connector_codex.errors import SetupError
 from connector_codex.folders import config_root
-from connector_codex.text import reworded
+
+F = TypeVar("F", bound=Flags)
 
 SERVERS = "mcp_servers"
 """The one key that is no flag."""
@@ -30,7 +32,7 @@ class ConfigFile:
 
     @classmethod
     def read(cls, named: Path | None) -> Self:
-        """The file that `--config` names, or else the user's own if there is one."""
+        """Read the file that `--config` names, or else the user's own if there is one."""
         path = named or config_root() / "config.toml"
         if not (named or path.exists() or path.is_symlink()):
             return cls()
@@ -57,49 +59,69 @@ class ConfigFile:
     def fault(self, what: str) -> SetupError:
         return SetupError(f"Fix the config file {self.path}: {what.rstrip('.')}.")
 
-    def located(self, text: str) -> str:
-        """A relative path starts at the file. The current folder may be a sender's to write."""
-        is_relative = self.path and text.strip() and not text.startswith("~")
-        return str(self.path.parent / text) if self.path and is_relative else text
+    def flags(self, kind: type[F], command: str | None = None) -> F:
+        """Return what the file says of `kind`: the keys at its top, under those for `command`."""
+        top, tables = self._checked()
+        inherited = {
+            key for group in SHARED_GROUPS if issubclass(kind, group) for key in keys_of(group)
+        }
+        if command in ("chat", "ask"):
+            # Credentials are one inbox, so a person who used the peer's would take its messages.
+            inherited.remove("creds")
+        entries = {key: value for key, value in top.items() if key in inherited}
+        entries |= tables.get(command or "", {})
+        return self._parse(kind, entries) if entries else kind()
 
-    def checked(
-        self, shared: Collection[str], commands: Mapping[str, Collection[str]]
-    ) -> dict[str, Any]:
-        """The entries under their flags' names. `commands` has the flags of each command."""
-        tables = {name: self.entries[name] for name in commands if name in self.entries}
-        rest = {k: v for k, v in self.entries.items() if k not in tables}
-        for key in rest:
-            homes = [name for name, flags in commands.items() if key_of(key) in flags]
-            if homes and key_of(key) not in shared:
-                raise self.fault(f"`{key}` belongs under a command, such as [{homes[0]}]")
-        entries = self._known(rest, [*shared, SERVERS], also=commands)
-        for name, table in tables.items():
-            if not isinstance(table, dict):
-                raise self.fault(f"`{name}` must be a table: [{name}]")
-            entries[name] = self._known(table, commands[name], where=f" under [{name}]")
-        return entries
+    def _parse(self, kind: type[F], entries: dict[str, Any]) -> F:
+        hints = get_type_hints(kind)
+        for key, value in entries.items():
+            self._check_type(key, value, hints[key.replace("-", "_")])
+        source = cyclopts.config.Dict(entries, source=str(self.path))
+        parser = cyclopts.App(default_command=kind, default_parameter=COMMON, config=source)
+        try:
+            _, bound, _ = parser.parse_args(
+                [], exit_on_error=False, print_error=False, verbose=False
+            )
+        except cyclopts.CycloptsError as error:
+            said = str(error).replace(f" from {self.path}", "")
+            raise self.fault(re.sub(r"for \[(\S+)\]", r"for `\1`", said, count=1)) from None
+        for key, value in entries.items():
+            if any(not str(item).strip() for item in _items(value)):
+                raise self.fault(f"`{key}` is blank. Give it a value, or take it out")
+        return kind(**bound.kwargs)
 
-    def parse(self, value: object, option: TyperOption, context: typer.Context) -> Any:
-        """What the flag would make of the same words."""
-        key = key_of(option.opts[0])
-        if option.is_flag:
+    def _check_type(self, key: str, value: object, hint: Any) -> None:
+        """Refuse what Cyclopts would turn into text, such as `hooks = false`."""
+        wanted, _ = get_args(hint)
+        if wanted is bool:
             if not isinstance(value, bool):
                 raise self.fault(f"`{key}` must be true or false, without quotes")
-            return value
-        items = value if option.multiple and isinstance(value, list) else [value]
+            return
+        is_list = get_origin(wanted) is list
+        items = _items(value) if is_list else [value]
         if any(type(item) not in (str, int, float) or "\0" in str(item) for item in items):
-            expected = 'a list such as ["a", "b"]' if option.multiple else "one text or number"
+            expected = 'a list such as ["a", "b"]' if is_list else "one text or number"
             raise self.fault(f"`{key}` must be {expected}")
-        words = [str(item) for item in items]
-        if option.type_descriptor.item_type is Path:
-            words = [self.located(word) for word in words]
-        try:
-            parsed = option.process_value(context, words if option.multiple else words[0])
-        except (typer.BadParameter, SetupError) as error:
-            raise self.fault(f"`{key}`: {reworded(str(error))}") from None
-        if not all(map(str.strip, words)):
-            raise self.fault(f"`{key}` is blank. Give it a value, or take it out")
-        return parsed
+
+    def _checked(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+        """Return the keys at the top and each command's table, and refuse an unknown key."""
+        shared = [key for group in SHARED_GROUPS for key in keys_of(group)]
+        top, tables = {}, {}
+        for key, value in self.entries.items():
+            if key not in COMMAND_FLAGS:
+                homes = [
+                    name for name, kind in COMMAND_FLAGS.items() if key_of(key) in keys_of(kind)
+                ]
+                if homes and key_of(key) not in shared:
+                    raise self.fault(f"`{key}` belongs under a command, such as [{homes[0]}]")
+                top[key] = value
+            elif isinstance(value, dict):
+                tables[key] = self._known(
+                    value, keys_of(COMMAND_FLAGS[key]), where=f" under [{key}]"
+                )
+            else:
+                raise self.fault(f"`{key}` must be a table: [{key}]")
+        return self._known(top, [*shared, SERVERS], also=COMMAND_FLAGS), tables
 
     def _known(
         self,
@@ -123,5 +145,13 @@ class ConfigFile:
 
 
 def key_of(name: str) -> str:
-    """`--allow-host` and `allow_host` are both `allow-host`."""
-    return name.lstrip("-").replace("_", "-")
+    """Spell a field or key as its flag is spelled: `allow_host` is `allow-host`."""
+    return name.replace("_", "-")
+
+
+def keys_of(kind: type[Flags]) -> list[str]:
+    return [key_of(each.name) for each in fields(kind) if each.name != "config"]
+
+
+def _items(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]

@@ -1,22 +1,23 @@
-"""The flags that several commands share, in groups."""
+"""Every flag, in dataclasses that Cyclopts fills from the command line or the config file.
 
-import functools
-import re
-from collections.abc import Callable
-from contextlib import suppress
+A field is a flag and a key of the config file: `allow_host` is `--allow-host` and `allow-host`.
+It is None where a source does not state it, so that each source is a partial record. Whoever uses
+a value supplies its default.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Literal, get_origin
 
-import typer
+from cyclopts import Group, Parameter, Token
 
-import mesh
-from connector_codex.cli.config.groups import Flags, absolute
-from connector_codex.cli.config.variables import channels, split
+from connector_codex.cli.config import values
+from connector_codex.cli.config.values import HostAndPort, absolute
 from connector_codex.settings import (
-    SIZE_UNITS,
+    DEFAULT_NAME,
     ApprovalMode,
     CodexSettings,
     Limits,
@@ -24,10 +25,18 @@ from connector_codex.settings import (
     spell_size,
 )
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600}
-_AGES = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
-_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
-_SMALLEST = 4 * 2**20
+NOT_A_FLAG = "\0"
+"""A prefix that keeps Cyclopts from taking a word for a flag. No real argument can hold a NUL."""
+
+_OWN = Group.create_ordered("Options")
+_PEER = Group.create_ordered("Which peer")
+_HOSTING = Group.create_ordered("Hosting")
+_MESH = Group.create_ordered("Mesh")
+_CARD = Group.create_ordered("Identity")
+_SANDBOX = Group.create_ordered("Sandbox")
+_CODEX = Group.create_ordered("Codex")
+_TRUST = Group.create_ordered("Who may ask")
+_LIMITS = Group.create_ordered("Limits and logs")
 
 
 class LogFormat(StrEnum):
@@ -35,291 +44,412 @@ class LogFormat(StrEnum):
     JSON = "json"
 
 
-def duration(text: str, *, bare_unit: str) -> float:
-    """Seconds."""
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smh]?)", text.strip().lower())
-    if not match or not float(match[1]):
-        raise typer.BadParameter(f"{text!r} is not a duration such as 90s, 45m or 2h")
-    return float(match[1]) * _SECONDS[match[2] or bare_unit]
+def converter(parse: Callable[[str], object] = str) -> Callable[[Any, Sequence[Token]], object]:
+    """Adapt a function from `values` to Cyclopts, for a single flag or a repeatable one."""
+
+    def convert(hint: Any, tokens: Sequence[Token]) -> object:
+        parsed = [parse(_path_in(each) if parse is absolute else _text_in(each)) for each in tokens]
+        return parsed if get_origin(hint) is list else parsed[-1]
+
+    return convert
 
 
-def age(text: str) -> float:
-    """Seconds. It takes no bare number and no `m`: a wrong guess at either could delete a lot."""
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(s|min|[hdw])", text.strip().lower())
-    if not match or not float(match[1]):
-        raise typer.BadParameter(f"{text!r} is not an age such as 30min, 12h, 90d or 4w")
-    return float(match[1]) * _AGES[match[2]]
+def _text_in(token: Token) -> str:
+    return token.value.removeprefix(NOT_A_FLAG)
 
 
-def _tokens(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([km]?)", re.sub("[,_]", "", text).lower())
-    if not match or (count := round(float(match[1]) * _MULTIPLES[match[2]])) < 1:
-        raise typer.BadParameter(f"{text!r} is not a number of tokens such as 500000, 500k or 20M")
-    return count
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([KMGT])(?:I?B)?", text.strip().upper())
-    if not match or (size := int(float(match[1]) * SIZE_UNITS[match[2]])) < _SMALLEST:
-        least = spell_size(_SMALLEST)
-        raise typer.BadParameter(f"{text!r} is not a size such as 500M or 20G, of {least} or more")
-    return size
-
-
-def _host(text: str) -> str:
-    name = text.strip().lower().removesuffix(".")
-    if not re.fullmatch(r"(\*\.)?([a-z0-9_-]+\.)*[a-z0-9_-]+", name):
-        raise typer.BadParameter(
-            f"{text!r} is not a host's name such as example.com or *.example.com, with no port or "
-            "path. For every host, use --network"
-        )
-    return name
-
-
-@dataclass(frozen=True)
-class Listen:
-    host: str
-    port: int
-
-
-def _listen(text: str) -> Listen:
-    with suppress(ValueError):
-        url = urlsplit(f"//{text.strip()}")
-        if url.hostname and url.port and url.netloc == text.strip() and "@" not in text:
-            return Listen(url.hostname, url.port)
-    raise typer.BadParameter(f"{text!r} is not HOST:PORT, such as 0.0.0.0:4222 or [::1]:4222")
-
-
-def _identity(text: str) -> str:
-    if not (mesh.is_principal(text) or (mesh.is_owner(text) and text != "local")):
-        raise typer.BadParameter(
-            f"{text!r} is not a principal (OWNER.ACTOR) or a u_… owner. Anyone can take a name, "
-            "and `local` is everyone; `cotal-codex who` lists principals"
-        )
-    return text
-
-
-def _as_for(use: Callable[[str], object]) -> Callable[[str], str]:
-    """`mesh` would refuse it later, when nobody knows which flag or file it came from."""
-
-    def parse(text: str) -> str:
-        try:
-            use(text)
-        except mesh.Invalid as error:
-            raise typer.BadParameter(str(error)) from None
+def _path_in(token: Token) -> str:
+    """Start a relative path in the config file at that file, and not at the current folder."""
+    text = _text_in(token)
+    if token.source == "cli" or not text.strip() or text.startswith("~"):
         return text
-
-    return parse
-
-
-_servers = _as_for(lambda text: [mesh.Access((each,), "any") for each in split(text)])
-_channels = _as_for(lambda text: mesh.Member("any", channels=channels([text])))
+    return str(Path(token.source).parent / text)
 
 
-def _options(panel: str) -> Callable[..., Any]:
-    def option(metavar: str | None, text: str, *names: str, **more: Any) -> Any:
-        return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel, **more)
+def _flag(
+    group: Group,
+    metavar: str,
+    help: str,
+    parse: Callable[[str], object] = str,
+    default: object = None,
+) -> Parameter:
+    return Parameter(
+        group=group,
+        metavar=metavar,
+        help=help,
+        converter=converter(parse),
+        n_tokens=1,
+        accepts_keys=False,
+        show_default=False if default is None else str(default),
+    )
 
-    return option
+
+def _choice(group: Group, help: str, default: str) -> Parameter:
+    return Parameter(group=group, help=help, show_default=default)
 
 
-_mesh = _options("Mesh")
-_hosting = _options("Hosting")
-_card = _options("Identity")
-_codex = _options("Codex")
-_sandbox = _options("Sandbox")
-_trust = _options("Who may ask")
-_limit = _options("Limits and logs")
+def _switch(group: Group, help: str, negative: str | None = None) -> Parameter:
+    return Parameter(group=group, help=help, negative=negative or ())
 
 
-@dataclass(frozen=True)
+Json = Annotated[bool | None, _switch(_OWN, "Print JSON.")]
+Since = Annotated[float | None, _flag(_OWN, "AGE", "How far back: 12h, 30d.", values.age, "7d")]
+OwnName = Annotated[str | None, _flag(_OWN, "TEXT", "Your display name.", default="your login")]
+Conversation = Annotated[
+    str | None, _flag(_OWN, "NAME", "A lasting conversation of that name.", values.conversation)
+]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    config: Annotated[
+        Path | None, _flag(_OWN, "FILE", "A TOML file whose keys are flags.", absolute)
+    ] = None
+
+
+# Groups of flags. The keys at the top of the config file fill these, for every command.
+
+
+@dataclass(frozen=True, kw_only=True)
 class MeshFlags(Flags):
     server: Annotated[
-        str | None, _mesh("URL", "The broker; several are split by commas.", parser=_servers)
+        str | None, _flag(_MESH, "URL", "The broker; several are split by commas.", values.servers)
     ] = None
-    space: Annotated[str | None, _mesh("NAME", "The space.", show_default="main")] = None
+    space: Annotated[str | None, _flag(_MESH, "NAME", "The space.", default="main")] = None
     link: Annotated[
         str | None,
-        _mesh(
-            "cotal://…",
-            "A join link. COTAL_LINK keeps its token out of `ps`.",
-            parser=_as_for(mesh.Link.parse),
-        ),
+        _flag(_MESH, "LINK", "A join link. COTAL_LINK keeps its token out of `ps`.", values.link),
     ] = None
-    creds: Annotated[Path | None, _mesh("FILE", "NATS credentials.", parser=absolute)] = None
+    creds: Annotated[Path | None, _flag(_MESH, "FILE", "NATS credentials.", absolute)] = None
 
 
-@dataclass(frozen=True)
-class UpFlags(Flags):
+@dataclass(frozen=True, kw_only=True)
+class HostingFlags(Flags):
     headless: Annotated[
-        bool, _hosting(None, "Serve until stopped, with no chat.", "--headless/--no-headless")
-    ] = False
+        bool | None, _switch(_HOSTING, "Serve until stopped, with no chat.", "--no-headless")
+    ] = None
     listen: Annotated[
-        Listen | None, _hosting("HOST:PORT", "Let other machines join here.", parser=_listen)
+        HostAndPort | None,
+        _flag(_HOSTING, "HOST:PORT", "Let other machines join here.", values.host_and_port),
     ] = None
     tls_cert: Annotated[
-        Path | None, _hosting("FILE", "Require TLS of them, with this PEM chain.", parser=absolute)
+        Path | None, _flag(_HOSTING, "FILE", "Require TLS of them, with this PEM chain.", absolute)
     ] = None
     tls_key: Annotated[
-        Path | None, _hosting("FILE", "Its key, if that is not in the same file.", parser=absolute)
+        Path | None, _flag(_HOSTING, "FILE", "Its key, if that is not in the same file.", absolute)
     ] = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CardFlags(Flags):
     name: Annotated[
-        str | None,
-        _card("TEXT", "Display name.", parser=_as_for(mesh.Member), show_default="codex"),
+        str | None, _flag(_CARD, "TEXT", "Display name.", values.display_name, DEFAULT_NAME)
     ] = None
-    role: Annotated[
-        str | None, _card("NAME", "Take this role's anycasts.", parser=_as_for(mesh.Role))
-    ] = None
+    role: Annotated[str | None, _flag(_CARD, "NAME", "Take this role's anycasts.", values.role)] = (
+        None
+    )
     channel: Annotated[
-        list[str] | None, _card("NAME", "Read this channel. Repeatable.", parser=_channels)
+        list[str] | None, _flag(_CARD, "NAME", "Read this channel. Repeatable.", values.channels)
     ] = None
     agent_file: Annotated[
-        Path | None, _card("FILE", "A persona: card, channels, instructions.", parser=absolute)
+        Path | None, _flag(_CARD, "FILE", "A persona: card, channels, instructions.", absolute)
     ] = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CodexFlags(Flags):
     workspace: Annotated[
-        Path | None,
-        _sandbox("DIR", "Where Codex works.", parser=absolute, show_default="the current folder"),
+        Path | None, _flag(_SANDBOX, "DIR", "Where Codex works.", absolute, "the current folder")
     ] = None
     workspace_mode: Annotated[
-        WorkspaceMode,
-        _sandbox(
-            "MODE",
-            "copy (each conversation has its own), isolated (a copy of what is committed), "
-            "shared (all edit your folder) or read-only.",
+        WorkspaceMode | None,
+        _choice(
+            _SANDBOX,
+            "With copy each conversation has its own, with isolated a copy of what is committed, "
+            "and with shared all edit your folder.",
+            WorkspaceMode.COPY.value,
         ),
-    ] = WorkspaceMode.COPY
+    ] = None
     include: Annotated[
         list[Path] | None,
-        _sandbox("PATH", "Copy this too, though git ignores it. Repeatable.", parser=absolute),
+        _flag(_SANDBOX, "PATH", "Copy this too, though git ignores it. Repeatable.", absolute),
     ] = None
     allow_host: Annotated[
         list[str] | None,
-        _sandbox(
-            "NAME",
-            "Let commands reach it by HTTPS, as in `*.example.com`. Repeatable.",
-            parser=_host,
-        ),
+        _flag(_SANDBOX, "NAME", "Allow HTTPS to it, or to `*.NAME`. Repeatable.", values.host),
     ] = None
     network: Annotated[
-        bool, _sandbox(None, "Let commands use the whole network.", "--network/--no-network")
-    ] = False
+        bool | None, _switch(_SANDBOX, "Let commands use the whole network.", "--no-network")
+    ] = None
     max_disk: Annotated[
         int | None,
-        _sandbox(
+        _flag(
+            _SANDBOX,
             "SIZE",
             "What a conversation may add.",
-            parser=_size,
-            show_default=spell_size(CodexSettings.max_disk),
+            values.size,
+            spell_size(CodexSettings.max_disk),
         ),
     ] = None
     max_memory: Annotated[
         int | None,
-        _sandbox(
+        _flag(
+            _SANDBOX,
             "SIZE",
             "For a conversation's commands.",
-            parser=_size,
-            show_default=spell_size(CodexSettings.max_memory),
+            values.size,
+            spell_size(CodexSettings.max_memory),
         ),
     ] = None
     allow_read: Annotated[
-        list[Path] | None, _sandbox("PATH", "Let commands read it. Repeatable.", parser=absolute)
+        list[Path] | None, _flag(_SANDBOX, "PATH", "Let commands read it. Repeatable.", absolute)
     ] = None
     allow_write: Annotated[
-        list[Path] | None, _sandbox("PATH", "Let commands write it. Repeatable.", parser=absolute)
+        list[Path] | None, _flag(_SANDBOX, "PATH", "Let commands write it. Repeatable.", absolute)
     ] = None
     protect: Annotated[
         list[Path] | None,
-        _sandbox(
-            "PATH", "Let no sender's work change this in your folder. Repeatable.", parser=absolute
-        ),
+        _flag(_SANDBOX, "PATH", "Let no sender's work change this. Repeatable.", absolute),
     ] = None
     env: Annotated[
-        list[str] | None, _sandbox("NAME", "Let commands see this variable. Repeatable.")
+        list[str] | None, _flag(_SANDBOX, "NAME", "Let commands see this variable. Repeatable.")
     ] = None
     state_dir: Annotated[
-        Path | None, _codex("DIR", "Journal, identity and Codex's private home.", parser=absolute)
+        Path | None, _flag(_CODEX, "DIR", "Journal, identity and Codex's private home.", absolute)
     ] = None
-    codex_bin: Annotated[Path | None, _codex("FILE", "The Codex to run.", parser=absolute)] = None
+    codex_bin: Annotated[Path | None, _flag(_CODEX, "FILE", "The Codex to run.", absolute)] = None
     codex_home: Annotated[
-        Path | None,
-        _codex("DIR", "Your profile: login, model.", parser=absolute, show_default="~/.codex"),
+        Path | None, _flag(_CODEX, "DIR", "Your profile: login, model.", absolute, "~/.codex")
     ] = None
     profile: Annotated[
-        str | None, _codex("NAME", "Lay NAME.config.toml over config.toml, as Codex does.")
+        str | None, _flag(_CODEX, "NAME", "Lay NAME.config.toml over config.toml, as Codex does.")
     ] = None
-    model: Annotated[str | None, _codex("NAME", "Replaces the profile's model.")] = None
-    effort: Annotated[str | None, _codex("LEVEL", "Reasoning effort, such as low or high.")] = None
+    model: Annotated[str | None, _flag(_CODEX, "NAME", "Replaces the profile's model.")] = None
+    effort: Annotated[
+        str | None, _flag(_CODEX, "LEVEL", "Reasoning effort, such as low or high.")
+    ] = None
     opt: Annotated[
-        list[str] | None, _codex("KEY=VALUE", "A model or provider setting. Repeatable.")
+        list[str] | None, _flag(_CODEX, "KEY=VALUE", "A model or provider setting. Repeatable.")
     ] = None
-    hooks: Annotated[Path | None, _codex("FILE", "A hooks.json to trust.", parser=absolute)] = None
+    hooks: Annotated[Path | None, _flag(_CODEX, "FILE", "A hooks.json to trust.", absolute)] = None
     skills: Annotated[
-        list[Path] | None, _codex("DIR", "Offer the skills in it too. Repeatable.", parser=absolute)
+        list[Path] | None, _flag(_CODEX, "DIR", "Offer the skills in it too. Repeatable.", absolute)
     ] = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrustFlags(Flags):
     allow_from: Annotated[
         list[str] | None,
-        _trust("ID", "Hear only this principal or u_… owner. Repeatable.", parser=_identity),
+        _flag(
+            _TRUST,
+            "ID",
+            "Hear only this principal or owner. Repeatable.",
+            values.principal_or_owner,
+        ),
     ] = None
     operator: Annotated[
-        list[str] | None, _trust("ID", "Who may approve. Repeatable.", parser=_identity)
+        list[str] | None,
+        _flag(_TRUST, "ID", "Who may approve. Repeatable.", values.principal_or_owner),
     ] = None
     approvals: Annotated[
-        ApprovalMode,
-        _trust(None, "Whether an operator is asked about an unlisted host, or a tool that writes."),
-    ] = ApprovalMode.NEVER
+        ApprovalMode | None,
+        _choice(_TRUST, "Ask an operator about an unlisted host, or a tool that writes.", "never"),
+    ] = None
 
 
-@dataclass(frozen=True)
-class RunFlags(Flags):
-    max_turns: Annotated[int, _limit("N", "Turns at once.", min=1)] = Limits.max_turns
-    turns_per_hour: Annotated[int, _limit("N", "Turns an hour in one scope.", min=1)] = (
-        Limits.turns_per_hour
-    )
+@dataclass(frozen=True, kw_only=True)
+class LimitFlags(Flags):
+    max_turns: Annotated[
+        int | None, _flag(_LIMITS, "N", "Turns at once.", values.positive, Limits.max_turns)
+    ] = None
+    turns_per_hour: Annotated[
+        int | None,
+        _flag(_LIMITS, "N", "Turns an hour in one scope.", values.positive, Limits.turns_per_hour),
+    ] = None
     turn_timeout: Annotated[
         float | None,
-        _limit(
+        _flag(
+            _LIMITS,
             "DURATION",
             "The longest turn: 90s, 45m, 2h. A bare number is minutes.",
-            parser=functools.partial(duration, bare_unit="m"),
-            show_default=f"{Limits.turn_timeout / 60:g}m",
+            partial(values.duration, bare_unit="m"),
+            f"{Limits.turn_timeout / 60:g}m",
         ),
     ] = None
     tokens_per_day: Annotated[
-        int | None, _limit("N", "For the whole peer, such as 20M. Days are UTC.", parser=_tokens)
+        int | None,
+        _flag(_LIMITS, "N", "For the whole peer, such as 20M. Days are UTC.", values.tokens),
     ] = None
     sender_tokens_per_day: Annotated[
-        int | None, _limit("N", "For each sender.", parser=_tokens)
+        int | None, _flag(_LIMITS, "N", "For each sender.", values.tokens)
     ] = None
     prune_older_than: Annotated[
-        float | None, _limit("AGE", "Run `prune` daily with this age, such as 90d.", parser=age)
+        float | None,
+        _flag(_LIMITS, "AGE", "Run `prune` daily with this age, such as 90d.", values.age),
     ] = None
     events: Annotated[
         bool | None,
-        _mesh(None, "Show work on Cotal's dashboard, and let editors in.", "--events/--no-events"),
+        _switch(_MESH, "Show work on Cotal's dashboard, and let editors in.", "--no-events"),
     ] = None
     log_format: Annotated[
-        LogFormat | None, _limit(None, "How to log.", show_default="console on a terminal")
+        LogFormat | None, _choice(_LIMITS, "How to log.", "console on a terminal")
     ] = None
 
 
-@dataclass(frozen=True)
-class JoinFlags:
-    """All those of `join`. The operator's commands take them too, so as to find the same peer."""
+@dataclass(frozen=True, kw_only=True)
+class WhichPeerFlags(Flags):
+    name: Annotated[
+        str | None, _flag(_PEER, "TEXT", "Its name.", default="the peer that ran here")
+    ] = None
+    state_dir: Annotated[Path | None, _flag(_PEER, "DIR", "Its state folder.", absolute)] = None
 
-    where: MeshFlags
-    card: CardFlags
-    codex: CodexFlags
-    trust: TrustFlags
-    run: RunFlags
+
+SHARED_GROUPS = (
+    MeshFlags,
+    HostingFlags,
+    CardFlags,
+    CodexFlags,
+    TrustFlags,
+    LimitFlags,
+    WhichPeerFlags,
+)
+
+
+# The flags of each command. Its table in the config file fills these.
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeerFlags(CardFlags, CodexFlags, LimitFlags):
+    """What `up` and `join` have in common."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpFlags(PeerFlags, HostingFlags):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinFlags(PeerFlags, MeshFlags, TrustFlags):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorFlags(JoinFlags):
+    json: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatFlags(MeshFlags):
+    to: Annotated[
+        str | None, _flag(_OWN, "WHOM", "A name, #CHANNEL or role:ROLE.", default=DEFAULT_NAME)
+    ] = None
+    channel: Annotated[list[str] | None, _flag(_OWN, "NAME", "Read this channel. Repeatable.")] = (
+        None
+    )
+    conversation: Conversation = None
+    name: OwnName = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AskFlags(MeshFlags):
+    to: Annotated[str | None, _flag(_OWN, "WHOM", "A name or role:ROLE.", default=DEFAULT_NAME)] = (
+        None
+    )
+    conversation: Conversation = None
+    new: Annotated[bool | None, _switch(_OWN, "Ask in a conversation of its own.")] = None
+    image: Annotated[
+        list[Path] | None,
+        _flag(_OWN, "FILE", "Show it a PNG, JPEG, GIF or WebP. Repeatable.", absolute),
+    ] = None
+    file: Annotated[
+        list[Path] | None, _flag(_OWN, "FILE", "Put a file in its sandbox. Repeatable.", absolute)
+    ] = None
+    output_schema: Annotated[
+        Path | None,
+        _flag(_OWN, "FILE", "Print JSON that fits this JSON Schema, or fail.", absolute),
+    ] = None
+    model: Annotated[
+        str | None, _flag(_OWN, "NAME", "This conversation's model, from now on.", values.word)
+    ] = None
+    effort: Annotated[
+        str | None, _flag(_OWN, "LEVEL", "Its reasoning effort, likewise.", values.word)
+    ] = None
+    timeout: Annotated[
+        float | None,
+        _flag(
+            _OWN,
+            "DURATION",
+            "How long to wait: 90s, 45m, 2h. A bare number is seconds.",
+            partial(values.duration, bare_unit="s"),
+            "1h",
+        ),
+    ] = None
+    last: Annotated[
+        bool | None, _switch(_OWN, "Print the latest ask's answer, waiting if need be.")
+    ] = None
+    name: OwnName = None
+    json: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhoFlags(MeshFlags):
+    json: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatusFlags(WhichPeerFlags):
+    json: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApplyFlags(WhichPeerFlags):
+    protect: Annotated[
+        list[Path] | None,
+        _flag(_OWN, "PATH", "Spare this too, besides what the peer does. Repeatable.", absolute),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryFlags(WhichPeerFlags):
+    since: Since = None
+    json: Json = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsageFlags(HistoryFlags):
+    by: Annotated[
+        Literal["person", "scope", "model", "day"] | None,
+        _choice(_OWN, "What to add up by.", "person"),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PruneFlags(WhichPeerFlags):
+    older_than: Annotated[
+        float | None, _flag(_OWN, "AGE", "How long idle, such as 90d.", values.age)
+    ] = None
+    dry_run: Annotated[bool | None, _switch(_OWN, "Only say what would go.")] = None
+
+
+COMMAND_FLAGS: dict[str, type[Flags]] = {
+    "up": UpFlags,
+    "join": JoinFlags,
+    "chat": ChatFlags,
+    "ask": AskFlags,
+    "who": WhoFlags,
+    "status": StatusFlags,
+    "apply": ApplyFlags,
+    "doctor": DoctorFlags,
+    "login": JoinFlags,
+    "watch": WhichPeerFlags,
+    "cancel": WhichPeerFlags,
+    "attach": WhichPeerFlags,
+    "history": HistoryFlags,
+    "usage": UsageFlags,
+    "prune": PruneFlags,
+}
+
+COMMON = Parameter(negative=(), allow_repeating=True, json_list=False)
+"""How all flags are read: no `--no-` form unless one is declared, and the last of a repeat wins."""

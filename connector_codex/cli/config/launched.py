@@ -1,13 +1,11 @@
-"""A peer that the official launcher started belongs to the folder that it was started in."""
+"""What differs for a peer that the official launcher has started."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import structlog
 
 from connector_codex import folders
 from connector_codex.cli.config import variables
-from connector_codex.cli.config.flags import CodexFlags
 from connector_codex.errors import SetupError
 from mesh import Access
 
@@ -18,17 +16,12 @@ def is_launched() -> bool:
     return variables.path("COTAL_LAUNCH_MATERIAL") is not None
 
 
-def placed(codex: CodexFlags, access: Access, name: str) -> CodexFlags:
-    """The config file serves every project, so it has no say in these two."""
-    typed = codex.typed()
-    workspace = (typed.workspace or Path.cwd()).resolve()
-    state_dir = typed.state_dir or _state_folder(access, name, workspace)
-    filed = codex.filed - {"workspace", "state_dir"}
-    return replace(codex, workspace=workspace, state_dir=state_dir, filed=filed)
+def state_folder(access: Access, name: str, workspace: Path) -> Path:
+    """Choose the state folder of a launched peer, which has one for each project.
 
-
-def _state_folder(access: Access, name: str, workspace: Path) -> Path:
-    """The folder that goes by name alone, as in 0.1.0, serves if all its conversations are here."""
+    A folder that goes by the name alone, as 0.1.0 made them, is used if all its conversations are
+    in this project.
+    """
     from connector_codex.host.store.projects import read_projects
 
     own, named = folders.launched_folder(access, name, workspace), folders.peer_folder(access, name)

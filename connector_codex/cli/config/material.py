@@ -13,36 +13,36 @@ from connector_codex.errors import SetupError
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
-class _Record(BaseModel):
+class _CamelCase(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, defer_build=True, frozen=True)
 
 
-class User(_Record):
+class UserAuthRecord(_CamelCase):
     owner: _Text
     actor: _Text
     sentinel_creds_path: _Text
     bearer_cmd: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(min_length=1)]
 
 
-class Material(_Record):
+class LaunchMaterial(_CamelCase):
     servers: _Text | None = None
     creds: _Text | None = None
     token: _Text | None = None
     control_token: _Text | None = None
-    user_auth: User | None = None
+    user_auth: UserAuthRecord | None = None
     events_required: Literal[True] | None = None
     prompt: _Text | None = None
-    """Our own extension's. In a variable or an argument, other programs could read it."""
+    """The first prompt. Our extension puts it here, where other programs cannot read it."""
 
 
-def read_material(path: Path) -> Material:
+def read_material(path: Path) -> LaunchMaterial:
     def unusable(why: str) -> SetupError:
         return SetupError(f"The launch material {path} {why}. Spawn the peer again.")
 
     try:
         if path.stat().st_mode & 0o077:
             raise unusable("is open to other users")
-        material = Material.model_validate_json(path.read_text(encoding="utf-8-sig"))
+        material = LaunchMaterial.model_validate_json(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise unusable(f"cannot be read ({error.strerror})") from None
     except UnicodeDecodeError:

@@ -16,38 +16,46 @@ import mesh
 from connector_codex import folders
 from connector_codex.cli.config import launched, variables
 from connector_codex.cli.config.agent_file import Persona, read_agent_file
-from connector_codex.cli.config.connection import access_for, filed_link, link_channels, stated
+from connector_codex.cli.config.connection import access_for, link_channels, link_in_file, stated
 from connector_codex.cli.config.flags import (
-    CardFlags,
     CodexFlags,
     JoinFlags,
-    MeshFlags,
-    RunFlags,
+    LimitFlags,
+    PeerFlags,
     TrustFlags,
 )
-from connector_codex.cli.config.groups import Flags
-from connector_codex.cli.config.material import Material, read_material
+from connector_codex.cli.config.material import LaunchMaterial, read_material
+from connector_codex.cli.config.sources import Sources
+from connector_codex.cli.config.values import channel_names
 from connector_codex.errors import SetupError
 from connector_codex.settings import ApprovalMode, CodexSettings, Events, Limits, Settings
 from mesh import Access, Creds, Kind, Member, UserAuth
 
 log = structlog.get_logger()
 
+_DECIDED_BY_THE_LAUNCHER = (
+    *("server", "space", "link", "creds"),
+    *("name", "role", "channel", "agent_file"),
+    *("workspace", "state_dir"),
+)
+"""The keys that a launched peer ignores in the config file, which serves every project."""
 
-def join_settings(flags: JoinFlags) -> Settings:
-    where, card, codex, trust, run = flags.where, flags.card, flags.codex, flags.trust, flags.run
-    if is_launched := launched.is_launched():  # Then no file says who the peer is, or on what mesh.
-        where, card = where.typed(), card.typed()
-    access = access_for(stated(where))
-    persona = _inherited_persona(where, card, codex)
+
+def join_settings(flags: Sources[JoinFlags]) -> Settings:
+    if is_launched := launched.is_launched():
+        flags = flags.ignoring_in_file(*_DECIDED_BY_THE_LAUNCHER)
+    access, persona = access_for(stated(flags)), _join_persona(flags)
     _check_launch(access, persona)
-    _check_approvals(access, trust)
-    if is_launched:  # The name that is shown can change.
-        codex = launched.placed(codex, access, variables.text("COTAL_NAME") or persona.name)
-    state_dir = codex.state_dir or folders.peer_folder(access, persona.name)
-    settings = peer_settings(access, persona, codex, run, state_dir)
+    _check_approvals(access, flags.merged)
+    state_dir = flags.merged.state_dir
+    if is_launched and not state_dir:
+        name = variables.text("COTAL_NAME") or persona.name  # The display name can change.
+        state_dir = launched.state_folder(access, name, workspace_of(flags.merged))
+    settings = peer_settings(
+        access, persona, flags, state_dir or folders.peer_folder(access, persona.name)
+    )
     path = variables.path("COTAL_LAUNCH_MATERIAL")
-    material = read_material(path) if path else Material()
+    material = read_material(path) if path else LaunchMaterial()
     return replace(
         settings,
         member=replace(
@@ -57,74 +65,79 @@ def join_settings(flags: JoinFlags) -> Settings:
             environment=variables.text("COTAL_ENVIRONMENT"),
             role_from_creds=not is_launched,
         ),
-        codex=replace(settings.codex, approvals=trust.approvals),
-        allow_from=frozenset(trust.allow_from or ()),
-        operators=frozenset(trust.operator or ()),
-        events=_events(run, material),
+        codex=replace(
+            settings.codex,
+            approvals=flags.merged.approvals or ApprovalMode.NEVER,
+            workspace_given=is_launched or settings.codex.workspace_given,
+        ),
+        allow_from=frozenset(flags.merged.allow_from or ()),
+        operators=frozenset(flags.merged.operator or ()),
+        events=_events(flags, material),
         prompt=material.prompt,
         backfill_floor=variables.count("COTAL_BACKFILL_FLOOR"),
     )
 
 
-def typed_persona(card: CardFlags, codex: CodexFlags) -> Persona:
-    """What the flags and the config file alone say, with the agent file that they name."""
-    return _with_flags(_named_persona(card, codex), card.typed(), codex.typed())
+def up_persona(flags: Sources[PeerFlags]) -> Persona:
+    """Say who the peer of `up` is. Variables have no say, since they may name another peer."""
+    return _with_flags(_persona_in_files(flags), flags.typed)
 
 
-def workspace_of(codex: CodexFlags) -> Path:
-    return (codex.workspace or Path.cwd()).resolve()
+def workspace_of(flags: CodexFlags) -> Path:
+    return (flags.workspace or Path.cwd()).resolve()
 
 
 def peer_settings(
-    access: Access, persona: Persona, codex: CodexFlags, run: RunFlags, state_dir: Path
+    access: Access, persona: Persona, flags: Sources[PeerFlags], state_dir: Path
 ) -> Settings:
     _check_attention(persona)
+    merged = flags.merged
     return Settings(
         access=access,
         member=_member(persona),
-        codex=_codex_settings(access, persona, codex, state_dir),
+        codex=_codex_settings(access, persona, flags, state_dir),
         limits=Limits(
-            max_turns=run.max_turns,
-            turns_per_hour=run.turns_per_hour,
-            turn_timeout=run.turn_timeout or Limits.turn_timeout,
-            tokens_per_day=run.tokens_per_day,
-            sender_tokens_per_day=run.sender_tokens_per_day,
-            prune_after=run.prune_older_than,
+            max_turns=merged.max_turns or Limits.max_turns,
+            turns_per_hour=merged.turns_per_hour or Limits.turns_per_hour,
+            turn_timeout=merged.turn_timeout or Limits.turn_timeout,
+            tokens_per_day=merged.tokens_per_day,
+            sender_tokens_per_day=merged.sender_tokens_per_day,
+            prune_after=merged.prune_older_than,
         ),
-        events=Events.ON if run.events else Events.OFF,
+        events=Events.ON if merged.events else Events.OFF,
         persona=persona.body,
         quiet=frozenset(persona.quiet),
         muted=frozenset(persona.muted),
     )
 
 
-def _inherited_persona(where: MeshFlags, card: CardFlags, codex: CodexFlags) -> Persona:
-    link = where.typed().link
-    by_variable = None if link else link_channels(variables.text("COTAL_LINK"))
-    if by_variable and "channel" in card.filed:
-        card = replace(card, channel=None)
-    if not card.typed().agent_file and (path := variables.path("COTAL_AGENT_FILE")):
+def _join_persona(flags: Sources[JoinFlags]) -> Persona:
+    typed = flags.typed
+    linked = None if typed.link else link_channels(variables.text("COTAL_LINK"))
+    if linked:
+        flags = flags.ignoring_in_file("channel")
+    if not typed.agent_file and (path := variables.path("COTAL_AGENT_FILE")):
         # The launcher has already merged these three into variables and flags.
         persona = replace(read_agent_file(path), model=None, variant=None, options={})
-        persona = _over_the_file(persona, card, codex)
+        persona = _with_gaps_filled(persona, flags.from_file)
     else:
-        persona = _named_persona(card, codex)
+        persona = _persona_in_files(flags)
     if persona.subscribe is None:
-        persona = persona.overridden(subscribe=by_variable or link_channels(filed_link(where)))
-    persona = _with_variables(persona).overridden(subscribe=link_channels(link))
-    return _with_flags(persona, card.typed(), codex.typed())
+        persona = persona.overridden(subscribe=linked or link_channels(link_in_file(flags)))
+    persona = _with_variables(persona).overridden(subscribe=link_channels(typed.link))
+    return _with_flags(persona, typed)
 
 
-def _named_persona(card: CardFlags, codex: CodexFlags) -> Persona:
-    if path := card.typed().agent_file:
-        return _over_the_file(read_agent_file(path), card, codex)
-    persona = read_agent_file(card.agent_file) if card.agent_file else Persona()
-    return _with_flags(persona, card, codex)
+def _persona_in_files(flags: Sources[PeerFlags]) -> Persona:
+    """Combine the agent file with the config file, which outranks one that it names itself."""
+    if path := flags.typed.agent_file:
+        return _with_gaps_filled(read_agent_file(path), flags.from_file)
+    path = flags.from_file.agent_file
+    return _with_flags(read_agent_file(path) if path else Persona(), flags.from_file)
 
 
-def _over_the_file(persona: Persona, card: CardFlags, codex: CodexFlags) -> Persona:
-    """An agent file's persona, with its gaps filled from the config file."""
-    return _with_flags(persona, card, codex).overridden(
+def _with_gaps_filled(persona: Persona, flags: PeerFlags) -> Persona:
+    return _with_flags(persona, flags).overridden(
         name=persona.name,
         role=persona.role,
         subscribe=persona.subscribe,
@@ -149,14 +162,13 @@ def _with_variables(persona: Persona) -> Persona:
     )
 
 
-def _with_flags(persona: Persona, card: CardFlags, codex: CodexFlags) -> Persona:
-    channels = variables.channels(card.channel) if card.channel else None
+def _with_flags(persona: Persona, flags: PeerFlags) -> Persona:
     return persona.overridden(
-        name=card.name,
-        role=card.role,
-        subscribe=channels,
-        model=codex.model or None,
-        variant=codex.effort or None,
+        name=flags.name,
+        role=flags.role,
+        subscribe=channel_names(flags.channel) if flags.channel else None,
+        model=flags.model or None,
+        variant=flags.effort or None,
     )
 
 
@@ -177,16 +189,16 @@ def _member(persona: Persona) -> Member:
 
 
 def _codex_settings(
-    access: Access, persona: Persona, flags: CodexFlags, state_dir: Path
+    access: Access, persona: Persona, sources: Sources[CodexFlags], state_dir: Path
 ) -> CodexSettings:
     programs, secrets = _credential_files(access)
-    typed = flags.typed()
+    typed, flags = sources.typed, sources.merged
     home = typed.codex_home or variables.path("CODEX_HOME") or flags.codex_home
     return CodexSettings(
         state_dir=state_dir.resolve(),
         workspace=workspace_of(flags),
         workspace_given=flags.workspace is not None,
-        workspace_mode=flags.workspace_mode,
+        workspace_mode=flags.workspace_mode or CodexSettings.workspace_mode,
         codex_bin=typed.codex_bin or variables.path("COTAL_CODEX_BIN") or flags.codex_bin,
         codex_home=home or Path.home() / ".codex",
         profile=flags.profile,
@@ -195,29 +207,28 @@ def _codex_settings(
         options=(*(f"{k}={v}" for k, v in persona.options.items()), *(flags.opt or ())),
         hooks=flags.hooks,
         skills=tuple(flags.skills or ()),
-        config_file=flags.config.path,
-        mcp_servers=flags.config.servers,
+        config_file=sources.file.path,
+        mcp_servers=sources.file.servers,
         env=tuple(flags.env or ()),
         include=tuple(flags.include or ()),
         allow_hosts=tuple(flags.allow_host or ()),
-        network=flags.network,
+        network=bool(flags.network),
         max_disk=flags.max_disk or CodexSettings.max_disk,
         max_memory=flags.max_memory or CodexSettings.max_memory,
         allow_read=tuple(flags.allow_read or ()),
         allow_write=tuple(flags.allow_write or ()),
-        secrets=(*secrets, *_config_files(flags)),
+        secrets=(*secrets, *_config_files(sources.file.path)),
         trusted=(*programs, *(flags.protect or ()), *([persona.path] if persona.path else ())),
     )
 
 
-def _config_files(flags: Flags) -> list[Path]:
-    """They may hold tokens, and whoever wrote one could name a program to run unsandboxed."""
-    path = flags.config.path
+def _config_files(path: Path | None) -> list[Path]:
+    """List the config files, which may hold tokens and can name programs to run unsandboxed."""
     return [folders.config_root(), *([path] if path and path.is_file() else [])]
 
 
 def _credential_files(access: Access) -> tuple[list[Path], list[Path]]:
-    """The programs that make our credentials, and the files that hold them."""
+    """List the programs that make the peer's credentials, and the files that hold them."""
     match access.auth:
         case Creds(path):
             return [], [path]
@@ -229,14 +240,16 @@ def _credential_files(access: Access) -> tuple[list[Path], list[Path]]:
     return [], []
 
 
-def _events(run: RunFlags, material: Material) -> Events:
-    wanted = run.typed().events
+def _events(flags: Sources[LimitFlags], material: LaunchMaterial) -> Events:
+    wanted = flags.typed.events
     if material.events_required or variables.switch("COTAL_EVENTS_REQUIRED"):
         if wanted is False:
             raise SetupError("This mesh requires events. Drop --no-events.")
         return Events.REQUIRED
+    if wanted is None and variables.text("COTAL_EVENTS"):
+        wanted = variables.switch("COTAL_EVENTS")
     if wanted is None:
-        wanted = variables.switch("COTAL_EVENTS") if variables.text("COTAL_EVENTS") else run.events
+        wanted = flags.from_file.events
     return Events.ON if wanted else Events.OFF
 
 
@@ -249,7 +262,7 @@ def _check_launch(access: Access, persona: Persona) -> None:
 
 
 def _check_approvals(access: Access, trust: TrustFlags) -> None:
-    if trust.approvals is ApprovalMode.NEVER:
+    if trust.approvals is not ApprovalMode.ASK:
         return
     if not access.authenticated:
         raise SetupError(

@@ -1,30 +1,37 @@
 """The `COTAL_*` variables, read by the official launcher's rules."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
-from connector_codex.cli.config.groups import absolute
+from connector_codex.cli.config.values import absolute, split
 from connector_codex.errors import SetupError
 
 T = TypeVar("T")
 
 
 def text(name: str) -> str | None:
-    """A blank variable counts as unset."""
+    """Return a variable's value. A blank variable counts as unset."""
     return os.environ.get(name, "").strip() or None
 
 
 def path(name: str) -> Path | None:
     value = text(name)
-    return absolute(value) if value else None
+    return checked_path(value) if value else None
+
+
+def checked_path(text: str) -> Path:
+    """Make a path absolute that a variable or the launch material has given."""
+    try:
+        return absolute(text)
+    except ValueError as error:
+        raise SetupError(str(error), "Check the path.") from None
 
 
 def items(name: str) -> tuple[str, ...] | None:
-    """A list that is set but empty says "none", where an unset one leaves the choice open."""
+    """Return a comma list. One that is set but empty means "none", and an unset one gives None."""
     return split(os.environ[name]) if name in os.environ else None
 
 
@@ -41,12 +48,3 @@ def _parsed(name: str, kind: TypeAdapter[T], expected: str) -> T:
         return kind.validate_python(value := text(name) or "0")
     except ValidationError:
         raise SetupError(f"{name} is {value!r}. Set it to {expected}.") from None
-
-
-def split(commas: str) -> tuple[str, ...]:
-    return tuple(item for part in commas.split(",") if (item := part.strip()))
-
-
-def channels(lists: Iterable[str]) -> tuple[str, ...]:
-    """The names in a repeated `--channel`. People write `#general` wherever else they name one."""
-    return tuple(name.removeprefix("#") for name in split(",".join(lists)))

@@ -22,7 +22,7 @@ class AnswerPrinter:
     as_json: bool
 
     @property
-    def interest(self) -> Detail:
+    def detail(self) -> Detail:
         return "live" if sys.stderr.isatty() else "summary"
 
     def show_steps(self, steps: Sequence[Step]) -> None:

@@ -65,7 +65,7 @@ class _Completer(Completer):
 
 
 class InteractiveScreen:
-    interest: Detail | None = "live"
+    detail: Detail | None = "live"
 
     def __init__(
         self,

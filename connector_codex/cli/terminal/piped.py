@@ -22,7 +22,7 @@ PATIENCE = 5
 class PipedScreen:
     """A screen that prints answers on stdout, and everything else on stderr."""
 
-    interest: Detail | None = None
+    detail: Detail | None = None
 
     async def show(self, delivery: Delivery, *, is_reply: bool) -> None:
         message, mark = delivery.message, mark_of(delivery.message)

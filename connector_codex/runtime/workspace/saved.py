@@ -1,7 +1,5 @@
 """A scope's copy as a command of the operator's finds it, whether or not the peer is running."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,10 +15,8 @@ from connector_codex.runtime.workspace.record import Record, Shelf
 from connector_codex.runtime.workspace.repository import short
 from connector_codex.runtime.workspace.site import check_workspace
 from connector_codex.settings import CodexSettings, WorkspaceMode
-from connector_codex.state import write_whole
+from connector_codex.state import StateFolder
 from connector_codex.system.paths import real
-
-_GUARDED = "guarded.json"
 
 
 @dataclass(frozen=True)
@@ -64,14 +60,5 @@ def saved_copy(settings: CodexSettings, scope: str) -> Saved | None:
     )
 
 
-def remember_protected(state: Path, protected: Protected) -> None:
-    """So that `apply` spares what the peer does, whatever flags it is given itself."""
-    write_whole(state / _GUARDED, json.dumps(protected.to_json()), durably=True)
-
-
 def _protected(settings: CodexSettings) -> Protected:
-    protected = Protected.named_in(settings)
-    with suppress(FileNotFoundError):
-        saved = Protected.from_json(json.loads((settings.state_dir / _GUARDED).read_bytes()))
-        return protected.adding(secret=saved.secret, trusted=saved.trusted)
-    return protected
+    return Protected.named_in(StateFolder(settings.state_dir).load_settings(settings))

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import AsyncIterator
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,14 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from connector_codex.cli.commands.history import transcript
+from connector_codex.cli.config.flags import WhichPeerFlags
+from connector_codex.cli.config.sources import Sources
 from connector_codex.cli.control import call
-from connector_codex.cli.records import MAX_NAME, scopes_called, told, told_apart
+from connector_codex.cli.event_loop import run_until_stopped
+from connector_codex.cli.exits import ExitCode
+from connector_codex.cli.find_peer import find_peer
+from connector_codex.cli.scopes import MAX_NAME, scopes_called, with_conversation
 from connector_codex.cli.tables import table
 from connector_codex.host.request import ScopeId, clip
 from connector_codex.host.store.database import Database
@@ -21,11 +28,15 @@ from connector_codex.host.store.names import Names
 from connector_codex.host.store.status import reading
 
 INTERVAL = 0.5
-"""Seconds."""
+"""The seconds between two looks at the peer."""
 
 
-async def watch(state_dir: Path, named: str | None) -> None:
-    """On a terminal the view is redrawn. Into a pipe or a file, each change is added."""
+def run(named: str | None, flags: Sources[WhichPeerFlags]) -> ExitCode:
+    return run_until_stopped(partial(_watch, find_peer(flags), named), stopped=ExitCode.DONE)
+
+
+async def _watch(state_dir: Path, named: str | None) -> None:
+    """Redraw the view on a terminal. Into a pipe or a file, print each change."""
     await call(state_dir, "/work")
     with reading(state_dir) as db:
         if named is not None:
@@ -43,13 +54,16 @@ async def watch(state_dir: Path, named: str | None) -> None:
 async def _views(
     state_dir: Path, db: Database, named: str | None
 ) -> AsyncIterator[tuple[str, str]]:
-    """The work in hand, and the latest turn of the scope that was named."""
+    """Yield, at each change, the open work and the latest turn of the scope that was named."""
     shown = None
     while True:
         now = await call(state_dir, "/work")
         scopes = None if named is None else {*map(str, Names(db).scopes_called(named))}
         turn = History(db).latest(scopes) if scopes else None
-        view = _work(now, scopes, db), told(turn, History(db).entries(turn.id)) if turn else ""
+        view = (
+            _work(now, scopes, db),
+            transcript(turn, History(db).entries(turn.id)) if turn else "",
+        )
         if view != shown:
             yield (shown := view)
         await anyio.sleep(INTERVAL)
@@ -65,7 +79,7 @@ def _work(now: Any, scopes: set[str] | None, db: Database) -> str:
 
 def _row(work: Any, db: Database) -> tuple[object, ...]:
     scope = ScopeId.parse(work["scope"])
-    name = told_apart(clip(Names(db).of(scope) or str(scope.parent), MAX_NAME), scope)
+    name = with_conversation(clip(Names(db).of(scope) or str(scope.parent), MAX_NAME), scope)
     turn = History(db).latest([work["scope"]]) if work["serving"] else None
     tokens = f"{turn.tokens:,}" if turn and turn.outcome == "running" else None
     serving = clip(", ".join(work["serving"]), MAX_NAME)

@@ -8,9 +8,9 @@ from connector_codex.cli.exits import ExitCode, stop_signals
 
 
 def run_until_stopped(
-    work: Callable[[], Awaitable[ExitCode | None]], stopped: ExitCode
+    work: Callable[[], Awaitable[ExitCode | None]], stopped: ExitCode = ExitCode.INTERRUPTED
 ) -> ExitCode:
-    """The work's exit code, or `stopped` if a signal cancelled it."""
+    """Run `work` and return its exit code, or `stopped` if a signal cancelled it."""
 
     async def supervise() -> ExitCode:
         code = stopped

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,15 +17,18 @@ from connector_codex import folders
 from connector_codex.broker.listener import Listener, address
 from connector_codex.broker.server import run_broker
 from connector_codex.broker.tls import Certificate
-from connector_codex.cli.apply import apply
+from connector_codex.cli.commands.apply import apply
 from connector_codex.cli.commands.chat import converse
+from connector_codex.cli.config import variables
 from connector_codex.cli.config.destination import person_member
 from connector_codex.cli.config.file import key_of
-from connector_codex.cli.config.flags import CardFlags, CodexFlags, RunFlags, UpFlags
-from connector_codex.cli.config.resolve import peer_settings, typed_persona, workspace_of
+from connector_codex.cli.config.flags import UpFlags
+from connector_codex.cli.config.resolve import peer_settings, up_persona, workspace_of
+from connector_codex.cli.config.sources import Sources
+from connector_codex.cli.event_loop import run_until_stopped
 from connector_codex.cli.exits import ExitCode, tell
 from connector_codex.cli.logs import log_to
-from connector_codex.cli.programs import find_nats_server
+from connector_codex.cli.programs import on_path
 from connector_codex.cli.tables import table
 from connector_codex.client.identity import open_identity, own_name
 from connector_codex.errors import SetupError
@@ -32,7 +36,7 @@ from connector_codex.host.peer import Online, serve
 from connector_codex.host.store.status import waiting_askers
 from connector_codex.runtime import LoggedOut, check_workspace
 from connector_codex.runtime.config.profile import STAND_IN
-from connector_codex.settings import Settings
+from connector_codex.settings import CodexSettings, Settings
 from connector_codex.state import StateFolder
 from connector_codex.system import disk
 from connector_codex.text import one_line
@@ -59,26 +63,48 @@ _FOR_JOIN = ("server", "link", "space", "creds", "allow-from", "operator", "appr
 Banner = Callable[[Online], str]
 
 
-async def up(hosting: UpFlags, card: CardFlags, codex: CodexFlags, run: RunFlags) -> ExitCode:
-    program, workspace = find_nats_server(), workspace_of(codex)
-    persona, listener = typed_persona(card, codex), _listener(hosting)
+def run(flags: Sources[UpFlags]) -> ExitCode:
+    if flags.merged.headless:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It outlasts the terminal that started it.
+    return run_until_stopped(partial(_up, flags), stopped=ExitCode.DONE)
+
+
+def find_nats_server() -> Path:
+    if chosen := variables.path("NATS_SERVER_BIN"):
+        if not chosen.is_file():
+            raise SetupError(f"NATS_SERVER_BIN names {chosen}, which is no file. Fix or unset it.")
+        return chosen
+    for program in on_path("nats-server", "/usr/sbin", "/opt/homebrew/bin", "/usr/broker/bin"):
+        return program
+    raise SetupError(
+        "nats-server is not installed. Run `apt-get install nats-server` or "
+        "`brew install nats-server`, or set NATS_SERVER_BIN."
+    )
+
+
+async def _up(flags: Sources[UpFlags]) -> ExitCode:
+    merged = flags.merged
+    program, workspace = find_nats_server(), workspace_of(merged)
+    persona, listener = up_persona(flags), _listener(merged)
     channels = (DEFAULT_CHANNEL,) if persona.subscribe is None else persona.subscribe
     persona = replace(persona, subscribe=channels)
-    codex = replace(codex, protect=[*(codex.protect or ()), program])
-    state_dir = (codex.state_dir or folders.up_folder(workspace)).resolve()
+    state_dir = (merged.state_dir or folders.up_folder(workspace)).resolve()
     check_workspace(workspace, state_dir)
     StateFolder(state_dir).create()
     if disk.free_space(state_dir) < disk.ENOUGH:  # A peer would wait, but its broker cannot.
         raise SetupError(f"The disk of {state_dir} is full", "Free some space.")
-    async with run_broker(program, state_dir, workspace, persona.name, channels, listener) as local:
-        version = await mesh.create_space(local.access)
-        settings = _guarding(listener, peer_settings(local.access, persona, codex, run, state_dir))
-        banner = partial(_banner, settings, hosting, listener, version)
-        if hosting.headless:
-            log_to(sys.stderr, run.log_format)
-            return await _serve_alone(settings, banner)
+    async with run_broker(
+        program, state_dir, workspace, persona.name, channels, listener
+    ) as broker:
+        version = await mesh.create_space(broker.access)
+        settings = peer_settings(broker.access, persona, flags, state_dir)
+        settings = _protecting_broker(settings, program, listener)
+        banner = partial(_banner, settings, flags, listener, version)
+        if merged.headless:
+            log_to(sys.stderr, merged.log_format)
+            return await _serve_headless(settings, banner)
         with (state_dir / "peer.log").open("w", encoding="utf-8") as log:
-            log_to(log, run.log_format)
+            log_to(log, merged.log_format)
             return await _chat_with_peer(settings, banner)
 
 
@@ -94,16 +120,18 @@ def _listener(flags: UpFlags) -> Listener | None:
     return Listener.resolve(flags.listen.host, flags.listen.port, tls)
 
 
-def _guarding(listener: Listener | None, settings: Settings) -> Settings:
-    if not (listener and listener.tls):
-        return settings
-    tls, codex = listener.tls, settings.codex
-    codex = replace(codex, secrets=(*codex.secrets, tls.key), trusted=(*codex.trusted, tls.chain))
+def _protecting_broker(settings: Settings, program: Path, listener: Listener | None) -> Settings:
+    """Keep senders from changing nats-server or its certificate, and from reading its key."""
+    secrets, trusted = [*settings.codex.secrets], [*settings.codex.trusted, program]
+    if listener and listener.tls:
+        secrets.append(listener.tls.key)
+        trusted.append(listener.tls.chain)
+    codex = replace(settings.codex, secrets=tuple(secrets), trusted=tuple(trusted))
     return replace(settings, codex=codex)
 
 
-async def _serve_alone(settings: Settings, banner: Banner) -> ExitCode:
-    """Never with the stand-in: nobody is there to see that it is not Codex who answers."""
+async def _serve_headless(settings: Settings, banner: Banner) -> ExitCode:
+    """Serve with no chat, and never with the stand-in, which nobody would be there to notice."""
     async with anyio.create_task_group() as tasks:
         print(banner(await tasks.start(serve, settings)), flush=True)
     return ExitCode.DONE
@@ -118,7 +146,7 @@ async def _chat_with_peer(settings: Settings, banner: Banner) -> ExitCode:
         mesh.connect(access, identity.member) as client,
         anyio.create_task_group() as tasks,
     ):
-        online: Online = await tasks.start(_serve, settings)
+        online: Online = await tasks.start(_serve_or_stand_in, settings)
         while not client.roster.get(online.principal):
             await client.roster.changed()
         print(banner(online), file=sys.stderr)
@@ -127,11 +155,16 @@ async def _chat_with_peer(settings: Settings, banner: Banner) -> ExitCode:
             identity,
             peer.name,
             peer.name,
-            partial(apply, settings.codex),
+            partial(_apply, settings.codex),
             partial(_reason_to_stay, settings, (client.principal, identity.conversation)),
         )
         tasks.cancel_scope.cancel()
     return code
+
+
+async def _apply(settings: CodexSettings, scope: str) -> str:
+    """Apply a scope's work under the saved settings, which list all that the peer protects."""
+    return await apply(StateFolder(settings.state_dir).load_settings(settings), scope)
 
 
 def _reason_to_stay(settings: Settings, this_chat: tuple[str, str | None]) -> str | None:
@@ -146,7 +179,7 @@ def _reason_to_stay(settings: Settings, this_chat: tuple[str, str | None]) -> st
     return f"Codex is working for {names}. Leaving stops that until `up` runs here again."
 
 
-async def _serve(settings: Settings, *, task_status: TaskStatus[Online]) -> None:
+async def _serve_or_stand_in(settings: Settings, *, task_status: TaskStatus[Online]) -> None:
     try:
         await serve(settings, task_status=task_status)
     except LoggedOut:
@@ -159,7 +192,7 @@ async def _serve(settings: Settings, *, task_status: TaskStatus[Online]) -> None
 
 def _banner(
     settings: Settings,
-    hosting: UpFlags,
+    flags: Sources[UpFlags],
     listener: Listener | None,
     server_version: str,
     online: Online,
@@ -177,9 +210,9 @@ def _banner(
     ]
     if tuple(map(int, re.findall(r"\d+", server_version)[:2])) < OFFICIAL_CLIENTS_NEED:
         rows.append(("Broker", f"nats-server {server_version}; official Cotal clients need 2.12"))
-    if unused := [key for key in hosting.config.entries if key_of(key) in _FOR_JOIN]:
+    if unused := [key for key in flags.file.entries if key_of(key) in _FOR_JOIN]:
         rows.append(("Not used", f"{', '.join(unused)}: those keys are for `join`"))
-    if hosting.headless:
+    if flags.merged.headless:
         rows.append(("To stop", f"Ctrl-C, or kill {os.getpid()}"))
     hint = STAND_IN_HINT if online.model == STAND_IN else ""
     if listener:

@@ -1,15 +1,20 @@
 """`apply`: putting a scope's work into the operator's own folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from connector_codex.cli.config.flags import ApplyFlags
+from connector_codex.cli.config.sources import Sources
+from connector_codex.cli.event_loop import run_until_stopped
+from connector_codex.cli.exits import ExitCode
+from connector_codex.cli.find_peer import saved_settings
 from connector_codex.errors import SetupError
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.names import Names
 from connector_codex.host.store.status import ScopeStatus, read_status, reading
 from connector_codex.runtime import Saved, saved_copy
 from connector_codex.settings import CodexSettings
-from connector_codex.text import one_line
+from connector_codex.text import counted, one_line, shortened
 
 MAX_SHOWN = 40
 
@@ -20,8 +25,18 @@ class _Candidate:
     copy: Saved
 
 
+def run(named: str | None, flags: Sources[ApplyFlags]) -> ExitCode:
+    settings = saved_settings(flags)
+    settings = replace(settings, trusted=(*settings.trusted, *(flags.merged.protect or ())))
+
+    async def report() -> None:
+        print(await apply(settings, named))
+
+    return run_until_stopped(report)
+
+
 async def apply(settings: CodexSettings, named: str | None) -> str:
-    """`named` is a scope's id, channel, person, conversation or branch. Returns what was done."""
+    """Apply the work of a scope, channel, person, conversation or branch, and say what was done."""
     report = read_status(settings.state_dir)
     copies = (
         (scope, saved_copy(settings, ScopeId.parse(scope.scope).slug)) for scope in report.scopes
@@ -42,9 +57,8 @@ async def apply(settings: CodexSettings, named: str | None) -> str:
     changed = await chosen.copy.apply()
     if not changed:
         return f"{chosen.copy.folder} has that work already."
-    more = [f"and {len(changed) - MAX_SHOWN:,} more"] * (len(changed) > MAX_SHOWN)
-    lines = [f"  {one_line(path)}" for path in (*changed[:MAX_SHOWN], *more)]
-    count = f"{len(changed):,} file{'s' * (len(changed) > 1)}"
+    lines = [f"  {one_line(path)}" for path in shortened(changed, MAX_SHOWN)]
+    count = counted(len(changed), "file")
     return "\n".join([f"Changed {count} in {chosen.copy.folder}:", *lines])
 
 

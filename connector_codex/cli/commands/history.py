@@ -1,0 +1,84 @@
+"""`history`: the turns that a peer has taken, and what was said in them."""
+
+import json
+import time
+from dataclasses import asdict
+from textwrap import indent
+
+from connector_codex.cli.config.flags import HistoryFlags
+from connector_codex.cli.config.sources import Sources
+from connector_codex.cli.exits import ExitCode
+from connector_codex.cli.find_peer import find_peer
+from connector_codex.cli.scopes import scopes_called, with_conversation
+from connector_codex.cli.tables import local_time, table
+from connector_codex.host.request import ScopeId
+from connector_codex.host.store.database import DAY
+from connector_codex.host.store.history import Entry, History, TurnRecord
+from connector_codex.host.store.status import reading
+from connector_codex.text import one_line, printable, shortened
+
+MAX_FILES_SHOWN = 20
+
+_MARKS = {"command": "$", "tool": "tool:", "error": "error:"}
+
+
+def run(named: str | None, flags: Sources[HistoryFlags]) -> ExitCode:
+    state_dir, since, as_json = find_peer(flags), start_of_period(flags.merged), flags.merged.json
+    with reading(state_dir) as db:
+        scopes = None if named is None else {*map(str, scopes_called(db, named))}
+        past = History(db)
+        turns = [*past.turns(since=since, scopes=scopes)]
+        entries = {turn.id: past.entries(turn.id) for turn in turns if as_json or scopes}
+    if as_json:
+        print(json.dumps([_as_json(turn, entries[turn.id], whole=bool(scopes)) for turn in turns]))
+    elif not turns:
+        print(f"No turns since {local_time(since)}. --since looks further back.")
+    elif scopes:
+        print("\n\n".join(transcript(turn, entries[turn.id]) for turn in turns))
+    else:
+        headings = ("WHEN", "WHO", "WHERE", "OUTCOME", "COMMANDS", "FILES", "TOKENS")
+        print(table([headings, *map(_row, turns)]))
+    return ExitCode.DONE
+
+
+def start_of_period(flags: HistoryFlags) -> float:
+    return max(1, time.time() - (flags.since or 7 * DAY))
+
+
+def transcript(turn: TurnRecord, entries: list[Entry]) -> str:
+    """Lay out one turn. Its text is indented, so that none can pass for a heading."""
+    lines = [
+        one_line(f"{local_time(turn.at)}  {turn.scope}  {turn.outcome}  {turn.tokens:,} tokens")
+    ]
+    for entry in entries:
+        mark = _MARKS.get(entry.kind) or f"{one_line(entry.who or 'Codex')}:"
+        lines.append(f"  {mark} {indent(printable(entry.text.strip()), ' ' * 6).lstrip(' ')}")
+    if files := turn.files:
+        lines.append(f"  changed: {one_line(', '.join(shortened(files, MAX_FILES_SHOWN)))}")
+    return "\n".join(lines)
+
+
+def _row(turn: TurnRecord) -> tuple[object, ...]:
+    scope = ScopeId.parse(turn.scope)
+    return (
+        local_time(turn.at),
+        ", ".join(sender.name or sender.principal for sender in turn.senders),
+        {"channel": f"#{scope.name}", "dm": with_conversation("DM", scope)}.get(
+            scope.kind, scope.kind
+        ),
+        *(turn.outcome, turn.commands, len(turn.files), f"{turn.tokens:,}"),
+    )
+
+
+def _as_json(turn: TurnRecord, entries: list[Entry], *, whole: bool) -> dict[str, object]:
+    return {
+        "at": turn.at,
+        "scope": turn.scope,
+        "senders": [{"name": each.name, "principal": each.principal} for each in turn.senders],
+        "model": turn.model,
+        "outcome": turn.outcome,
+        "commands": [entry.text for entry in entries if entry.kind == "command"],
+        "files": turn.files,
+        "tokens": turn.tokens,
+        **({"conversation": [*map(asdict, entries)]} if whole else {}),
+    }

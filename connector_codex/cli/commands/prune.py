@@ -1,0 +1,47 @@
+"""`prune`: remove old conversations, whether or not the peer is running."""
+
+import time
+from functools import partial
+
+from connector_codex.cli.config.flags import JoinFlags, PruneFlags
+from connector_codex.cli.config.sources import Sources
+from connector_codex.cli.control import call
+from connector_codex.cli.event_loop import run_until_stopped
+from connector_codex.cli.exits import ExitCode
+from connector_codex.cli.find_peer import saved_settings
+from connector_codex.cli.scopes import label
+from connector_codex.errors import SetupError
+from connector_codex.host.cleanup import Pruned, prune_at_rest
+from connector_codex.host.store.status import read_status
+from connector_codex.settings import CodexSettings
+from connector_codex.text import counted, one_line
+
+
+def run(flags: Sources[PruneFlags]) -> ExitCode:
+    age = flags.merged.older_than or flags.file.flags(JoinFlags).prune_older_than
+    if not age:
+        raise SetupError("`prune` needs an age", "Give one, as in --older-than 90d.")
+    dry_run = bool(flags.merged.dry_run)
+    return run_until_stopped(partial(_prune, saved_settings(flags), age=age, dry_run=dry_run))
+
+
+async def _prune(settings: CodexSettings, *, age: float, dry_run: bool) -> None:
+    status, before = read_status(settings.state_dir), time.time() - age
+    if status.running:
+        pruned = Pruned(**await call(settings.state_dir, "/prune", before=before, dry_run=dry_run))
+    else:
+        pruned = await prune_at_rest(settings, before=before, dry_run=dry_run)
+    labels = {each.scope: label(each) for each in status.scopes}
+    removed, keeps = ("Would remove", "Would keep") if dry_run else ("Removed", "Kept")
+    lines = [
+        *(f"{removed} the thread of {labels.get(each, each)}." for each in pruned.conversations),
+        *(f"{removed} the copy of {labels.get(each, each)}." for each in pruned.copies),
+    ]
+    if count := pruned.stray_threads:
+        lines.append(f"{removed} {counted(count, 'abandoned thread')}.")
+    if count := pruned.turns:
+        lines.append(f"{removed} the text of {counted(count, 'turn')} from the history.")
+    lines += [
+        f"{keeps} the copy of {labels.get(each, each)}. {why}" for each, why in pruned.kept.items()
+    ]
+    print("\n".join(map(one_line, lines)) or "Nothing is that old.")

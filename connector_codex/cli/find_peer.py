@@ -1,0 +1,129 @@
+"""Finding the peer that an operator's command means, and the settings that it ran with.
+
+`--state-dir` names a peer outright. Otherwise the usual peer is meant: that of a plain `join`, or
+the `up` of this workspace, whichever is running or ran last. If a name is given and the usual peer
+has another, the name is looked up among all the peers under the state root.
+"""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import mesh
+from connector_codex import folders
+from connector_codex.broker.record import running_in
+from connector_codex.cli.config import variables
+from connector_codex.cli.config.connection import stated, stated_without_file
+from connector_codex.cli.config.flags import JoinFlags, WhichPeerFlags
+from connector_codex.cli.config.resolve import join_settings
+from connector_codex.cli.config.sources import Sources
+from connector_codex.errors import SetupError
+from connector_codex.host.store.positions import Positions
+from connector_codex.host.store.status import reading
+from connector_codex.settings import DEFAULT_NAME, CodexSettings, Settings
+from connector_codex.state import StateFolder
+
+
+def find_peer(flags: Sources[WhichPeerFlags]) -> Path:
+    """Return the peer's state folder."""
+    typed = flags.typed
+    if typed.state_dir:
+        found = _name_in(typed.state_dir) if typed.name else None
+        if typed.name and found and not _is_named(typed.state_dir, typed.name):
+            cause = f"{typed.state_dir} is the state folder of {found}, not of {typed.name}"
+            raise SetupError(cause, "Give either --name or --state-dir.")
+        return typed.state_dir.resolve()
+    join = _as_join(flags)
+    settings = join_settings(join)
+    usual, name = _usual_folder(join, settings), settings.member.name
+    if not typed.name and (name == DEFAULT_NAME or flags.from_file.state_dir):
+        return usual
+    return usual if _is_named(usual, name) else _look_up(name)
+
+
+def saved_settings(flags: Sources[WhichPeerFlags]) -> CodexSettings:
+    """Return the settings that the peer last ran with, and all the paths that it protected.
+
+    The config file and the variables supply whatever the state folder has not saved.
+    """
+    folder = StateFolder(find_peer(flags))
+    settings = folder.load_settings(join_settings(_as_join(flags)).codex)
+    # The variable is the way out if the saved program has moved.
+    return replace(settings, codex_bin=variables.path("COTAL_CODEX_BIN") or settings.codex_bin)
+
+
+def settings_to_start(flags: Sources[JoinFlags]) -> Settings:
+    """Return the settings for `doctor` and `login`, whose peer may never have run."""
+    settings = join_settings(flags)
+    folder, of_join = _usual_folder(flags, settings), settings.codex.state_dir
+    if flags.typed.name and not _is_named(folder, flags.typed.name) and _last_used(of_join):
+        folder = of_join
+    return replace(settings, codex=replace(settings.codex, state_dir=folder))
+
+
+def _as_join(flags: Sources[WhichPeerFlags]) -> Sources[JoinFlags]:
+    """Return the flags of a `join` that has this config file, and this name and state folder."""
+    typed, own = flags.typed, flags.from_file
+    from_file = replace(flags.file.flags(JoinFlags), name=own.name, state_dir=own.state_dir)
+    return Sources(JoinFlags(name=typed.name, state_dir=typed.state_dir), from_file, flags.file)
+
+
+def _usual_folder(flags: Sources[JoinFlags], settings: Settings) -> Path:
+    """Return the folder of the peer that runs now, else that ran last, else that would run next."""
+    of_join, workspace = settings.codex.state_dir, settings.codex.workspace
+    if flags.merged.state_dir:
+        return of_join
+    of_spawn = folders.launched_folder(settings.access, settings.member.name, workspace)
+    joined = _last_used(of_spawn, of_join) or of_join
+    if stated_without_file(flags.typed) or StateFolder(joined).in_use():
+        return joined
+    if running := running_in(workspace):
+        return running[0]
+    of_up = folders.up_folder(workspace)
+    if used := _last_used(of_up, joined):
+        return used
+    return joined if stated(flags) or mesh.local_mesh() else of_up
+
+
+def _last_used(*candidates: Path) -> Path | None:
+    used = [folder for folder in map(StateFolder, candidates) if folder.journal.exists()]
+    used.sort(key=lambda folder: (folder.in_use(), folder.journal.stat().st_mtime))
+    return used[-1].path if used else None
+
+
+def _look_up(name: str) -> Path:
+    """Find a peer by name. Of several, take the one that works here, and then the one that runs."""
+    names = {}
+    for path in folders.all_state_folders():
+        with suppress(SetupError):  # One damaged journal must not hide the other peers.
+            if found := _name_in(path):
+                names[path] = found
+    named = [path for path in names if names[path].casefold() == name.casefold()]
+    if not named:
+        others = f"These have: {', '.join(sorted(set(names.values())))}. " if names else ""
+        remedy = f"{others}If it has a state folder of your choice, give --state-dir."
+        raise SetupError(f"No peer has run under the name {name}", remedy)
+    if len(named) > 1:
+        named = [path for path in named if _works_here(path)] or named
+        named = [path for path in named if StateFolder(path).in_use()] or named
+    if len(named) > 1:
+        choices = ", ".join(map(str, named))
+        raise SetupError(f"Several peers are named {name}", f"Give --state-dir one of: {choices}")
+    return named[0]
+
+
+def _works_here(state_dir: Path) -> bool:
+    workspace = StateFolder(state_dir).saved_workspace()
+    return workspace is not None and Path.cwd().is_relative_to(workspace)
+
+
+def _is_named(state_dir: Path, name: str) -> bool:
+    return (_name_in(state_dir) or "").casefold() == name.casefold()
+
+
+def _name_in(state_dir: Path) -> str | None:
+    """Return the name under which the folder's peer last joined."""
+    if not StateFolder(state_dir).journal.exists():
+        return None
+    with reading(state_dir) as db:
+        return Positions(db).peer()[0]
