@@ -8,7 +8,7 @@ from mesh.endpoint import ContextUse, Controls
 from mesh.errors import Denied, Invalid, MeshError, TooLarge, Unavailable, Unreachable
 from mesh.events import EventPlane
 from mesh.layout import create_space
-from mesh.ledger import ACK, TERM, nak_after
+from mesh.leases import ACK, TERM, nak_after
 from mesh.links import Link, local_mesh
 from mesh.member import Kind, Member
 from mesh.message import Message, Part, Sender

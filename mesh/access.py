@@ -51,11 +51,11 @@ Auth = Token | Password | Creds | UserAuth
 @dataclass(frozen=True)
 class Access:
     servers: tuple[str, ...]
-    """Kept in one spelling, so that two ways to write an address compare equal."""
+    """The brokers' addresses, in one spelling, so that two ways to write one compare equal."""
     space: str
     auth: Auth | None = None
     tls: bool = False
-    """Refuse a server that offers no TLS, before any credential is sent."""
+    """Whether to refuse a server that offers no TLS, before any credential is sent."""
     pinned: Path | None = None
     """A file with the server's own certificate, which is then the only one trusted, by any name."""
 

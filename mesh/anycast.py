@@ -1,4 +1,10 @@
-"""A role's shared queue, from which each holder takes one request when it has room for one."""
+"""A role's shared queue, from which each holder takes one request when it is ready for one.
+
+All holders of a role read one consumer. So nothing is fetched ahead, and a request that arrives
+after its caller was cancelled is handed back at once. On an authenticated mesh a delivery is only
+an offer: the holder must also *take* it from the daemon, which knows whether it was cancelled or
+has gone to another. The take names the queue's *epoch*, since a new queue numbers from 1 again.
+"""
 
 from functools import partial
 
@@ -6,40 +12,42 @@ import anyio
 
 from mesh.connection import Connection
 from mesh.daemon import Daemon
-from mesh.delivery import Delivery, Gate
+from mesh.delivery import Delivery, DeliveryChecks
 from mesh.durable import Durable
 from mesh.errors import Denied, Unavailable
 from mesh.jetstream import Json
 from mesh.layout import stream_info
-from mesh.ledger import NAK
+from mesh.leases import NAK
 from mesh.session import Session
-from mesh.tasks import insist, log, repeat
+from mesh.tasks import log, repeat, retry_until_done
 
 
-class Anycasts(Durable):
+class RoleQueue(Durable):
     source = "anycast"
 
-    def __init__(self, connection: Connection, gate: Gate, daemon: Daemon, role: str) -> None:
-        super().__init__(connection, gate, connection.space.task_stream, f"svc_{role}")
+    def __init__(
+        self, connection: Connection, checks: DeliveryChecks, daemon: Daemon, role: str
+    ) -> None:
+        super().__init__(connection, checks, connection.space.task_stream, f"svc_{role}")
         self._daemon = daemon
         self._role = role
         self._epoch = ""
         self._takes_refused = False
         self._abandoned = anyio.Event()
 
-    async def keep_up(self) -> None:
+    async def keep_settling(self) -> None:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(super().keep_up)
-            await repeat("mesh.anycast_stalled", self._tidy)
+            tasks.start_soon(super().keep_settling)
+            await repeat("mesh.anycast_stalled", self._clear_up_after_cancel)
 
-    async def _tidy(self) -> None:
+    async def _clear_up_after_cancel(self) -> None:
         await self._abandoned.wait()
         self._abandoned = anyio.Event()
         await self._clear_abandoned_pulls(await self._session())
 
     async def next(self) -> Delivery:
         while True:
-            delivery = await insist("mesh.anycast_stalled", self._pull)
+            delivery = await retry_until_done("mesh.anycast_stalled", self._pull)
             if delivery and delivery.lost:
                 delivery.release()
             elif delivery and await self._may_start(delivery):
@@ -69,6 +77,7 @@ class Anycasts(Durable):
 
     @property
     def _takes(self) -> bool:
+        """Whether a request must be taken from the daemon before work on it starts."""
         if grants := self._connection.login.grants:
             return self._role in grants.takes
         # In user mode we never see our grants, so only a refusal reveals a mesh without takes.
@@ -79,7 +88,7 @@ class Anycasts(Durable):
             return True
         take = partial(self._take, delivery, self._epoch)
         try:
-            refusal = await insist("mesh.take_delayed", take, longest_pause=5)
+            refusal = await retry_until_done("mesh.take_delayed", take, longest_pause=5)
         except anyio.get_cancelled_exc_class():
             delivery.settle(NAK)
             raise
@@ -109,7 +118,7 @@ class Anycasts(Durable):
         return str(code)
 
     async def _read_epoch(self, session: Session) -> str:
-        """The queue's creation time, verbatim: the daemon compares it as text."""
+        """Read the queue's creation time, verbatim, since the daemon compares it as text."""
         info = await stream_info(self._connection, session, self._stream)
         self._epoch = str(info["created"])
         return self._epoch
@@ -121,4 +130,4 @@ class Anycasts(Durable):
     async def _config(self, session: Session) -> Json:
         # Nothing is tuned: official holders create it again, and fail if it differs.
         await stream_info(self._connection, session, self._stream)
-        return {"filter_subject": f"{self._gate.space.prefix}.svc.{self._role}.>"}
+        return {"filter_subject": f"{self._checks.space.prefix}.svc.{self._role}.>"}

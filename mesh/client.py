@@ -11,34 +11,34 @@ from anyio.abc import TaskGroup
 
 from mesh import layout, registry
 from mesh.access import Access
-from mesh.anycast import Anycasts
+from mesh.anycast import RoleQueue
 from mesh.connection import Connection
 from mesh.daemon import Daemon
-from mesh.delivery import Delivery, Gate
+from mesh.delivery import Delivery, DeliveryChecks
 from mesh.durable import Durable
 from mesh.endpoint import Controls, Endpoint
 from mesh.errors import Denied, Disconnected, Invalid, MeshError, NotFound, TooLarge, Unavailable
 from mesh.events import EventPlane
 from mesh.login import login_for
 from mesh.lookup import OnDemandRoster
-from mesh.mailbox import Backstop, Inbox
+from mesh.mailbox import Backstop, DirectInbox
 from mesh.member import Member, identify
 from mesh.memberships import Memberships
 from mesh.message import Message, headers_for, routed
 from mesh.names import Address, Channel, as_mentions, covers, is_event_channel
-from mesh.posts import Feed
+from mesh.posts import ChannelFeed
 from mesh.presence import Condition, Heartbeat, Status
-from mesh.roster import Roster, Watch
+from mesh.roster import Roster, RosterWatch
 from mesh.session import REQUEST_TIMEOUT, wire_size
 from mesh.tasks import background, log
 from mesh.turns import Turns
 from mesh.wire import encode, now_ms
 
 PUBLISH_TIMEOUT = 10
-"""For an outage to end. A link that is only slow takes as long as it takes."""
+"""Seconds that `publish` waits for an outage to end. A link that is only slow has no limit."""
 LEAVE_TIMEOUT = 1
 MAX_SUBJECT = 3900
-"""By default the server hangs up on a protocol line of 4096 bytes, reply subject included."""
+"""The longest subject. By default the server hangs up on a protocol line of 4096 bytes."""
 
 
 @dataclass(frozen=True)
@@ -71,36 +71,36 @@ async def connect(
 
 
 class Client:
-    """Made by `connect`."""
+    """One member's connection to a mesh. `connect` makes it."""
 
     _tasks: TaskGroup
-    _feed: Feed
+    _feed: ChannelFeed
 
     def __init__(self, access: Access, member: Member, *, watch_roster: bool) -> None:
         login = login_for(access, member.name)
         self._identity = identity = identify(access, member, login.grants)
         self._connection = connection = Connection(access, login)
-        self._gate = gate = Gate(connection.space, identity)
+        self._checks = checks = DeliveryChecks(connection.space, identity)
         self._post_list = member.may_post
         self._daemon = Daemon(connection, identity)
         self._memberships = Memberships(connection, member)
         self._heartbeat = Heartbeat(connection, identity)
-        self._inbox = Inbox(connection, gate) if identity.has_inbox else None
+        self._inbox = DirectInbox(connection, checks) if identity.has_inbox else None
         role = identity.member.role
-        self._anycasts = Anycasts(connection, gate, self._daemon, role) if role else None
+        self._anycasts = RoleQueue(connection, checks, self._daemon, role) if role else None
         self._backstop: Backstop | None = None
         self.principal = identity.principal
         self.member = identity.member
-        self._roster_source: Watch | OnDemandRoster
+        self._roster_source: RosterWatch | OnDemandRoster
         if watch_roster:
             self.roster = Roster(connection.clock.now)
-            self._roster_source = Watch(connection, self.roster)
+            self._roster_source = RosterWatch(connection, self.roster)
         else:
             self.roster = self._roster_source = OnDemandRoster(connection, identity.principal)
 
     @property
     def connected(self) -> bool:
-        """False during an outage, while the client dials again."""
+        """Whether the broker is there. It is not during an outage, while the client dials again."""
         return not self._connection.latest.lost.is_set()
 
     async def until_connected(self) -> None:
@@ -113,7 +113,7 @@ class Client:
     # Sending
 
     def may_post(self, channel: str) -> bool:
-        """Never on an event channel, though the grants cover our own."""
+        """Whether we may post to a channel. An event channel is never open to posts."""
         grants = self._connection.login.grants
         is_granted = not grants or covers(grants.postable, channel)
         return is_granted and covers(self._post_list, channel) and not is_event_channel(channel)
@@ -129,7 +129,7 @@ class Client:
         mentions: Iterable[str] = (),
         extra: Mapping[str, object] | None = None,
     ) -> Message:
-        """A message from us. `extra` adds top-level fields, which other clients ignore."""
+        """Write a message from us. `extra` adds top-level fields, which other clients ignore."""
         fields = {
             **(extra or {}),
             "id": str(uuid.uuid4()) if id is None else id,
@@ -175,11 +175,14 @@ class Client:
 
     @property
     def has_inbox(self) -> bool:
-        """False with a person's one-shot credential, which can only send and see the roster."""
+        """Whether we have an inbox.
+
+        A person's one-shot credential can only send and see the roster.
+        """
         return self._inbox is not None
 
     def inbox(self) -> AsyncIterator[Delivery]:
-        """Direct messages, in order, at least once, for ever."""
+        """Iterate over direct messages for ever. They come in order, and at least once."""
         if self._inbox is None:
             raise Denied("These credentials have no inbox. Mint an agent's, with `--provision`.")
         self._inbox.open(self._tasks.start_soon)
@@ -192,7 +195,7 @@ class Client:
                 await mailbox.reclaim()
 
     async def next_anycast(self) -> Delivery:
-        """One request to our role. None is asked for, or kept, except during this call."""
+        """Wait for one request to our role. None is asked for, or kept, outside this call."""
         if self._anycasts is None:
             raise Invalid("Only the holder of a role receives anycasts. Give the member one.")
         return await self._anycasts.next()
@@ -213,7 +216,7 @@ class Client:
 
     @property
     def last_post_at(self) -> float:
-        """By the broker's clock, and no earlier than the post that any mark so far stands for."""
+        """The broker's date of the latest post. No mark so far stands for a later one."""
         return self._feed.last_post_at
 
     def still_counts(self, mark: int, last_post_at: float) -> bool:
@@ -221,7 +224,7 @@ class Client:
         return mark <= self.joined_at and self._feed.created_at <= last_post_at
 
     def posts(self, since: int | None = None) -> AsyncIterator[Delivery]:
-        """Others' posts after the sequence `since`, else from where the replay policy starts.
+        """Iterate over others' posts after the sequence `since`, or from where replay starts.
 
         A post can come as a history, a live and a backstop copy. Read with one iterator only.
         """
@@ -230,7 +233,7 @@ class Client:
         return self._feed.read(since)
 
     async def channel_mark(self) -> int:
-        """A `since` for the next run: `posts` has given out everything up to it."""
+        """Return a `since` for the next run. `posts` has given out everything up to it."""
         return await self._feed.mark()
 
     async def describe_channels(self) -> list[ChannelInfo]:
@@ -280,7 +283,7 @@ class Client:
         for durable in self._durables:
             await durable.bind(self._connection.latest)
         self._backstop = await self._bind_backstop()
-        self._feed = Feed(self._connection, self._gate, self._memberships, self._backstop)
+        self._feed = ChannelFeed(self._connection, self._checks, self._memberships, self._backstop)
         if self.has_inbox:
             await self._feed.join()
             tasks.start_soon(self._feed.keep_joined)
@@ -289,7 +292,7 @@ class Client:
         if self._backstop:
             tasks.start_soon(self._memberships.keep_durable, self._daemon)
         for durable in self._durables:
-            tasks.start_soon(durable.keep_up)
+            tasks.start_soon(durable.keep_settling)
         tasks.start_soon(self._roster_source.run)
         with anyio.move_on_after(REQUEST_TIMEOUT):
             await self._roster_source.loaded.wait()
@@ -298,7 +301,7 @@ class Client:
         grants = self._connection.login.grants
         if not self._connection.access.authenticated or (grants and not grants.backstop):
             return None
-        backstop = Backstop(self._connection, self._gate)
+        backstop = Backstop(self._connection, self._checks)
         try:
             await backstop.bind(self._connection.latest)
         except (NotFound, Denied):

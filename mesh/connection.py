@@ -1,7 +1,8 @@
-"""A succession of sessions, for as long as it takes.
+"""A connection to a mesh: a succession of sessions, for as long as it takes.
 
-nats-py's own reconnecting is off: it cannot wait for a bearer command, gives up for good after
-some server errors, and sends stale requests when it is back.
+When a session is lost or its credentials are renewed, another is dialled, and whoever waits in
+`session()` gets that. nats-py's own reconnecting is off: it cannot wait for a bearer command, gives
+up for good after some server errors, and sends stale requests when it is back.
 """
 
 import ipaddress
@@ -16,10 +17,13 @@ from mesh.errors import Denied, MeshError
 from mesh.login import Login
 from mesh.session import Session
 from mesh.subjects import Space
-from mesh.tasks import FIRST_PAUSE, Signal, background, insist, log
+from mesh.tasks import FIRST_PAUSE, Signal, background, log, retry_until_done
 
 BULK = 128 * 1024
-"""Bytes. On a slow link a larger message would hold up our heartbeat, acks and other messages."""
+"""The size in bytes above which a message gets a session of its own.
+
+On a slow link it would hold up our heartbeat, acks and other messages.
+"""
 
 
 class Connection:
@@ -37,7 +41,10 @@ class Connection:
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        """Only the first dial may fail. The session closes last, so that clean-up can use it."""
+        """Stay connected for the block. Only the first dial may fail.
+
+        The session closes last, so that clean-up can still use it.
+        """
         self.latest = await self._dial()
         try:
             async with background() as tasks:
@@ -53,7 +60,7 @@ class Connection:
         return self.latest
 
     @asynccontextmanager
-    async def carrying(self, size: int) -> AsyncIterator[Session]:
+    async def session_for_size(self, size: int) -> AsyncIterator[Session]:
         """A session for one message. A large one gets its own, if the broker allows us another."""
         if size > BULK:
             async with self._sending_bulk:
@@ -76,7 +83,7 @@ class Connection:
                 await anyio.sleep(FIRST_PAUSE)
             self._announced = self.latest.other_servers or self._announced
             # After a renewal the old session serves until the new credentials have got in.
-            old, self.latest = self.latest, await insist("mesh.unreachable", self._dial)
+            old, self.latest = self.latest, await retry_until_done("mesh.unreachable", self._dial)
             await old.close()
             self._replaced.fire()
             log.info("mesh.reconnected")
@@ -106,7 +113,7 @@ class Connection:
         raise self.login.refused(denial) if denial else errors[0]
 
     def _certified_name(self, server: str) -> str | None:
-        """Nodes announce each other by address, but their certificates name the cluster."""
+        """Give the name to check in a certificate. Nodes announce only addresses to each other."""
         if server in self.access.servers:
             return None
         try:

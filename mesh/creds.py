@@ -49,7 +49,7 @@ class Jwt:
 
 @dataclass(frozen=True)
 class CredsFile:
-    """Read here and not by nats-py, which fails on CRLF and spins for ever on a missing JWT."""
+    """A NATS creds file. nats-py's reader fails on CRLF, and spins for ever on a missing JWT."""
 
     path: Path
     jwt: Jwt
@@ -95,9 +95,9 @@ class Grants:
     principal: str
     actor: str
     lifecycle_uid: str | None
-    """None for a person's one-shot credential, which has no inbox."""
+    """The uid that names the inbox. A person's one-shot credential has none."""
     roles: tuple[str, ...]
-    """Its own, and those that it may hand on to agents that it spawns. The rows look the same."""
+    """The holder's own role, and those that it may give to agents. Their grants look the same."""
     readable: tuple[str, ...]
     postable: tuple[str, ...]
     takes: tuple[str, ...]
@@ -109,7 +109,7 @@ class Grants:
     serves: bool
     """Whether the `agent` endpoint may be served."""
     expires: float | None
-    """Epoch seconds."""
+    """When the credentials end, in epoch seconds."""
 
     @property
     def role(self) -> str | None:

@@ -7,7 +7,7 @@ from mesh.connection import Connection
 from mesh.delivery import Delivery
 from mesh.errors import MeshError, NoResponders, Unavailable
 from mesh.jetstream import Json
-from mesh.member import Identity
+from mesh.member import ResolvedMember
 from mesh.session import Session
 from mesh.wire import decode, encode
 
@@ -16,7 +16,7 @@ JOIN_WAIT = 25
 
 
 class Daemon:
-    def __init__(self, connection: Connection, identity: Identity) -> None:
+    def __init__(self, connection: Connection, identity: ResolvedMember) -> None:
         self._connection = connection
         self._space = connection.space
         self._identity = identity
@@ -62,7 +62,7 @@ class Daemon:
         # The daemon answers only below the caller's own subject, never to an ordinary inbox.
         reply = f"{subject}.reply.{uuid.uuid4()}"
         try:
-            answer = await session.converse(subject, body, reply=reply, take=bool, wait=wait)
+            answer = await session.request_many(subject, body, reply=reply, take=bool, wait=wait)
         except NoResponders:
             raise Unavailable("No delivery daemon is running on this mesh.") from None
         return decode(answer.body)

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from mesh.errors import Invalid
 from mesh.jetstream import Receipt
-from mesh.ledger import ACK, TERM, Lease, nak_after
-from mesh.member import Identity
+from mesh.leases import ACK, TERM, Lease, nak_after
+from mesh.member import ResolvedMember
 from mesh.message import Message, Sender, routed
 from mesh.names import Address, Channel, Direct, Role, as_mentions, is_event_channel, is_principal
 from mesh.subjects import Route, Space
@@ -30,20 +30,20 @@ class Delivery:
 
     message: Message
     sender: str
-    """The principal, from the subject."""
+    """The sender's principal, as the subject proves it."""
     address: Address
     source: Source
     sequence: int | None = None
-    """Its place in the stream that it was read from. A live copy has none."""
+    """The message's place in the stream that it was read from. A live copy has none."""
     sent_at: float = field(default_factory=time.time)
-    """Epoch seconds: by the broker's clock, or for a live copy by ours."""
+    """When it was sent, in epoch seconds: by the broker's clock, or for a live copy by ours."""
     count: int = 1
     """How many times the broker has delivered it."""
     mentions_us: bool = False
     size: int = 0
-    """Bytes on the wire."""
+    """The message's size on the wire, in bytes."""
     arrived_at: float = field(default_factory=time.monotonic)
-    """By the monotonic clock."""
+    """When it reached us, by the monotonic clock."""
     _lease: Lease | None = field(default=None, repr=False)
 
     @property
@@ -52,42 +52,42 @@ class Delivery:
         return self._lease is not None and self._lease.lost
 
     def emptied(self) -> "Delivery":
-        """One that settles the same delivery, and keeps nothing of its message in memory."""
+        """Return a copy that settles the same delivery, and keeps none of its message in memory."""
         blank = Message.model_construct(id="", sender=Sender(id=self.sender), parts=())
         return replace(self, message=blank)
 
     async def ack(self) -> None:
-        """It is done."""
+        """Tell the broker that the message is dealt with."""
         self.settle(ACK)
 
     async def term(self) -> None:
-        """It will never be done."""
+        """Tell the broker that the message will never be dealt with."""
         self.settle(TERM)
 
     async def nak(self, delay: float | None = None) -> None:
-        """Deliver it again, after `delay` seconds."""
+        """Have the broker deliver the message again, after `delay` seconds."""
         self.settle(nak_after(delay))
 
     def release(self) -> None:
         """Stop renewing and settle nothing, as when a later copy has replaced this one."""
         if self._lease:
-            self._lease.ledger.release(self._lease)
+            self._lease.leases.release(self._lease)
 
     def settle(self, verdict: bytes) -> None:
         if self._lease:
-            self._lease.ledger.settle(self._lease, verdict)
+            self._lease.leases.settle(self._lease, verdict)
 
 
 class Rejected(Exception):
-    """Its text is the reason that is logged."""
+    """A packet fails a check. The text is the reason that is logged."""
 
 
 @dataclass(frozen=True)
-class Gate:
+class DeliveryChecks:
     """The receive checks, which every message passes on its way to the caller."""
 
     space: Space
-    identity: Identity
+    identity: ResolvedMember
 
     def admit(
         self,
@@ -96,14 +96,14 @@ class Gate:
         receipt: Receipt | None = None,
         lease: Lease | None = None,
     ) -> Delivery | None:
-        """None for our own channel posts, for events, and for what is malformed or forged."""
+        """Check a packet. Our own posts, events and what is malformed or forged give None."""
         try:
             route, message = self._check(packet, source)
         except Rejected as reason:
             sequence, size = receipt and receipt.sequence, len(packet.body)
             log.warning("mesh.rejected", reason=str(reason), source=source, seq=sequence, size=size)
             if lease:
-                lease.ledger.settle(lease, TERM)
+                lease.leases.settle(lease, TERM)
             return None
         on_channel = isinstance(route.address, Channel)
         named = self.identity.member.name.lower() in as_mentions(message.mentions)
@@ -156,7 +156,7 @@ class Gate:
 
 
 def _unwrap(packet: Packet) -> tuple[Route, Message]:
-    """Only the daemon can write a backstop copy, and it checked the sender of the original."""
+    """Read a backstop copy. Only the daemon can write one, and it checked the original's sender."""
     frame: dict[str, Any] = decode(packet.body)
     match packet.headers.get("cotal-delivery-frame"), frame:
         case "1", {"version": 1, "channel": str(name), "msg": dict(fields), **rest} if not rest:

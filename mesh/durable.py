@@ -1,4 +1,10 @@
-"""A durable pull consumer, kept bound across sessions."""
+"""A durable pull consumer, kept bound across sessions.
+
+The broker may come back without the consumer, or with a new one of the same name whose sequence
+numbers mean other messages. So after each reconnect or failure we *bind* again: look the consumer
+up, create it if the mesh is open, and drop our leases if its creation time has changed. No verdict
+is sent on a session that has not been bound.
+"""
 
 import time
 from abc import ABC, abstractmethod
@@ -10,17 +16,17 @@ import anyio
 
 from mesh import jetstream
 from mesh.connection import Connection
-from mesh.delivery import Delivery, Gate, Source
+from mesh.delivery import Delivery, DeliveryChecks, Source
 from mesh.errors import MeshError, NotFound
 from mesh.jetstream import Json, Receipt, moment, nanoseconds
-from mesh.ledger import Ledger
+from mesh.leases import Leases
 from mesh.session import Session
 from mesh.tasks import log, repeat
 from mesh.transport import Packet
 
 ACK_WAIT = 60
 PULL_WAIT = 5
-"""Shorter than it takes to give up a silent link, so that no pull of ours is left open there."""
+"""Seconds that a pull waits. A silent link takes longer to give up, so no pull is left there."""
 CREATED_JITTER = timedelta(seconds=1)
 """A restarted server reports a creation time a little later than it did before."""
 
@@ -28,12 +34,14 @@ CREATED_JITTER = timedelta(seconds=1)
 class Durable(ABC):
     source: Source
 
-    def __init__(self, connection: Connection, gate: Gate, stream: str, name: str) -> None:
+    def __init__(
+        self, connection: Connection, checks: DeliveryChecks, stream: str, name: str
+    ) -> None:
         self._connection = connection
-        self._gate = gate
+        self._checks = checks
         self._stream = stream
         self._name = name
-        self._ledger = Ledger(shared=self.source == "anycast")
+        self._leases = Leases(shared=self.source == "anycast")
         self._created: datetime | None = None
         self._bound_on: Session | None = None
         self._binding = anyio.Lock(fast_acquire=True)
@@ -53,15 +61,15 @@ class Durable(ABC):
             if self._created and moment(info["created"]) - self._created > CREATED_JITTER:
                 self._note_replaced()
         self._created = moment(info["created"])
-        self._ledger.ack_wait = info["config"]["ack_wait"] / 1e9
+        self._leases.ack_wait = info["config"]["ack_wait"] / 1e9
         await self._resume(session, info)
         self._bound_on = session
 
-    async def keep_up(self) -> None:
+    async def keep_settling(self) -> None:
         """Send renewals and verdicts as they fall due."""
 
         async def flush() -> None:
-            await self._ledger.due()
+            await self._leases.due()
             with self._rebinding_on_failure():
                 await self._flush(await self._session())
 
@@ -69,8 +77,8 @@ class Durable(ABC):
 
     async def hand_back(self, session: Session) -> None:
         """Return all that is unsettled, and send the verdicts that are still owed."""
-        self._ledger.hand_back()
-        if self._ledger.sequences:
+        self._leases.hand_back()
+        if self._leases.sequences:
             if session is not self._bound_on:
                 await self.bind(session)
             await self._flush(session)
@@ -84,7 +92,7 @@ class Durable(ABC):
         """Get ready to read, on a new session or after a failure."""
 
     async def _session(self) -> Session:
-        """A session on which the consumer is known to be the one that we think it is."""
+        """Return a session on which the consumer has been bound."""
         session = await self._connection.session()
         async with self._binding:
             if session is not self._bound_on:
@@ -93,23 +101,23 @@ class Durable(ABC):
 
     async def _fetch(self, batch: int, deliver: Callable[[Delivery], None]) -> None:
         def admit(packet: Packet, receipt: Receipt) -> None:
-            lease = self._ledger.hold(receipt, asked_at=asked_at)
-            if delivery := self._gate.admit(packet, self.source, receipt, lease):
+            lease = self._leases.hold(receipt, asked_at=asked_at)
+            if delivery := self._checks.admit(packet, self.source, receipt, lease):
                 deliver(delivery)
 
         with self._rebinding_on_failure():
             session = await self._session()
             # A lease counts from here, so the pull must not use up its time.
-            asked_at, wait = time.time(), min(PULL_WAIT, self._ledger.renewal_interval)
+            asked_at, wait = time.time(), min(PULL_WAIT, self._leases.renewal_interval)
             await jetstream.pull(session, self._stream, self._name, admit, batch=batch, wait=wait)
 
     async def _flush(self, session: Session) -> None:
-        if self._ledger.returning:
+        if self._leases.returning:
             await self._clear_abandoned_pulls(session)
-        await self._ledger.flush(session)
+        await self._leases.flush(session)
 
     async def _clear_abandoned_pulls(self, session: Session) -> None:
-        """A look-up has that side effect.
+        """Make the server forget pulls that nobody waits for, which looking a consumer up does.
 
         Server 2.9 would offer a redelivery to such a pull, then withhold it for another `ack_wait`
         and deliver a different message twice.
@@ -128,7 +136,7 @@ class Durable(ABC):
     def _note_replaced(self) -> None:
         if self._created:
             log.warning("mesh.consumer_replaced", consumer=self._name)
-            self._ledger.void()
+            self._leases.void()
 
     @contextmanager
     def _rebinding_on_failure(self) -> Iterator[None]:

@@ -11,11 +11,11 @@ import anyio
 
 from mesh import contract
 from mesh.connection import Connection
-from mesh.contract import Arguments, ById, Call, Envelope, Refusal, Words
+from mesh.contract import Arguments, ById, CommandCall, CommandRefused, Envelope, TurnArguments
 from mesh.delivery import REDIRECT_HEADERS
 from mesh.errors import Denied, MeshError
 from mesh.jetstream import Json
-from mesh.member import Identity
+from mesh.member import ResolvedMember
 from mesh.names import LIFECYCLE_UID, PRINCIPAL
 from mesh.presence import Heartbeat
 from mesh.tasks import Signal, background, log, repeat
@@ -24,7 +24,7 @@ from mesh.turns import Turn, Turns
 from mesh.wire import encode
 
 AT_ONCE = 32
-"""Requests that are being answered. As many more wait, and any beyond those are dropped."""
+"""The most requests that are answered at once. As many more wait, and the rest are dropped."""
 LINGER = 0.6
 """Seconds for which a stop waits, so that whoever polls a queued turn hears it refused."""
 
@@ -47,16 +47,20 @@ class Controls:
     """What the agent offers, beside turns."""
 
     interrupt: Callable[[], Awaitable[bool]] | None = None
-    """Stops the owner's running turn, and says whether there was one."""
+    """This stops the owner's running turn, and says whether there was one."""
     usage: Callable[[], ContextUse | None] | None = None
     images: bool = False
     admits: Callable[[str], bool] = lambda principal: True
-    """Asked only on an open mesh. Elsewhere the broker decides who may call."""
+    """This decides who may call, on an open mesh. Elsewhere the broker does."""
 
 
 class Endpoint:
     def __init__(
-        self, connection: Connection, identity: Identity, heartbeat: Heartbeat, controls: Controls
+        self,
+        connection: Connection,
+        identity: ResolvedMember,
+        heartbeat: Heartbeat,
+        controls: Controls,
     ) -> None:
         self._connection = connection
         self._identity = identity
@@ -66,7 +70,7 @@ class Endpoint:
         us = f"{identity.principal}.{identity.member.lifecycle_uid}.{heartbeat.runtime['id']}"
         self._requests = f"{connection.space.prefix}.ep.prin.agent.{us}."
         self._replies = f"{connection.space.prefix}.ep.prin-reply.agent.{us}."
-        self._heard: deque[Packet] = deque()
+        self._pending: deque[Packet] = deque()
         self._changes = Signal()
         self._stopping = False
 
@@ -84,12 +88,12 @@ class Endpoint:
                     await self._answer_all()
 
     async def _listen(self) -> None:
-        """For one session. The next may have other grants."""
+        """Serve for as long as one session lasts. The next may have other grants."""
         session, grants = await self._connection.session(), self._connection.login.grants
         try:
             if grants and not grants.serves:
                 raise Denied("The credentials have no grant for it. Newly minted ones have.")
-            await session.subscribe_or_fail(f"{self._requests}*.*.*.*.*.*", self._hear)
+            await session.subscribe_or_fail(f"{self._requests}*.*.*.*.*.*", self._on_packet)
         except Denied as error:
             log.info("mesh.endpoint_not_served", cause=str(error))
             await session.lost.wait()
@@ -107,31 +111,31 @@ class Endpoint:
             "setModel": False,
         }
 
-    def _hear(self, packet: Packet) -> None:
-        if len(self._heard) < AT_ONCE and REDIRECT_HEADERS.isdisjoint(packet.headers):
-            self._heard.append(packet)
+    def _on_packet(self, packet: Packet) -> None:
+        if len(self._pending) < AT_ONCE and REDIRECT_HEADERS.isdisjoint(packet.headers):
+            self._pending.append(packet)
             self._changes.fire()
 
     async def _answer_all(self) -> None:
         async def answer_each() -> None:
             while True:
-                await self._changes.until(lambda: self._heard)
-                await self._answer(self._heard.popleft())
+                await self._changes.until(lambda: self._pending)
+                await self._answer(self._pending.popleft())
 
         async with anyio.create_task_group() as tasks:
             for _ in range(AT_ONCE):
                 tasks.start_soon(answer_each)
 
     async def _answer(self, packet: Packet) -> None:
-        """Never to the packet's reply subject, which a caller can point anywhere."""
+        """Answer at the subject that names the caller. A reply subject could point anywhere."""
         if not (named := _CALL.fullmatch(packet.subject.removeprefix(self._requests))):
             return
         command, authority, address, caller = named.groups()
-        if reply := await self._reply(Call(command, authority, caller), packet.body):
+        if reply := await self._reply(CommandCall(command, authority, caller), packet.body):
             with suppress(MeshError):  # The caller's deadline tells it.
                 await self._connection.latest.send(self._replies + address, encode(reply))
 
-    async def _reply(self, call: Call, body: bytes) -> Json | None:
+    async def _reply(self, call: CommandCall, body: bytes) -> Json | None:
         id = "invalid"
         try:
             fields = contract.fields_of(body)
@@ -142,28 +146,30 @@ class Endpoint:
             served = _SERVED - {name for name, is_on in self._flags().items() if not is_on}
             arguments = contract.arguments_of(envelope, call, served)
             return {"v": 1, "id": id, "ok": True, "data": await self._run(envelope, arguments)}
-        except Refusal as refusal:
+        except CommandRefused as refusal:
             error = refusal.error
         except Exception:
             log.exception("mesh.endpoint_fault", command=call.command)
-            error = Refusal("internal", "The agent failed. See its log.", outcome="unknown").error
+            error = CommandRefused(
+                "internal", "The agent failed. See its log.", outcome="unknown"
+            ).error
         return {"v": 1, "id": id, "ok": False, "error": error}
 
     async def _run(self, envelope: Envelope, arguments: Arguments) -> Json:
         controls, command, sender = self._controls, envelope.op.command, envelope.sender
         if not (self._connection.access.authenticated or controls.admits(sender.id)):
-            raise Refusal("permission-denied", "This agent takes no requests from you.")
+            raise CommandRefused("permission-denied", "This agent takes no requests from you.")
         if command in ("turn", "interrupt"):
             if sender.id == self._identity.principal:
-                raise Refusal("permission-denied", "An agent may not drive itself.")
+                raise CommandRefused("permission-denied", "An agent may not drive itself.")
             if self._stopping:
-                raise Refusal("unavailable", "The agent is stopping.")
+                raise CommandRefused("unavailable", "The agent is stopping.")
         match command, arguments:
-            case "turn", Words(text=text, images=images):
+            case "turn", TurnArguments(text=text, images=images):
                 if not (text.strip() or images):
-                    raise Refusal("bad-request", "A turn needs text or an image.")
+                    raise CommandRefused("bad-request", "A turn needs text or an image.")
                 if images and not controls.images:
-                    raise Refusal("unimplemented", "This agent takes no images.")
+                    raise CommandRefused("unimplemented", "This agent takes no images.")
                 return {"id": self._turns.add(Turn(text, tuple(images), sender.id, sender.name))}
             case "command-state", ById(id=id):
                 return {"state": self._turns.state(id)}
@@ -181,4 +187,4 @@ class Endpoint:
                 return {"runtime": runtime, "seq": seq, "open": [], "closed": []}
             case "describe", _:
                 return contract.describe(self._identity.owner)
-        raise Refusal("not-found", "This agent asks its owner no questions.")
+        raise CommandRefused("not-found", "This agent asks its owner no questions.")

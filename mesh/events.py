@@ -17,7 +17,7 @@ from mesh import layout
 from mesh.connection import Connection
 from mesh.errors import Denied, Invalid, MeshError, TooLarge, Unavailable
 from mesh.jetstream import Json
-from mesh.member import Identity
+from mesh.member import ResolvedMember
 from mesh.names import Channel, covers, event_channel
 from mesh.presence import Heartbeat
 from mesh.runs import Run, TurnSource, owed_after
@@ -32,10 +32,17 @@ FAREWELL_TIMEOUT = 1
 
 
 class EventPlane:
-    """Made by `Client.events`. A fault stops the plane for good, and nothing else."""
+    """The publisher of our runs, from `Client.events`.
+
+    A fault stops it for good, and nothing else.
+    """
 
     def __init__(
-        self, connection: Connection, identity: Identity, heartbeat: Heartbeat, path: Path | None
+        self,
+        connection: Connection,
+        identity: ResolvedMember,
+        heartbeat: Heartbeat,
+        path: Path | None,
     ) -> None:
         self.channel = event_channel(identity.principal)
         grants = connection.login.grants
@@ -55,7 +62,7 @@ class EventPlane:
         self._owed: list[Json] = []
         """The events that would end what has been framed."""
         self._ending: list[Json] = []
-        """Those as a frame, if there are any."""
+        """The frame that holds the owed events, if there are any."""
         self._changes = Signal()
 
     def start(self, thread: str, source: TurnSource = "human") -> Run:
@@ -130,7 +137,7 @@ class EventPlane:
                 await backoff.after(error)
 
     def _frame_next(self) -> None:
-        """As many of one run's events as fit. A text that does not is cut, and goes on later."""
+        """Frame as many of one run's events as fit. A longer text is cut, and goes on later."""
         run, events = self._unframed[0][0], list[Json]()
         empty = self._message(run, [])
         room = self._connection.latest.max_payload - wire_size(encode(empty), _headers(empty))
@@ -182,7 +189,7 @@ class EventPlane:
             self._path.unlink(missing_ok=True)
 
     def _left_over(self) -> list[Json]:
-        """A log that is missing, damaged or another principal's has nothing that we can send."""
+        """Read the frames that the last run did not send. A damaged or foreign log has none."""
         with suppress(OSError, Invalid):
             match decode(self._path.read_bytes()) if self._path else None:
                 case {"channel": self.channel, "messages": list(messages)}:
@@ -195,7 +202,7 @@ def _headers(message: Json) -> dict[str, str]:
 
 
 def _head(event: Json, room: int) -> str:
-    """A start of the event's text with which the event fits. Empty if there is none."""
+    """Return as much of the event's text as lets it fit in `room` bytes, which may be none."""
     room -= len(encode(event | {"delta": ""}))
     head: str = event.get("delta", "")[: max(0, room - 1)][:-1]
     while head and (size := len(encode(head))) > room:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from mesh import jetstream
 from mesh.connection import Connection
-from mesh.delivery import Delivery, Gate
+from mesh.delivery import Delivery, DeliveryChecks
 from mesh.errors import Denied, MeshError, NotFound
 from mesh.jetstream import Json, Receipt, nanoseconds
 from mesh.registry import policy_for
@@ -19,23 +19,28 @@ WAITS = (0.02, 0.1, 1)
 """Seconds that successive pulls wait, while they bring nothing and the server may be searching."""
 
 
-class History:
-    """One read, resumed where it was if the broker goes away.
+class HistoryReader:
+    """One read of a channel's stored posts, resumed where it was if the broker goes away.
 
     The grants allow each member one consumer name for this, so reads must not overlap.
     """
 
     def __init__(
-        self, connection: Connection, gate: Gate, pattern: str, after: int | None, until: int
+        self,
+        connection: Connection,
+        checks: DeliveryChecks,
+        pattern: str,
+        after: int | None,
+        until: int,
     ) -> None:
         """With no sequence to start `after`, the channel's replay policy decides."""
         self._connection = connection
-        self._gate = gate
+        self._checks = checks
         self._pattern = pattern
         self._after = after
         self._until = until
         self._stream = connection.space.chat_stream
-        self._name = gate.identity.consumer("chathist")
+        self._name = checks.identity.consumer("chathist")
         self._opened_on: Session | None = None
         self._finished = False
 
@@ -52,7 +57,7 @@ class History:
             if not page:
                 return
             for packet, receipt in page:
-                if delivery := self._gate.admit(packet, "history", receipt):
+                if delivery := self._checks.admit(packet, "history", receipt):
                     yield delivery
 
     async def _next_page(self) -> list[tuple[Packet, Receipt]]:
@@ -71,7 +76,7 @@ class History:
         return page
 
     async def _read(self, session: Session) -> list[tuple[Packet, Receipt]]:
-        """Server 2.9 miscounts `num_pending` here, and answers a `no_wait` pull from that count."""
+        """Pull a page, and wait. Server 2.9 answers a `no_wait` pull from a count that is wrong."""
         read: list[tuple[Packet, Receipt]] = []
         for wait in WAITS:
             await jetstream.pull(

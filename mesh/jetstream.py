@@ -120,7 +120,7 @@ async def pull(
             deliver(packet, receipt)
         return left == 0 or bool(packet.status and not packet.reply)
 
-    last = await session.converse(
+    last = await session.request_many(
         f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}",
         encode({"batch": batch, "expires": nanoseconds(wait)} | window),
         reply=session.new_inbox(),
@@ -135,14 +135,14 @@ async def pull(
 
 
 @dataclass(frozen=True)
-class Entry:
+class BucketEntry:
     key: str
     value: bytes
-    """Empty once the key is deleted."""
+    """The key's value, which is empty once the key is deleted."""
     sequence: int
 
 
-async def get(session: Session, bucket: Bucket, key: str) -> Entry | None:
+async def get(session: Session, bucket: Bucket, key: str) -> BucketEntry | None:
     return await _entry(session, bucket, {"last_by_subj": bucket.subject(key)})
 
 
@@ -160,8 +160,8 @@ async def get_directly(session: Session, bucket: Bucket, key: str) -> tuple[byte
     return answer.body, moment(stamp).timestamp()
 
 
-async def entries(session: Session, bucket: Bucket) -> list[Entry]:
-    found: list[Entry] = []
+async def entries(session: Session, bucket: Bucket) -> list[BucketEntry]:
+    found: list[BucketEntry] = []
     query: Json = {"seq": 1, "next_by_subj": bucket.subject(">")}
     while entry := await _entry(session, bucket, query):
         found.append(entry)
@@ -169,10 +169,10 @@ async def entries(session: Session, bucket: Bucket) -> list[Entry]:
     return found
 
 
-async def _entry(session: Session, bucket: Bucket, query: Json) -> Entry | None:
+async def _entry(session: Session, bucket: Bucket, query: Json) -> BucketEntry | None:
     try:
         stored = (await call(session, f"STREAM.MSG.GET.{bucket.stream}", query))["message"]
     except NotFound:
         return None
     value = base64.b64decode(stored.get("data", ""))
-    return Entry(bucket.key(stored["subject"]), value, stored["seq"])
+    return BucketEntry(bucket.key(stored["subject"]), value, stored["seq"])

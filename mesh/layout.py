@@ -71,7 +71,7 @@ async def store(
     connection: Connection, stream: str, subject: str, body: bytes, headers: dict[str, str]
 ) -> None:
     """Publish to `stream`, even if the broker came back without it."""
-    async with connection.carrying(len(body)) as session:
+    async with connection.session_for_size(len(body)) as session:
         try:
             await jetstream.store(session, subject, body, headers)
         except NoResponders:

@@ -1,4 +1,4 @@
-"""Finding a mesh: from a join link, or from the official CLI's records."""
+"""Lookup a mesh: from a join link, or from the official CLI's records."""
 
 import os
 from dataclasses import dataclass

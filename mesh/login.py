@@ -17,7 +17,7 @@ from mesh.access import Access, Creds, Password, Token, UserAuth
 from mesh.clock import BrokerClock
 from mesh.creds import CredsFile, Grants, Jwt
 from mesh.errors import Denied, Invalid, MeshError
-from mesh.tasks import insist, log
+from mesh.tasks import log, retry_until_done
 
 BEARER_TIMEOUT = 30
 BEARER_MAX_BYTES = 64 * 1024
@@ -26,7 +26,7 @@ LONGEST_WAIT = 60
 
 
 class Login:
-    """No credentials, or a secret that all members share."""
+    """A login with no credentials, or with a secret that all members share."""
 
     grants: Grants | None = None
 
@@ -50,7 +50,7 @@ class Login:
         await anyio.sleep_forever()
 
     def refused(self, denial: Denied) -> Denied:
-        """Hear that the broker has refused a dial. Returns the best account of why."""
+        """Note that the broker has refused a dial, and return the best account of why."""
         return denial
 
     def _expired(self, jwt: Jwt) -> bool:
@@ -153,7 +153,7 @@ class BearerLogin(Login):
         )
 
     async def _fetch_patiently(self) -> Jwt:
-        return await insist("mesh.bearer_failed", self._fetch, longest_pause=LONGEST_WAIT)
+        return await retry_until_done("mesh.bearer_failed", self._fetch, longest_pause=LONGEST_WAIT)
 
     async def _fetch(self) -> Jwt:
         try:

@@ -1,4 +1,9 @@
-"""A roster that is read when it is needed, since K watchers cost K² deliveries a heartbeat."""
+"""A roster that is read when it is needed, since K watchers cost K² deliveries a heartbeat.
+
+Its main question is whether a message's sender is an agent or a person. A kind that is known is
+used at once, and checked afterwards. Absence is never taken from memory, since anyone may just have
+joined: it counts only if it was read after the message came.
+"""
 
 import math
 import secrets
@@ -17,9 +22,9 @@ from mesh.jetstream import Json, moment, nanoseconds
 from mesh.layout import stream_info
 from mesh.names import is_principal
 from mesh.presence import HEARTBEAT
-from mesh.roster import Roster, Watch
+from mesh.roster import Roster, RosterWatch
 from mesh.session import Session
-from mesh.tasks import background, insist, log
+from mesh.tasks import background, log, retry_until_done
 
 MEMORY = 600
 """Seconds for which a sender's kind is taken as known, and checked only after it has been used."""
@@ -28,55 +33,60 @@ CLOCK_CHECK = 60
 
 
 @dataclass(frozen=True)
-class Finding:
+class Lookup:
+    """What one read of a principal's presence found."""
+
     kind: str | None
-    """None for one who had no record."""
+    """The member's kind, or None if it had no record."""
     at: float
     """When the read began, by the monotonic clock."""
 
 
 class OnDemandRoster(Roster):
-    """Holds what `refresh` and `look_up` last read. Where the mesh allows neither, it watches."""
+    """A roster of what `refresh` and `look_up` last read.
+
+    If the mesh allows neither, it watches.
+    """
 
     def __init__(self, connection: Connection, principal: str) -> None:
         super().__init__(connection.clock.now)
         self._connection = connection
         self._bucket = connection.space.presence
         self._principal = principal
-        self._watch = Watch(connection, self)
+        self._watch = RosterWatch(connection, self)
         self._watching = False
         self.loaded = self._watch.loaded
         """Set when the first attempt has told the broker's time, or failed."""
-        self._findings: OrderedDict[str, Finding] = OrderedDict()
+        self._lookups: OrderedDict[str, Lookup] = OrderedDict()
         self._read_whole_at = -math.inf
         self._reading = anyio.Lock()
 
     def kind_of(self, principal: str) -> str | None:
-        finding = None if self._watching else self._findings.get(principal)
-        return finding.kind if finding else super().kind_of(principal)
+        lookup = None if self._watching else self._lookups.get(principal)
+        return lookup.kind if lookup else super().kind_of(principal)
 
     async def refresh(self) -> None:
         await self._refresh(time.monotonic())
 
     async def look_up(self, delivery: Delivery) -> None:
-        """Anyone may just have joined, so absence counts only if read after the delivery came."""
+        """Bring `kind_of` up to date for the delivery's sender."""
         sender, arrival = delivery.sender, delivery.arrived_at
         if delivery.source == "history":  # It comes a page at a time, and from many senders.
             with suppress(Unavailable):
                 await self._refresh(arrival)
-        finding = self._findings.get(sender, Finding(None, -math.inf))
-        if self._watching or max(self._read_whole_at, finding.at) >= arrival:
+        lookup = self._lookups.get(sender, Lookup(None, -math.inf))
+        if self._watching or max(self._read_whole_at, lookup.at) >= arrival:
             return
-        if finding.kind is None or arrival - finding.at > MEMORY:
+        if lookup.kind is None or arrival - lookup.at > MEMORY:
             await self._find(sender)
-        elif arrival - finding.at > HEARTBEAT:
-            self._remember(sender, finding.kind, arrival)
+        elif arrival - lookup.at > HEARTBEAT:
+            self._remember(sender, lookup.kind, arrival)
             self._tasks.start_soon(self._find, sender)
 
     async def run(self) -> None:
         """Follow the broker's clock, for as long as records can be asked for. Then watch."""
         async with background() as self._tasks:
-            while await insist("mesh.roster_stalled", self._check):
+            while await retry_until_done("mesh.roster_stalled", self._check):
                 self.loaded.set()
                 with suppress(Disconnected):
                     await self._connection.latest.idle(CLOCK_CHECK)
@@ -124,7 +134,7 @@ class OnDemandRoster(Roster):
         self._connection.clock.set(moment(now).timestamp())
 
     async def _find(self, principal: str) -> None:
-        """A read that fails leaves what was known, so that no agent is taken for a person."""
+        """Read one record. A failure leaves what was known, so no agent is taken for a person."""
         while True:
             try:
                 return await self._read(await self._connection.session(), principal)
@@ -135,7 +145,7 @@ class OnDemandRoster(Roster):
                 return self._remember(principal, self.kind_of(principal), time.monotonic())
 
     async def _read_whole(self, session: Session) -> None:
-        """Key by key, all at once: a batched Direct Get would need a server of 2.11."""
+        """Read every key, side by side. A batched Direct Get would need a server of 2.11."""
         began, bucket = time.monotonic(), self._bucket
         query = {"subjects_filter": bucket.subject(">")}
         info = await jetstream.call(session, f"STREAM.INFO.{bucket.stream}", query)
@@ -149,8 +159,8 @@ class OnDemandRoster(Roster):
             except MeshError as error:
                 faults.append(error)
 
-        for gone in {*self._findings, *self._sightings} - keys:
-            self._findings.pop(gone, None)
+        for gone in {*self._lookups, *self._entries} - keys:
+            self._lookups.pop(gone, None)
             self.note(gone, b"", 0)
         async with anyio.create_task_group() as reads:
             for key in keys:
@@ -163,11 +173,11 @@ class OnDemandRoster(Roster):
         began = time.monotonic()
         record, stored_at = await jetstream.get_directly(session, self._bucket, principal)
         self.note(principal, record, stored_at)
-        sighting = self._sightings.get(principal)
-        self._remember(principal, sighting.presence.card.kind if sighting else None, began)
+        entry = self._entries.get(principal)
+        self._remember(principal, entry.presence.card.kind if entry else None, began)
 
     def _remember(self, principal: str, kind: str | None, at: float) -> None:
-        self._findings[principal] = Finding(kind, at)
-        self._findings.move_to_end(principal)
-        if len(self._findings) > REMEMBERED:
-            self._findings.popitem(last=False)
+        self._lookups[principal] = Lookup(kind, at)
+        self._lookups.move_to_end(principal)
+        if len(self._lookups) > REMEMBERED:
+            self._lookups.popitem(last=False)

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable
 
 from mesh.connection import Connection
-from mesh.delivery import Delivery, Gate
+from mesh.delivery import Delivery, DeliveryChecks
 from mesh.durable import Durable
 from mesh.jetstream import Json, from_sequence, from_time, moment, nanoseconds
 from mesh.layout import stream_info
-from mesh.ledger import NAK, tell
+from mesh.leases import NAK, send_acks
 from mesh.session import Session
-from mesh.tasks import Signal, insist, repeat
+from mesh.tasks import Signal, repeat, retry_until_done
 
 BATCH = 32
 RECLAIM_SPAN = 20_000
@@ -18,8 +18,10 @@ RECLAIM_SPAN = 20_000
 
 
 class Mailbox(Durable):
-    def __init__(self, connection: Connection, gate: Gate, stream: str, kind: str) -> None:
-        super().__init__(connection, gate, stream, gate.identity.consumer(kind))
+    def __init__(
+        self, connection: Connection, checks: DeliveryChecks, stream: str, kind: str
+    ) -> None:
+        super().__init__(connection, checks, stream, checks.identity.consumer(kind))
         self.changed = Signal()
         self._waiting: deque[Delivery] = deque()
         self._pumping = False
@@ -43,7 +45,7 @@ class Mailbox(Durable):
             session = await self._session()
             await self._reclaim(session, await self._info(session))
 
-        await insist(f"mesh.{self.source}_stalled", attempt)
+        await retry_until_done(f"mesh.{self.source}_stalled", attempt)
 
     async def hand_back(self, session: Session) -> None:
         await super().hand_back(session)
@@ -54,7 +56,7 @@ class Mailbox(Durable):
         while self._waiting:
             await self.changed.wait()
         # A redelivery that overflows a pull loses its place, and on 2.9 waits another `ack_wait`.
-        await self._session()  # Which may reclaim.
+        await self._session()  # Binding may reclaim, and so set `_redelivering`.
         await self._fetch(1 if self._redelivering else BATCH, self._deliver)
 
     def _deliver(self, delivery: Delivery) -> None:
@@ -74,7 +76,7 @@ class Mailbox(Durable):
 
         It does not say which those are, but it ignores a nak for any other sequence.
         """
-        ours = self._ledger.sequences
+        ours = self._leases.sequences
         if not info["num_ack_pending"]:
             return
         self._redelivering = True
@@ -85,20 +87,20 @@ class Mailbox(Durable):
             for sequence in range(first, last + 1)
             if sequence not in ours
         ]
-        await tell(session, naks)
+        await send_acks(session, naks)
 
     def _note_replaced(self) -> None:
         super()._note_replaced()
         self._last_seen = 0
 
 
-class Inbox(Mailbox):
+class DirectInbox(Mailbox):
     source = "inbox"
 
-    def __init__(self, connection: Connection, gate: Gate) -> None:
-        super().__init__(connection, gate, connection.space.dm_stream, "dm")
+    def __init__(self, connection: Connection, checks: DeliveryChecks) -> None:
+        super().__init__(connection, checks, connection.space.dm_stream, "dm")
 
-    def __aiter__(self) -> "Inbox":
+    def __aiter__(self) -> "DirectInbox":
         return self
 
     async def __anext__(self) -> Delivery:
@@ -107,8 +109,10 @@ class Inbox(Mailbox):
         return delivery
 
     async def _config(self, session: Session) -> Json:
-        identity = self._gate.identity
-        config: Json = {"filter_subject": f"{self._gate.space.prefix}.inst.{identity.principal}.>"}
+        identity = self._checks.identity
+        config: Json = {
+            "filter_subject": f"{self._checks.space.prefix}.inst.{identity.principal}.>"
+        }
         stream = await stream_info(self._connection, session, self._stream)
         if identity.member.inbox_since and not self._last_seen:
             config |= from_time(identity.member.inbox_since)
@@ -119,16 +123,16 @@ class Inbox(Mailbox):
         return config
 
     def _start(self, stream: Json) -> int:
-        """A first inbox starts now. One that replaces a lost inbox starts where that left off."""
+        """Choose the first sequence: now for a first inbox, or else where the lost one left off."""
         if self._created is None:
             return int(stream["state"]["last_seq"]) + 1
         if moment(stream["created"]) > self._created:
             return 1
-        return min(self._ledger.unfinished, default=self._last_seen + 1)
+        return min(self._leases.unfinished, default=self._last_seen + 1)
 
 
 class Backstop(Mailbox):
     source = "backstop"
 
-    def __init__(self, connection: Connection, gate: Gate) -> None:
-        super().__init__(connection, gate, connection.space.backstop_stream, "dlv")
+    def __init__(self, connection: Connection, checks: DeliveryChecks) -> None:
+        super().__init__(connection, checks, connection.space.backstop_stream, "dlv")

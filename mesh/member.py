@@ -21,11 +21,11 @@ class Member:
     """A person's client is an `endpoint`."""
     role: str | None = None
     actor: str | None = None
-    """With `lifecycle_uid`, names the inbox. Both come from the creds, else are drawn at random."""
+    """This and `lifecycle_uid` name the inbox. Both come from the creds, or are drawn at random."""
     lifecycle_uid: str | None = None
     channels: tuple[str, ...] = ()
     may_read: tuple[str, ...] | None = None
-    """Channel patterns. None means whatever the credentials allow."""
+    """Patterns of the channels that it may read. None means whatever the credentials allow."""
     may_post: tuple[str, ...] | None = None
     description: str | None = None
     tags: tuple[str, ...] = ()
@@ -33,11 +33,11 @@ class Member:
     environment: str | None = None
     channel_modes: Mapping[str, str] = field(default_factory=dict)
     attention: Literal["dnd"] | None = None
-    """Says that only DMs, anycasts and mentions wake it. None says that any post does."""
+    """`dnd` tells others that only DMs, anycasts and mentions wake it, and not every post."""
     inbox_expiry: float | None = 600
     """Seconds after which an open mesh drops the inbox of a member that is away. None is never."""
     inbox_since: float | None = None
-    """Epoch seconds. Where an inbox starts if an open mesh has lost it. None is now."""
+    """Where an inbox starts if an open mesh has lost it, in epoch seconds. None is now."""
     role_from_creds: bool = True
     """Whether a member that names no role holds that of its creds, where they show just one."""
 
@@ -58,7 +58,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Identity:
+class ResolvedMember:
     """A member with every blank filled in."""
 
     owner: str
@@ -76,20 +76,20 @@ class Identity:
         return f"{kind}_{self.owner}-{self.member.actor}-{self.member.lifecycle_uid}"
 
 
-def identify(access: Access, member: Member, grants: Grants | None) -> Identity:
+def identify(access: Access, member: Member, grants: Grants | None) -> ResolvedMember:
     if grants:
         return _from_grants(access, member, grants)
     if isinstance(access.auth, UserAuth):
         _check_agrees("actor id", member.actor, access.auth.actor)
         if member.lifecycle_uid is None:
             raise Invalid("User mode needs the agent's lifecycle uid: set COTAL_LIFECYCLE_UID.")
-        return Identity(access.auth.owner, replace(member, actor=access.auth.actor))
+        return ResolvedMember(access.auth.owner, replace(member, actor=access.auth.actor))
     actor = member.actor or secrets.token_hex(16)
     uid = member.lifecycle_uid or secrets.token_hex(16)
-    return Identity(names.LOCAL_OWNER, replace(member, actor=actor, lifecycle_uid=uid))
+    return ResolvedMember(names.LOCAL_OWNER, replace(member, actor=actor, lifecycle_uid=uid))
 
 
-def _from_grants(access: Access, member: Member, grants: Grants) -> Identity:
+def _from_grants(access: Access, member: Member, grants: Grants) -> ResolvedMember:
     _check_agrees("space", names.space_token(access.space), grants.space)
     _check_agrees("actor id", member.actor, grants.actor)
     _check_agrees("lifecycle uid", member.lifecycle_uid, grants.lifecycle_uid)
@@ -104,7 +104,7 @@ def _from_grants(access: Access, member: Member, grants: Grants) -> Identity:
         may_read=grants.readable if member.may_read is None else member.may_read,
         may_post=grants.postable if member.may_post is None else member.may_post,
     )
-    return Identity(grants.principal.partition(".")[0], resolved)
+    return ResolvedMember(grants.principal.partition(".")[0], resolved)
 
 
 def _role_of(member: Member, grants: Grants) -> str | None:

@@ -9,7 +9,7 @@ from mesh.daemon import Daemon
 from mesh.member import Member
 from mesh.names import CHANNEL, covers
 from mesh.registry import policy_for
-from mesh.tasks import Signal, insist, log
+from mesh.tasks import Signal, log, retry_until_done
 
 LONGEST_PAUSE = 30
 
@@ -19,7 +19,7 @@ class Memberships:
         self.joined = tuple(dict.fromkeys(member.channels))
         self.refused: tuple[str, ...] = ()
         self.durable: set[str] = set()
-        """Those of which the daemon has agreed to keep copies for us."""
+        """The channels whose posts the daemon has agreed to keep copies of for us."""
         self._connection = connection
         self._may_read = member.may_read
         self._changed = Signal()
@@ -48,7 +48,9 @@ class Memberships:
 
     async def _keep(self, daemon: Daemon, channel: str) -> None:
         join = partial(self._join, daemon, channel)
-        generation = await insist("mesh.backstop_missing", join, longest_pause=LONGEST_PAUSE)
+        generation = await retry_until_done(
+            "mesh.backstop_missing", join, longest_pause=LONGEST_PAUSE
+        )
         if channel not in self.durable:
             return
         log.info("mesh.backstop_ready", channel=channel)
@@ -56,7 +58,7 @@ class Memberships:
             await self._changed.wait()
         self.durable.remove(channel)
         leave = partial(daemon.leave, channel, generation)
-        await insist("mesh.leave_delayed", leave, longest_pause=LONGEST_PAUSE)
+        await retry_until_done("mesh.leave_delayed", leave, longest_pause=LONGEST_PAUSE)
 
     async def _join(self, daemon: Daemon, channel: str) -> object:
         session = await self._connection.session()

@@ -8,18 +8,18 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from mesh.errors import Invalid
 from mesh.names import Address, Channel, Direct, Role
-from mesh.wire import Record
+from mesh.wire import WireModel
 
 ROUTING_FIELDS = ("channel", "to", "toService")
 
 
-class Sender(Record):
+class Sender(WireModel):
     id: str
     name: str = ""
     role: str | None = None
 
 
-class Part(Record):
+class Part(WireModel):
     """Text, data, an artifact's description, or an extension, of which only the kind is kept."""
 
     kind: str
@@ -42,10 +42,10 @@ class Part(Record):
         return value is not None or field == self.kind == "data"
 
 
-class Message(Record, extra="allow"):
+class Message(WireModel, extra="allow"):
     id: str
     ts: int | float = 0
-    """Epoch milliseconds, by the sender's clock."""
+    """When it was written, in epoch milliseconds by the sender's clock."""
     space: str = ""
     sender: Sender = Field(alias="from")
     channel: str | None = None

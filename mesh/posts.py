@@ -16,28 +16,28 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from mesh.connection import Connection
-from mesh.delivery import Delivery, Gate
+from mesh.delivery import Delivery, DeliveryChecks
 from mesh.errors import Unavailable
-from mesh.history import History
+from mesh.history import HistoryReader
 from mesh.jetstream import moment
 from mesh.layout import stream_info
-from mesh.ledger import TERM
+from mesh.leases import TERM
 from mesh.mailbox import Backstop
 from mesh.memberships import Memberships
 from mesh.names import Channel
 from mesh.session import Session
-from mesh.tasks import Signal, insist, log, repeat
+from mesh.tasks import Signal, log, repeat, retry_until_done
 from mesh.transport import Packet
 
 LIVE_BUFFER = 1024
 MENTIONS_BUFFER = 8192
 BUFFER_BYTES = 8 * 2**20
-"""For each of the two."""
+"""The most bytes in the queue of live copies, and again in that of mentions."""
 MARK_INTERVAL = 10
 """How much talk, in seconds, a reconnect may bring a second time."""
 
 
-class Queue:
+class LiveQueue:
     """Live copies and marks, up to a number and a size."""
 
     def __init__(self, length: int) -> None:
@@ -46,7 +46,7 @@ class Queue:
         self._bytes = 0
 
     def push(self, item: Delivery | int) -> list[Delivery | int]:
-        """Returns the oldest, for which there is no room now."""
+        """Add an item, and return the oldest ones if they no longer fit."""
         self.items.append(item)
         self._bytes += item.size if isinstance(item, Delivery) else 0
         pushed_out = []
@@ -66,11 +66,11 @@ class Queue:
         return None
 
 
-class Feed:
+class ChannelFeed:
     def __init__(
         self,
         connection: Connection,
-        gate: Gate,
+        checks: DeliveryChecks,
         memberships: Memberships,
         backstop: Backstop | None,
     ) -> None:
@@ -78,12 +78,12 @@ class Feed:
         self.created_at = self.last_post_at = 0.0
         """The stream's dates. A stream made after a post is not the one that held it."""
         self._connection = connection
-        self._gate = gate
+        self._checks = checks
         self._memberships = memberships
         self._backstop = backstop
         self._changed = backstop.changed if backstop else Signal()
-        self._live = Queue(LIVE_BUFFER)
-        self._mentions = Queue(MENTIONS_BUFFER)
+        self._live = LiveQueue(LIVE_BUFFER)
+        self._mentions = LiveQueue(MENTIONS_BUFFER)
         self._subscribed_on: Session | None = None
         self._joined_on: Session | None = None
         self._reading = False
@@ -118,7 +118,10 @@ class Feed:
         return self._read(replay=since is None)
 
     async def mark(self) -> int:
-        """Never waits for the reader, which may be the caller. It returns an older mark instead."""
+        """Return the cursor, moved on if it can be.
+
+        This never waits for the reader, who may be the caller.
+        """
         if self._reading and self._joined_on:
             with suppress(Unavailable):
                 self._unmarked = False
@@ -130,7 +133,9 @@ class Feed:
         if session is not self._subscribed_on:
             session.on_refusal = self._memberships.note_refusal
             for pattern in self._memberships.joined:
-                await session.subscribe(self._connection.space.channel_filter(pattern), self._hear)
+                await session.subscribe(
+                    self._connection.space.channel_filter(pattern), self._on_packet
+                )
             self._subscribed_on = session
         # The server answers in order, so any refusal of the above arrives before this does.
         self._missed_until = await self._last_sequence(session)
@@ -147,14 +152,14 @@ class Feed:
         return last
 
     def _start_over(self, last: int) -> None:
-        """The stream is a new one, and counts from 1 again."""
+        """Reset the cursor for a new stream, which counts from 1 again."""
         self._restarts += 1
         self._cursor, self._missed_until = 0, last
         self._live.items = deque(item for item in self._live.items if isinstance(item, Delivery))
 
-    def _hear(self, packet: Packet) -> None:
+    def _on_packet(self, packet: Packet) -> None:
         self._unmarked = True
-        if delivery := self._gate.admit(packet, "live"):
+        if delivery := self._checks.admit(packet, "live"):
             self._enqueue(delivery)
 
     def _enqueue(self, item: Delivery | int) -> None:
@@ -185,7 +190,7 @@ class Feed:
             elif mention := self._mentions.next_post():  # Older than all that is left in the queue.
                 yield mention
             elif self._overflowed:
-                await insist("mesh.channels_stalled", self._measure_overflow)
+                await retry_until_done("mesh.channels_stalled", self._measure_overflow)
             elif delivery := self._next_live() or self._next_copy():
                 yield delivery
             else:
@@ -198,7 +203,9 @@ class Feed:
 
     async def _history(self, after: int | None, until: int) -> AsyncIterator[Delivery]:
         for pattern in self._memberships.joined:
-            async for stored in History(self._connection, self._gate, pattern, after, until):
+            async for stored in HistoryReader(
+                self._connection, self._checks, pattern, after, until
+            ):
                 if stored:
                     yield stored
                     continue

@@ -12,9 +12,9 @@ from pydantic import Field
 from mesh import jetstream, layout
 from mesh.connection import Connection
 from mesh.errors import MeshError, Unavailable
-from mesh.member import Identity
+from mesh.member import ResolvedMember
 from mesh.tasks import Signal, background, repeat
-from mesh.wire import Record, encode, now_ms
+from mesh.wire import WireModel, encode, now_ms
 
 Status = Literal["idle", "working", "waiting", "offline"]
 
@@ -30,7 +30,7 @@ RESERVED = "ai.cotal."
 _PROCESS_START = now_ms()
 
 
-class Card(Record):
+class Card(WireModel):
     id: str
     name: str
     kind: str = "endpoint"
@@ -49,7 +49,7 @@ class Condition:
     source: str | None = None
 
 
-class Presence(Record):
+class Presence(WireModel):
     card: Card
     status: str
     """A `Status`, or a newer one such as `asleep`, whose holder can still be written to."""
@@ -59,7 +59,7 @@ class Presence(Record):
 
 
 class Heartbeat:
-    def __init__(self, connection: Connection, identity: Identity) -> None:
+    def __init__(self, connection: Connection, identity: ResolvedMember) -> None:
         self.runtime = {"id": secrets.token_hex(12), "startedAt": _PROCESS_START}
         """Callers address the `agent` endpoint by this id, so none reaches a later process."""
         self.has_events = False
@@ -129,7 +129,7 @@ class Heartbeat:
     async def _write(self) -> None:
         await self._connection.session()  # The record is dated after any wait, not before.
         self._unwritten = False
-        record = encode(self._record(self._status) | self._doing())
+        record = encode(self._record(self._status) | self._activity_fields())
         stream = self._connection.space.presence.stream
         try:
             await layout.store(self._connection, stream, self._subject, record, {})
@@ -142,7 +142,7 @@ class Heartbeat:
         meta = {key: value for key, value in member.meta.items() if not key.startswith(RESERVED)}
         if member.kind == "agent":
             meta[f"{RESERVED}events"] = "on" if self.has_events else "off"
-        card = _present(
+        card = _without_empty(
             id=self._identity.principal,
             name=member.name,
             kind=member.kind,
@@ -154,7 +154,7 @@ class Heartbeat:
             meta=meta,
             protocolVersion=PROTOCOL_VERSION,
         )
-        return _present(
+        return _without_empty(
             card=card,
             status=status,
             ts=now_ms(),
@@ -165,12 +165,12 @@ class Heartbeat:
             channelModes=dict(member.channel_modes),
         )
 
-    def _doing(self) -> dict[str, object]:
+    def _activity_fields(self) -> dict[str, object]:
         doing: dict[str, object] = {"statusSince": self._status_since}
         if self._activity:
             doing |= {"activity": self._activity, "activitySince": self._activity_since}
         if condition := self._condition:
-            doing["condition"] = _present(
+            doing["condition"] = _without_empty(
                 code=condition.code,
                 source=condition.source,
                 message=(condition.message or "")[:MAX_TEXT],
@@ -182,6 +182,6 @@ class Heartbeat:
         return doing
 
 
-def _present(**fields: object) -> dict[str, object]:
-    """Official readers drop a record that says `null`."""
+def _without_empty(**fields: object) -> dict[str, object]:
+    """Leave out empty fields, since official readers drop a record that says `null`."""
     return {name: value for name, value in fields.items() if value}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mesh import jetstream
 from mesh.errors import Invalid
-from mesh.jetstream import Entry, Json
+from mesh.jetstream import BucketEntry, Json
 from mesh.layout import DEFAULTS_KEY
 from mesh.names import CHANNEL
 from mesh.session import Session
@@ -16,20 +16,20 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @dataclass(frozen=True)
-class Policy:
+class ChannelPolicy:
     replay: bool
     replay_window: float | None
-    """Seconds."""
+    """How far back a new member's history goes, in seconds."""
     durable: bool
 
 
-async def policy_for(session: Session, space: Space, channel: str) -> Policy:
-    """The channel's own entry, over the space's defaults. A pattern has only the defaults."""
+async def policy_for(session: Session, space: Space, channel: str) -> ChannelPolicy:
+    """Read a channel's own entry over the space's defaults. A pattern has only the defaults."""
     config = _config(await jetstream.get(session, space.registry, DEFAULTS_KEY))
     if CHANNEL.fits(channel):
         config |= _config(await jetstream.get(session, space.registry, channel))
     window = re.fullmatch(r"([0-9]{1,12})([smhd])", str(config.get("replayWindow")))
-    return Policy(
+    return ChannelPolicy(
         replay=config.get("replay") is not False,
         replay_window=int(window[1]) * _SECONDS[window[2]] if window else None,
         durable=config.get("deliveryClass") != "live",
@@ -45,7 +45,7 @@ async def descriptions(session: Session, space: Space) -> dict[str, str | None]:
     return described
 
 
-def _config(entry: Entry | None) -> Json:
+def _config(entry: BucketEntry | None) -> Json:
     try:
         fields = decode(entry.value) if entry else {}
     except Invalid:

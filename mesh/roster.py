@@ -24,38 +24,41 @@ SILENCE = 2 * HEARTBEAT
 """A watch that says nothing for this long, not even that it is idle, is gone."""
 
 
-class Sighting(NamedTuple):
+class RosterEntry(NamedTuple):
     presence: Presence
     expires: float
 
 
 class Roster:
-    """Members stay listed while their last record is fresh, even one that says `offline`."""
+    """Who is on the mesh.
+
+    A member is listed while its last record is fresh, even an `offline` one.
+    """
 
     def __init__(self, broker_time: Callable[[], float] = time.time) -> None:
         self._now = broker_time
-        self._sightings: dict[str, Sighting] = {}
+        self._entries: dict[str, RosterEntry] = {}
         self._changed = Signal()
 
     def peers(self) -> list[Presence]:
         """Everyone, ourselves included, by name."""
         self._forget_expired()
-        peers = (sighting.presence for sighting in self._sightings.values())
+        peers = (entry.presence for entry in self._entries.values())
         return sorted(peers, key=lambda peer: (peer.card.name.lower(), peer.card.id))
 
     def get(self, principal: str) -> Presence | None:
-        sighting = self._sightings.get(principal)
-        return sighting.presence if sighting and sighting.expires > self._now() else None
+        entry = self._entries.get(principal)
+        return entry.presence if entry and entry.expires > self._now() else None
 
     def kind_of(self, principal: str) -> str | None:
         presence = self.get(principal)
         return presence.card.kind if presence else None
 
     async def refresh(self) -> None:
-        """Bring it all up to date, or raise `Unavailable`. One that is watched always is."""
+        """Bring the roster up to date, or raise `Unavailable`. A watched roster always is."""
 
     async def look_up(self, delivery: Delivery) -> None:
-        """Bring `kind_of` up to date for the sender. In one that is watched it always is."""
+        """Bring `kind_of` up to date for the sender. In a watched roster it always is."""
 
     def resolve(self, target: str) -> str:
         """The principal meant by a display name. A principal stands for itself, present or not."""
@@ -75,18 +78,18 @@ class Roster:
         """Return when someone has come, gone or changed. A mere heartbeat is no change."""
         before = self._snapshot()
         while self._snapshot() == before:
-            expiries = (sighting.expires - self._now() for sighting in self._sightings.values())
+            expiries = (entry.expires - self._now() for entry in self._entries.values())
             await self._changed.wait(min(expiries, default=None))
 
     def note(self, key: str, record: bytes, stored_at: float) -> None:
         """Take in a bucket entry. One that is deleted, malformed or another's means absence."""
         before = self.get(key)
-        self._sightings.pop(key, None)
+        self._entries.pop(key, None)
         with suppress(Invalid):
             presence = Presence.from_json(record)
             if presence.card.id == key and is_principal(key):
                 # Not by the record's own date, which is only as good as its writer's clock.
-                self._sightings[key] = Sighting(presence, stored_at + PRESENCE_TTL)
+                self._entries[key] = RosterEntry(presence, stored_at + PRESENCE_TTL)
         if _undated(before) != _undated(self.get(key)):
             self._forget_expired()
             self._changed.fire()
@@ -96,15 +99,15 @@ class Roster:
 
     def _forget_expired(self) -> None:
         now = self._now()
-        self._sightings = {key: s for key, s in self._sightings.items() if s.expires > now}
+        self._entries = {key: s for key, s in self._entries.items() if s.expires > now}
 
 
 def _undated(peer: Presence | None) -> object:
     return peer and (peer.card, peer.status, peer.activity, peer.condition)
 
 
-class Watch:
-    """Feeds a roster from a push consumer. We may not delete one, so each expires by itself.
+class RosterWatch:
+    """A push consumer that feeds a roster. We may not delete one, so each expires by itself.
 
     It sets the broker's clock too: by the consumer's date, and then by each new record's.
     """
@@ -139,7 +142,7 @@ class Watch:
             self.loaded.set()
 
     async def _create(self, session: Session, name: str, inbox: str) -> int:
-        """Returns the number of records that there were to read."""
+        """Create the consumer, and return the number of records that there are to read."""
         await stream_info(self._connection, session, self._bucket.stream)
         config = {
             "name": name,

@@ -14,7 +14,7 @@ MAX_NAME = 128
 
 
 class Run:
-    """Made by `EventPlane.start`. Its ids are random, and nothing here waits.
+    """One run of an agent's, from `EventPlane.start`. Its ids are random, and no method waits.
 
     There is no way to give a prompt, or a call's arguments or output: the plane forbids them.
     """
@@ -29,7 +29,7 @@ class Run:
         self._add("RUN_STARTED", threadId=thread, runId=self.id, cotal={"turnSource": source})
 
     def say(self, text: str) -> None:
-        """One whole message."""
+        """Add one whole message."""
         if text:
             id = _new_id()
             self._add("TEXT_MESSAGE_START", messageId=id, role="assistant")
@@ -37,7 +37,7 @@ class Run:
             self._add("TEXT_MESSAGE_END", messageId=id)
 
     def call(self, tool: str) -> str:
-        """A tool call has begun. Returns its id, for `result`."""
+        """Report that a tool call has begun, and return its id for `result`."""
         id = _new_id()
         self._add("TOOL_CALL_START", toolCallId=id, toolCallName=tool[:MAX_NAME])
         self._add("TOOL_CALL_END", toolCallId=id)
@@ -47,7 +47,7 @@ class Run:
         self._add("CUSTOM", name="cotal.toolResult", value={"toolCallId": call, "isError": failed})
 
     def end(self, ending: Ending = "success") -> None:
-        """Whatever is added after this is left out."""
+        """End the run. Whatever is added afterwards is left out."""
         ids = {"threadId": self.thread, "runId": self.id}
         match ending:
             case "success":

@@ -20,16 +20,16 @@ from mesh.errors import Denied, Disconnected, MeshError, NoResponders, TooLarge,
 from mesh.transport import Packet, Transport
 
 REQUEST_TIMEOUT = 5
-"""The broker's time for an answer. The link's time, either way, does not count."""
-PROMPT = 0.5
-"""Most answers come within this, and so cost no ping."""
+"""Seconds that the broker has for an answer. Time on the link, either way, does not count."""
+QUICK_ANSWER = 0.5
+"""Seconds within which most answers come, so that they cost no ping."""
 CLOSE_TIMEOUT = 0.2
 LINGERING_HANDLERS = 32
 
 Handler = Callable[[Packet], None]
 
 
-class Call:
+class PendingCall:
     """A wait for one outcome, whichever comes first."""
 
     def __init__(self, subjects: tuple[str, ...]) -> None:
@@ -40,8 +40,8 @@ class Call:
         if not self._outcome.done():
             self._outcome.set_result(outcome)
 
-    async def unrefused(self, transport: Transport) -> None:
-        """For what has no answer. A refusal would come before the pong."""
+    async def check_not_refused(self, transport: Transport) -> None:
+        """Confirm a call that has no answer. A refusal would come before the pong."""
         either: list[asyncio.Future[Any]] = [self._outcome, await transport.ping()]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self._outcome.done() and isinstance(outcome := self._outcome.result(), MeshError):
@@ -49,7 +49,7 @@ class Call:
 
     async def answer(self, transport: Transport, timeout: float) -> Packet:
         # The first pong shows that the request has arrived, the second that no answer is under way.
-        for patience in (PROMPT, timeout):
+        for patience in (QUICK_ANSWER, timeout):
             if not self._outcome.done():
                 await asyncio.wait([self._outcome], timeout=patience)
             if not self._outcome.done():
@@ -69,11 +69,11 @@ class Session:
     def __init__(self, connection_id: str) -> None:
         self.lost = anyio.Event()
         self.on_refusal: Callable[[str], None] | None = None
-        """Told the subject, in lower case, of each subscription that the broker refuses."""
+        """This is called with the subject, in lower case, of each refused subscription."""
         self._transport = Transport(self._dispatch, self._note_error, self._end)
         self._inbox = f"_INBOX_{connection_id}.{secrets.token_hex(8)}"
         self._numbers = itertools.count()
-        self._calls: dict[str, Call] = {}
+        self._calls: dict[str, PendingCall] = {}
         self._handlers: dict[int, Handler] = {}
         self._lingering: deque[int] = deque()
 
@@ -123,7 +123,7 @@ class Session:
             await self.send(subject, body, reply, headers)
             return await call.answer(self._transport, REQUEST_TIMEOUT)
 
-    async def converse(
+    async def request_many(
         self, subject: str, body: bytes, *, reply: str, take: Callable[[Packet], bool], wait: float
     ) -> Packet:
         """Send a request, and give its answers to `take` until it says that one was the last."""
@@ -148,11 +148,11 @@ class Session:
         """Return only once the broker has accepted it. It cannot time out, and so be made twice."""
         with self._call(subject, subject) as call:
             await self.subscribe(subject, handler)
-            await call.unrefused(self._transport)
+            await call.check_not_refused(self._transport)
 
     @asynccontextmanager
     async def subscription(self, subject: str, handler: Handler) -> AsyncIterator[None]:
-        """`handler` is still given what was already on its way when the block ended."""
+        """Subscribe for the block. `handler` still gets what was on its way when that ended."""
         subscription = await self.subscribe(subject, handler)
         try:
             yield
@@ -175,8 +175,8 @@ class Session:
         self._check_alive()
 
     @contextmanager
-    def _call(self, subject: str, reply: str) -> Iterator[Call]:
-        self._calls[reply] = call = Call((subject, reply))
+    def _call(self, subject: str, reply: str) -> Iterator[PendingCall]:
+        self._calls[reply] = call = PendingCall((subject, reply))
         try:
             yield call
         finally:

@@ -19,7 +19,7 @@ LONGEST_PAUSE = 2
 
 
 class Signal:
-    """Wakes whoever is waiting now. Waiters check their own condition, in a loop."""
+    """A way to wake whoever is waiting now. Waiters check their own condition, in a loop."""
 
     def __init__(self) -> None:
         self._event: anyio.Event | None = None
@@ -59,7 +59,7 @@ class Backoff:
         self._pause = min(2 * self._pause, self._longest_pause)
 
 
-async def insist(
+async def retry_until_done(
     event: str, step: Callable[[], Awaitable[T]], *, longest_pause: float = LONGEST_PAUSE
 ) -> T:
     """Try `step` until it works."""
@@ -72,8 +72,9 @@ async def insist(
 
 
 async def repeat(event: str, step: Callable[[], Awaitable[object]]) -> None:
+    """Run `step` again and again for ever, with a pause after each failure."""
     while True:
-        await insist(event, step)
+        await retry_until_done(event, step)
 
 
 @asynccontextmanager

@@ -26,7 +26,7 @@ DIAL_TIMEOUT = 5
 PING_INTERVAL = 5
 """A link that stays silent through three of these is given up."""
 SLOWEST_LINK = 10_000
-"""Bytes a second. Nothing shows how far an upload has got, so it may add silence at this rate."""
+"""The slowest upload that we wait for, in bytes a second. Nothing shows how far one has got."""
 
 # nats-py upgrades to TLS behind its stream's back, so asyncio prints this at every orderly close.
 logging.getLogger("asyncio").addFilter(
@@ -40,9 +40,9 @@ class Packet:
     reply: str
     body: bytes
     headers: dict[str, str]
-    """By lower-case name."""
+    """The headers, by their names in lower case."""
     status: str
-    """Such as `404 No Messages`, when the server is speaking for itself."""
+    """The status line, such as `404 No Messages`, when the server speaks for itself."""
 
     @classmethod
     def parse(cls, subject: bytes, reply: bytes, body: bytes, header_block: bytes | None) -> Self:
@@ -57,7 +57,7 @@ class Packet:
         )
 
 
-class _Listener(Parser):
+class _SilenceCountingParser(Parser):
     silences = 0
     """Ping intervals since any byte came, even of a message that is not whole yet."""
 
@@ -76,7 +76,7 @@ class Transport(Client):
         super().__init__()
         self._on_packet, self._on_error, self._on_close = on_packet, on_error, on_close
         self._dialling = False
-        self._ps = self._listener = _Listener(self)
+        self._ps = self._parser = _SilenceCountingParser(self)
         self._bytes_sent = self._bytes_confirmed = 0
 
     async def dial(self, server: str, *, access: Access, **options: Any) -> None:
@@ -100,7 +100,7 @@ class Transport(Client):
             self._dialling = False
 
     async def ping(self) -> asyncio.Future[bool]:
-        """Done once the server has read all that we sent, and we all that it had sent by then."""
+        """Return a future that is done once each side has read all that the other sent before."""
         pong, sent = asyncio.Future[bool](), self._bytes_sent
 
         def confirm(_: object) -> None:
@@ -115,9 +115,9 @@ class Transport(Client):
     async def _ping_interval(self) -> None:
         while True:
             await asyncio.sleep(PING_INTERVAL)
-            self._listener.silences += 1
+            self._parser.silences += 1
             uploading = (self._bytes_sent - self._bytes_confirmed) / SLOWEST_LINK
-            if (self._listener.silences - 2) * PING_INTERVAL > uploading:
+            if (self._parser.silences - 2) * PING_INTERVAL > uploading:
                 await self._process_op_err(StaleConnectionError())
                 return
             await self.ping()

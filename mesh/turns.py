@@ -5,7 +5,7 @@ import secrets
 from collections import deque
 from dataclasses import dataclass, field
 
-from mesh.contract import Image, Refusal
+from mesh.contract import CommandRefused, TurnImage
 from mesh.jetstream import Json
 from mesh.tasks import Signal
 
@@ -23,11 +23,11 @@ class Turn:
     """The owner's own words. The answer goes on the event plane."""
 
     text: str
-    images: tuple[Image, ...]
+    images: tuple[TurnImage, ...]
     caller: str
-    """The principal, from the subject."""
+    """The caller's principal, as the subject proves it."""
     caller_name: str
-    """Its own claim."""
+    """The name that the caller claims."""
     id: str = field(default_factory=_new_id)
 
 
@@ -50,7 +50,10 @@ class Turns:
         return turn
 
     def started(self, turn: Turn) -> None:
-        """Say so before starting its run, or an editor will not know the run for its own."""
+        """Mark a turn as started.
+
+        Do so before its run, or an editor will not know that for its own.
+        """
         self._end(turn.id, kind="started")
 
     def refused(self, turn: Turn, reason: str, code: str = "failed-precondition") -> None:
@@ -58,14 +61,14 @@ class Turns:
 
     def add(self, turn: Turn) -> str:
         if len(self._queued) >= MAX_QUEUED:
-            raise Refusal("resource-exhausted", f"{MAX_QUEUED} turns are waiting already.")
+            raise CommandRefused("resource-exhausted", f"{MAX_QUEUED} turns are waiting already.")
         self._queued[turn.id], self._states[turn.id] = turn, {"kind": "queued"}
         self._added.fire()
         return turn.id
 
     def state(self, id: str) -> Json:
         if id not in self._states:
-            raise Refusal("not-found", "This agent knows no turn by that id.")
+            raise CommandRefused("not-found", "This agent knows no turn by that id.")
         return self._states[id]
 
     def cancel(self, id: str) -> Json:
@@ -73,7 +76,9 @@ class Turns:
             self._end(id, kind="cancelled")
         if (state := self.state(id))["kind"] != "cancelled":
             detail = {"kind": "ai.cotal.agent.command-state", "state": state}
-            raise Refusal("conflict", "That turn has left the queue. Use `interrupt`.", detail)
+            raise CommandRefused(
+                "conflict", "That turn has left the queue. Use `interrupt`.", detail
+            )
         return state
 
     def refuse_all(self, reason: str) -> int:

@@ -14,7 +14,7 @@ from pydantic.alias_generators import to_camel
 from mesh.errors import Invalid
 
 MAX_DEPTH = 100
-"""Far inside what Python and pydantic can recurse into, so what we accept can be written again."""
+"""The deepest JSON that we accept. Python and pydantic can safely write that again."""
 
 
 def now_ms() -> int:
@@ -53,7 +53,7 @@ def _too_deep(value: object) -> bool:
     return True
 
 
-class Record(BaseModel):
+class WireModel(BaseModel):
     """A JSON object with camelCase keys."""
 
     model_config = ConfigDict(
@@ -77,7 +77,7 @@ class Record(BaseModel):
             raise Invalid(f"The data is not a valid {cls.__name__.lower()}.") from None
 
     def to_wire(self) -> dict[str, Any]:
-        """Absent fields are left out: official readers discard a record that says `null`."""
+        """Write the fields that are present. Official readers discard a record that says `null`."""
         fields = type(self).model_fields
         present = {
             field.alias or name: _plain(value)
@@ -95,6 +95,6 @@ class Record(BaseModel):
 
 def _plain(value: object) -> object:
     # Not `model_dump`, which cannot write a key that holds a lone surrogate.
-    if isinstance(value, Record):
+    if isinstance(value, WireModel):
         return value.to_wire()
     return [_plain(item) for item in value] if isinstance(value, tuple) else value

@@ -30,7 +30,7 @@ def wrong_clock(request, monkeypatch):
         return time.time() + request.param
 
     skewed = SimpleNamespace(time=now, time_ns=lambda: int(now() * 1e9), monotonic=time.monotonic)
-    for module in ("clock", "delivery", "durable", "history", "ledger", "login", "roster", "wire"):
+    for module in ("clock", "delivery", "durable", "history", "leases", "login", "roster", "wire"):
         monkeypatch.setattr(f"mesh.{module}.time", skewed, raising=False)
     return now
 

@@ -11,7 +11,7 @@ from connector_codex.host.inbound.sources import Anycasts
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.store.database import DAY
 from connector_codex.host.store.status import reading
-from mesh.tasks import insist
+from mesh.tasks import retry_until_done
 from tests.mesh.relay import relay_to
 from tests.support.cluster import FAILOVER, ReplicatedSpace
 from tests.support.peer import answering, gather, hang
@@ -198,7 +198,7 @@ async def test_a_turn_outlives_the_node_that_the_peer_is_connected_to(
         request.says("Paid.")
 
         assert (await alice.outcome_of(ask)).text == "Paid."
-        await alice.outcome_of(await insist("retrying", lambda: alice.says("/help")))
+        await alice.outcome_of(await retry_until_done("retrying", lambda: alice.says("/help")))
         assert len(model.requests) == 1
 
 

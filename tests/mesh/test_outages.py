@@ -9,7 +9,7 @@ import pytest
 
 import mesh
 from mesh.session import Session
-from mesh.tasks import background, insist
+from mesh.tasks import background, retry_until_done
 from mesh.transport import Transport
 from tests.mesh.helpers import events, joined, receive, say, sees, soon, texts
 from tests.mesh.relay import relay_to
@@ -208,7 +208,7 @@ async def test_nothing_is_lost_when_a_cluster_loses_the_only_node_that_we_were_t
     async def send(address, text):
         message = bob.compose(address, text)
         with anyio.fail_after(FAILOVER):
-            await insist("retrying", lambda: bob.publish(message))
+            await retry_until_done("retrying", lambda: bob.publish(message))
 
     async def arrives(text, next_delivery):
         with anyio.fail_after(FAILOVER):

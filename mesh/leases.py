@@ -1,7 +1,9 @@
 """What we owe one consumer: renewals for the deliveries that we hold, and verdicts on the rest.
 
-A verdict is noted at once and kept until the broker confirms it, so an outage delays an ack but
-does not lose it.
+Each delivery that we hold is a *lease*, which the broker ends after `ack_wait` unless it is
+renewed. A *verdict* (ack, term or nak) ends it sooner. A verdict is noted at once and kept until
+the broker confirms it, so an outage delays an ack but does not lose it. On a shared consumer, a
+lease that ran out is *lost*: another holder may have the message by now.
 """
 
 import math
@@ -24,17 +26,20 @@ def nak_after(delay: float | None) -> bytes:
 
 @dataclass(eq=False, slots=True)
 class Lease:
-    ledger: "Ledger"
+    leases: "Leases"
     receipt: Receipt
     renewed_at: float
-    """No later than the broker last started its count. The wall clock outlasts a sleep."""
+    """A time no later than the broker's last renewal.
+
+    It is by the wall clock, which counts a sleep.
+    """
 
     @property
     def lost(self) -> bool:
-        return self.ledger.shared and time.time() - self.renewed_at > self.ledger.ack_wait
+        return self.leases.shared and time.time() - self.renewed_at > self.leases.ack_wait
 
 
-class Ledger:
+class Leases:
     ack_wait: float
 
     def __init__(self, *, shared: bool) -> None:
@@ -49,7 +54,7 @@ class Ledger:
 
     @property
     def sequences(self) -> set[int]:
-        """Those that are in our hands, or whose verdict is on its way."""
+        """The sequences that we hold, or whose verdict is on its way."""
         return {lease.receipt.sequence for lease in (*self._held, *self._verdicts)}
 
     @property
@@ -62,7 +67,10 @@ class Ledger:
         return any(verdict.startswith(NAK) for verdict in self._verdicts.values())
 
     def hold(self, receipt: Receipt, *, asked_at: float) -> Lease:
-        """It dates from the pull, since it may have lain unread for as long as we were frozen."""
+        """Begin a lease.
+
+        It dates from the pull, since we may have been frozen while it lay unread.
+        """
         due = time.monotonic() + self.renewal_interval - (time.time() - asked_at)
         if not self._held or due < self._renew_at:
             self._renew_at = due
@@ -86,7 +94,7 @@ class Ledger:
             self.settle(lease, NAK)
 
     def void(self) -> None:
-        """The consumer is a new one. Its stream may be too, and then our numbers are others'."""
+        """Forget every lease. The consumer is new, and our sequences may mean other messages."""
         for lease in self._held:
             lease.renewed_at = math.inf  # Never lost: there may be no copy left for anyone else.
         self._held.clear()
@@ -102,12 +110,12 @@ class Ledger:
         renewing = self._renewal_due
         renewals = dict.fromkeys(self._held, IN_PROGRESS) if renewing else {}
         # A lost delivery may be another holder's by now: ours to finish, but not to keep or return.
-        words = [
-            (lease.receipt.subject, word)
-            for lease, word in (verdicts | renewals).items()
-            if word in (ACK, TERM) or not lease.lost
+        acks = [
+            (lease.receipt.subject, ack)
+            for lease, ack in (verdicts | renewals).items()
+            if ack in (ACK, TERM) or not lease.lost
         ]
-        await tell(session, words)
+        await send_acks(session, acks)
         for lease, verdict in verdicts.items():
             self._verdicts.pop(lease, None)
             if verdict in (ACK, TERM):
@@ -123,9 +131,12 @@ class Ledger:
         return bool(self._held) and time.monotonic() >= self._renew_at
 
 
-async def tell(session: Session, words: Sequence[tuple[str, bytes]]) -> None:
-    """A consumer reads these in order, so its answer to the last confirms them all."""
-    for subject, word in words[:-1]:
-        await session.send(subject, word)
-    if words:
-        await session.request(*words[-1])
+async def send_acks(session: Session, acks: Sequence[tuple[str, bytes]]) -> None:
+    """Send renewals and verdicts.
+
+    The answer to the last confirms all, as they are read in order.
+    """
+    for subject, ack in acks[:-1]:
+        await session.send(subject, ack)
+    if acks:
+        await session.request(*acks[-1])
