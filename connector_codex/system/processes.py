@@ -7,6 +7,8 @@ only we hold open, and signals the whole process group when the kernel closes ou
 """
 
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -131,6 +133,7 @@ def _with_tether(command: Invocation) -> Iterator[Invocation]:
     if not command.tethered:
         yield command
         return
+    command = _keeping_odd_variables(command)
     theirs, ours = os.pipe()
     script = _TETHER.format(pipe=theirs, signal="TERM" if command.grace else "KILL")
     try:
@@ -142,6 +145,21 @@ def _with_tether(command: Invocation) -> Iterator[Invocation]:
     finally:
         os.close(theirs)
         os.close(ours)
+
+
+def _keeping_odd_variables(command: Invocation) -> Invocation:
+    """Get variables such as `MY-KEY` past the tether's shell, which drops names it cannot spell.
+
+    Each travels under an alias, and `env` renames it. No value appears in an argument, where other
+    users could read it.
+    """
+    odd = [name for name in command.env if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)]
+    if not odd:
+        return command
+    aliases = {f"COTAL_ALIAS_{number}": name for number, name in enumerate(odd)}
+    renames = " ".join(f"{shlex.quote(name)}=${{{alias}}}" for alias, name in aliases.items())
+    env = {**command.env, **{alias: command.env[name] for alias, name in aliases.items()}}
+    return replace(command, argv=["/usr/bin/env", "-S", renames, *command.argv], env=env)
 
 
 async def _feed(process: Process, data: bytes) -> None:
