@@ -318,3 +318,15 @@ async def test_a_request_that_comes_by_a_channel_keeps_its_count_of_hops(team, m
         assert "passed on" in (await model.asked()).tool_output
     else:
         assert (await bob.hears("Yours.")).mark["origin"].startswith("2-")
+
+
+async def test_an_answer_that_begins_like_a_command_is_still_the_answer(team, model):
+    await team.peer()
+    alice, bob = await team.person(), await team.person("bob")
+    await alice.says("Ask Bob.")
+    (await model.asked()).calls("cotal_ask", to="bob", text="Which endpoint fails?")
+    question = await bob.hears("Which endpoint")
+
+    await bob.says("/status returns an error", reply_to=question.message.id)
+
+    assert "/status returns an error" in (await model.asked()).tool_output

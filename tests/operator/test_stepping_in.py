@@ -63,3 +63,15 @@ async def test_a_name_that_two_senders_use_cancels_neither(team, model, operator
     await operator.runs("cancel", f"dm:{namesake.principal}")
     await theirs.dropped()
     assert "working" in await alice.has_steered()
+
+
+async def test_the_operator_cancels_while_the_broker_is_away(team, model, operator):
+    await team.peer()
+    alice = await team.person()
+    await alice.says("Work.")
+    work = await model.asked()
+    team.space.broker.stop()
+
+    assert await operator.runs("cancel", "alice") == "The operator cancelled 1 request.\n"
+    await work.dropped()
+    team.space.broker.start()
