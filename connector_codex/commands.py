@@ -22,7 +22,7 @@ class UsageError(Exception):
 
 
 @dataclass(frozen=True)
-class Command:
+class SlashCommand:
     """The base of every command. Unless it overrides `parse`, a command takes no argument."""
 
     name: ClassVar[str]
@@ -52,7 +52,7 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Cancel(Command):
+class Cancel(SlashCommand):
     name = "cancel"
     aliases = ("stop",)
     arguments = "[mine]"
@@ -67,19 +67,19 @@ class Cancel(Command):
 
 
 @dataclass(frozen=True)
-class AskStatus(Command):
+class AskStatus(SlashCommand):
     name = "status"
     help = "what I am doing here, the queue, the folder, the model and usage"
 
 
 @dataclass(frozen=True)
-class Help(Command):
+class Help(SlashCommand):
     name = "help"
     help = "list these commands"
 
 
 @dataclass(frozen=True)
-class Decision(Command):
+class Decision(SlashCommand):
     """The base of the two answers that an operator can give to a request for approval."""
 
     arguments = "CODE"
@@ -106,20 +106,20 @@ class Deny(Decision):
 
 
 @dataclass(frozen=True)
-class New(Command):
+class New(SlashCommand):
     name = "new"
     help = "start this conversation afresh; work that is not committed stays"
 
 
 @dataclass(frozen=True)
-class Compact(Command):
+class Compact(SlashCommand):
     name = "compact"
     help = "shorten this conversation's history"
     costs_tokens = True
 
 
 @dataclass(frozen=True)
-class ChooseModel(Command):
+class ChooseModel(SlashCommand):
     name = "model"
     arguments = "[NAME | default]"
     help = "show or change this conversation's model"
@@ -135,7 +135,7 @@ class ChooseModel(Command):
 
 
 @dataclass(frozen=True)
-class ChooseEffort(Command):
+class ChooseEffort(SlashCommand):
     name = "effort"
     arguments = "[LEVEL | default]"
     help = "show or change how hard the model thinks here"
@@ -151,7 +151,7 @@ class ChooseEffort(Command):
 
 
 @dataclass(frozen=True)
-class Diff(Command):
+class Diff(SlashCommand):
     name = "diff"
     arguments = "[--stat] [PATH]"
     help = "show this conversation's work"
@@ -169,7 +169,7 @@ class Diff(Command):
 
 
 @dataclass(frozen=True)
-class Commit(Command):
+class Commit(SlashCommand):
     name = "commit"
     arguments = "[--branch NAME] [message]"
     help = "put that work on a branch"
@@ -188,7 +188,7 @@ class Commit(Command):
 
 
 @dataclass(frozen=True)
-class Sync(Command):
+class Sync(SlashCommand):
     name = "sync"
     help = "move that work onto the project's current commit"
 

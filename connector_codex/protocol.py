@@ -1,4 +1,9 @@
-"""What both ends know: the mark on a peer's messages, a client's wishes, and the commands."""
+"""The two fields that a peer and our own clients add to Cotal's messages.
+
+A peer puts a `Mark` on each message that it sends, to say what the message is and which requests it
+closes. A client may put `RequestOptions` on a message to a peer. Other Cotal programs ignore both.
+The spellings here are on the wire, so they never change.
+"""
 
 import json
 import re
@@ -11,13 +16,13 @@ from mesh import Message
 
 MARK_FIELD = "x-codex"
 OPTIONS_FIELD = "x-codex-wishes"
-"""A field of a message to a peer. It is in the `meta` of each peer's card that reads it, too."""
+"""The field for `RequestOptions`. A peer that reads it also has this key in its card's `meta`."""
 
 MAX_ATTACHMENTS = 10
 MAX_ATTACHED = 20_000_000
 """Bytes in all the attachments of one message."""
 MAX_SCHEMA = 100_000
-"""Characters."""
+"""The most characters in an output schema."""
 CONVERSATION = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 
 _Conversation = Annotated[str, Field(pattern=CONVERSATION)]
@@ -25,7 +30,7 @@ Outcome = Literal["completed", "failed", "cancelled", "refused"]
 ReplyType = Literal["answer", "progress", "notice"]
 StepKind = Literal["remark", "plan", "command", "exit", "file", "tool"]
 Detail = Literal["summary", "live"]
-"""What a client wants to know of the work: its summary, or each step as well."""
+"""How much a client wants to be told of a turn: its summary, or each step as well."""
 
 
 class Step(BaseModel, frozen=True, defer_build=True):
@@ -44,32 +49,32 @@ class Summary(BaseModel, frozen=True, defer_build=True):
     tokens: int
     files: tuple[str, ...] = ()
     more_files: int = 0
-    """Those that there was no room to name."""
+    """The number of changed files that there was no room to name."""
 
 
 class Mark(BaseModel, frozen=True, defer_build=True):
-    """Says what a message of ours is, and which requests it closes."""
+    """The field on a peer's message that says what it is, and which requests it closes."""
 
     type: ReplyType | Literal["message"]
     """A `message` is one that the model sent with a tool. The rest are the peer's replies."""
     covers: tuple[str, ...] = ()
     outcome: Outcome | None = None
-    """Present only on the message that closes the requests in `covers`."""
+    """How the requests in `covers` ended. Only the message that closes them has it."""
     changed: bool | None = None
-    """On an answer: its turn changed files in the scope's own copy of the project."""
+    """On an answer: whether its turn changed files in the scope's copy of the project."""
     origin: str | None = None
     """On a `message`: an opaque token for the scope that sent it."""
     conversation: _Conversation | None = None
-    """The one that the requests named."""
+    """The conversation that the requests named in their options."""
     steps: tuple[Step, ...] | None = None
-    """On `progress`, in place of text."""
+    """On `progress`: the live steps, which take the place of the message's text."""
     summary: Summary | None = None
     approval: str | None = None
     """On a notice that asks an operator for approval: the code to give `/approve` or `/deny`."""
 
     @classmethod
     def of(cls, message: Message) -> Self | None:
-        """The message's mark. One that we cannot read is an unknown field like any other."""
+        """Return the message's mark, or None if it has none that we can read."""
         try:
             return cls.model_validate((message.model_extra or {})[MARK_FIELD])
         except (KeyError, ValidationError):
@@ -80,10 +85,12 @@ class Mark(BaseModel, frozen=True, defer_build=True):
 
 
 class Attachment(BaseModel, frozen=True, defer_build=True):
+    """A file or image that belongs to a request. Its bytes are sent first, as `Piece`s."""
+
     kind: Literal["image", "file"]
     name: str
     upload: str
-    """The id that its pieces bore."""
+    """The id that its pieces carried."""
     size: int = Field(ge=0)
 
 
@@ -96,7 +103,10 @@ class Piece(BaseModel, frozen=True, defer_build=True):
 
 
 def _json_object(text: str) -> str:
-    """By a parser as strict as that of Codex, which never answers a call that it cannot read."""
+    """Check that the text is a JSON object, as strictly as Codex would.
+
+    Codex never answers a call that it cannot parse.
+    """
     if not isinstance(value := from_json(text), dict):
         raise ValueError("not an object")
     json.dumps(value, allow_nan=False)
@@ -107,7 +117,7 @@ _Schema = Annotated[str, Field(max_length=MAX_SCHEMA), AfterValidator(_json_obje
 
 
 class RequestOptions(BaseModel, frozen=True, defer_build=True):
-    """What our own clients can ask of a peer beyond a message's text."""
+    """What our own clients can ask of a peer, beyond a message's text."""
 
     conversation: _Conversation | None = None
     interest: Detail | None = None
@@ -117,7 +127,7 @@ class RequestOptions(BaseModel, frozen=True, defer_build=True):
 
     @classmethod
     def of(cls, message: Message) -> Self | None:
-        """None if it has some that we cannot read, and so must not pass over in silence."""
+        """Return the message's options, or None if they cannot be read and it must be refused."""
         try:
             return cls.model_validate((message.model_extra or {}).get(OPTIONS_FIELD, {}))
         except ValidationError:
@@ -134,13 +144,13 @@ _IMAGE = re.compile(
 
 
 def image_type(content: bytes) -> str | None:
-    """Its media type, if it begins as an image of a kind that Codex can read."""
+    """Return the content's media type, if it begins as an image that Codex can read."""
     match = _IMAGE.match(content)
     return f"image/{match.lastgroup}" if match else None
 
 
 def over_the_limit(sizes: list[int]) -> str | None:
-    """Why attachments of these sizes are too much for one message, if they are."""
+    """Return why attachments of these sizes are too much for one message, or None if they fit."""
     if len(sizes) <= MAX_ATTACHMENTS and sum(sizes) <= MAX_ATTACHED:
         return None
     limit = f"{MAX_ATTACHMENTS} attachments, of {MAX_ATTACHED // 10**6} MB in all"

@@ -6,7 +6,7 @@ from typing import Any
 import aiohttp
 
 from connector_codex.errors import SetupError
-from connector_codex.host.control.keys import Keys
+from connector_codex.host.control.keys import ControlKeys
 from connector_codex.state import StateFolder
 
 
@@ -15,7 +15,7 @@ async def call(state_dir: Path, path: str, **body: object) -> Any:
     if not folder.in_use():
         remedy = "Start it, or choose another with --name or --state-dir."
         raise SetupError(f"No peer is running on {state_dir}", remedy)
-    headers = {"Authorization": Keys.of(folder).authorization}
+    headers = {"Authorization": ControlKeys.of(folder).authorization}
     try:
         with folder.socket_address() as address:
             async with (

@@ -18,7 +18,7 @@ from connector_codex.cli.config.flags import JoinFlags, WhichPeerFlags
 from connector_codex.cli.config.resolve import join_settings
 from connector_codex.cli.config.sources import Sources
 from connector_codex.errors import SetupError
-from connector_codex.host.store.positions import Positions
+from connector_codex.host.store.positions import ReadPositions
 from connector_codex.host.store.status import reading
 from connector_codex.settings import DEFAULT_NAME, CodexSettings, Settings
 from connector_codex.state import StateFolder
@@ -126,4 +126,4 @@ def _name_in(state_dir: Path) -> str | None:
     if not StateFolder(state_dir).journal.exists():
         return None
     with reading(state_dir) as db:
-        return Positions(db).peer()[0]
+        return ReadPositions(db).peer()[0]

@@ -5,7 +5,7 @@ from pathlib import Path
 from connector_codex.errors import SetupError
 from connector_codex.host.request import ScopeId, clip
 from connector_codex.host.store.database import Database
-from connector_codex.host.store.names import Names
+from connector_codex.host.store.names import ScopeNames
 from connector_codex.host.store.status import ScopeStatus, read_status, reading
 from connector_codex.text import one_line
 
@@ -13,7 +13,7 @@ MAX_NAME = 30
 
 
 def scopes_called(db: Database, word: str) -> list[ScopeId]:
-    if scopes := Names(db).scopes_called(word):
+    if scopes := ScopeNames(db).scopes_called(word):
         return scopes
     raise SetupError(f"No conversation is called {word!r}", "`cotal-codex status` lists them.")
 

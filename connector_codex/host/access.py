@@ -10,7 +10,10 @@ _OWNERS_CLIENT = re.compile(r"(u_[a-z2-7]{26})\.(?:cli|chat_[a-z2-7]{26})")
 
 
 def stable_principal(principal: str) -> str:
-    """The one name of an owner's own clients, whose chat has a new actor at each opening."""
+    """Return the one principal that stands for all of an owner's own clients.
+
+    In user mode, a person's chat has a new actor each time that it opens.
+    """
     client = _OWNERS_CLIENT.fullmatch(principal)
     return f"{client[1]}.cli" if client else principal
 
@@ -23,20 +26,23 @@ def _listed(principal: str, entries: frozenset[str]) -> bool:
 
 @dataclass(frozen=True)
 class AccessRules:
+    """Applies `--allow-from` and `--operator`, and tells people from agents by the roster."""
+
     roster: Roster
     allow_from: frozenset[str]
     operators: frozenset[str]
 
     def admits(self, principal: str) -> bool:
+        """Whether the allow-list lets this principal make requests. An empty list admits all."""
         return not self.allow_from or _listed(principal, self.allow_from)
 
     def is_operator(self, principal: str) -> bool:
-        """An owner stands for its own clients, and never for its agents."""
+        """Whether the principal may approve. A listed owner covers its clients, not its agents."""
         client = _OWNERS_CLIENT.fullmatch(principal)
         return principal in self.operators or (client is not None and client[1] in self.operators)
 
     def is_person(self, principal: str) -> bool:
-        """Whether that is known. One who is not on the roster may be an agent that has left."""
+        """Whether the principal is known to be a person. One off the roster may be an agent."""
         kind = self.roster.kind_of(principal)
         return bool(_OWNERS_CLIENT.fullmatch(principal)) or kind not in (None, "agent")
 
@@ -44,11 +50,14 @@ class AccessRules:
         return self.roster.kind_of(principal) == "agent" and not self.is_person(principal)
 
     def teammates(self) -> list[Presence]:
-        """Those whose words may reach the model. A name or an activity is words too."""
+        """Return the roster's admitted members. Even a name is text that reaches the model."""
         return [peer for peer in self.roster.peers() if self.admits(peer.card.id)]
 
     def operator_principals(self) -> set[str]:
-        """An owner has no inbox, so it stands for those of its people who are here."""
+        """Return where to send a request for approval.
+
+        An owner has no inbox, so a listed owner stands for those of its clients that are online.
+        """
         present = {peer.card.id for peer in self.roster.peers() if peer.status != "offline"}
         return set(filter(self.is_operator, present)) | {
             entry for entry in self.operators if "." in entry

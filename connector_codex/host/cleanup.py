@@ -1,4 +1,11 @@
-"""Removing old conversations for good, and their copies where the work in them is home."""
+"""All of the peer's clean-up, on one schedule that holds up no message.
+
+Each hour, a round of tidying deletes the journal's expired rows and the scratch folders of idle
+scopes. The journal has the time of the last round, so restarts do not put it off. With
+`--prune-after`, old conversations are also removed for good, at the start and then daily: that is
+no more often because it rewrites every database. `cotal-codex prune` uses the same
+`ConversationPruner`, whether or not the peer is running.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
@@ -28,31 +35,36 @@ SCRATCH_KEPT = 30 * DAY
 
 
 class Pruned(BaseModel, defer_build=True):
-    """What has gone, or on a dry run would."""
+    """What a prune has removed, or on a dry run would remove."""
 
     conversations: list[str] = []
     copies: list[str] = []
     kept: dict[str, str] = {}
-    """Why each of the other copies stays."""
+    """By scope, why its copy was not removed."""
     stray_threads: int = 0
-    """Those that no scope has any longer."""
+    """The number of threads that belonged to no scope."""
     turns: int = 0
-    """Whose text has left the history."""
+    """The number of turns whose text has left the history."""
 
 
 @dataclass(frozen=True)
 class ConversationPruner:
+    """Removes old conversations, and each copy whose work has been delivered."""
+
     db: Database
     settings: CodexSettings
     server: Callable[[], AppServer]
     kept_unloaded: Callable[[ScopeId], AbstractAsyncContextManager[bool]] = lambda _: nullcontext(
         True
     )
-    """Keeps the peer out of a scope. False if the peer is not done with it."""
+    """Keeps the peer out of a scope during a block. It yields False if the scope is busy."""
     _one_at_a_time: anyio.Lock = field(default_factory=anyio.Lock)
 
     async def prune(self, *, before: float, dry_run: bool = False) -> Pruned:
-        """A round that is cut short leaves nothing that the next will not find."""
+        """Remove what has been idle since `before`.
+
+        If this is cut short, the next finds the rest.
+        """
         pruned, pruning = Pruned(), JournalPruner(self.db)
         async with self._one_at_a_time:
             try:
@@ -90,7 +102,7 @@ class ConversationPruner:
             pruned.kept[name] = str(fault)
 
     async def _prune_strays(self, before: float, dry_run: bool) -> int:
-        """The first release left one at each `/new`, and a crash can too."""
+        """Delete old threads that no scope has. A crash can leave one, and 0.1.0's `/new` did."""
         old = await self.server().threads_idle_since(before)
         scopes = [scope for scope, _ in Threads(self.db).all()]
         strays = {*old}.difference(*map(self._threads_of, scopes))
@@ -99,12 +111,13 @@ class ConversationPruner:
         return len(strays)
 
     def _threads_of(self, scope: ScopeId) -> set[str]:
-        """A scope that is being healed has two."""
+        """Return the ids of a scope's threads. It has two while a repair tries a new one."""
         both = Threads(self.db).of(scope), RepairStates(self.db).of(scope).former
         return {saved.id for saved in both if saved and saved.id}
 
     async def _scrub(self) -> None:
-        # Not in a thread: the peer would take the lock that this holds for a failing disk.
+        # The journal is rewritten on the event loop. From a thread, the peer's own writes would
+        # meet its lock, and report that as a failing disk.
         scrub(StateFolder(self.settings.state_dir).journal)
         for path in Archive(self.settings).databases():
             await anyio.to_thread.run_sync(scrub, path)
@@ -154,7 +167,7 @@ class CleanupSchedule:
 
 
 async def prune_at_rest(settings: CodexSettings, *, before: float, dry_run: bool) -> Pruned:
-    """In the folder of a peer that is not running, and cannot start meanwhile."""
+    """Prune the state folder of a peer that is not running, and keep it from starting."""
     folder = StateFolder(settings.state_dir)
     with folder.lock(), open_database(folder.journal, read_only=dry_run) as db:
         async with Archive(settings).opened() as server:

@@ -1,7 +1,8 @@
-"""Outlasting a full disk.
+"""Keeps the peer alive through a full disk.
 
-On one, any failure may be the disk's, so none may become an outcome. The journal therefore takes
-no write, which stops the peer as a crash would. It starts again when there is room.
+On a full disk any failure may be the disk's fault, so no failure may become a request's outcome.
+The journal therefore refuses every write, which stops the peer as a crash would. `DiskGuard` starts
+it again when there is room.
 """
 
 from collections.abc import Awaitable, Callable
@@ -29,6 +30,8 @@ _CONDITION = mesh.Condition(code="failed", message="this peer's disk is full; re
 
 @dataclass
 class DiskGuard:
+    """Runs the peer, and runs it again after each stop for a full disk."""
+
     folder: StateFolder
     access: mesh.Access
     member: mesh.Member | None = None
@@ -55,7 +58,7 @@ class DiskGuard:
             await self._wait_for_space()
 
     async def _wait_for_space(self) -> None:
-        """The folder is not held meanwhile, so that the operator's commands can clear it up."""
+        """Wait for free space, with the state folder unlocked so that the operator can prune it."""
         with self.folder.lock():
             await drop_leftovers(self.folder.path)
         remedy = "Free some space. The peer then goes on by itself."

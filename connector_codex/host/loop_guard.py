@@ -10,13 +10,17 @@ MAX_IDLE_TURNS = 25
 
 
 class LoopState(Enum):
+    """Whether a scope takes messages from agents."""
+
     OPEN = auto()
     PAUSING = auto()
-    """The first message past the limit, which gets the one notice."""
+    """This is the first message past the limit, which gets the only notice."""
     PAUSED = auto()
 
 
 class LoopGuard:
+    """Pauses a scope after too many turns in a row that only agents prompted and did no work."""
+
     def __init__(self, loops: LoopCounts, clock: Clock, *, quiet: float) -> None:
         self._loops = loops
         self._now = clock
@@ -28,7 +32,7 @@ class LoopGuard:
         )
 
     def count(self, scope: ScopeId) -> None:
-        """Only agents prompted the exchange, and it ran no command and changed no file."""
+        """Count an exchange that only agents prompted, and that did no work."""
         count = self._loops.of(scope)
         self._loops.save(scope, LoopCount(count.idle_turns + 1, count.paused, self._now()))
 
@@ -37,6 +41,7 @@ class LoopGuard:
             self._loops.save(scope, LoopCount())
 
     def judge(self, scope: ScopeId, *, from_agent: bool) -> LoopState:
+        """Return whether a new message may be answered. A person or a long silence ends a pause."""
         count = self._loops.of(scope)
         if not from_agent or self._now() - count.heard_at >= self._quiet:
             self.reset(scope)

@@ -17,8 +17,8 @@ from connector_codex.host.full_disk import DiskGuard
 from connector_codex.host.inbound.editor import LaunchPrompt
 from connector_codex.host.request import Signer
 from connector_codex.host.store.database import Clock, Database, open_database
-from connector_codex.host.store.ledger import Ledger
-from connector_codex.host.store.positions import Positions
+from connector_codex.host.store.ledger import TurnLedger
+from connector_codex.host.store.positions import ReadPositions
 from connector_codex.host.store.projects import projects_in
 from connector_codex.host.wiring import start, start_maintenance
 from connector_codex.protocol import OPTIONS_FIELD
@@ -30,7 +30,9 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Online:
+class OnlinePeer:
+    """Who the peer is and what it runs on, as `serve` reports once it is online."""
+
     principal: str
     account: str
     model: str | None
@@ -41,7 +43,7 @@ async def serve(
     *,
     clock: Clock = time.time,
     show: Callable[[str], None] = print,
-    task_status: TaskStatus[Online] = anyio.TASK_STATUS_IGNORED,
+    task_status: TaskStatus[OnlinePeer] = anyio.TASK_STATUS_IGNORED,
 ) -> None:
     """Be a teammate until cancelled. Raises `SetupError` or `MeshError`.
 
@@ -50,7 +52,7 @@ async def serve(
     A stop needs no steps of its own: Codex's turns end with its process, the mesh client hands
     back what it holds, and the next start reads the journal as it would after a crash.
     """
-    check_workspace(settings.codex.workspace, settings.codex.state_dir)  # Before any writing.
+    check_workspace(settings.codex.workspace, settings.codex.state_dir)  # Nothing is written yet.
     guard = DiskGuard(StateFolder(settings.codex.state_dir), settings.access)
     launch = LaunchPrompt(settings.prompt, show)
     await guard.keep_running(partial(_run, settings, guard, clock, launch, task_status))
@@ -61,7 +63,7 @@ async def _run(
     guard: DiskGuard,
     clock: Clock,
     launch: LaunchPrompt,
-    task_status: TaskStatus[Online],
+    task_status: TaskStatus[OnlinePeer],
 ) -> None:
     folder = guard.folder
     journal = open_database(folder.journal, clock=clock, is_full=guard.is_full)
@@ -70,10 +72,10 @@ async def _run(
         sandboxes = max(settings.codex.max_sandboxes, settings.limits.max_turns)
         codex = Codex.prepare(replace(settings.codex, max_sandboxes=sandboxes))
         _log_other_projects(db, settings.codex)
-        gate = Gate(codex, Ledger(db), settings.limits, settings.timing)
+        gate = Gate(codex, TurnLedger(db), settings.limits, settings.timing)
         async with anyio.create_task_group() as supervision:
             supervision.start_soon(gate.run)
-            member = _member(settings, identity, codex, Positions(db))
+            member = _member(settings, identity, codex, ReadPositions(db))
             async with (
                 mesh.connect(settings.access, member, watch_roster=False) as client,
                 _event_plane(client, settings.events, folder) as plane,
@@ -85,7 +87,9 @@ async def _run(
                     console = start(settings, db, codex, gate, client, signer, tasks, plane, launch)
                     control = start_maintenance(settings, db, codex, gate, console, tasks)
                     async with control.listening(folder):
-                        online = Online(client.principal, codex.account.description, codex.model)
+                        online = OnlinePeer(
+                            client.principal, codex.account.description, codex.model
+                        )
                         log.info("peer.online", **vars(online))
                         if not guard.member:
                             task_status.started(online)
@@ -114,7 +118,7 @@ def _event_plane(
 
 
 def _member(
-    settings: Settings, identity: PeerIdentity, codex: Codex, positions: Positions
+    settings: Settings, identity: PeerIdentity, codex: Codex, positions: ReadPositions
 ) -> mesh.Member:
     member = settings.member
     meta = {"connector": "codex-app-server", OPTIONS_FIELD: "1"} | (

@@ -19,19 +19,21 @@ _PATH = re.compile(r"""(?<![\w.~/-])/[^/\s'"]+/[^\s'"]*[^\s'".,:;)]""")
 
 @dataclass(frozen=True)
 class Redactor:
+    """Replaces the operator's secrets and folders in text that leaves the peer."""
+
     secrets: Callable[[], Collection[str]]
     places: Mapping[Path, str]
     """The operator's folders, and what to call each."""
 
     def for_the_mesh(self, text: str) -> str:
-        """A fenced block, such as a diff, is the scope's own and is left as it is."""
+        """Redact text for senders. A fenced block, such as a diff, is the scope's own and stays."""
         pieces = _FENCED.split(text)
         pieces[::3] = map(self._redact, pieces[::3])
         del pieces[2::3]
         return "".join(pieces)
 
     def for_the_log(self, text: str) -> str:
-        """A provider's words. It can quote a token that we never saw, so we go by looks too."""
+        """Redact a provider's words. Whatever looks like a key goes too, even one we never saw."""
         text = hidden(text, self.secrets())[:1000]
         return _KEY.sub(HIDDEN, _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_SECRET.sub(HIDDEN, text)))
 
@@ -46,11 +48,11 @@ class Redactor:
 
 
 def without_paths(error: str) -> str:
-    """An error of our own or of Codex's, without any path or address."""
+    """Return an error's message with every path and URL hidden."""
     return _PATH.sub(HIDDEN, _ADDRESS.sub(HIDDEN, error))
 
 
 def with_relative_links(answer: str, folder: Path) -> str:
-    """Codex's models link to files by their full paths, which mean nothing to a reader."""
+    """Make an answer's links to the project's files relative. Codex's models use full paths."""
     prefix = "|".join(map(re.escape, {f"{folder}{os.sep}", f"{quote(str(folder))}/"}))
     return re.sub(rf"(\]\(<?|\[`?|\]: <?)(?:file://)?(?:{prefix})", r"\1", answer)

@@ -1,6 +1,7 @@
-"""A request as it was said, whose scope it is, and the reply that it is owed.
+"""The records of the host: a message, its scope, its route, and the reply that it is owed.
 
-The journal stores these records as they stand, so a change here is a change of its format.
+The journal stores these records as JSON, field by field, so a change here is a change of its format
+and needs a migration.
 """
 
 import hashlib
@@ -16,7 +17,7 @@ from connector_codex import commands
 from connector_codex.protocol import Detail, Outcome, ReplyType, Summary
 
 MAX_TEXT = 1_000_000
-"""Characters of messages in one input. Codex takes 1,048,576, framing and context included."""
+"""The most characters of messages in one input. Codex takes 1,048,576, with all framing."""
 
 OPERATOR = "operator"
 """The principal of whoever writes through the control socket. Those of the mesh have a dot."""
@@ -25,7 +26,7 @@ _LINE_BREAKS = "\r\n\v\f\x1c\x1d\x1e\x85\u2028\u2029"
 
 
 def digest(*values: object) -> str:
-    """A short, safe name for any text that a sender chose."""
+    """Return a short, safe name for any values, such as text that a sender chose."""
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
 
 
@@ -39,24 +40,24 @@ def counted(number: int, noun: str) -> str:
 
 
 def framed_size(text: str) -> int:
-    """Characters of the model's input, where each line is indented."""
+    """Return how many characters the text takes in the model's input, where lines are indented."""
     return len(text) + 2 * sum(map(text.count, _LINE_BREAKS))
 
 
 def well_formed(text: str) -> str:
-    """The text without lone surrogates, which JSON can carry but UTF-8 cannot."""
+    """Return the text without lone surrogates, which JSON can carry but UTF-8 cannot."""
     return text.encode(errors="replace").decode()
 
 
 @dataclass(frozen=True)
 class ScopeId:
-    """One conversation. Keys, reply ids, folders and branches derive from its spelling."""
+    """The name of one conversation. Keys, reply ids, folders and branches derive from its text."""
 
     kind: Literal["dm", "channel", "seat"]
     name: str
     """The principal, the channel, or for the seat the lifecycle uid that we were spawned with."""
     origin: str | None = None
-    """Subdivides a sender's own scope, by a conversation's name or the scope that is writing."""
+    """A subdivision of a sender's scope: a conversation's name, or another peer's scope."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -73,23 +74,26 @@ class ScopeId:
 
     @property
     def parent(self) -> "ScopeId":
-        """Limits count here, since a sender can make origins up."""
+        """The scope without its origin. Limits count here, since a sender can make origins up."""
         return ScopeId(self.kind, self.name)
 
     @property
     def slug(self) -> str:
-        """For a folder's name."""
+        """A name for the scope that is safe for a folder, and that no other scope has."""
         return (
             f"{re.sub(r'[^A-Za-z0-9]+', '-', str(self))[:48].strip('-')}-{digest(str(self))[:16]}"
         )
 
 
-class Value(BaseModel, frozen=True, defer_build=True):
+class StoredValue(BaseModel, frozen=True, defer_build=True):
+    """The base of the records that the journal stores."""
+
     def but(self, **changes: Any) -> Self:
+        """Return a copy with these fields changed."""
         return self.model_copy(update=changes)
 
     def to_json(self) -> str:
-        """By `json`, since pydantic's own refuses the lone surrogates that an id may hold."""
+        """Serialise with `json`, since pydantic refuses the lone surrogates that an id may hold."""
         return json.dumps(self.model_dump())
 
     @classmethod
@@ -97,57 +101,61 @@ class Value(BaseModel, frozen=True, defer_build=True):
         return cls.model_validate(json.loads(text))
 
 
-class Text(Value, frozen=True):
+class Text(StoredValue, frozen=True):
     kind: Literal["text"] = "text"
     text: str
 
 
-class Data(Value, frozen=True):
+class Data(StoredValue, frozen=True):
     """A data or artifact part, as its JSON."""
 
     kind: Literal["data"] = "data"
     text: str
 
 
-class Framed(Value, frozen=True):
+class Framed(StoredValue, frozen=True):
     """A whole entry of the model's input. Format 1 kept no more of a message than that."""
 
     kind: Literal["framed"] = "framed"
     text: str
 
 
-class Attached(Value, frozen=True):
-    """Its bytes are among the journal's uploads."""
+class Attached(StoredValue, frozen=True):
+    """The base of the parts whose bytes are among the journal's uploads."""
 
     name: str
-    """The sender's word for it, and never a path."""
+    """What the sender called the file. It is never used as a path."""
     upload: str
     """A digest of the sender and their id for it."""
     size: int
 
 
-class Image(Attached, frozen=True):
+class AttachedImage(Attached, frozen=True):
     kind: Literal["image"] = "image"
 
 
-class File(Attached, frozen=True):
+class AttachedFile(Attached, frozen=True):
     kind: Literal["file"] = "file"
 
 
-class Schema(Value, frozen=True):
-    """What the answer is to conform to, as JSON."""
+class Schema(StoredValue, frozen=True):
+    """A JSON Schema that the answer must conform to."""
 
     kind: Literal["schema"] = "schema"
     source: str
 
 
-Part = Annotated[Text | Data | Framed | Image | File | Schema, Field(discriminator="kind")]
+Part = Annotated[
+    Text | Data | Framed | AttachedImage | AttachedFile | Schema, Field(discriminator="kind")
+]
 
 
-class Sender(Value, frozen=True):
+class Sender(StoredValue, frozen=True):
+    """Who wrote a message. Only the principal comes from the broker."""
+
     principal: str
     name: str
-    """Its own claim, as is the role."""
+    """The name that the sender claims. The role is only a claim too."""
     role: str | None = None
     is_agent: bool = False
 
@@ -158,7 +166,7 @@ class Sender(Value, frozen=True):
 
     @property
     def payer(self) -> str:
-        """Whose budget it spends. An owner can have many actors, but `local` is everyone."""
+        """Whose budget the sender spends: its owner's, unless that is the shared `local`."""
         owner = self.principal.partition(".")[0]
         return self.principal if owner == "local" else owner
 
@@ -166,7 +174,7 @@ class Sender(Value, frozen=True):
 RouteKind = Literal["message", "seat", "console"]
 
 
-class Route(Value, frozen=True):
+class ReplyRoute(StoredValue, frozen=True):
     """The way that a request came, and so the way that its replies leave.
 
     `outbound/routes` has a sender for each kind. All else that differs between the kinds is
@@ -185,7 +193,7 @@ class Route(Value, frozen=True):
     """What to call the sender, if the scope's own people are to be told that they stepped in."""
 
 
-class ByMessage(Route, frozen=True):
+class ByMessage(ReplyRoute, frozen=True):
     """The route of a mesh message. Its reply goes on its channel if it has one, and else by DM."""
 
     kind: Literal["message"] = "message"
@@ -196,7 +204,7 @@ class ByMessage(Route, frozen=True):
     """For an anycast, the role from whose queue it came."""
 
 
-class _WithoutMessage(Route, frozen=True):
+class _WithoutMessage(ReplyRoute, frozen=True):
     context_id: ClassVar[None] = None
     channel: ClassVar[None] = None
     role: ClassVar[None] = None
@@ -225,11 +233,11 @@ class ByConsole(_WithoutMessage, frozen=True):
     kind: Literal["console"] = "console"
 
 
-class ReplyAddress(Value, frozen=True):
+class ReplyAddress(StoredValue, frozen=True):
     """All that a reply needs to know of a request."""
 
     key: str
-    """What every copy of the message has in common, and no other sender's can have."""
+    """An id that every copy of the message shares, and that no other sender's message can have."""
     sender: Sender
     route: Annotated[ByMessage | ByEditor | ByConsole, Field(discriminator="kind")]
     conversation: str | None = None
@@ -240,7 +248,7 @@ class ReplyAddress(Value, frozen=True):
         return self.route.role is not None
 
 
-class Incoming(Value, frozen=True):
+class Incoming(StoredValue, frozen=True):
     """A message, whether or not it asks anything of us."""
 
     version: Literal[2] = 2
@@ -248,7 +256,7 @@ class Incoming(Value, frozen=True):
     parts: tuple[Part, ...]
     mentions_us: bool = False
     sent_at: float | None
-    """By the broker's clock. A channel post that we hear as it happens has no date."""
+    """When the broker stored the message. A channel post that we hear live has no date."""
 
     @property
     def key(self) -> str:
@@ -260,8 +268,8 @@ class Incoming(Value, frozen=True):
         return "\n".join(filter(None, words))
 
     @property
-    def attachments(self) -> tuple[Image | File, ...]:
-        return tuple(part for part in self.parts if isinstance(part, Image | File))
+    def attachments(self) -> tuple[AttachedImage | AttachedFile, ...]:
+        return tuple(part for part in self.parts if isinstance(part, AttachedImage | AttachedFile))
 
 
 _CommandByName = Annotated[
@@ -272,24 +280,27 @@ _CommandByName = Annotated[
 
 
 class Request(Incoming, frozen=True):
-    """A directed message, which we owe one outcome. A command's only part is its argument."""
+    """A message that is directed at us, and is owed one outcome.
+
+    A slash command's only part is its argument.
+    """
 
     scope: ScopeId
     command: _CommandByName | None = None
     hops: int = 0
-    """How many models have passed it along."""
+    """How many models have passed the request along."""
     size: int = 0
-    """At least as many characters as it will take of the model's input."""
+    """An upper bound on the characters that the request takes in the model's input."""
     received_at: float
-    """By our own clock."""
+    """When the request came, by our own clock."""
     has_schema: bool = False
-    """Then it needs a turn to itself, since a schema binds every answer of a turn."""
+    """Whether it has an output schema. That binds a whole turn, so it needs one to itself."""
     flaw: str | None = Field(default=None, exclude=True)
-    """Why it must be refused, if that is plain from the message alone."""
+    """Why the request must be refused, if that is plain from the message alone."""
 
     @property
     def immediate(self) -> bool:
-        """Whether it is about the work in hand, and so cannot wait its turn behind that work."""
+        """Whether this is a command about the work in hand, which cannot wait behind that work."""
         return self.command is not None and issubclass(self.command, commands.Immediate)
 
     def parsed_command(self) -> commands.AnyCommand | None:
@@ -313,7 +324,7 @@ class Request(Incoming, frozen=True):
         return commands.Cancel.parse(self.text).only_mine
 
 
-class ApprovalCode(Value, frozen=True):
+class ApprovalCode(StoredValue, frozen=True):
     """A part that marks its reply as a request for an operator's approval."""
 
     kind: Literal["approval"] = "approval"
@@ -323,21 +334,23 @@ class ApprovalCode(Value, frozen=True):
 ReplyPart = Annotated[Text | ApprovalCode, Field(discriminator="kind")]
 
 
-class Reply(Value, frozen=True):
+class Reply(StoredValue, frozen=True):
+    """An answer, a notice or a progress note, as it waits in the outbox."""
+
     version: Literal[3] = 3
     to: str
-    """A principal. It is ignored if the reply goes on a channel."""
+    """The principal to write to. It is ignored if the reply goes on a channel."""
     askers: tuple[ReplyAddress, ...] = ()
-    """All of one scope. The last is the one that it replies to."""
+    """The requests that it covers, all of one scope. The last is the one that it replies to."""
     type: ReplyType
     parts: tuple[ReplyPart, ...]
     outcome: Outcome | None = None
     changed_files: bool = False
     summary: Summary | None = None
     lasts: bool = False
-    """Of progress: it has words that the model addressed to its people, so it never goes stale."""
+    """Whether a progress note has words that the model addressed to people, so never goes stale."""
     nonce: str = ""
-    """Tells apart the replies that close nothing. One that closes is named after its requests."""
+    """Makes the id of a reply that closes nothing. One that closes is named after its requests."""
 
     @property
     def text(self) -> str:

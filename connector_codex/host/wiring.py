@@ -14,7 +14,7 @@ from connector_codex.host.inbound.admission import Admission
 from connector_codex.host.inbound.editor import EditorSource, LaunchPrompt
 from connector_codex.host.inbound.parsing import MessageParser
 from connector_codex.host.inbound.router import Router
-from connector_codex.host.inbound.sources import Anycasts, Channels, Inbox
+from connector_codex.host.inbound.sources import AnycastSource, ChannelSource, InboxSource
 from connector_codex.host.loop_guard import LoopGuard
 from connector_codex.host.observers.broadcast import Observers
 from connector_codex.host.observers.dashboard import DashboardFeed
@@ -38,8 +38,8 @@ from connector_codex.host.scopes.runner import ScopeRunner
 from connector_codex.host.scopes.scope import Services
 from connector_codex.host.store.background import Background, SentMessages
 from connector_codex.host.store.database import Database
-from connector_codex.host.store.history import History
-from connector_codex.host.store.positions import Positions
+from connector_codex.host.store.history import TurnHistory
+from connector_codex.host.store.positions import ReadPositions
 from connector_codex.host.store.pruning import JournalPruner
 from connector_codex.host.store.requests import Outcomes, ParkedAnycasts, Requests
 from connector_codex.host.store.scopes import LoopCounts, Threads
@@ -59,9 +59,9 @@ def start(
     plane: mesh.EventPlane | None = None,
     launch: LaunchPrompt | None = None,
 ) -> Console:
-    """All that takes and answers requests. Returns the operator's way to make one."""
+    """Start everything that takes and answers requests. Returns the operator's way to make one."""
     timing, name, launch = settings.timing, client.member.name, launch or LaunchPrompt()
-    requests, uploads, positions = Requests(db), Uploads(db), Positions(db)
+    requests, uploads, positions = Requests(db), Uploads(db), ReadPositions(db)
     background = Background(db, client.broker_time)
     positions.save_peer(name, client.principal)
     people = AccessRules(client.roster, settings.allow_from, settings.operators)
@@ -86,7 +86,7 @@ def start(
     outbox = Outbox(Outcomes(db), deliveries, senders, db.now, redactor)
     asks = Asks(client, SentMessages(db), background, signer)
     approvals = Approvals(people, outbox, timeout=timing.decision)
-    history = HistoryRecorder(History(db), requests, redactor)
+    history = HistoryRecorder(TurnHistory(db), requests, redactor)
     live = LiveSteps(client, redactor, lambda scope: Threads(db).of(scope).cwd)
     services = Services(
         settings=settings,
@@ -141,13 +141,13 @@ def start(
     )
     tasks.start_soon(seat.run, seat.left_open(), launch)
     admission.resume()
-    inbox = Inbox(client, router, deliveries, outbox, positions)
+    inbox = InboxSource(client, router, deliveries, outbox, positions)
     tasks.start_soon(outbox.run)
     tasks.start_soon(live.run)
     tasks.start_soon(inbox.run)
-    tasks.start_soon(Channels(client, router, positions, floor=settings.backfill_floor).run)
+    tasks.start_soon(ChannelSource(client, router, positions, floor=settings.backfill_floor).run)
     if client.member.role:
-        tasks.start_soon(Anycasts(client, router, deliveries, gate).run)
+        tasks.start_soon(AnycastSource(client, router, deliveries, gate).run)
     tasks.start_soon(show_presence, client, gate, dashboard)
     tasks.start_soon(dashboard.show_outlines)
     return Console(admission, to_console, admission.runner, db.now)
@@ -166,7 +166,7 @@ def _places(settings: CodexSettings) -> dict[Path, str]:
 def start_maintenance(
     settings: Settings, db: Database, codex: Codex, gate: Gate, console: Console, tasks: TaskGroup
 ) -> ControlServer:
-    """Set the clean-up going. Returns what the operator's commands talk to."""
+    """Start the clean-up schedule. Returns the server that the operator's commands talk to."""
     pruner = ConversationPruner(
         db, settings.codex, lambda: gate.server, console.runner.kept_unloaded
     )

@@ -15,7 +15,7 @@ from connector_codex.host import peer
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.request import ScopeId, Signer, digest
 from connector_codex.host.store.database import open_database
-from connector_codex.host.store.ledger import Ledger
+from connector_codex.host.store.ledger import TurnLedger
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.scopes import Threads
 from connector_codex.settings import CodexSettings, Limits, Settings, Timing
@@ -58,7 +58,7 @@ class World:
         with life:
             async with anyio.create_task_group() as tasks:
                 self.gate = gate = Gate(
-                    self.codex, Ledger(self.db), SETTINGS.limits, SETTINGS.timing
+                    self.codex, TurnLedger(self.db), SETTINGS.limits, SETTINGS.timing
                 )
                 tasks.start_soon(gate.run)
                 await gate.supervisor.started.wait()

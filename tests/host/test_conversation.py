@@ -50,7 +50,7 @@ class Scene:
         return [effect for effect in self.effects if isinstance(effect, kind)]
 
     def closed(self):
-        closings = self.all(do.Answer | do.Close | do.CloseSilently | do.CloseCancelled)
+        closings = self.all(do.SendAnswer | do.Close | do.CloseSilently | do.CloseCancelled)
         return {j.request.key: getattr(e, "text", type(e)) for e in closings for j in e.jobs}
 
 

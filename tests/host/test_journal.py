@@ -13,7 +13,7 @@ from connector_codex.host import peer as host
 from connector_codex.host.peer import serve
 from connector_codex.host.store.background import Background
 from connector_codex.host.store.database import open_database
-from connector_codex.host.store.ledger import Ledger
+from connector_codex.host.store.ledger import TurnLedger
 from connector_codex.host.store.migrations import FORMAT
 from connector_codex.host.store.status import read_status
 from connector_codex.state import StateFolder
@@ -93,17 +93,17 @@ async def test_a_damaged_state_folder_takes_no_work_and_says_why(team, damage):
 
 async def test_a_journal_that_may_not_grow_loses_nothing(team, model, monkeypatch):
     def under_a_quota_once(db):
-        monkeypatch.setattr(host, "Ledger", Ledger)
+        monkeypatch.setattr(host, "TurnLedger", TurnLedger)
         (pages,) = db.one("PRAGMA page_count")
         db.one(f"PRAGMA max_page_count={pages + 2}")
-        return Ledger(db)
+        return TurnLedger(db)
 
     peer, alice = await team.peer(start=False), await team.person()
     answer = "A long answer. " * 5000 + "End."
     model.script = answering(answer)
     ask = await alice.says("Work.")
 
-    monkeypatch.setattr(host, "Ledger", under_a_quota_once)
+    monkeypatch.setattr(host, "TurnLedger", under_a_quota_once)
     with capture_logs() as logs:
         await peer.start()
         await alice.outcome_of(ask)

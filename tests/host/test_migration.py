@@ -22,7 +22,7 @@ from connector_codex.host.request import ByConsole, ScopeId, Signer
 from connector_codex.host.scopes.prompt import entry
 from connector_codex.host.store.background import Background, SentMessages
 from connector_codex.host.store.database import open_database
-from connector_codex.host.store.positions import Cursor, Positions
+from connector_codex.host.store.positions import Cursor, ReadPositions
 from connector_codex.host.store.requests import Outcomes, Requests
 from connector_codex.host.store.scopes import Threads
 from connector_codex.host.store.status import read_status
@@ -73,8 +73,8 @@ def test_every_table_comes_through(tmp_path):
         assert Threads(db).of(ada).id == "thread"
         assert [*map(entry, Background(db).unread(ScopeId("channel", "general")))] == ["Talk."]
         assert SentMessages(db).scope_of("sent", ["local.bot"]) == ada
-        assert Positions(db).cursors() == {"general": Cursor(7, None)}
-        assert Positions(db).inbox_read_to("uid") == 5
+        assert ReadPositions(db).cursors() == {"general": Cursor(7, None)}
+        assert ReadPositions(db).inbox_read_to("uid") == 5
 
 
 async def test_an_unsent_reply_keeps_the_id_that_the_first_release_gave_it(space, tmp_path):

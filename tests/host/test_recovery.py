@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.store.database import open_database
-from connector_codex.host.store.positions import Positions
+from connector_codex.host.store.positions import ReadPositions
 from connector_codex.host.store.requests import Outcomes
 from connector_codex.protocol import Mark
 from connector_codex.state import StateFolder
@@ -257,7 +257,7 @@ async def test_a_missed_mention_is_found_by_its_cursor_when_a_channel_is_added(
 
         async def has_moved():
             await alice.posts("Talk.")
-            return Positions(db).cursors()["general"].sequence
+            return ReadPositions(db).cursors()["general"].sequence
 
         await eventually(has_moved)
     await peer.stop()

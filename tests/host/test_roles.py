@@ -7,7 +7,7 @@ from dataclasses import replace
 import anyio
 import psutil
 
-from connector_codex.host.inbound.sources import Anycasts
+from connector_codex.host.inbound.sources import AnycastSource
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.store.database import DAY
 from connector_codex.host.store.status import reading
@@ -224,7 +224,7 @@ async def test_a_peer_that_is_over_its_budget_leaves_anycasts_to_its_colleagues(
     running.says("Spent.")
     await alice.hears("This peer has used its 100 tokens")
     with monkeypatch.context() as patched:
-        patched.setattr(Anycasts, "_has_room", lambda _: True)
+        patched.setattr(AnycastSource, "_has_room", lambda _: True)
         asks.append(await alice.anycasts("Pulled just as the budget ran out."))
         await alice.catches_up()
         await eventually(lambda: anycasts_taken_by(spent) == 2)

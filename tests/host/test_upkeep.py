@@ -6,7 +6,7 @@ import anyio
 from anyio.lowlevel import checkpoint
 
 from connector_codex.host.cleanup import SCRATCH_KEPT
-from connector_codex.host.inbound.sources import Anycasts
+from connector_codex.host.inbound.sources import AnycastSource
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.store.background import Background, SentMessages
 from connector_codex.host.store.database import HOUR, RETENTION, open_database
@@ -104,7 +104,7 @@ async def test_an_answer_to_a_lost_anycast_is_forgotten_without_a_restart(team, 
         (await model.asked()).says("Done.")
         await reached.wait()
         await peer.stop()
-    hang(monkeypatch, Anycasts, "run")  # As if a colleague had taken it.
+    hang(monkeypatch, AnycastSource, "run")  # As if a colleague had taken it.
     peer.clock = lambda: time.time() + later
     await peer.start()
     await alice.catches_up()

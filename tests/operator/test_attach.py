@@ -3,7 +3,7 @@
 import anyio
 from aiohttp import ClientSession, UnixConnector
 
-from connector_codex.host.control.keys import Keys
+from connector_codex.host.control.keys import ControlKeys
 from connector_codex.host.request import ScopeId
 from connector_codex.state import StateFolder
 from tests.operator.conftest import exchange
@@ -98,7 +98,7 @@ async def test_the_gateway_changes_no_setting_and_shows_no_other_scope(team, mod
     model.script = answering("Yes.")
     await exchange(alice, "Mine.")
     await exchange(bob, "The narwhal is private.")
-    keys, thread = Keys.of(StateFolder(peer.state_dir)), model.requests[0].thread
+    keys, thread = ControlKeys.of(StateFolder(peer.state_dir)), model.requests[0].thread
     ours, theirs = (keys.thread_of(ScopeId("dm", each.principal)) for each in (alice, bob))
     config = (peer.state_dir / "codex/config.toml").read_text()
     heard = []

@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from connector_codex.host.store.database import DAY
-from connector_codex.host.store.history import History
+from connector_codex.host.store.history import TurnHistory
 from connector_codex.host.store.status import reading
 from connector_codex.stand_in import responses
 from tests.host.test_healing import FLAGGED, OPENAI, refuse
@@ -52,10 +52,10 @@ async def test_history_and_usage_say_what_was_done_for_whom(team, model, operato
     assert by_scope[2].split() == ["#general", "channel:general", "1", "161"]
     assert {scope.name for scope in peer.scopes().values()} == {"alice", "#general"}
     with reading(peer.state_dir) as db:
-        assert [(each.key, each.tokens) for each in History(db).spent("model", since=1)] == [
+        assert [(each.key, each.tokens) for each in TurnHistory(db).spent("model", since=1)] == [
             (model.name, 601)
         ]
-        assert History(db).spent("day", since=time.time()) == []
+        assert TurnHistory(db).spent("day", since=time.time()) == []
 
 
 async def test_a_senders_budget_stops_only_them_and_only_for_the_day(team, model):
@@ -122,7 +122,7 @@ async def test_every_token_is_counted_once_whatever_befalls_the_thread(team, mod
         for text in texts:
             await exchange(alice, text)
         with reading(peer.state_dir) as db:
-            (spent,) = History(db).spent("person", since=1)
+            (spent,) = TurnHistory(db).spent("person", since=1)
         (scope,) = peer.scopes().values()
         assert spent.tokens == scope.tokens == sum(billed), texts
 
@@ -157,5 +157,5 @@ async def test_the_history_keeps_no_key_that_the_provider_quoted(team, model):
     refuse(await model.asked(), (403, {"message": "sk-narwhal may not do that."}))
     await alice.hears("forbade")
     with reading(peer.state_dir) as db:
-        (error,) = (each.text for each in History(db).entries(1) if each.kind == "error")
+        (error,) = (each.text for each in TurnHistory(db).entries(1) if each.kind == "error")
     assert ("may not do that" in error, "narwhal" in error) == (True, False)

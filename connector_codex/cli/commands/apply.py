@@ -10,7 +10,7 @@ from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.find_peer import saved_settings
 from connector_codex.errors import SetupError
 from connector_codex.host.request import ScopeId
-from connector_codex.host.store.names import Names
+from connector_codex.host.store.names import ScopeNames
 from connector_codex.host.store.status import ScopeStatus, read_status, reading
 from connector_codex.runtime import Saved, saved_copy
 from connector_codex.settings import CodexSettings
@@ -68,7 +68,7 @@ def _called(
     if on_the_branch := [each for each in candidates if each.copy.branch == word]:
         return on_the_branch
     with reading(settings.state_dir) as db:
-        scopes = {*map(str, Names(db).scopes_called(word))}
+        scopes = {*map(str, ScopeNames(db).scopes_called(word))}
     return [each for each in candidates if each.status.scope in scopes]
 
 

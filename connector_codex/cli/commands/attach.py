@@ -16,7 +16,7 @@ from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.find_peer import saved_settings
 from connector_codex.cli.scopes import label, one_scope
 from connector_codex.errors import SetupError
-from connector_codex.host.control.keys import Keys
+from connector_codex.host.control.keys import ControlKeys
 from connector_codex.host.request import ScopeId
 from connector_codex.runtime.config.binary import find_binary
 from connector_codex.settings import CodexSettings
@@ -44,7 +44,7 @@ async def _thread_to_attach(state_dir: Path, named: str | None) -> str:
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise SetupError("`attach` needs a terminal", "`watch` and `history` do not.")
     print(f"{label(scope)}: Esc or Ctrl-C stops its turn, and /quit leaves.", file=sys.stderr)
-    return Keys.of(StateFolder(state_dir)).thread_of(ScopeId.parse(scope.scope))
+    return ControlKeys.of(StateFolder(state_dir)).thread_of(ScopeId.parse(scope.scope))
 
 
 def _open_interface(settings: CodexSettings, thread: str) -> ExitCode:

@@ -13,7 +13,7 @@ from connector_codex.cli.scopes import scopes_called, with_conversation
 from connector_codex.cli.tables import local_time, table
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.database import DAY
-from connector_codex.host.store.history import Entry, History, TurnRecord
+from connector_codex.host.store.history import HistoryEntry, TurnHistory, TurnRecord
 from connector_codex.host.store.status import reading
 from connector_codex.text import one_line, printable, shortened
 
@@ -26,7 +26,7 @@ def run(named: str | None, flags: Sources[HistoryFlags]) -> ExitCode:
     state_dir, since, as_json = find_peer(flags), start_of_period(flags.merged), flags.merged.json
     with reading(state_dir) as db:
         scopes = None if named is None else {*map(str, scopes_called(db, named))}
-        past = History(db)
+        past = TurnHistory(db)
         turns = [*past.turns(since=since, scopes=scopes)]
         entries = {turn.id: past.entries(turn.id) for turn in turns if as_json or scopes}
     if as_json:
@@ -45,7 +45,7 @@ def start_of_period(flags: HistoryFlags) -> float:
     return max(1, time.time() - (flags.since or 7 * DAY))
 
 
-def transcript(turn: TurnRecord, entries: list[Entry]) -> str:
+def transcript(turn: TurnRecord, entries: list[HistoryEntry]) -> str:
     """Lay out one turn. Its text is indented, so that none can pass for a heading."""
     lines = [
         one_line(f"{local_time(turn.at)}  {turn.scope}  {turn.outcome}  {turn.tokens:,} tokens")
@@ -70,7 +70,7 @@ def _row(turn: TurnRecord) -> tuple[object, ...]:
     )
 
 
-def _as_json(turn: TurnRecord, entries: list[Entry], *, whole: bool) -> dict[str, object]:
+def _as_json(turn: TurnRecord, entries: list[HistoryEntry], *, whole: bool) -> dict[str, object]:
     return {
         "at": turn.at,
         "scope": turn.scope,

@@ -32,7 +32,7 @@ from connector_codex.cli.programs import on_path
 from connector_codex.cli.tables import table
 from connector_codex.client.identity import open_identity, own_name
 from connector_codex.errors import SetupError
-from connector_codex.host.peer import Online, serve
+from connector_codex.host.peer import OnlinePeer, serve
 from connector_codex.host.store.status import waiting_askers
 from connector_codex.runtime import LoggedOut, check_workspace
 from connector_codex.runtime.config.profile import STAND_IN
@@ -60,7 +60,7 @@ keep to a network that you trust.
 """
 _FOR_JOIN = ("server", "link", "space", "creds", "allow-from", "operator", "approvals")
 
-Banner = Callable[[Online], str]
+Banner = Callable[[OnlinePeer], str]
 
 
 def run(flags: Sources[UpFlags]) -> ExitCode:
@@ -146,7 +146,7 @@ async def _chat_with_peer(settings: Settings, banner: Banner) -> ExitCode:
         mesh.connect(access, identity.member) as client,
         anyio.create_task_group() as tasks,
     ):
-        online: Online = await tasks.start(_serve_or_stand_in, settings)
+        online: OnlinePeer = await tasks.start(_serve_or_stand_in, settings)
         while not client.roster.get(online.principal):
             await client.roster.changed()
         print(banner(online), file=sys.stderr)
@@ -179,7 +179,7 @@ def _reason_to_stay(settings: Settings, this_chat: tuple[str, str | None]) -> st
     return f"Codex is working for {names}. Leaving stops that until `up` runs here again."
 
 
-async def _serve_or_stand_in(settings: Settings, *, task_status: TaskStatus[Online]) -> None:
+async def _serve_or_stand_in(settings: Settings, *, task_status: TaskStatus[OnlinePeer]) -> None:
     try:
         await serve(settings, task_status=task_status)
     except LoggedOut:
@@ -195,7 +195,7 @@ def _banner(
     flags: Sources[UpFlags],
     listener: Listener | None,
     server_version: str,
-    online: Online,
+    online: OnlinePeer,
 ) -> str:
     codex, access = settings.codex, settings.access
     if listener:

@@ -10,8 +10,8 @@ from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.find_peer import find_peer
 from connector_codex.cli.tables import local_time, table
 from connector_codex.host.request import ScopeId
-from connector_codex.host.store.history import History
-from connector_codex.host.store.names import Names
+from connector_codex.host.store.history import TurnHistory
+from connector_codex.host.store.names import ScopeNames
 from connector_codex.host.store.status import reading
 
 _HEADINGS = {
@@ -25,10 +25,10 @@ _HEADINGS = {
 def run(flags: Sources[UsageFlags]) -> ExitCode:
     by, since = flags.merged.by or "person", start_of_period(flags.merged)
     with reading(find_peer(flags)) as db:
-        rows = [asdict(each) for each in History(db).spent(by, since=since)]
+        rows = [asdict(each) for each in TurnHistory(db).spent(by, since=since)]
         if by == "scope":
             for row in rows:
-                row["name"] = Names(db).of(ScopeId.parse(row["key"]))
+                row["name"] = ScopeNames(db).of(ScopeId.parse(row["key"]))
     total = sum(row["tokens"] for row in rows)
     if flags.merged.json:
         print(json.dumps({"by": by, "since": since, "tokens": total, "rows": rows}))

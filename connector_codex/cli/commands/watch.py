@@ -23,8 +23,8 @@ from connector_codex.cli.scopes import MAX_NAME, scopes_called, with_conversatio
 from connector_codex.cli.tables import table
 from connector_codex.host.request import ScopeId, clip
 from connector_codex.host.store.database import Database
-from connector_codex.host.store.history import History
-from connector_codex.host.store.names import Names
+from connector_codex.host.store.history import TurnHistory
+from connector_codex.host.store.names import ScopeNames
 from connector_codex.host.store.status import reading
 
 INTERVAL = 0.5
@@ -58,11 +58,11 @@ async def _views(
     shown = None
     while True:
         now = await call(state_dir, "/work")
-        scopes = None if named is None else {*map(str, Names(db).scopes_called(named))}
-        turn = History(db).latest(scopes) if scopes else None
+        scopes = None if named is None else {*map(str, ScopeNames(db).scopes_called(named))}
+        turn = TurnHistory(db).latest(scopes) if scopes else None
         view = (
             _work(now, scopes, db),
-            transcript(turn, History(db).entries(turn.id)) if turn else "",
+            transcript(turn, TurnHistory(db).entries(turn.id)) if turn else "",
         )
         if view != shown:
             yield (shown := view)
@@ -79,8 +79,8 @@ def _work(now: Any, scopes: set[str] | None, db: Database) -> str:
 
 def _row(work: Any, db: Database) -> tuple[object, ...]:
     scope = ScopeId.parse(work["scope"])
-    name = with_conversation(clip(Names(db).of(scope) or str(scope.parent), MAX_NAME), scope)
-    turn = History(db).latest([work["scope"]]) if work["serving"] else None
+    name = with_conversation(clip(ScopeNames(db).of(scope) or str(scope.parent), MAX_NAME), scope)
+    turn = TurnHistory(db).latest([work["scope"]]) if work["serving"] else None
     tokens = f"{turn.tokens:,}" if turn and turn.outcome == "running" else None
     serving = clip(", ".join(work["serving"]), MAX_NAME)
     return name, serving, work["queued"], tokens, work["doing"]

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from connector_codex.host.conversation.events import OverBudget
 from connector_codex.host.request import Sender
 from connector_codex.host.store.database import DAY
-from connector_codex.host.store.ledger import Ledger
+from connector_codex.host.store.ledger import TurnLedger
 from connector_codex.settings import Limits
 
 
 @dataclass(frozen=True)
 class Budget:
-    """A day is one of UTC, since senders share no other."""
+    """Checks spending against the daily limits. A day is UTC's, since senders share no other."""
 
-    _ledger: Ledger
+    _ledger: TurnLedger
     _limits: Limits
 
     @property
@@ -28,7 +28,7 @@ class Budget:
 
     @property
     def is_spent(self) -> bool:
-        """The whole peer's."""
+        """Whether the whole peer has used its tokens for today."""
         return bool(self.per_day and self.spent_today >= self.per_day)
 
     @property
@@ -39,7 +39,7 @@ class Budget:
         return {excess for sender in {*senders} if (excess := self.exceeded_by(sender))}
 
     def exceeded_by(self, sender: Sender) -> OverBudget | None:
-        """Why the sender can have no more work today, if that is so."""
+        """Return why the sender can have no more work today, or None if they can."""
         shared, own = self._limits.tokens_per_day, self._limits.sender_tokens_per_day
         if shared and self.is_spent:
             return OverBudget(None, f"This peer has used its {self._allowance(shared)}")

@@ -1,4 +1,14 @@
-"""The one gate to all that costs, and the only writer of the ledger."""
+"""Decides whether a scope may use Codex now, and records what each turn costs.
+
+Everything that costs tokens passes here. A scope asks with `request`, and is answered once:
+
+- `OverHourlyLimit`, at once, if it has started too many turns this hour;
+- `AccountDown`, when its slot comes, if the account has failed and another scope is testing it;
+- `SlotGranted` otherwise, when Codex is running and one of the `--max-turns` slots is free.
+
+The scope calls `release` when it is done. The gate is the only writer of the ledger, and it tells
+its subscribers when Codex dies, an outage ends or a budget runs out.
+"""
 
 import math
 from collections import Counter
@@ -16,7 +26,7 @@ from connector_codex.host.capacity.supervisor import Supervisor
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation.faults import Fault
 from connector_codex.host.request import ScopeId, Sender
-from connector_codex.host.store.ledger import Ledger, Usage
+from connector_codex.host.store.ledger import TurnLedger, Usage
 from connector_codex.runtime import Codex
 from connector_codex.settings import Limits, Timing
 from connector_codex.system.tasks import Signal, background
@@ -26,7 +36,9 @@ log = structlog.get_logger()
 
 
 class Gate:
-    def __init__(self, codex: Codex, ledger: Ledger, limits: Limits, timing: Timing) -> None:
+    """The peer's one way to Codex: its process, the slots, the outages and the budgets."""
+
+    def __init__(self, codex: Codex, ledger: TurnLedger, limits: Limits, timing: Timing) -> None:
         self.changes = Signal()
         self.slots = Slots(limits.max_turns, self.changes)
         self.outages = Outages(timing.account_retry)
@@ -48,7 +60,7 @@ class Gate:
 
     @contextmanager
     def subscribed(self, listener: Callable[[on.Event], None]) -> Iterator[None]:
-        """Of Codex's deaths, of an outage's end, and of a budget's."""
+        """Tell `listener` of Codex's deaths, ended outages and spent budgets, during the block."""
         self._listeners[listener] = None
         try:
             yield
@@ -63,12 +75,12 @@ class Gate:
 
     @property
     def waiting_for(self) -> str:
-        """What those in the line are waiting for."""
+        """What the scopes in the line are waiting for, in words for their senders."""
         return "a free slot" if self._server else "Codex to start again"
 
     @property
     def fullest_window(self) -> RateWindow | None:
-        """Of the provider's rate limits. One that has reset since we heard of it is empty."""
+        """The provider's most used rate limit, leaving out any that has reset since."""
         windows = self._server.rate_windows.values() if self._server else ()
         current = (each for each in windows if (each.resets_at or math.inf) > self._now())
         return max(current, key=lambda window: window.used_percent, default=None)
@@ -94,6 +106,10 @@ class Gate:
         needs_slot: bool,
         new_work: bool,
     ) -> None:
+        """Ask for the use of Codex. `answer` is called once, now or when a slot is free.
+
+        Only `new_work` counts against the hourly limit. A command that runs no turn needs no slot.
+        """
         if new_work:
             reserved = Counter(each.parent for each in self._reserved)[scope.parent]
             if self._ledger.charged_this_hour(scope) + reserved >= self._limits.turns_per_hour:
@@ -120,6 +136,7 @@ class Gate:
         return self.slots.lend(scope)
 
     def report(self, fault: Fault | None, model: str | None) -> None:
+        """Note how the provider last behaved. None means that it answered."""
         if fault is None:
             self.supervisor.deaths = 0
         if self.outages.report(fault, model):
@@ -135,7 +152,7 @@ class Gate:
         turn: str,
         count: int | None,
     ) -> None:
-        """A retry is not charged, nor is a turn that we did not start."""
+        """Enter a turn in the ledger. A retry does not count against the hourly limit."""
         self._ledger.begin(scope, senders, model, turn, count, charged=scope in self._reserved)
         self._reserved.pop(scope, None)
 
@@ -145,7 +162,8 @@ class Gate:
     def turn_spent(self, scope: ScopeId, tokens: int, model: str | None) -> None:
         for excess in self.budget.exceeded(self._ledger.spend(scope, tokens) if tokens else ()):
             self._tell_all(excess)
-        if tokens and self.outages.is_tried_by(scope):  # The others need not wait for its end.
+        # The account works again, so the held scopes need not wait for this turn to end.
+        if tokens and self.outages.is_tried_by(scope):
             self.report(None, model)
 
     def turn_ended(self, scope: ScopeId, outcome: str) -> None:

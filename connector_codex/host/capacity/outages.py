@@ -1,4 +1,9 @@
-"""How the model provider is doing, for every scope alike."""
+"""Tracks the times in which the account cannot be used, such as after a refused login.
+
+An outage holds up every scope, except that a usage limit on a scope's own `/model` holds up only
+those on that model. One scope at a time tries the provider again, after a delay that doubles. Its
+first answer ends the outage for all.
+"""
 
 import math
 
@@ -14,6 +19,7 @@ LONGEST_ACCOUNT_RETRY = 300
 
 
 def doubled(first: float, times: int, longest: float) -> float:
+    """Return `first` doubled that many times, but no more than `longest`."""
     return min(first * 2.0 ** min(times, 30), longest)
 
 
@@ -39,7 +45,7 @@ class Outage:
 
 
 class Outages:
-    """A `model` here is a scope's own choice. None stands for the peer's."""
+    """The current outages, by model. A `model` is a scope's own choice, or None for the peer's."""
 
     def __init__(self, first_delay: float) -> None:
         self.last_fault: Fault | None = None
@@ -52,7 +58,7 @@ class Outages:
         return self._outages.get(None)
 
     def limit_lasts(self, model: str | None) -> float:
-        """Seconds until a model that has a limit of its own is tried again."""
+        """Return the seconds until a model that has a limit of its own is tried again."""
         outage = self._outages.get(model) if model else None
         return outage.remaining if outage else 0
 
@@ -60,7 +66,10 @@ class Outages:
         return max(self.limit_lasts(model), self.general.remaining if self.general else 0)
 
     def holds(self, scope: ScopeId, model: str | None) -> Fault | None:
-        """Why the scope must wait, if another is trying the account. Otherwise it is the one."""
+        """Return the fault that the scope must wait out, if another scope is testing the account.
+
+        If none is, this scope becomes the one that tests it.
+        """
         for outage in filter(None, map(self._outages.get, {model, None})):
             if outage.tried_by not in (None, scope):
                 outage.extend(outage.fault)
@@ -77,7 +86,7 @@ class Outages:
                 outage.tried_by = None
 
     def report(self, fault: Fault | None, model: str | None) -> bool:
-        """Whether that has ended an outage."""
+        """Note a turn's fault, or with None its success. Returns whether that ended an outage."""
         self.last_fault = fault
         if fault is None:
             self.worked_at = anyio.current_time()

@@ -12,7 +12,7 @@ Grant = Callable[[], None]
 
 
 class Slots:
-    """A slot is the use of a running Codex, so there are none while it is down."""
+    """Hands out the right to run a turn. While Codex is down, it hands out none."""
 
     def __init__(self, size: int, changes: Signal) -> None:
         self.size = size
@@ -29,7 +29,7 @@ class Slots:
 
     @property
     def waiting(self) -> int:
-        """Turns that wait for a teammate."""
+        """The number of turns that have lent out their slot while they wait for someone."""
         return len(self._lent)
 
     def open(self, is_open: bool) -> None:
@@ -37,6 +37,7 @@ class Slots:
         self._hand_out()
 
     def request(self, owner: object, grant: Grant, *, exempt: bool = False) -> None:
+        """Call `grant` when the owner's turn comes. An exempt owner waits only for Codex to run."""
         (self._exempt if exempt else self._line)[owner] = grant
         self._hand_out()
 

@@ -20,10 +20,12 @@ STABLE = 60
 
 
 class Supervisor:
+    """Starts Codex's app-server again whenever it dies, hangs or needs a new login."""
+
     def __init__(self, codex: Codex, outages: Outages, timing: Timing) -> None:
         self.started = anyio.Event()
         self.deaths = 0
-        """Since Codex last did anything useful."""
+        """How often Codex has died since it last did anything useful."""
         self._codex = codex
         self._outages = outages
         self._timing = timing
@@ -33,7 +35,11 @@ class Supervisor:
         self._watching.cancel()
 
     async def run(self, use: Callable[[AppServer | None], None]) -> None:
-        """If Codex does not start the first time, that is the operator's to mend: raise."""
+        """Keep Codex running, and call `use` with each new server, or with None when one dies.
+
+        If Codex does not start the first time, raise `SetupError`: that is for the operator to
+        mend.
+        """
         while True:
             began = anyio.current_time()
             try:
@@ -60,7 +66,7 @@ class Supervisor:
             await anyio.sleep(delay)
 
     async def _watch(self, server: AppServer) -> None:
-        """Return when it is gone or should be. A ping tells a hang from a long, quiet command."""
+        """Return when the server is gone or should be. A ping tells a hang from a long command."""
         with anyio.CancelScope() as self._watching, suppress(AppServerError):
             while True:
                 with anyio.move_on_after(self._timing.ping):

@@ -1,4 +1,7 @@
-"""What the operator asks of a scope. It is journalled, queued and paid for like any request."""
+"""Turns what the operator types or cancels into requests.
+
+They are journalled, queued and paid for like any other. Only their route differs.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,6 +32,8 @@ _OPERATOR = Sender(principal=OPERATOR, name="the operator")
 
 @dataclass(frozen=True)
 class Console:
+    """The operator's way to make a request in any scope, and to hear its replies."""
+
     admission: Admission
     replies: ConsoleSender
     runner: ScopeRunner
@@ -41,7 +46,7 @@ class Console:
         command: type[commands.AnyCommand] | None,
         hear: Callable[[Reply], None],
     ) -> str:
-        """Returns the request's key. `hear` gets what a sender would be sent."""
+        """Make a request and return its key. `hear` is called with each reply to it."""
         key = uuid4().hex
         request = Request(
             asker=ReplyAddress(key=key, sender=_OPERATOR, route=ByConsole()),
@@ -57,7 +62,7 @@ class Console:
         return key
 
     async def cancel(self, scope: ScopeId) -> str:
-        """Returns what its people were told, once the work has stopped."""
+        """Cancel the scope's work. Once it has stopped, return the notice that its people got."""
         send, replies = anyio.create_memory_object_stream[Reply](1)
         with send, replies:
             key = self.ask(scope, "", commands.Cancel, send.send_nowait)

@@ -12,7 +12,9 @@ from connector_codex.state import StateFolder
 
 
 @dataclass(frozen=True)
-class Keys:
+class ControlKeys:
+    """The keys to the control socket, derived from the secret in the state folder."""
+
     _signer: Signer
 
     @classmethod
@@ -24,5 +26,8 @@ class Keys:
         return f"Bearer {self._signer.sign('control')}"
 
     def thread_of(self, scope: ScopeId) -> str:
-        """Codex's interface sends no header, so its key is the id that we give it to resume."""
+        """Return the thread id that `attach` resumes.
+
+        It is the key too: the TUI sends no header.
+        """
         return str(UUID(self._signer.sign("attach", str(scope)), version=4))

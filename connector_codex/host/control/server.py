@@ -14,7 +14,7 @@ from connector_codex.errors import SetupError
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.cleanup import ConversationPruner
 from connector_codex.host.control.console import Console
-from connector_codex.host.control.keys import Keys
+from connector_codex.host.control.keys import ControlKeys
 from connector_codex.host.control.tui_proxy import TuiProxy
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.database import Database, JournalError
@@ -25,6 +25,8 @@ from connector_codex.state import StateFolder
 
 @dataclass(frozen=True)
 class ControlServer:
+    """Serves `watch`, `cancel` and `prune` by HTTP, and `attach` by WebSocket."""
+
     db: Database
     gate: Gate
     console: Console
@@ -32,11 +34,12 @@ class ControlServer:
 
     @asynccontextmanager
     async def listening(self, folder: StateFolder) -> AsyncIterator[None]:
-        server = web.Server(partial(self._handle, Keys.of(folder)), access_log=None)
+        server = web.Server(partial(self._handle, ControlKeys.of(folder)), access_log=None)
         runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await runner.setup()
         try:
-            folder.socket.unlink(missing_ok=True)  # We hold the lock, so it is a dead peer's.
+            # We hold the state folder's lock, so any socket there is a dead peer's.
+            folder.socket.unlink(missing_ok=True)
             with folder.socket_address() as address:
                 await web.UnixSite(runner, address).start()
             folder.socket.chmod(0o600)
@@ -46,7 +49,7 @@ class ControlServer:
                 await runner.cleanup()
             folder.socket.unlink(missing_ok=True)
 
-    async def _handle(self, keys: Keys, request: web.BaseRequest) -> web.StreamResponse:
+    async def _handle(self, keys: ControlKeys, request: web.BaseRequest) -> web.StreamResponse:
         try:
             if (socket := web.WebSocketResponse(max_msg_size=0)).can_prepare(request):
                 proxy = TuiProxy(

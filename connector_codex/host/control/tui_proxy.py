@@ -1,8 +1,9 @@
-"""Lets Codex's own terminal interface see one scope, and ask no more of it than a sender can.
+"""Lets Codex's terminal interface (TUI) see one scope, and ask no more of it than a sender can.
 
-Attached to the app-server itself it could lift the sandbox, rewrite the config and read every
-scope. So only reads are passed on. What the operator types joins the scope's queue, and the
-interface never loads the thread: that would be without its sandbox.
+A TUI that was attached to the app-server itself could lift the sandbox, rewrite the config and read
+every scope. So this proxy poses as the app-server. It passes on only reads, and Codex's
+notifications about the one thread. What the operator types joins the scope's queue through the
+`Console`. The TUI never loads the thread, since that would load it without its sandbox.
 """
 
 import json
@@ -17,14 +18,14 @@ from aiohttp import WSMsgType, web
 from connector_codex import commands
 from connector_codex.app_server import AppServer, AppServerError, Json, Refused
 from connector_codex.host.control.console import Console
-from connector_codex.host.control.keys import Keys
+from connector_codex.host.control.keys import ControlKeys
 from connector_codex.host.request import Reply, ScopeId, well_formed
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.scopes import Threads
 from connector_codex.system.tasks import background
 
 MAX_BEHIND = 2_000
-"""Messages that may wait for an interface that has been suspended. Then it must reconnect."""
+"""The most messages that may wait for a suspended TUI. After that it must reconnect."""
 
 _NOT_HERE = "That cannot be done through `cotal-codex attach`."
 _NO_SHELL = "That would run outside the sandbox. Ask Codex to run it."
@@ -37,10 +38,15 @@ _EMPTY_LISTS = {"skills/list", "hooks/list", "thread/list", "thread/loaded/list"
 
 
 class TuiProxy:
-    """One connection. It keeps to the scope of the first thread that it names."""
+    """One TUI's connection. It keeps to the scope of the first thread that the TUI names."""
 
     def __init__(
-        self, server: AppServer, console: Console, threads: Threads, requests: Requests, keys: Keys
+        self,
+        server: AppServer,
+        console: Console,
+        threads: Threads,
+        requests: Requests,
+        keys: ControlKeys,
     ) -> None:
         self._server = server
         self._console = console
@@ -51,15 +57,15 @@ class TuiProxy:
         self._connected = anyio.CancelScope()
         self._scope: ScopeId | None = None
         self._thread = ""
-        """As the interface knows it, whichever thread `/new` or healing gives the scope."""
+        """The id that the TUI knows. It stays the same when the scope gets another thread."""
         self._is_showing = False
         self._live: str | None = None
         self._expects_a_turn = False
         self._typed: dict[str, Json] = {}
-        """By open request, the item that the interface expects to see it come back as."""
+        """By open request, the item in which the TUI expects to see its input come back."""
 
     async def serve(self, socket: web.WebSocketResponse) -> None:
-        """Until either side has gone. The interface reconnects by itself."""
+        """Relay until either side has gone. The TUI reconnects by itself."""
 
         async def write() -> None:
             async for message in self._outgoing:
@@ -98,7 +104,7 @@ class TuiProxy:
                 then()
 
     async def _answer(self, method: str, params: Json) -> tuple[Json, Callable[[], None] | None]:
-        """The result, and what to do once the interface has it."""
+        """Return the result of a call, and what to do once the TUI has that result."""
         if method == "initialize":
             return self._server.greeting, None
         if method in _EMPTY_LISTS:
@@ -188,7 +194,7 @@ class TuiProxy:
         self._typed[self._console.ask(scope, text, command, self._hear)] = echo
 
     def _interrupt(self, scope: ScopeId, turn: str) -> None:
-        if self._live:  # It will see that end, and sends again what the turn has not read.
+        if self._live:  # The TUI will see the turn end, and sends again what the turn has not read.
             self._stop_listening()
         self._console.interrupt(scope, turn)
 
@@ -197,7 +203,10 @@ class TuiProxy:
             self._console.stop_listening(self._typed.popitem()[0])
 
     def _hear(self, reply: Reply) -> None:
-        """The interface has shown the answers and the progress already."""
+        """Show a reply if it is a notice.
+
+        The TUI has seen answers and progress from Codex itself.
+        """
         for key in reply.closes:
             self._typed.pop(key, None)
         if reply.type == "notice" and reply.outcome and self._expects_a_turn:
@@ -206,7 +215,7 @@ class TuiProxy:
             self._show(reply.text, self._live or "")
 
     def _tell(self, text: str) -> None:
-        """In a turn of our own making if there is no other, or it would wait for one for ever."""
+        """Show a notice, in a made-up turn if none is running: the TUI waits for one to end."""
         turn, self._expects_a_turn = _turn(), False
         if not self._live:
             self._notify("turn/started", turn=turn)
@@ -215,7 +224,7 @@ class TuiProxy:
             self._notify("turn/completed", turn=turn | {"status": "completed"})
 
     def _show(self, text: str, turn: str) -> None:
-        """As a remark, since the interface folds warnings away."""
+        """Show a notice as a remark of the model's, since the TUI folds warnings away."""
         item = {"type": "agentMessage", "id": str(uuid4()), "phase": "commentary"}
         item["text"] = f"cotal-codex: {text}"
         self._notify("item/completed", turnId=turn, item=item, completedAtMs=int(time.time() * 1e3))

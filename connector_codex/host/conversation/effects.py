@@ -1,4 +1,4 @@
-"""What a conversation can ask for. None of it is waited for: a result comes back as an event."""
+"""What a conversation can ask its `Scope` to do. A result comes back later, as an event."""
 
 from dataclasses import dataclass
 
@@ -8,12 +8,12 @@ from connector_codex.host.conversation.state import Activity, Jobs
 from connector_codex.host.request import Request
 from connector_codex.protocol import Outcome
 
-# Of the scope's task
+# Effects on the gate, the clock and the app-server
 
 
 @dataclass(frozen=True)
 class AcquireSlot:
-    """Ask for Codex. Results in `SlotGranted`, `OverHourlyLimit` or `AccountDown`."""
+    """Ask the gate for Codex. Results in `SlotGranted`, `OverHourlyLimit` or `AccountDown`."""
 
     ticket: int
     needs_slot: bool
@@ -27,13 +27,17 @@ class ReleaseSlot:
 
 @dataclass(frozen=True)
 class SetAlarm:
+    """Replace the scope's one timer. Results in `Alarm`."""
+
     ticket: int
     seconds: float | None
-    """None for the account's next attempt, which the scopes that it holds up make together."""
+    """The delay, or None to ring when the account is next to be tried."""
 
 
 @dataclass(frozen=True)
 class ShowStatus:
+    """Answer a `/status`."""
+
     request: Request
     activity: Activity
     queued: int
@@ -41,10 +45,10 @@ class ShowStatus:
 
 @dataclass(frozen=True)
 class RestartCodex:
-    pass
+    """End the app-server and start another. Every scope then gets `CodexDied`."""
 
 
-# Of Codex and the workspace. These are done one at a time, in order, and can result in `Failed`.
+# Calls to Codex and the workspace. They are made in order, and can result in `Failed`.
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ class ReadPastTurns:
 
 @dataclass(frozen=True)
 class Prepare:
-    """Open the thread that the jobs' rung calls for, and mend it. Results in `Prepared`."""
+    """Open and repair the thread, and bring the files up to date. Results in `Prepared`."""
 
     ticket: int
     jobs: Jobs
@@ -65,7 +69,7 @@ class Prepare:
 
 @dataclass(frozen=True)
 class StartTurn:
-    """Results in `InputAccepted`."""
+    """Send the jobs to Codex as the input of a new turn. Results in `InputAccepted`."""
 
     ticket: int
     jobs: Jobs
@@ -74,7 +78,7 @@ class StartTurn:
 
 @dataclass(frozen=True)
 class Steer:
-    """Needs no result: what the turn has not read when it ends goes into the next."""
+    """Send the jobs into the running turn. What it does not read goes into the next turn."""
 
     turn: str
     jobs: Jobs
@@ -82,7 +86,7 @@ class Steer:
 
 @dataclass(frozen=True)
 class CompactThread:
-    """Results in `InputAccepted`, or in `CommandDone` if there is nothing to compact."""
+    """Have Codex summarise the thread. Results in `InputAccepted`, or if empty `CommandDone`."""
 
     ticket: int
     request: Request
@@ -90,7 +94,7 @@ class CompactThread:
 
 @dataclass(frozen=True)
 class RunCommand:
-    """Results in `CommandDone` or `CommandNeedsModel`."""
+    """Run a queued slash command. Results in `CommandDone` or `CommandNeedsModel`."""
 
     ticket: int
     request: Request
@@ -98,35 +102,39 @@ class RunCommand:
 
 @dataclass(frozen=True)
 class CollectChanges:
-    """Results in `ChangesCollected`."""
+    """Look at the files that the turn left. Results in `ChangesCollected`."""
 
     ticket: int
 
 
 @dataclass(frozen=True)
 class Interrupt:
+    """Ask Codex to end the turn. Its `TurnCompleted` shows that it has."""
+
     turn: str
 
 
 @dataclass(frozen=True)
 class EndProcesses:
-    """Results in `Done`."""
+    """End everything that runs in the scope's sandbox. Results in `Done`."""
 
     ticket: int
 
 
 @dataclass(frozen=True)
 class Unload:
-    """Results in `Done`."""
+    """Let go of the thread and the workspace. Results in `Done`."""
 
     ticket: int
 
 
-# Of the journal and the outbox
+# Effects on the journal and the outbox
 
 
 @dataclass(frozen=True)
-class Answer:
+class SendAnswer:
+    """Close requests with the model's answer."""
+
     jobs: Jobs
     text: str
     changed_files: bool = False
@@ -143,7 +151,7 @@ class Close:
 
 @dataclass(frozen=True)
 class CloseAbandoned(Close):
-    """Also have the model told not to take them up again."""
+    """Close requests with a notice, and have the model told not to take them up again."""
 
 
 @dataclass(frozen=True)
@@ -155,19 +163,25 @@ class CloseSilently:
 
 @dataclass(frozen=True)
 class CloseCancelled:
+    """Close requests as cancelled, in one notice that also answers the `/cancel`."""
+
     jobs: Jobs
     by: Request | None
-    """None if the cancel has been answered already."""
+    """The `/cancel`, or None if it has been answered already."""
     ended_commands: bool = False
 
 
 @dataclass(frozen=True)
 class SaveCancelTime:
+    """Journal when the broker stored the last `/cancel`, to catch requests it overtook."""
+
     at: float
 
 
 @dataclass(frozen=True)
 class TellWaiting:
+    """Tell people that their requests are waiting for a slot."""
+
     jobs: Jobs
 
 
@@ -188,6 +202,8 @@ class SaveAttempts:
 
 @dataclass(frozen=True)
 class HandBack:
+    """Return anycasts to the broker, for another holder of the role to take."""
+
     jobs: Jobs
 
 
@@ -201,27 +217,27 @@ class CountForLoopGuard:
 
 @dataclass(frozen=True)
 class DropFailedTurns:
-    """The thread's failed turns are to be dropped before it is used again."""
+    """Have the thread's failed turns dropped before it is used again."""
 
     repair_step: RepairStep = RepairStep.NONE
-    """That of the requests, if they are to be sent again."""
+    """The step on which the requests are to be sent again, if they are."""
 
 
 @dataclass(frozen=True)
 class RepairFailed:
-    """The ladder could not help a request."""
+    """Count a request that no repair step could help."""
 
 
 @dataclass(frozen=True)
 class RepairWorked:
-    """The provider has taken the thread as it is, so one that was on trial is kept."""
+    """Keep the thread as it is, even a new one on trial, since the provider has answered it."""
 
     jobs: Jobs
 
 
 @dataclass(frozen=True)
 class ReportProviderHealth:
-    """How the model provider last behaved, for presence and for other scopes."""
+    """Tell the gate how the provider last behaved, for presence and for other scopes."""
 
     fault: Fault | None
 
@@ -242,7 +258,7 @@ Effect = (
     | Interrupt
     | EndProcesses
     | Unload
-    | Answer
+    | SendAnswer
     | Close
     | CloseAbandoned
     | CloseSilently

@@ -14,25 +14,29 @@ from connector_codex.protocol import Outcome
 
 @dataclass(frozen=True)
 class Arrived:
-    """Messages, and commands that wait their turn."""
+    """Requests have come for the queue: messages, and commands that wait their turn."""
 
     jobs: Jobs
 
 
 @dataclass(frozen=True)
 class Cancelled:
+    """A `/cancel` has come."""
+
     by: Request
 
 
 @dataclass(frozen=True)
 class CancelDated:
-    """The broker's copy of a cancel that we heard as it happened."""
+    """The broker's dated copy has come of a channel's `/cancel`, which we first heard live."""
 
     at: float
 
 
 @dataclass(frozen=True)
 class StatusAsked:
+    """A `/status` has come."""
+
     request: Request
 
 
@@ -41,6 +45,8 @@ class StatusAsked:
 
 @dataclass(frozen=True)
 class ItemProduced:
+    """A turn has read an input, said something, or begun an action."""
+
     turn: str
     item: Item
 
@@ -52,30 +58,32 @@ class CodexDied:
 
 @dataclass(frozen=True)
 class AccountRestored:
-    pass
+    """The provider has answered some scope, which ends the outage."""
 
 
 @dataclass(frozen=True)
 class OverBudget:
+    """A daily budget of tokens has run out."""
+
     payer: str | None
-    """None if it is the whole peer's budget that is spent."""
+    """Whose budget it is, or None for the whole peer's."""
     reason: str
 
     def hands_back(self, request: Request) -> bool:
-        """Another holder of the role has a budget of its own."""
+        """Whether the request should go to another holder of the role, which has its own budget."""
         return self.payer is None and request.asker.is_anycast
 
 
 @dataclass(frozen=True)
 class Interrupted:
-    """By the operator, who was shown this turn."""
+    """The operator has interrupted this turn, in the terminal of `attach`."""
 
     turn: str
 
 
 @dataclass(frozen=True)
 class UnloadWanted:
-    """Too many scopes hold a thread that they are not using, and this is the oldest."""
+    """The scope should unload if it can: too many are loaded, or it is about to be pruned."""
 
 
 # What comes of an effect
@@ -83,11 +91,13 @@ class UnloadWanted:
 
 @dataclass(frozen=True)
 class SlotGranted:
-    pass
+    """The gate has let the scope use Codex."""
 
 
 @dataclass(frozen=True)
 class OverHourlyLimit:
+    """The scope has started as many turns as an hour allows."""
+
     reason: str
 
 
@@ -100,11 +110,15 @@ class AccountDown:
 
 @dataclass(frozen=True)
 class PastTurnsRead:
+    """Codex has listed the thread's last turns, the newest first."""
+
     turns: tuple[PastTurn, ...]
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """The thread is open and the files are ready for a turn."""
+
     thread: str
     note: str = ""
     """What the model should know of the files."""
@@ -113,41 +127,51 @@ class Prepared:
 
 @dataclass(frozen=True)
 class InputAccepted:
+    """Codex has taken the input. That does not show that the model will read it."""
+
     turn: str | None
-    """The one that took the input. Codex does not name a compaction's."""
+    """The turn that took the input. For a compaction it is None, since Codex names none."""
 
 
 @dataclass(frozen=True)
 class ChangesCollected:
+    """The workspace has looked at the files that the turn left."""
+
     changed_files: bool = False
 
 
 @dataclass(frozen=True)
 class CommandDone:
+    """A slash command has finished, with this notice for its sender."""
+
     text: str
     outcome: Outcome = "completed"
 
 
 @dataclass(frozen=True)
 class CommandNeedsModel:
-    """A command has left work for the model."""
+    """A slash command has left work for the model, such as conflicts to resolve."""
 
     task: str
 
 
 @dataclass(frozen=True)
 class Done:
+    """The scope's processes have been ended, or it has been unloaded."""
+
     ended_commands: bool = False
 
 
 @dataclass(frozen=True)
 class Failed:
+    """A call to Codex or to the workspace has raised an error."""
+
     fault: Fault
 
 
 @dataclass(frozen=True)
 class Alarm:
-    pass
+    """The timer that the phase set has run out."""
 
 
 Result = (
@@ -168,7 +192,7 @@ Result = (
 
 @dataclass(frozen=True)
 class EffectEnded:
-    """A result, with the ticket that the conversation held when it asked."""
+    """An effect has given its result. The ticket is that of the phase which asked for it."""
 
     ticket: int
     result: Result

@@ -1,4 +1,8 @@
-"""What a failed turn means for its requests: give up, try again, heal, or wait for the account."""
+"""Classifies a failed turn: give up, try again, repair the thread, or wait for the account.
+
+Codex reports an error code, sometimes an HTTP status, and the provider's words. `classify` goes by
+them in that order, and returns a `Fault` that is worded for the sender.
+"""
 
 import re
 from dataclasses import dataclass
@@ -8,24 +12,26 @@ from connector_codex.app_server import TurnError
 
 
 class Severity(Enum):
+    """Whether a fault may pass by itself, will recur, or lasts until the account works again."""
+
     PASSING = auto()
     PERMANENT = auto()
     ACCOUNT = auto()
 
 
 class Rejection(Enum):
-    """What the provider may hold against the thread, and so against every later turn."""
+    """Why the provider rejects a thread. Each later turn repeats the thread, so would fail too."""
 
     FULL = auto()
     """Codex knows that the window has overflowed, and will compact before the next turn."""
     TOO_LONG = auto()
-    """The same, in words that Codex does not know."""
+    """The window has overflowed, but the provider said so in words that Codex does not know."""
     CONTENT = auto()
     IMAGE = auto()
     REASONING = auto()
-    """It was encrypted for another account."""
+    """The thread holds reasoning that was encrypted for another account."""
     MODEL = auto()
-    """After a change of model, Codex may still call on the one before."""
+    """The model is unknown. After a change of model, Codex may still call on the one before."""
     UNEXPLAINED = auto()
     CRASH = auto()
     """HTTP 500. Some servers say no more of an input that they cannot handle."""
@@ -33,9 +39,11 @@ class Rejection(Enum):
 
 @dataclass(frozen=True)
 class Fault:
+    """A failure, with what to tell the sender and what to show in presence."""
+
     severity: Severity
     cause: str
-    """For the sender. Never the provider's words, which can quote a key."""
+    """The wording for the sender. It is never the provider's, which can quote a key."""
     condition: str = "failed"
     """Cotal's presence code for it."""
     rejection: Rejection | None = None
@@ -113,10 +121,12 @@ _BROKEN_OFF = re.compile(r"stream (disconnected|closed)|timed out|error sending 
 
 
 def classify(error: TurnError | None, *, saw_an_image: bool = False) -> Fault:
+    """Return what a turn's error means. None stands for a turn that ended early without one."""
     if error is None:
         return Fault(Severity.PASSING, "Codex ended the turn without finishing it")
     status = error.http_status or 0
-    if status == 413 and saw_an_image:  # It outweighs any text, which is not worth shortening.
+    # An image outweighs any text, so shortening the text would not help.
+    if status == 413 and saw_an_image:
         return _LARGE_IMAGE
     if fault := _BY_CODE.get(error.code) or _BY_STATUS.get(status):
         return fault

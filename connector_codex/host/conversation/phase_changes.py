@@ -1,4 +1,4 @@
-"""The two moves that every transition is made of."""
+"""The two changes of phase that every transition is made of."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ Transition = tuple[Conversation, list[do.Effect]]
 
 
 def enter(state: Conversation, phase: Phase) -> Conversation:
+    """Change phase and take a new ticket, which makes every outstanding result stale."""
     return replace(state, phase=phase, ticket=state.ticket + 1)
 
 

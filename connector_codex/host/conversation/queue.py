@@ -1,4 +1,4 @@
-"""Moving jobs about: which go next, and how a turn's exchanges divide them."""
+"""Pure functions on jobs: which go to Codex next, and which of a turn's answers closes which."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -16,13 +16,13 @@ from connector_codex.protocol import MAX_ATTACHED, Outcome
 
 _NO_REPLY = r"[^\w\n]{0,8}_{0,2}(?:(?i:no\\?_reply)|NO[ -]?REPLY)_{0,2}[^\w\n]{0,8}"
 _SILENCE = re.compile(rf"\A(?:```\w*\n)?{_NO_REPLY}(?:\n```)?$|^{_NO_REPLY}\Z", re.MULTILINE)
-"""As a first or last line, in whatever punctuation or markup the model has put it."""
+"""Matches NO_REPLY as a first or last line, in whatever punctuation or markup it has."""
 
 _NO_ANSWER = "Codex finished without an answer. Try asking again."
 
 
 def next_input(queue: Jobs) -> Jobs:
-    """The messages at the front of the queue, as many as fit one input."""
+    """Return the messages at the front of the queue, as many as fit in one input."""
     messages = tuple(
         takewhile(lambda job: not job.command and job.repair_step is queue[0].repair_step, queue)
     )
@@ -35,24 +35,25 @@ def _may_share(job: Job) -> bool:
 
 
 def _weight(job: Job) -> int:
-    """In characters. As many attachments as one message may have fill an input."""
+    """Return a job's size in characters. The most that a message may attach fills one input."""
     attached = sum(part.size for part in job.request.attachments) * MAX_TEXT // MAX_ATTACHED
     return job.request.size + len(job.task or "") + attached + 500
 
 
 def new_work(queue: Jobs) -> Jobs:
-    """What would put the model to work next, and has not done so before."""
+    """Return the jobs that would use the model next, leaving out any that are being retried."""
     if (first := queue[0]).command is commands.Compact:
         return () if first.told or first.failures or first.deaths else (first,)
     return tuple(job for job in next_input(queue) if job.batch is None)
 
 
 def uncertain(queue: Jobs) -> Jobs:
+    """Return those of the next jobs that a turn may have answered before a crash."""
     return tuple(job for job in next_input(queue) if job.past is LastAttempt.UNKNOWN)
 
 
 def batch(state: Conversation, front: Jobs) -> tuple[Conversation, Jobs, do.SaveAttempts]:
-    """Take these off the queue as one input. Codex may act on it only once that is journalled."""
+    """Take jobs off the queue as one input. The effect must be journalled before Codex gets it."""
 
     def sent(job: Job) -> Job:
         # A request is not repeated in full, unless the thread that had it no longer does.
@@ -68,7 +69,7 @@ def batch(state: Conversation, front: Jobs) -> tuple[Conversation, Jobs, do.Save
 def divide_turn(
     running: Running, *, completed: bool, changed_files: bool = False
 ) -> tuple[list[do.Effect], Jobs, Jobs]:
-    """A turn's answers, what it tried and did not answer, and steers that came too late for it."""
+    """Return a turn's answers, the jobs that it left unanswered, and the steers it missed."""
     exchanges = running.transcript.exchanges(completed=completed)
     answers, rest = answer(running.sent, exchanges, changed_files=changed_files)
     tried, late = split(
@@ -81,6 +82,7 @@ def divide_turn(
 def answer(
     jobs: Jobs, exchanges: Iterable[Exchange], *, changed_files: bool = False
 ) -> tuple[list[do.Effect], Jobs]:
+    """Close each job that one of the exchanges read. Returns the effects and the other jobs."""
     answers: list[do.Effect] = []
     for exchange in exchanges:
         if covered := tuple(job for job in jobs if job.batch in exchange.batches):
@@ -90,11 +92,11 @@ def answer(
 
 
 def _answer_or_close(jobs: Jobs, words: tuple[str, ...], changed_files: bool) -> list[do.Effect]:
-    """Only an agent can be answered with silence."""
+    """Close jobs with what the model said. Silence answers an agent, but fails a person."""
     if not words:
         return close(jobs, "failed", _NO_ANSWER)
     if text := "\n\n".join(filter(None, map(_without_no_reply, words))):
-        return [do.Answer(jobs, text, changed_files)]
+        return [do.SendAnswer(jobs, text, changed_files)]
     agents, people = split(jobs, lambda job: job.request.asker.sender.is_agent)
     closings = close(people, "failed", _NO_ANSWER)
     return [*closings, do.CloseSilently(agents)] if agents else closings
@@ -115,6 +117,7 @@ def close(jobs: Jobs, outcome: Outcome, text: str) -> list[do.Effect]:
 
 
 def abandon(jobs: Jobs, why: str, if_new: Outcome, if_begun: Outcome) -> list[do.Effect]:
+    """Close jobs that will not be finished, with a warning for those that were begun."""
     begun, new = split(jobs, lambda job: job.batch is not None)
     stopped = do.CloseAbandoned(begun, if_begun, f"{why} The work may be partly done.")
     closings = close(new, if_new, why)

@@ -1,4 +1,4 @@
-"""The transitions that follow a fault: a retry, the ladder, a wait for the account, or a notice."""
+"""The transitions that follow a fault: a retry, a repair, a wait for the account, or a notice."""
 
 from dataclasses import replace
 
@@ -34,7 +34,7 @@ _ADVICE = {
 
 
 def repair_thread(state: Conversation, running: Running, jobs: Jobs, fault: Fault) -> Transition:
-    """A turn has failed, and these of its jobs are unanswered."""
+    """Handle a failed turn's unanswered jobs: requeue them on the next repair step, or fail."""
     rejection, seen = fault.rejection, running.transcript
     if rejection is None or any(job.command for job in jobs):
         return fail(state, jobs, fault)
@@ -69,11 +69,13 @@ def repair_thread(state: Conversation, running: Running, jobs: Jobs, fault: Faul
 
 
 def shortened(state: Conversation, jobs: Jobs) -> Transition:
+    """Requeue the jobs for which the thread has just been compacted."""
     jobs = tuple(replace(job, repair_step=RepairStep.SHORTENED) for job in jobs)
     return go_to_next_job(q.requeue(state, jobs), do.SaveAttempts(jobs))
 
 
 def fail(state: Conversation, jobs: Jobs, fault: Fault) -> Transition:
+    """Hold the jobs for the account, retry them later, or close them, as the fault needs."""
     if fault.severity is Severity.ACCOUNT:
         state, effects = await_account(q.requeue(state, jobs), fault)
         return state, [do.ReportProviderHealth(fault), do.SaveAttempts(jobs), *effects]
@@ -98,7 +100,7 @@ def fail(state: Conversation, jobs: Jobs, fault: Fault) -> Transition:
 
 
 def await_account(state: Conversation, fault: Fault) -> Transition:
-    """Anycasts go back, since another peer of the role may have an account that works."""
+    """Wait out an outage. Anycasts go back, since another peer's account may work."""
     state, notices = tell_held(state, fault)
     anycasts, rest = q.split(state.queue, lambda job: job.request.asker.is_anycast)
     effects = [*notices, do.HandBack(anycasts)]
@@ -109,7 +111,7 @@ def await_account(state: Conversation, fault: Fault) -> Transition:
 
 
 def tell_held(state: Conversation, fault: Fault) -> Transition:
-    """Once for each listener."""
+    """Tell each listener, once, that their queued requests wait for the account."""
     know = {job.listener for job in state.queue if job.told}
     untold = tuple(job for job in state.queue if job.listener not in know)
     fresh = tuple(replace(job, told=True) for job in state.queue if not job.told)
@@ -120,6 +122,7 @@ def tell_held(state: Conversation, fault: Fault) -> Transition:
 
 
 def retry_after_death(state: Conversation, jobs: Jobs) -> Transition:
+    """Requeue the jobs that Codex died on, unless it has done so too often."""
     jobs = tuple(replace(job, deaths=job.deaths + 1, past=LastAttempt.UNKNOWN) for job in jobs)
     lost, kept = q.split(jobs, lambda job: job.deaths >= MAX_DEATHS)
     text = f"Codex died {MAX_DEATHS} times while working on this. It may be partly done."

@@ -1,7 +1,12 @@
-"""The ladder: what to try next when the provider refuses a thread, losing as little as we can.
+"""Chooses what to try next when the provider rejects a thread, so as to lose as little as we can.
 
-Each request to the provider repeats the whole history, so one refused item would fail every later
-turn. A request only ever climbs, which bounds its attempts.
+Each call to the provider repeats the whole history, so one rejected item would fail every later
+turn. The `RepairStep`s are ordered by how much history they give up. A request only ever moves to a
+later step, which bounds its attempts. `scopes/repair` carries the steps out.
+
+For example, after an overflow of the window a request is sent `AGAIN`, so that Codex compacts. If
+it overflows again it is sent `CLEAN`, without the failed turns, then after `SHORTEN`, and at last
+to a new thread with a `BRIEF` recap.
 """
 
 from dataclasses import dataclass
@@ -13,26 +18,32 @@ CHARACTERS_PER_TOKEN = 4
 
 
 class RepairStep(IntEnum):
-    """How a request is sent next. Above `AGAIN`, the turns that failed are dropped first."""
+    """How a request is sent next. After `AGAIN`, the turns that failed are dropped first.
+
+    The journal stores both the members' names and their numbers.
+    """
 
     NONE = auto()
     AGAIN = auto()
-    """As it was, for Codex to compact first."""
+    """Send it as it was, so that Codex compacts first."""
     ALONE = auto()
-    """Without the others of its turn, one of which may be at fault."""
+    """Send it without the other requests of its turn, one of which may be at fault."""
     CLEAN = auto()
+    """Send it once the failed turns, and whatever their tools added, are gone."""
     SHORTEN = auto()
-    """After dropping one more turn, to make room for a compaction, and compacting."""
+    """Drop one more turn to make room for a compaction, and compact."""
     SHORTENED = auto()
+    """Send it, now that the compaction of `SHORTEN` is done."""
     RETOLD = auto()
-    """To a new thread, with the history as text. The old one is kept until the new one answers."""
+    """Send it to a new thread, with the history as text. Keep the old until the new answers."""
     BRIEF = auto()
-    """The same, with only the end of the history."""
+    """Send it to a new thread, with only the end of the history as text."""
     BLANK = auto()
-    """The same, with none."""
+    """Send it to a new thread, with no history."""
 
     @property
     def is_a_trial(self) -> bool:
+        """Whether the step uses a new thread, which is kept only if the provider answers it."""
         return self >= RepairStep.RETOLD
 
 
@@ -43,7 +54,7 @@ class ThreadHistory:
     exists: bool = False
     tokens: int = 0
     strikes: int = 0
-    """Requests in a row that the ladder could not help."""
+    """The number of requests in a row that no repair step could help."""
     fails_alone: bool = False
     """Whether the provider has answered another scope since this one began to fail."""
 
@@ -56,14 +67,14 @@ class FailedAttempt:
     history: ThreadHistory
     requests: int
     size: int
-    """Characters of those requests."""
+    """The number of characters in those requests."""
     acted: bool
     """Whether the model had called a tool, and so added to the thread."""
     saw_an_image: bool
 
 
 def next_repair_step(rejection: Rejection, attempt: FailedAttempt) -> RepairStep | None:
-    """None if nothing more can be done for the requests."""
+    """Return the step on which to send the requests next, or None if none can help."""
     repair_step, history = attempt.repair_step, attempt.history
     is_its_own = rejection is Rejection.CONTENT or (
         rejection is Rejection.IMAGE and attempt.saw_an_image
@@ -100,10 +111,8 @@ def _make_room(rejection: Rejection, attempt: FailedAttempt) -> RepairStep:
     request_outweighs_history = (
         attempt.size > history.tokens * CHARACTERS_PER_TOKEN and not attempt.acted
     )
-    if request_outweighs_history and repair_step in (
-        RepairStep.NONE,
-        RepairStep.ALONE,
-    ):  # Compacting would lose more than it won.
+    if request_outweighs_history and repair_step in (RepairStep.NONE, RepairStep.ALONE):
+        # Compacting would lose more than it won.
         return RepairStep.ALONE if attempt.requests > 1 else RepairStep.BRIEF
     if rejection is Rejection.FULL and repair_step is RepairStep.NONE:
         return RepairStep.AGAIN

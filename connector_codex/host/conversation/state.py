@@ -1,4 +1,7 @@
-"""The states that a conversation can be in, and the requests that it holds."""
+"""The state of one conversation: its phase, and the requests that it holds.
+
+`transitions` shows how the phases follow each other.
+"""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -18,19 +21,20 @@ if TYPE_CHECKING:
 
 
 class LastAttempt(Enum):
-    """What became of the last attempt."""
+    """What became of the last attempt at a request. The journal stores the members' names."""
 
     NONE = auto()
-    """There was none, or Codex never read it."""
+    """There was no attempt, or Codex never read the request."""
     UNKNOWN = auto()
     """Codex or the peer died. The turn may have completed, so ask before running it again."""
     CUT = auto()
+    """The turn was cut off by a crash, and Codex has confirmed that it gave no answer."""
     FAILED = auto()
-    """It is in the thread's history, in a turn that failed."""
+    """The request is in the thread's history, in a turn that failed."""
     HELD = auto()
-    """It is in the thread's history, but the account stopped the model from answering."""
+    """The request is in the thread's history, but the account kept the model from answering."""
     DROPPED = auto()
-    """It failed or was held, and the thread may no longer have it."""
+    """The request failed or was held, and the thread may no longer have it."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +42,18 @@ class Job:
     """A request together with what has been tried for it."""
 
     request: Request
-    """Without a message's text, which waits in the journal until it is framed."""
+    """The request, without a message's text. That waits in the journal until it is sent."""
     batch: str | None = None
     """The id of the input that last carried it to Codex."""
     thread: str | None = None
-    """Where that went."""
+    """The name of the thread that the last input went to."""
     past: LastAttempt = LastAttempt.NONE
     failures: int = 0
     deaths: int = 0
     told: bool = False
     """Whether its sender knows that it waits for the account."""
     task: str | None = None
-    """What a command has left for the model to do. From then on it is a message."""
+    """What a command has left for the model to do. Once it is set, the job counts as a message."""
     repair_step: RepairStep = RepairStep.NONE
 
     @classmethod
@@ -62,7 +66,7 @@ class Job:
 
     @property
     def may_steer(self) -> bool:
-        """What may have been answered before a crash is recalled first, and a thread is healed."""
+        """Whether the job may join a running turn. One that needs a check or a repair may not."""
         return (
             self.past is not LastAttempt.UNKNOWN
             and self.repair_step is RepairStep.NONE
@@ -75,6 +79,7 @@ class Job:
 
     @property
     def is_private(self) -> bool:
+        """Whether a turn that this job starts is closed to the scope's other senders."""
         return self.request.asker.route.has_private_turns
 
     @property
@@ -83,7 +88,7 @@ class Job:
 
     @property
     def listener(self) -> tuple[str, str | None]:
-        """One person can wait in several places, such as two scripts. Each hears only its own."""
+        """Where the job's notices go. A person who waits in two scripts is two listeners."""
         return self.principal, self.request.asker.route.context_id
 
     @property
@@ -100,48 +105,50 @@ def askers_of(jobs: Jobs) -> list[ReplyAddress]:
 
 @dataclass(frozen=True)
 class Idle:
-    pass
+    """The scope has no work. It unloads when its alarm rings."""
 
 
 @dataclass(frozen=True)
 class Waiting:
-    """For Codex and a slot."""
+    """The scope has work, and waits for the gate to give it Codex and a slot."""
 
     told: bool = False
-    """Whether it has been long enough for the askers to hear of it."""
+    """Whether the wait has been long enough for the senders to be told of it."""
 
 
 @dataclass(frozen=True)
 class ReadingPastTurns:
-    """Asking Codex about queued requests whose turn a crash may have cut."""
+    """Codex is being asked whether it answered these jobs before a crash."""
 
     jobs: Jobs
 
 
 @dataclass(frozen=True)
 class Preparing:
-    """Opening the thread, and bringing the scope's files up to date."""
+    """The thread is being opened, and the scope's files brought up to date."""
 
 
 @dataclass(frozen=True)
 class RunningCommand:
-    """A command that needs no turn."""
+    """A slash command that needs no turn is running."""
 
     job: Job
 
 
 @dataclass(frozen=True)
 class Running:
+    """A turn has been asked for, and has not ended."""
+
     sent: Jobs
     turn: str | None = None
-    """Unknown until Codex says which turn took the input."""
+    """The turn's id, or None until Codex says which turn took the input."""
     early: tuple["TurnEvent", ...] = ()
-    """What Codex reported before that. It may be of our turn, or of another's."""
+    """What Codex reported while `turn` was None. It is replayed once the turn is known."""
     transcript: Transcript = field(default_factory=Transcript)
     blocked: bool = False
-    """A hook turned an input away, which ends the turn wherever the model had got to."""
+    """Whether a hook has refused an input, which ends the turn wherever the model had got to."""
     overdrawn: bool = False
-    """It went over a budget with what looked like its last word, and was let finish."""
+    """Whether the turn crossed a budget with what looked like its answer, and was let finish."""
 
     @property
     def repair_step(self) -> RepairStep:
@@ -149,7 +156,7 @@ class Running:
 
     @property
     def is_private(self) -> bool:
-        """Such a turn is theirs alone: a sender who joined it would get their answer."""
+        """Whether the turn is closed to others, who would get an answer that is not theirs."""
         return bool(self.sent) and self.sent[0].is_private
 
     @property
@@ -170,7 +177,7 @@ class Running:
 
 @dataclass(frozen=True)
 class Finishing:
-    """The turn is over, and we are seeing to the files that it left."""
+    """The turn is over, and the workspace is looking at the files that it left."""
 
     running: Running
     ending: TurnCompleted
@@ -197,20 +204,20 @@ class EndingProcesses:
 
 @dataclass(frozen=True)
 class AwaitingRetry:
-    """Between attempts."""
+    """An attempt has failed, and the next waits for its alarm."""
 
     outage: Fault | None = None
-    """If it is the account that we wait for."""
+    """The account's fault, if that is what the scope waits for."""
 
 
 @dataclass(frozen=True)
 class Unloading:
-    pass
+    """The thread and the workspace are being let go."""
 
 
 @dataclass(frozen=True)
 class Unloaded:
-    pass
+    """The scope holds nothing, and its task ends once it has no mail."""
 
 
 Phase = (
@@ -241,19 +248,21 @@ class Activity(Enum):
 
 @dataclass(frozen=True)
 class Conversation:
+    """Everything that `step` knows of one scope."""
+
     name: str
-    """Unique to this instance, so that its batch ids are never those of an earlier one."""
+    """A name for this instance alone, so that its batch ids are never an earlier one's."""
     limits: Limits
     timing: Timing
     cancelled_at: float = 0
     """When the broker stored the scope's last cancel."""
     phase: Phase = Idle()
     ticket: int = 0
-    """Names what the phase is waiting for. An answer or alarm that bears another is stale."""
+    """A number for what the phase waits for. A result or alarm with another number is stale."""
     queue: Jobs = ()
     batches: int = 0
     thread: str | None = None
-    """While it is open. The name changes whenever turns are dropped from it."""
+    """The open thread's name, which changes whenever turns are dropped from it."""
     history: ThreadHistory = field(default_factory=ThreadHistory)
     live: str | None = None
     """The turn that Codex has announced on the thread and not ended, whoever started it."""
@@ -273,6 +282,6 @@ class Conversation:
 
     @property
     def can_unload(self) -> bool:
-        """Whether it holds something that could be unloaded."""
+        """Whether the scope holds a thread or a task that it is not using."""
         is_between_turns = isinstance(self.phase, Waiting | AwaitingRetry) and not self.live
         return isinstance(self.phase, Idle) or (is_between_turns and self.thread is not None)

@@ -1,4 +1,9 @@
-"""Stopping a turn before its end. Nobody is told that work has stopped until it has."""
+"""The transitions that stop a turn early: for its time limit, a budget or the operator.
+
+Nobody is told that work has stopped until it has. So the closing notices wait in the phase, first
+in `Stopping` until Codex ends the turn, and then in `EndingProcesses` until the commands that it
+left running are gone. If the turn does not end in time, Codex is restarted.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,19 +29,21 @@ from connector_codex.host.conversation.state import (
 )
 
 ANY = ""
-"""Stands for a compaction's turn, which is the next that Codex announces."""
+"""The id that stands for a compaction's turn, which is the next that Codex announces."""
 
 
 def time_out(state: Conversation, running: Running) -> Transition:
+    """Stop a turn that has reached its time limit."""
     answers, unanswered, late = q.divide_turn(running, completed=False)
-    state = q.requeue(state, q.with_past(late, LastAttempt.UNKNOWN))  # The turn may yet read them.
+    # The turn may yet read the late steers, so Codex is asked before they are sent again.
+    state = q.requeue(state, q.with_past(late, LastAttempt.UNKNOWN))
     limit = timedelta(seconds=round(state.limits.turn_timeout))
     text = f"Stopped at the time limit of {limit} for a turn. It may be partly done."
     return interrupt(state, running.turn, *answers, *q.close(unanswered, "failed", text))
 
 
 def interrupt_for_operator(state: Conversation, turn: str) -> Transition:
-    """Stop that turn and whatever else the operator has typed. Other requests go on."""
+    """Stop that turn and drop whatever else the operator has typed. Other requests go on."""
     meant = q.split(state.queue, lambda job: job.is_private)[0]
     match state.phase:
         case Running(sent) as running if running.turn == turn or running.is_private:
@@ -49,11 +56,13 @@ def interrupt_for_operator(state: Conversation, turn: str) -> Transition:
 
 
 def enforce_budget(state: Conversation, excess: on.OverBudget) -> Transition:
+    """Close the jobs that the spent budget would pay for, and stop their turn."""
+
     def affected(job: Job) -> bool:
         return job.costs and excess.payer in (None, job.request.asker.sender.payer)
 
     def close(jobs: Jobs) -> list[do.Effect]:
-        """What has been begun is not passed on, or it could use up one budget after another."""
+        """Close the jobs. A begun anycast stays, or it could drain one budget after another."""
         passed, ours = q.split(jobs, lambda job: not job.batch and excess.hands_back(job.request))
         closings = q.abandon(ours, excess.reason, if_new="refused", if_begun="failed")
         return [*closings, do.HandBack(passed)] if passed else closings
@@ -87,6 +96,7 @@ def _stop_jobs(
 
 
 def interrupt(state: Conversation, turn: str | None, *closings: do.Effect) -> Transition:
+    """Enter `Stopping`, with the effects to carry out once the turn has stopped."""
     early = state.phase.early if isinstance(state.phase, Running) else ()
     over = frozenset(event.turn for event in early if isinstance(event, TurnCompleted))
     stopping = Stopping(closings, turn, state.ticket, over)
@@ -99,7 +109,7 @@ def interrupt(state: Conversation, turn: str | None, *closings: do.Effect) -> Tr
 def handle_late_start(
     state: Conversation, stopping: Stopping, ticket: int, result: on.Result
 ) -> Transition:
-    """The turn was to be stopped before Codex had said whether it began, or which it is."""
+    """Take in Codex's reply to the start of a turn that is already being stopped."""
     match result:
         case on.InputAccepted(turn) if ticket == stopping.began_with:
             return stop(state, replace(stopping, turn=turn or state.live or ANY))

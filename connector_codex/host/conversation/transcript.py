@@ -22,9 +22,9 @@ class Exchange:
 
     batches: tuple[str | None, ...] = ()
     parts: tuple[str, ...] = ()
-    """Those that the provider has marked as the answer, or as a part of it."""
+    """The messages that the provider has marked as the answer, or as a part of it."""
     unlabelled: tuple[str, ...] = ()
-    """Since the model last acted. If it acts again, they were only a preamble."""
+    """Unmarked messages since the model last acted. If it acts again, they were a preamble."""
     remarks: tuple[str, ...] = ()
     is_final: bool = False
 
@@ -34,7 +34,7 @@ class Exchange:
 
     @property
     def words(self) -> tuple[str, ...]:
-        """Without the copies that come of Codex retrying a broken stream."""
+        """The model's answer, without the repeats from Codex retrying a broken stream."""
         return tuple(dict.fromkeys(self.parts + self.unlabelled or self.remarks))
 
     def add(self, message: AgentMessage) -> Self:
@@ -49,12 +49,14 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Transcript:
+    """A turn's items so far, grouped into exchanges."""
+
     finished: tuple[Exchange, ...] = ()
     """Exchanges that were answered before the next input was read."""
     current: Exchange = Exchange()
     acted: bool = False
     worked: bool = False
-    """Whether it did more than write to teammates, or look."""
+    """Whether the model did more than write to teammates or look at an image."""
     saw_an_image: bool = False
 
     def add(self, item: Item) -> Self:
@@ -80,7 +82,7 @@ class Transcript:
         return replace(self, current=replace(current, unlabelled=(), remarks=remarks))
 
     def exchanges(self, *, completed: bool) -> tuple[Exchange, ...]:
-        """The exchanges that are over, given how the turn ended."""
+        """Return the exchanges that are over, given how the turn ended."""
         return (*self.finished, self.current) if completed else self.finished
 
     def has_read(self, batch: str | None) -> bool:

@@ -3,10 +3,9 @@
 Every open request of the scope is in exactly one place: the queue, the phase, or a closing that
 waits for the turn to stop. It leaves only through an effect that closes it or hands it back.
 
-    Idle ─▶ Waiting ─▶ Preparing ─▶ Running ─▶ Finishing ─▶ Idle, Waiting or Resting
-      │        ├─▶ Performing          └─ cancel, timeout ─▶ Stopping ─▶ Clearing ─▶ Idle or Waiting
-      │        ├─▶ Recalling, after a crash
-      │        └─▶ Yielding, while a turn that we did not start runs
+    Idle ─▶ Waiting ─▶ Preparing ─▶ Running ─▶ Finishing ─▶ Idle, Waiting or AwaitingRetry
+      │        ├─▶ RunningCommand      └─▶ Stopping ─▶ EndingProcesses ─▶ Idle or Waiting
+      │        └─▶ ReadingPastTurns, after a crash
       └─▶ Unloading ─▶ Unloaded
 
 What follows a fault is in `recovery`, and how a turn is stopped in `stopping`.
@@ -67,6 +66,7 @@ from connector_codex.host.request import Request
 
 
 def step(state: Conversation, event: on.Event) -> Transition:
+    """Return the state that follows an event, and the effects to carry out in order."""
     match event:
         case on.Arrived(jobs):
             return _arrive(state, jobs)
@@ -94,9 +94,8 @@ def step(state: Conversation, event: on.Event) -> Transition:
             return go_to_next_job(state)
         case on.UnloadWanted() if isinstance(state.phase, Idle):
             return _unload(state)
-        case on.UnloadWanted() if (
-            state.can_unload
-        ):  # It keeps its place, and opens the thread again.
+        case on.UnloadWanted() if state.can_unload:
+            # The scope keeps its place in the line, and opens the thread again when its slot comes.
             return replace(state, thread=None), [do.Unload(state.ticket)]
         case TurnStarted(turn):
             return _observe(replace(state, live=turn), event)
@@ -108,7 +107,7 @@ def step(state: Conversation, event: on.Event) -> Transition:
 
 
 def _resolve(state: Conversation, result: on.Result) -> Transition:
-    """What the phase was waiting for has come."""
+    """Handle the result that the phase was waiting for."""
     match state.phase, result:
         case Idle(), on.Alarm():
             return _unload(state)
@@ -181,7 +180,11 @@ def _resolve(state: Conversation, result: on.Result) -> Transition:
 
 
 def _observe(state: Conversation, event: on.TurnEvent) -> Transition:
-    """Codex reports on a turn, which may not be ours."""
+    """Handle Codex's report on a turn.
+
+    Only we start turns. One that we did not ask for would spend tokens and change files with nobody
+    to answer to, so it ends with its Codex.
+    """
     match state.phase, event:
         case Running(turn=None) as running, _:
             return replace(state, phase=replace(running, early=(*running.early, event))), []
@@ -239,7 +242,10 @@ def _lose_codex(state: Conversation) -> Transition:
 
 
 def _arrive(before: Conversation, jobs: Jobs) -> Transition:
-    """An anycast or a redelivery can reach us after the cancel that was meant for it."""
+    """Queue new jobs, except any that the broker stored before the last cancel.
+
+    An anycast or a redelivery can reach us after the cancel that was meant for it.
+    """
     overtaken, jobs = q.split(
         jobs, lambda job: 0 < (job.request.sent_at or 0) <= before.cancelled_at
     )
@@ -290,7 +296,7 @@ def _start(state: Conversation, note: str | None = None) -> Transition:
 
 
 def _adopt(state: Conversation, running: Running, turn: str | None) -> Transition:
-    """Now that we know which turn is ours, go over what Codex has reported meanwhile."""
+    """Learn which turn is ours, and replay what Codex reported before we knew."""
     state = replace(state, phase=replace(running, turn=turn or ANY, early=()))
     effects: list[do.Effect] = []
     for event in running.early:
@@ -303,7 +309,7 @@ def _adopt(state: Conversation, running: Running, turn: str | None) -> Transitio
 
 
 def _steer(state: Conversation, running: Running) -> Transition:
-    """A turn can be steered only between its announcement and its end."""
+    """Send queued messages into the turn, if Codex has announced it and it has not ended."""
     effects: list[do.Effect] = []
     if running.is_private:
         typed, rest = q.split(state.queue, lambda job: job.is_private)
@@ -322,7 +328,7 @@ def _steer(state: Conversation, running: Running) -> Transition:
     return replace(state, phase=running), effects
 
 
-# Ending it
+# Ending a turn
 
 
 def _finish(
@@ -351,11 +357,10 @@ def _end(
     tally = do.CountForLoopGuard(running.sent, running.transcript.worked)
     if answers:
         answers.insert(0, do.RepairWorked(running.sent))
+    if not running.sent:  # Hooks blocked every input, so the turn says nothing about the provider.
+        return go_to_next_job(state, tally)
     if not unanswered:
-        reports = (
-            [do.ReportProviderHealth(fault)] if running.sent else []
-        )  # Else hooks kept all from the model.
-        return go_to_next_job(state, tally, *reports, *answers)
+        return go_to_next_job(state, tally, do.ReportProviderHealth(fault), *answers)
     fault = fault or Fault(Severity.PASSING, "Codex ended the turn without reading the message")
     is_held = fault.severity is Severity.ACCOUNT and not running.transcript.worked
     past = LastAttempt.HELD if is_held else LastAttempt.FAILED
@@ -368,7 +373,7 @@ def _end(
 
 
 def _block(state: Conversation, running: Running, reason: str) -> Transition:
-    """Codex does not say which input the hook refused, but it reads them in order."""
+    """Refuse the input that a hook blocked. That is the first unread one: Codex reads in order."""
     _, unread = q.split(running.sent, running.has_read)
     blocked, _ = q.split(unread, lambda job: job.batch == unread[0].batch)
     _, sent = q.split(running.sent, blocked.__contains__)
@@ -383,11 +388,14 @@ def _fault_of(result: on.Result) -> Fault:
     return Fault(Severity.PERMANENT, "the work on its files took too long")
 
 
-# Stopping it
+# Cancelling and unloading
 
 
 def _cancel(state: Conversation, by: Request) -> Transition:
-    """It is for what the broker stored before it. Without two dates, for what we heard before."""
+    """Cancel the jobs that the broker stored before the `/cancel`.
+
+    If either has no date, it is enough that we heard the job first.
+    """
 
     def affected(job: Job) -> bool:
         if by.spares_others and job.principal != by.asker.sender.principal:
@@ -395,7 +403,8 @@ def _cancel(state: Conversation, by: Request) -> Transition:
         sent_at = job.request.sent_at
         return sent_at is None or by.sent_at is None or sent_at <= by.sent_at
 
-    if isinstance(state.phase, Finishing):  # Its answer stands. What is left is in the queue.
+    # The turn is over, so its answer stands. Only the queue is left to cancel.
+    if isinstance(state.phase, Finishing):
         state, answers = _finish(state, state.phase)
         state, effects = _cancel(state, by)
         return state, [*answers, *effects]
@@ -406,7 +415,8 @@ def _cancel(state: Conversation, by: Request) -> Transition:
             return replace(state, queue=spared), [do.CloseCancelled(queued, by)]
         state = q.requeue(state, held)
     queued, spared = q.split(state.queue, affected)
-    date = None if by.spares_others else by.sent_at  # A date would doom others' latecomers too.
+    # `/cancel mine` saves no date, which would cancel other people's late arrivals too.
+    date = None if by.spares_others else by.sent_at
     state = replace(state, queue=spared, cancelled_at=max(state.cancelled_at, date or 0))
     noted: list[do.Effect] = [do.SaveCancelTime(state.cancelled_at)] if date else []
     closings: tuple[do.Effect, ...] = (*noted, do.CloseCancelled(queued, by))
@@ -432,11 +442,8 @@ def _unload(state: Conversation) -> Transition:
     return state, [do.Unload(state.ticket)]
 
 
-# Keeping count
-
-
 def _keep_unload_timer(state: Conversation, *effects: do.Effect) -> Transition:
-    """A scope that is loaded for this alone must still be unloaded in time."""
+    """Carry out the effects, and make sure that a scope loaded only for them unloads again."""
     if state.ticket == 0 or isinstance(state.phase, Unloading | Unloaded):
         return go_to_next_job(state, *effects)
     return state, [*effects]

@@ -14,7 +14,7 @@ from connector_codex.host.loop_guard import LoopGuard, LoopState
 from connector_codex.host.outbound.approvals import Approvals
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
-from connector_codex.host.request import MAX_TEXT, Image, Request, ScopeId
+from connector_codex.host.request import MAX_TEXT, AttachedImage, Request, ScopeId
 from connector_codex.host.scopes.runner import ScopeRunner
 from connector_codex.host.store.background import Background
 from connector_codex.host.store.requests import RequestProgress, Requests
@@ -25,9 +25,9 @@ from mesh import Delivery
 log = structlog.get_logger()
 
 MAX_OPEN = 200
-"""Requests in one scope."""
+"""The most requests that may be open in one scope."""
 MAX_BACKLOG = 5_000
-"""Requests in all scopes together."""
+"""The most requests that may be open in all scopes together."""
 
 _STRANGER = "This peer takes no requests from you. Its operator can add you to --allow-from."
 _TOO_LONG = f"That is over the limit of {MAX_TEXT:,} characters. Send less, or name a file."
@@ -43,7 +43,7 @@ _NO_IMAGE = "An attached image is not a PNG, JPEG, GIF or WebP. Convert it, or s
 
 @dataclass(frozen=True, kw_only=True)
 class Admission:
-    """Nothing here waits, so each admission is one atomic step."""
+    """The one way in for a request. No method waits, so each admission is one atomic step."""
 
     requests: Requests
     uploads: Uploads
@@ -71,9 +71,9 @@ class Admission:
     def admit(
         self, request: Request, delivery: Delivery | None = None, *, late: bool = False
     ) -> None:
-        """A request from the seat or the operator's console has no delivery."""
+        """Refuse a new request, or journal and dispatch it. Only a mesh message has a delivery."""
         refusal = self._refusal(request) or (_TOO_LATE if late else None)
-        if refusal:  # It needs none of the text.
+        if refusal:  # A refused request is not journalled, so its attachments go now.
             self.uploads.discard(request)
         else:
             with self.uploads.claiming(request):
@@ -92,6 +92,7 @@ class Admission:
             self._dispatch(Job.of(request))
 
     def admit_copy(self, known: RequestProgress, request: Request, delivery: Delivery) -> None:
+        """Handle another delivery of a request that the journal already knows."""
         self.deliveries.hold(request.key, request.scope, delivery)
         is_a_post = request.command is commands.Cancel and request.asker.route.channel
         is_for_all = is_a_post and not request.spares_others
@@ -128,20 +129,24 @@ class Admission:
         for part in request.attachments:
             if not self.uploads.is_whole(part.upload, part.size):
                 return _INCOMPLETE
-            if isinstance(part, Image) and not self.uploads.image_type(part.upload):
+            if isinstance(part, AttachedImage) and not self.uploads.image_type(part.upload):
                 return _NO_IMAGE
         return None
 
     def _is_a_loop(self, request: Request, *, is_an_echo: bool) -> bool:
-        """Close the request if its scope is paused. A notice draws a bot's reply as answers do."""
+        """Close the request and return True if the loop guard has paused its scope.
+
+        An echo is a reply that gets only a notice. It counts as a turn would, since a notice draws
+        a bot's next reply too.
+        """
         asker, guard, stranger = request.asker, self.loop_guard, self._is_from_a_stranger(request)
         if request.command is commands.Cancel and not stranger:
             return False
-        # A stranger pauses no channel.
+        # A stranger's messages count against their own scope, so they cannot pause a channel.
         scope = ScopeId("dm", asker.sender.principal) if stranger else request.scope
         verdict = guard.judge(scope, from_agent=asker.sender.is_agent)
         if verdict is LoopState.OPEN:
-            # A teammate's flood or polling is no loop, and each message of it must be told.
+            # A teammate that floods or polls is not in a loop, and gets a notice for each message.
             if asker.sender.is_agent and (stranger or is_an_echo):
                 guard.count(scope)
             return False

@@ -1,4 +1,8 @@
-"""The owner's way in: the launcher's prompt, then the turns that an editor sends."""
+"""The source of the seat's requests: the launcher's prompt, then the turns that an editor sends.
+
+The seat is the scope in which the peer's owner writes to it directly, through Cotal's launcher or
+an editor. Its replies go to the event plane.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,8 +15,8 @@ from connector_codex.host.inbound.admission import Admission
 from connector_codex.host.observers.dashboard import DashboardFeed, EditorTurn
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import (
+    AttachedImage,
     ByEditor,
-    Image,
     ReplyAddress,
     Request,
     Sender,
@@ -28,17 +32,17 @@ from mesh import Client, Controls, Turn
 
 @dataclass
 class LaunchPrompt:
-    """What whoever started the process left for the seat. It outlasts a stop for a full disk."""
+    """The prompt that the peer was started with. It outlasts a stop for a full disk."""
 
     prompt: str | None = None
-    """Until the journal has it."""
+    """The text, or None once the journal has it."""
     show: Callable[[str], None] = print
-    """Gets the seat's replies while events are off."""
+    """Prints the seat's replies while the event plane is off."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EditorSource:
-    """Admits one request at a time, so that none steers another. The rest wait at the endpoint."""
+    """Admits the seat's requests one at a time, so that none steers another."""
 
     client: Client
     admission: Admission
@@ -50,7 +54,7 @@ class EditorSource:
     now: Clock
 
     def left_open(self) -> list[Request]:
-        """What this seat had in hand at the last stop. What an earlier spawn had ends here."""
+        """Return this seat's requests that were open at the last stop. Drop an earlier spawn's."""
         waiting = (job.request for job in self.requests.open_jobs())
         seated = [request for request in waiting if isinstance(request.asker.route, ByEditor)]
         if orphans := [request.asker for request in seated if request.scope != self.dashboard.seat]:
@@ -61,7 +65,8 @@ class EditorSource:
     async def run(self, resumed: list[Request], launch: LaunchPrompt) -> None:
         dashboard = self.dashboard
         if any(request.text == launch.prompt for request in resumed):
-            launch.prompt = None  # A launcher that starts the same seat again may pass it again.
+            # A launcher that restarts the same seat may pass the same prompt again.
+            launch.prompt = None
         controls = Controls(
             interrupt=self._interrupt,
             images=True,
@@ -99,14 +104,14 @@ class EditorSource:
         await turn.over.wait()
         return turn.outcome == "cancelled"
 
-    def _keep_images(self, turn: Turn) -> list[Image]:
+    def _keep_images(self, turn: Turn) -> list[AttachedImage]:
         images = []
         for image in turn.images:
             self.uploads.add(turn.caller, upload := uuid4().hex, 0, image.data)
-            images.append(Image(name=image.mime_type, upload=upload, size=len(image.data)))
+            images.append(AttachedImage(name=image.mime_type, upload=upload, size=len(image.data)))
         return images
 
-    def _request(self, text: str, sender: Sender, images: Sequence[Image] = ()) -> Request:
+    def _request(self, text: str, sender: Sender, images: Sequence[AttachedImage] = ()) -> Request:
         seat = self.dashboard.seat
         command, argument = (None, "") if images else split_command(text, self.client.member.name)
         return Request(

@@ -1,4 +1,4 @@
-"""A message of the mesh's, as the records that we keep."""
+"""Turns a mesh message into the records that the journal keeps."""
 
 import json
 import re
@@ -8,10 +8,10 @@ from connector_codex import commands
 from connector_codex.commands import misspelling, split_command
 from connector_codex.host.access import AccessRules, stable_principal
 from connector_codex.host.request import (
+    AttachedFile,
+    AttachedImage,
     ByMessage,
     Data,
-    File,
-    Image,
     Incoming,
     Part,
     ReplyAddress,
@@ -37,6 +37,8 @@ _UNREADABLE = (
 
 @dataclass(frozen=True)
 class MessageParser:
+    """Reads a delivery as an `Incoming` message, or as the `Request` that it would be."""
+
     our_name: str
     people: AccessRules
     now: Clock
@@ -66,7 +68,7 @@ class MessageParser:
         said = self.said(delivery)
         command, argument = split_command(well_formed(delivery.message.text), self.our_name)
         if mark and command in (commands.Approve, commands.Deny):
-            command = None  # A model wrote it, perhaps at a stranger's bidding.
+            command = None  # A model wrote this message, and no model may decide an approval.
         origin = mark.origin if mark else None
         if origin is not None and not _ORIGIN.fullmatch(origin):
             origin = f"1-{digest(origin)}"
@@ -91,7 +93,7 @@ class MessageParser:
 
 
 def _parts_of(message: Message) -> tuple[Part, ...]:
-    """Extension parts are not for us."""
+    """Return the message's text, data and artifacts. Extension parts are left out."""
     attached = (part for part in message.parts if part.kind in ("data", "artifact"))
     data = (json.dumps(part.to_wire(), ensure_ascii=False) for part in attached)
     return Text(text=well_formed(message.text)), *(Data(text=well_formed(each)) for each in data)
@@ -99,7 +101,7 @@ def _parts_of(message: Message) -> tuple[Part, ...]:
 
 def _option_parts(options: RequestOptions, sender: str) -> list[Part]:
     parts: list[Part] = [
-        (Image if each.kind == "image" else File)(
+        (AttachedImage if each.kind == "image" else AttachedFile)(
             name=clip(well_formed(each.name), 255),
             upload=digest(sender, each.upload),
             size=each.size,
@@ -112,13 +114,14 @@ def _option_parts(options: RequestOptions, sender: str) -> list[Part]:
 
 
 def _scope_of(delivery: Delivery, origin: str | None = None) -> ScopeId:
-    """It comes from the subject. An origin only subdivides its sender's own."""
+    """Return the scope, by the delivery's subject. An origin only subdivides its sender's own."""
     if isinstance(delivery.address, Channel):
         return ScopeId("channel", delivery.address.name)
     return ScopeId("dm", stable_principal(delivery.sender), origin)
 
 
 def _key_of(delivery: Delivery) -> str:
+    """Return a key that all copies of the message share, and that no other sender can produce."""
     message, address = delivery.message, delivery.address
     scope = f"channel:{address.name}" if isinstance(address, Channel) else f"dm:{delivery.sender}"
     if message.id:

@@ -1,4 +1,13 @@
-"""Decides what each message is: a request, an answer to one of our scopes, or only talk."""
+"""Decides what each mesh message is, and passes it on.
+
+- A piece of an attachment is stored until its request comes.
+- A DM, an anycast or a mention is a request, and goes to `Admission`.
+- A reply to something that the model sent goes back to the scope that sent it, through `Asks`.
+- Any other post on a channel is kept as background for that channel's next turn.
+
+Another peer's answers and notices are never requests, or two peers would answer each other for
+ever. `outbound/asks` explains the stamps that make an official agent's DMs hard to classify.
+"""
 
 from base64 import b64decode
 from contextlib import suppress
@@ -20,12 +29,12 @@ from mesh import ACK, Delivery
 
 @dataclass(frozen=True)
 class ClassifiedMessage:
-    """What a message is to us."""
+    """A delivery, with what the router has found out about it."""
 
     delivery: Delivery
     mark: Mark | None
     request: Request
-    """The request that it would be."""
+    """The message as a request, whether or not it turns out to be one."""
     known: RequestProgress | None
     is_request: bool
     answers: AnswerTarget | None
@@ -33,6 +42,8 @@ class ClassifiedMessage:
 
 @dataclass(frozen=True, kw_only=True)
 class Router:
+    """Takes each delivery from the sources, and settles those that are not requests."""
+
     parser: MessageParser
     admission: Admission
     uploads: Uploads
@@ -44,7 +55,11 @@ class Router:
     muted: frozenset[str]
 
     def route(self, delivery: Delivery, *, backlog: bool = False, late: bool = False) -> None:
-        """A mention in the `backlog` from before we joined is only talk. A `late` one is told."""
+        """Pass a delivery on.
+
+        A mention in the `backlog`, from before we joined, is only background. A `late` one, which
+        came while we were long away, is refused with a notice.
+        """
         if (options := RequestOptions.of(delivery.message)) and options.piece:
             self._keep(options.piece, delivery.sender)
             delivery.settle(ACK)
@@ -66,7 +81,7 @@ class Router:
 
     def _keep(self, piece: Piece, sender: str) -> None:
         if self.people.admits(sender):
-            with suppress(ValueError):  # Its request will find it missing.
+            with suppress(ValueError):  # A bad piece is dropped, and its request is then refused.
                 content = b64decode(piece.base64, validate=True)
                 upload = digest(sender, piece.upload)
                 self.uploads.add(sender, upload, piece.start, content)
@@ -99,7 +114,7 @@ class Router:
         )
 
     def _may_be_stamped(self, request: Request, mark: Mark | None) -> bool:
-        """Whether it could be an official agent's DM, which looks like an answer whatever it is."""
+        """Whether the message may be an official agent's DM, which always looks like a reply."""
         asker = request.asker
         return not (mark or asker.route.channel or self.people.is_person(asker.sender.principal))
 
@@ -124,7 +139,7 @@ class Router:
                 self.background.keep(reading.request.scope, said)
 
     def _share_answer(self, reading: ClassifiedMessage, asked: AnswerTarget | None) -> None:
-        """A request of its own scope may also answer what another scope posted or asked."""
+        """Give a request to another scope as well, if it answers what that scope sent."""
         request = reading.request
         if asked is None or asked.scope == request.scope or request.command:
             return
@@ -132,10 +147,10 @@ class Router:
             self.asks.receive(asked, request, reading.mark)
 
     def _cancels_open_work(self, request: Request) -> bool:
-        """Work resumes however long we were away, so its cancel is never too old."""
+        """Whether this is a `/cancel` of work that has resumed. Such a cancel is never too old."""
         return request.command is commands.Cancel and self.admission.has_open_work(request.scope)
 
 
 def _continues_conversation(request: Request, answers: AnswerTarget) -> bool:
-    """A person who replies within their own conversation still expects an answer."""
+    """Whether this is a person's reply in their own scope, which still expects an answer."""
     return answers.scope == request.scope and not (request.asker.sender.is_agent or answers.pending)

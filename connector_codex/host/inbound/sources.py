@@ -1,4 +1,4 @@
-"""The three ways in: DMs, anycasts and channels. Each decides when to take its next message."""
+"""The mesh's three sources: DMs, anycasts and channels. Each decides when to take a message."""
 
 import math
 from contextlib import suppress
@@ -11,12 +11,12 @@ from connector_codex.host.inbound.router import Router
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.store.database import HOUR
-from connector_codex.host.store.positions import Cursor, Positions
+from connector_codex.host.store.positions import Cursor, ReadPositions
 from connector_codex.system.tasks import Signal, background
 from mesh import Channel, Client, Delivery, MeshError, channel_matches
 
 MAX_UNACKED = 500
-"""Half of the number of unacked DMs at which the broker gives us no further one."""
+"""The most DMs that we leave unacked. At twice this, the broker would send no more."""
 MENTION_LIFE = HOUR
 CURSOR_DELAY = 30
 """Seconds between saves of the channel cursor. A late save only means more copies to skip."""
@@ -24,10 +24,11 @@ ROUNDING = 1e-5
 """Seconds by which two readings of one date of the broker's can differ."""
 
 
-class Inbox:
-    """A DM is acked when it is done, unless so many are open that they could shut out a `/cancel`.
+class InboxSource:
+    """Takes every DM as it comes.
 
-    Then the journal takes them over, and they resume from there as a mention does.
+    A DM is acked once it is answered. But if so many are open that the broker could hold back a
+    `/cancel`, all are acked, and after a restart they resume from the journal alone.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class Inbox:
         router: Router,
         deliveries: Deliveries,
         outbox: Outbox,
-        positions: Positions,
+        positions: ReadPositions,
     ) -> None:
         self._client = client
         self._router = router
@@ -59,12 +60,12 @@ class Inbox:
                 await self._outbox.until_there_is_room()
 
     def _save_place(self, read_to: float) -> None:
-        """For the next start, should an open mesh lose the inbox before it."""
+        """Journal how far the inbox is read, in case an open mesh has lost it by the next start."""
         self._positions.save_inbox(self._client.member.lifecycle_uid, read_to=read_to)
 
 
-class Anycasts:
-    """Pulls one only while it could start at once, so that other holders of the role get theirs."""
+class AnycastSource:
+    """Pulls an anycast only while it could start at once, so that other holders get theirs."""
 
     def __init__(self, client: Client, router: Router, deliveries: Deliveries, gate: Gate) -> None:
         self._client = client
@@ -95,7 +96,7 @@ class Anycasts:
         slots, outage, load = self._gate.slots, self._gate.outages.general, self._deliveries.load()
         if self._gate.budget.is_spent:
             return False
-        if outage:  # With no other work to try the account on, one anycast has to.
+        if outage:  # With no other work to test the account on, one anycast is pulled for that.
             return load == 0 and not outage.remaining
         return slots.is_open and load < slots.size
 
@@ -113,16 +114,22 @@ class Anycasts:
         return delivery
 
 
-class Channels:
-    """Reads on from where the last run stopped. What is older than a first join is only talk."""
+class ChannelSource:
+    """Reads the channels from where the last run stopped.
 
-    def __init__(self, client: Client, router: Router, positions: Positions, *, floor: int) -> None:
+    A cursor for each channel pattern marks what has been read. Posts from before the peer first
+    joined are only background.
+    """
+
+    def __init__(
+        self, client: Client, router: Router, positions: ReadPositions, *, floor: int
+    ) -> None:
         self._client = client
         self._router = router
         self._positions = positions
         self._posted = Signal()
         self._routing = anyio.Lock(fast_acquire=True)
-        """Keeps the cursor from passing a post that has been given out, but is not routed yet."""
+        """A lock that keeps the cursor from passing a post that is received but not yet routed."""
         patterns, saved = client.member.channels, positions.cursors()
         if not all(client.still_counts(at.sequence, at.as_of or math.inf) for at in saved.values()):
             saved, floor = dict.fromkeys(saved, Cursor(0, None)), 0  # The store has been replaced.
@@ -161,7 +168,11 @@ class Channels:
 
     @staticmethod
     def _is_below(delivery: Delivery, cursor: Cursor) -> bool:
-        """The date rules out a store that has been replaced while we run, and counts anew."""
+        """Whether a stored post is at or before the cursor.
+
+        The dates are compared too, since a broker whose store has been replaced counts from 1
+        again.
+        """
         is_as_old = delivery.sent_at <= (cursor.as_of or 0) + ROUNDING
         return (
             delivery.source == "history"

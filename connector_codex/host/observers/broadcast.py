@@ -1,4 +1,4 @@
-"""Shows the work to those who only watch it."""
+"""Passes each of Codex's events to every observer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,15 +11,15 @@ from connector_codex.host.request import ReplyAddress, ScopeId
 log = structlog.get_logger()
 
 Observer = Callable[[ScopeId, Sequence[ReplyAddress], Event], None]
-"""Hears each event of each turn in order, with those who asked for the turn. It must not wait.
+"""A function that hears each event of each turn, in order, with who asked for the turn.
 
-Every `TurnStarted` is followed by a `TurnCompleted`, even if Codex dies.
+It must not wait. Every `TurnStarted` is followed by a `TurnCompleted`, even if Codex dies.
 """
 
 
 @dataclass(frozen=True)
 class Observers:
-    """None of them can change an outcome, or fail a turn."""
+    """All the observers. An error in one is logged, and cannot fail the turn."""
 
     each: Sequence[Observer] = ()
 

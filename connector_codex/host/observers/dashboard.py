@@ -1,7 +1,11 @@
-"""What the event plane shows of the work. The whole space can read it, and scopes are private.
+"""Shows the peer's work on the event plane, which Cotal's dashboard and editors read.
 
-So only the seat's runs carry text. Each lasts from its request's arrival to its outcome, through
-any retries. Any other turn shows as an outline, which says what kinds of tool it used and no more.
+The whole space can read the plane, and scopes are private. So only the seat's runs carry text. Each
+lasts from its request's arrival to its outcome, through any retries. Any other turn shows
+afterwards as an outline, which says what kinds of tool it used and no more.
+
+An editor takes any run that it sees for part of its own turn. So outlines are held back while the
+seat has a turn, and for a moment after.
 """
 
 from collections import deque
@@ -17,12 +21,12 @@ from connector_codex.system.tasks import Signal
 from mesh import ContextUse, Ending, EventPlane, Run
 
 MAX_OUTLINES = 100
-"""Held back at once. Beyond that the oldest are dropped."""
+"""The most outlines that are held back. Beyond that the oldest are dropped."""
 MAX_CALLS = 100
-"""In an outline, so that it is one frame."""
+"""The most tool calls in an outline, so that it fits in one frame."""
 
 _OUTLINES = "mesh"
-"""The thread of every outline."""
+"""The name of the event plane's thread that has all the outlines."""
 _SHOWN_BY_NAME = {"cotal_send", "cotal_dm", "cotal_ask", "cotal_anycast"}
 _ENDINGS: dict[Outcome, Ending] = {
     "completed": "success",
@@ -38,6 +42,8 @@ _IN_A_COPY = (
 
 @dataclass
 class EditorTurn:
+    """The seat's open request, and the run that shows it."""
+
     key: str
     run: Run | None
     calls: dict[str, str] = field(default_factory=dict)
@@ -49,9 +55,11 @@ class EditorTurn:
 
 @dataclass
 class _Outline:
+    """A private turn as the plane may show it. Both dicts are keyed by Codex's id for an action."""
+
     tools: dict[str, str] = field(default_factory=dict)
     succeeded: dict[str, bool] = field(default_factory=dict)
-    """Both by the id of Codex's action."""
+    """Whether each action that has ended succeeded."""
     ending: Ending = "unstated"
 
     def draw(self, run: Run) -> None:
@@ -63,7 +71,7 @@ class _Outline:
 
 
 class DashboardFeed:
-    """An observer, and the end of the seat's route. With no plane, `show` gets its replies."""
+    """Observes turns and publishes them as runs. With no plane, `show` gets the seat's replies."""
 
     def __init__(
         self,
@@ -89,7 +97,7 @@ class DashboardFeed:
 
     @property
     def quiet_left(self) -> float:
-        """Seconds for which no work may show, or an editor would take it for part of its turn."""
+        """The seconds for which no work may show, lest an editor take it for part of its turn."""
         return 0 if self.current else max(0, self._rests_until - anyio.current_time())
 
     def begin(self, key: str) -> EditorTurn:
@@ -107,11 +115,12 @@ class DashboardFeed:
             self._follow(turn, turn.run, event)
 
     async def deliver(self, reply: Reply) -> None:
-        """Return once the broker has it. What an earlier spawn's seat was owed is dropped."""
+        """Show a reply to the seat, and wait until the broker has it. Drop an earlier spawn's."""
         if all(asker.route.id != self.seat.name for asker in reply.askers):
             return
         has_words, turn = reply.outcome != "cancelled", self.current
-        if not turn and has_words and reply.closes:  # The last run of the peer owed it.
+        # This reply was left unsent when the peer last stopped, so it needs a run.
+        if not turn and has_words and reply.closes:
             turn = self.begin(reply.closes[0])
         if turn and has_words:
             self._say(turn, reply)
@@ -180,7 +189,7 @@ class DashboardFeed:
 
 
 def _kind_of(action: codex.Action) -> str:
-    """From a fixed list. The dashboard has wording of its own for the first two."""
+    """Return a name for the action that reveals nothing. The dashboard knows Bash and Edit."""
     match action:
         case codex.CommandRun():
             return "Bash"

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from connector_codex import app_server as codex
 from connector_codex.host.redaction import Redactor
 from connector_codex.host.request import ReplyAddress, ScopeId
-from connector_codex.host.store.history import Entry, History
+from connector_codex.host.store.history import HistoryEntry, TurnHistory
 from connector_codex.host.store.requests import Requests
 
 
 @dataclass(frozen=True)
 class HistoryRecorder:
-    history: History
+    """Observes turns, and adds their messages, commands, files and answers to the journal."""
+
+    history: TurnHistory
     requests: Requests
     redactor: Redactor
 
@@ -21,22 +23,22 @@ class HistoryRecorder:
             self.history.add(scope, entries)
 
     def wrote(self, scope: ScopeId, paths: Iterable[str]) -> None:
-        self.history.add(scope, (Entry("file", path) for path in paths))
+        self.history.add(scope, (HistoryEntry("file", path) for path in paths))
 
-    def _entries(self, event: codex.Event) -> Iterable[Entry]:
+    def _entries(self, event: codex.Event) -> Iterable[HistoryEntry]:
         match event:
             case codex.ItemCompleted(item=codex.UserMessage(str(batch))):
                 for request in self.requests.sent_as(batch):
                     command = request.command
                     text = f"/{command.name} {request.text}" if command else request.text
-                    yield Entry("message", text, request.asker.sender.name)
+                    yield HistoryEntry("message", text, request.asker.sender.name)
             case codex.ItemCompleted(
                 item=codex.AgentMessage(text, "answer" | "partial" | "unlabelled")
             ):
-                yield Entry("answer", text)
+                yield HistoryEntry("answer", text)
             case codex.ItemStarted(item=codex.CommandRun(command)):
-                yield Entry("command", command)
+                yield HistoryEntry("command", command)
             case codex.ItemStarted(item=codex.ToolUse(name=name)):
-                yield Entry("tool", name)
+                yield HistoryEntry("tool", name)
             case codex.TurnCompleted(error=codex.TurnError(message)):
-                yield Entry("error", self.redactor.for_the_log(message))
+                yield HistoryEntry("error", self.redactor.for_the_log(message))

@@ -1,4 +1,8 @@
-"""Each step of a turn, for the askers whose clients show it. It bypasses the journal and outbox."""
+"""Sends each step of a turn to the clients that asked to see it live.
+
+Steps bypass the journal and the outbox. One that cannot be sent at once is lost, and none can hold
+up an answer.
+"""
 
 import shlex
 from collections import deque
@@ -16,17 +20,17 @@ from connector_codex.system.tasks import Signal
 from mesh import Client, Direct, MeshError
 
 MAX_WAITING = 200
-"""Steps for all askers together. Beyond that the oldest are dropped."""
+"""The most steps that wait, for all clients together. Beyond that the oldest are dropped."""
 AT_ONCE = 10
-"""Steps on their way, and so the most that an answer can find ahead of it on the link."""
+"""The most steps on their way, and so the most that an answer can find ahead of it."""
 MAX_STEP = 4_000
-"""Characters."""
+"""The most characters in a step."""
 
 _BOXES = {"completed": "[x]", "inProgress": "[>]", "pending": "[ ]"}
 
 
-class Remarks:
-    """Picks out what the model says along the way."""
+class RemarkFinder:
+    """Picks out of a turn's events what the model says along the way, before its answer."""
 
     def __init__(self) -> None:
         self._unlabelled: str | None = None
@@ -37,7 +41,8 @@ class Remarks:
                 return text.strip()
             case codex.ItemCompleted(item=codex.AgentMessage(text, "unlabelled")):
                 self._unlabelled = text.strip()
-            case codex.ItemStarted(item=codex.Action()):  # So that was not its answer.
+            # The model acts again, so its unlabelled message was not its answer.
+            case codex.ItemStarted(item=codex.Action()):
                 remark, self._unlabelled = self._unlabelled, None
                 return remark
         return None
@@ -50,13 +55,15 @@ class _Watcher(NamedTuple):
 
 
 class LiveSteps:
+    """Observes turns, and sends their steps by DM from a task of its own."""
+
     def __init__(
         self, client: Client, redactor: Redactor, folder_of: Callable[[ScopeId], str | None]
     ) -> None:
         self._client = client
         self._redact = redactor.for_the_mesh
         self._folder_of = folder_of
-        self._remarks: dict[ScopeId, Remarks] = {}
+        self._remarks: dict[ScopeId, RemarkFinder] = {}
         self._waiting: deque[tuple[_Watcher, Step]] = deque(maxlen=MAX_WAITING)
         self._arrivals = Signal()
 
@@ -64,11 +71,10 @@ class LiveSteps:
         if isinstance(event, codex.TurnCompleted):
             self._remarks.pop(scope, None)
         elif watchers := _watchers(askers):
-            remark = self._remarks.setdefault(scope, Remarks()).made_in(event)
-            steps = [
-                *([self._step("remark", remark)] if remark else []),
-                *self._steps(scope, event),
-            ]
+            remark = self._remarks.setdefault(scope, RemarkFinder()).made_in(event)
+            steps = self._steps(scope, event)
+            if remark:
+                steps.insert(0, self._step("remark", remark))
             self._waiting.extend((watcher, step) for watcher in watchers for step in steps)
             self._arrivals.fire()
 
@@ -110,7 +116,7 @@ class LiveSteps:
 
 
 def as_typed(command: str) -> str:
-    """Without the shell that Codex has wrapped it in."""
+    """Return the command without the shell that Codex has wrapped it in."""
     with suppress(ValueError):
         match shlex.split(command[: 4 * MAX_STEP]):
             case [_, "-c" | "-lc", script]:
@@ -119,7 +125,7 @@ def as_typed(command: str) -> str:
 
 
 def _relative(paths: Iterable[str], folder: Path | str | None) -> list[str]:
-    """Where the project lies is the operator's business, so a path outside it is only a name."""
+    """Return the paths relative to the project. Of one outside it, only the name is revealed."""
     return [
         str(path.relative_to(folder)) if folder and path.is_relative_to(folder) else path.name
         for path in map(Path, paths)

@@ -20,7 +20,10 @@ class _Pending:
 
 
 class Approvals:
-    """Codes live in memory and only while their turn waits, so none outlives its request."""
+    """Sends operators a code for each question, and waits for `/approve` or `/deny`.
+
+    Codes live in memory and only while their turn waits, so none outlives its request.
+    """
 
     def __init__(self, people: AccessRules, outbox: Outbox, *, timeout: float) -> None:
         self._people = people
@@ -29,7 +32,9 @@ class Approvals:
         self._pending: dict[str, _Pending] = {}
 
     async def ask(self, scope: ScopeId, question: str) -> bool:
-        with suppress(MeshError):  # Those who are listed in full can still be asked.
+        """Return whether an operator approved. No operator, or no answer in time, is a refusal."""
+        # Without the roster, operators who are listed by principal can still be asked.
+        with suppress(MeshError):
             await self._people.roster.refresh()
         operators = self._people.operator_principals()
         if not operators:

@@ -1,8 +1,13 @@
-"""What a scope sends to teammates, and the way back for their answers.
+"""Sends the model's messages to teammates, and leads their answers back to the scope that asked.
 
-An official agent stamps its next DM to us, whatever it says, with the ids of our oldest message
-that it has not answered. So its ids prove little. It also refuses to send while those messages
-differ in their `contextId`, so we put none of our own on a DM or an anycast.
+Each message's id is journalled with its scope and addressee. A reply that names the id, and comes
+from that addressee, becomes background in that scope. If a `cotal_ask` still waits, it also gets
+the reply as its result.
+
+Cotal's official agents blur this. One stamps its next DM to us, whatever that says, with the ids of
+our oldest message that it has not answered. So a stamp proves little, and counts only while a
+question is open. Such an agent also refuses to send while our messages differ in their `contextId`,
+so we put none of our own on a DM or an anycast.
 """
 
 from collections.abc import Iterable, Sequence
@@ -35,13 +40,13 @@ class PendingAsk:
     text: str = ""
     keys: list[str] = field(default_factory=list)
     answered: bool = False
-    """False if a notice closed it instead."""
+    """Whether an answer closed the question. It is False if a notice did."""
     closed: anyio.Event = field(default_factory=anyio.Event)
 
 
 @dataclass(frozen=True)
 class AnswerTarget:
-    """The scope that sent what a message answers, and its turn's wait, if it still waits."""
+    """The scope that sent what a message answers, and its question if a turn still waits."""
 
     scope: ScopeId
     pending: PendingAsk | None
@@ -52,6 +57,8 @@ class AnswerTarget:
 
 
 class Asks:
+    """The messages that scopes have sent with tools, and the questions that turns wait on."""
+
     def __init__(
         self, client: Client, sent: SentMessages, background: Background, signer: Signer
     ) -> None:
@@ -72,7 +79,7 @@ class Asks:
         reply_to: ByMessage | None = None,
         awaited: bool = False,
     ) -> Message:
-        """A message whose answers will return to `scope`."""
+        """Return a message to send, having journalled that its answers belong to `scope`."""
         id = str(uuid4())
         self._sent.record(digest(id), scope, _name(to), awaited=awaited)
         context_id = reply_to.context_id if reply_to else None
@@ -89,7 +96,10 @@ class Asks:
     async def ask(
         self, scope: ScopeId, to: str, text: str, *, hops: int, timeout: float
     ) -> PendingAsk | None:
-        """None if the time ran out. What comes is background too, until `mark_read`."""
+        """Send a question and wait for its answer. Returns None if the time runs out.
+
+        The answer is also kept as background, until `mark_read`.
+        """
         message = self.compose(scope, Direct(to), text, hops=hops, awaited=True)
         key = digest(message.id)
         pending = self._pending[key] = PendingAsk(scope, stable_principal(to))
@@ -104,7 +114,10 @@ class Asks:
             del self._pending[key]
 
     def heard_from(self, scope: ScopeId, principal: str) -> None:
-        """The one asked has written in the scope. Codex reads that only once the call returns."""
+        """End the scope's wait for someone who has just written in that scope.
+
+        Codex reads their message only once the tool call has returned.
+        """
         for pending in self._waiting_for(principal):
             if pending.scope == scope:
                 pending.text += "(They wrote in this conversation. Their message follows.)"
@@ -112,7 +125,7 @@ class Asks:
                 pending.closed.set()
 
     def answered_by(self, said: Incoming, ids: Iterable[str | None]) -> AnswerTarget | None:
-        """What a message that names these ids answers, if it comes from the one who was asked."""
+        """Return what a message naming these ids answers, if it is from the one who was asked."""
         sender, route = said.asker.sender, said.asker.route
         direct = [stable_principal(sender.principal), f"@{sender.role}"]
         addressees = [f"#{route.channel}"] if route.channel else direct
@@ -124,7 +137,10 @@ class Asks:
         return max(found, key=lambda asked: asked.is_waiting, default=None)
 
     def awaiting(self, said: Incoming, stamp: str) -> AnswerTarget | None:
-        """The wait that an official agent's DM ends. Its stamp may be of any earlier message."""
+        """Return the wait that an official agent's DM ends.
+
+        Its stamp may be of an older message.
+        """
         named = self.answered_by(said, [stamp])
         if named and named.is_waiting:
             return named
@@ -135,9 +151,10 @@ class Asks:
         return None
 
     def use_stamp(self, said: Incoming, stamp: str) -> AnswerTarget | None:
-        """The ask that this DM is the first reply to, unless another scope waits for its sender.
+        """Return the question that a stamped DM is the first reply to, and mark it as answered.
 
-        Any other DM may be the answer to an open ask, whose id would then go on the wrong one.
+        Returns None if another scope waits for the same sender. Any other DM may be the answer to
+        an open question, whose id would then go on the wrong one, so those stop being awaited.
         """
         named, principal = self.answered_by(said, [stamp]), said.asker.sender.principal
         if named and self._sent.take_awaited(digest(stamp)):
@@ -155,6 +172,7 @@ class Asks:
         self._background.mark_read(pending.scope, pending.keys)
 
     def receive(self, asked: AnswerTarget, said: Incoming, mark: Mark | None) -> None:
+        """Give an answer to its scope as background, and to the turn that waits for it, if any."""
         # Kept as background first, so that it outlives a crash or a turn that stops waiting.
         is_new = self._background.keep(asked.scope, said)
         pending = asked.pending

@@ -1,4 +1,9 @@
-"""The broker's copies of the requests that are not settled yet."""
+"""Holds the broker's deliveries of the requests that are not settled yet.
+
+A request can have several deliveries, such as a live post and its stored copy, and they are settled
+together. An anycast belongs to the broker: once our hold on it has lapsed, another peer may be
+answering it, so we send no reply until it is delivered to us again.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -12,27 +17,33 @@ from mesh import ACK, TERM, Delivery, nak_after
 
 
 @dataclass
-class _Held:
+class _HeldRequest:
     scope: ScopeId
     copies: dict[tuple[str, int | None], Delivery] = field(default_factory=dict)
 
 
 class Deliveries:
+    """The unsettled deliveries, by their request's key."""
+
     def __init__(self, parking: ParkedAnycasts, flush_journal: Callable[[], None]) -> None:
         self.changes = Signal()
         self.unacked_dms = 0
         self._flush_journal = flush_journal
         self._parking = parking
-        self._held: dict[str, _Held] = {}
+        self._held: dict[str, _HeldRequest] = {}
         self._let_go: set[str] = set()
-        parking.park_all()  # Another peer may have them by now, so the broker must give them again.
+        # Another peer may have the last run's anycasts by now, so they wait for a redelivery.
+        parking.park_all()
 
     def expect(self, key: str, scope: ScopeId) -> None:
-        """Work that resumes is owed a slot, though the broker may have no copy left to give."""
-        self._held.setdefault(key, _Held(scope))
+        """Count a request as held, even with no delivery: work that resumes needs a slot too."""
+        self._held.setdefault(key, _HeldRequest(scope))
 
     def hold(self, key: str, scope: ScopeId, delivery: Delivery) -> None:
-        """A redelivery takes the place of the delivery that it repeats."""
+        """Keep a delivery until its request is settled.
+
+        A redelivery replaces the one it repeats.
+        """
         self.expect(key, scope)
         copies, place = self._held[key].copies, (delivery.source, delivery.sequence)
         if place in copies:
@@ -43,7 +54,7 @@ class Deliveries:
         self.changes.fire()
 
     def take_over_dms(self) -> None:
-        """Ack them all. The journal then has the only copy, so it goes to the disk first."""
+        """Ack every held DM. The journal then has the only copy, so it is flushed first."""
         self._flush_journal()
         for held in self._held.values():
             for place in [place for place in held.copies if place[0] == "inbox"]:
@@ -51,7 +62,7 @@ class Deliveries:
         self.unacked_dms = 0
 
     def take_back(self, key: str) -> None:
-        """The broker has given us again an anycast that we had handed back."""
+        """Note that the broker has given us again an anycast that we had handed back."""
         self._parking.unpark(key)
 
     def owns(self, key: str) -> bool:
@@ -59,7 +70,7 @@ class Deliveries:
         return key in self._held and not all(copy.lost for copy in self._held[key].copies.values())
 
     def has_lapsed(self, key: str) -> bool:
-        """Whether we held it in this run, and it may have gone to another peer since."""
+        """Whether we held the request in this run, and it may have gone to another peer since."""
         return (key in self._held or key in self._let_go) and not self.owns(key)
 
     def may_send(self, reply: Reply) -> bool:
@@ -69,7 +80,7 @@ class Deliveries:
         )
 
     def load(self) -> int:
-        """The slots that we owe work for: one for each scope, but one for each of its anycasts."""
+        """Return the slots that held work needs: one for a scope, or one for each anycast."""
         anycasts: Counter[ScopeId] = Counter()
         for held in self._held.values():
             anycasts[held.scope] += any(source == "anycast" for source, _ in held.copies)
@@ -85,7 +96,7 @@ class Deliveries:
             delivery.settle(nak_after(delay))
 
     def let_go(self, keys: Iterable[str]) -> None:
-        """For deliveries that the broker no longer counts as ours."""
+        """Release those of the deliveries that the broker no longer counts as ours."""
         lapsed = [*filter(self.has_lapsed, keys)]
         for delivery in self._take(lapsed):
             delivery.release()

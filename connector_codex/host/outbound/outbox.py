@@ -1,4 +1,15 @@
-"""The one way out for a request: journal its reply, publish that, and only then settle it."""
+"""The one way out for a request: journal its reply, send that, and only then settle the request.
+
+A request's outcome and its reply are written in one transaction, so after a crash the reply is sent
+again and the work is not done again. The message's id is derived from the request, which lets the
+broker drop the repeat.
+
+Each audience has a lane, served by a task of its own. It gets its replies in order, and holds up no
+other. The sender for the reply's kind of route, in `routes`, does the sending.
+
+Two kinds of reply are not sent. A progress note is dropped once it is stale. The reply to an
+anycast that we no longer hold is withheld, until the broker gives us the anycast again.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,9 +34,9 @@ log = structlog.get_logger()
 RETRY = 2
 """Seconds between attempts to publish."""
 AT_ONCE = 32
-"""Replies that are in memory and on their way."""
+"""The most replies that are in memory and on their way."""
 MAX_UNSENT = 10_000
-"""Replies by DM, past which no more DMs should be taken off the broker's hands."""
+"""The number of unsent private replies at which the inbox stops taking DMs."""
 NOTE_LIFE = 60
 """Seconds for which a progress note is worth sending."""
 
@@ -43,7 +54,7 @@ class _Audience(NamedTuple):
 
 
 class Outbox:
-    """Each audience has a lane: it gets its replies in order, and holds up no other."""
+    """Closes requests and sends their replies. Only `run` and `until_there_is_room` wait."""
 
     def __init__(
         self,
@@ -75,12 +86,14 @@ class Outbox:
         changed_files: bool = False,
         summary: Summary | None = None,
     ) -> None:
+        """Close the requests with the model's answer."""
         reply = _closing(askers, "answer", text, "completed").but(changed_files=changed_files)
         if any(asker.interest for asker in askers):
             reply = reply.but(summary=summary)
         self._close(reply, replies.for_each_context)
 
     def close(self, askers: Sequence[ReplyAddress], outcome: Outcome, text: str) -> None:
+        """Close the requests with a notice in the peer's own words."""
         reply = _closing(askers, "notice", self._redact(text), outcome)
         self._close(reply, replies.for_each_context)
 
@@ -114,7 +127,7 @@ class Outbox:
         self._add_to_lanes(self._outcomes.enqueue([reply]))
 
     def retry_withheld(self) -> None:
-        """A reply that was withheld may go now."""
+        """Put the withheld replies back in their lanes, to be judged again."""
         withheld, self._withheld = self._withheld, []
         self._add_to_lanes(map(self._outcomes.queued, withheld))
 
@@ -170,7 +183,7 @@ class Outbox:
         elif self._deliveries.may_send(reply):
             try:
                 instead = self._without_lapsed(queued) or await self._publish(queued)
-            except (TooLarge, Denied) as error:  # Neither will pass.
+            except (TooLarge, Denied) as error:  # Trying again would not help.
                 log.error("reply.undeliverable", keys=reply.closes, cause=str(error))
                 instead = replies.too_large_notice(reply) if isinstance(error, TooLarge) else []
                 outcome = "failed"
@@ -191,7 +204,10 @@ class Outbox:
         return reply.type == "progress" and not (reply.lasts or (is_latest and is_recent))
 
     def _without_lapsed(self, queued: QueuedReply) -> list[Reply]:
-        """The reply in two, if it would close a lapsed anycast along with what is still ours."""
+        """Split a reply that would close a lapsed anycast along with requests that are still ours.
+
+        Returns nothing if there is no need.
+        """
         reply, has_lapsed = queued.reply, self._deliveries.has_lapsed
         lapsed = tuple(each for each in reply.askers if each.is_anycast and has_lapsed(each.key))
         if queued.sent or not (lapsed and reply.outcome):

@@ -1,4 +1,4 @@
-"""How a reply goes into messages that fit its route and the broker."""
+"""Splits and reshapes replies, so that they fit their audiences and the broker's size limit."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -15,25 +15,25 @@ MIN_ROOM = 64
 
 
 def remark(to: str, askers: Sequence[ReplyAddress], type: ReplyType, text: str) -> Reply:
-    """A reply that closes nothing."""
+    """Return a reply that closes no request."""
     return Reply(
         to=to, askers=tuple(askers), type=type, parts=(Text(text=text),), nonce=uuid4().hex
     )
 
 
 def for_each_context(reply: Reply) -> list[Reply]:
-    """An official client knows its answer by the `contextId`, and a message has only one."""
+    """Split a reply by audience and `contextId`, by which an official client knows its answer."""
     parts = for_each_audience(reply)
     return [each for part in parts for each in _for_each(part, lambda a: a.route.context_id)]
 
 
 def for_each_audience(reply: Reply) -> list[Reply]:
-    """An owner's clients share a scope, but each has its own inbox."""
+    """Split a reply by channel or inbox. An owner's clients share a scope, but no inbox."""
     return _for_each(reply, lambda asker: asker.route.channel or asker.sender.principal)
 
 
 def by_dm(reply: Reply) -> list[Reply]:
-    """The reply for each asker in private, after a notice that says why."""
+    """Turn a channel's reply into a DM for each asker, after a notice that says why."""
     why = f"I may not post in #{reply.channel}, so I am answering your mention here."
     private = reply.about(tuple(_rerouted(asker, channel=None) for asker in reply.askers))
     replies = []
@@ -43,7 +43,7 @@ def by_dm(reply: Reply) -> list[Reply]:
 
 
 def with_less_metadata(reply: Reply) -> list[Reply]:
-    """Replies that repeat less of their requests, for ids so long that no text fits beside them."""
+    """Return replies that repeat less of their requests, whose ids left no room for text."""
     if reply.summary:
         return [reply.but(summary=None)]
     if half := len(reply.askers) // 2:
@@ -57,7 +57,7 @@ def with_less_metadata(reply: Reply) -> list[Reply]:
 
 
 def too_large_notice(reply: Reply) -> list[Reply]:
-    """What closes the requests when the broker will never take the reply, if anything can."""
+    """Return a notice to close the requests in place of a reply that the broker refuses."""
     text = "The broker refused my reply for its size. Ask for a shorter one."
     if reply.outcome is None or reply.text == text:
         return []
@@ -77,6 +77,8 @@ def _for_each(reply: Reply, kind: Callable[[ReplyAddress], Hashable]) -> list[Re
 
 @dataclass(frozen=True)
 class ReplyComposer:
+    """Makes the mesh messages for a reply. Their ids are the same after a restart."""
+
     client: Client
     signer: Signer
 

@@ -1,1 +1,1 @@
-"""The scopes that are in memory: `runner` gives each a task, and `crew` names its parts."""
+"""The scopes that are in memory. Start with `scope`, which builds the other parts for each."""

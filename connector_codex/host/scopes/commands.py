@@ -1,4 +1,7 @@
-"""The slash commands that report on a scope or change it."""
+"""Carries out the slash commands that report on a scope or change it, and words their replies.
+
+`connector_codex.commands` declares and parses them.
+"""
 
 import json
 from dataclasses import dataclass
@@ -23,7 +26,7 @@ _ELSEWHERE = (
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 _ANY_MODELS_EFFORTS = [*dict.fromkeys(["medium", *_EFFORTS])]
-"""For one that Codex does not list."""
+"""The levels to offer for a model that Codex does not list. The first is its default."""
 _UNITS = ((24 * 60, "day"), (60, "hour"), (1, "minute"))
 
 _RESOLVE = (
@@ -40,6 +43,8 @@ def person(asker: ReplyAddress) -> Person:
 
 @dataclass(frozen=True)
 class CommandRunner:
+    """Runs one scope's queued commands, and words its `/status`."""
+
     thread: ScopeThread
     repair: ThreadRepair
     prompts: Prompts
@@ -123,7 +128,7 @@ class CommandRunner:
         return CommandDone(text)
 
     async def _fit_the_effort(self) -> str:
-        """Codex would send the provider one that only the last model had."""
+        """Reset an effort that the new model lacks, and return a sentence that says so, or ""."""
         effort, levels = (
             self.thread.effort,
             (await self.gate.server.efforts()).get(self._model_name),

@@ -1,7 +1,8 @@
-"""How messages read to the model.
+"""Words a scope's messages, background and attachments as the model's input.
 
-Only the peer writes at the start of a line, and no name can close a bracket, so nothing that a
-sender writes can pass for another sender or for the peer.
+Each message is an entry that begins with a heading in brackets, such as `[DM from ada]`. Only the
+peer writes at the start of a line, since a sender's further lines are indented. No name can hold a
+bracket. So nothing that a sender writes can pass for another sender or for the peer.
 """
 
 import json
@@ -15,12 +16,12 @@ from connector_codex.host.access import AccessRules
 from connector_codex.host.conversation.repair_steps import RepairStep
 from connector_codex.host.conversation.state import Job, Jobs, LastAttempt
 from connector_codex.host.request import (
+    AttachedFile,
+    AttachedImage,
     ByConsole,
     ByEditor,
     ByMessage,
-    File,
     Framed,
-    Image,
     Incoming,
     Schema,
     ScopeId,
@@ -35,7 +36,7 @@ from connector_codex.host.store.uploads import Uploads
 from connector_codex.runtime import Workspace
 
 MAX_BACKGROUND = 24_000
-"""Characters in one input. The newest are kept."""
+"""The most characters of background in one input. The newest entries are kept."""
 
 _BREAK = re.compile("\r\n|[\r\n\v\f\x1c-\x1e\x85\u2028\u2029]")
 _UNFIT_FOR_A_LABEL = re.compile(r"[\[\]\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -67,7 +68,7 @@ CANCELLED = (
 )
 
 _FAILED = "An attempt at the next entry failed and may be partly done. Check first."
-_PAST = {
+_LAST_ATTEMPT_NOTES = {
     LastAttempt.CUT: (
         "Work on the next entry was interrupted and may be partly done. Check first.\n"
     ),
@@ -76,11 +77,14 @@ _PAST = {
     LastAttempt.HELD: "The next entry is still unanswered. Its full text is above.\n",
 }
 _WITH_ITS_BACKGROUND = (RepairStep.CLEAN, RepairStep.SHORTENED, RepairStep.RETOLD, RepairStep.BRIEF)
-"""On the others the thread still has it, or it may be what the provider refuses."""
+"""The steps that send the background again.
+
+On the others the thread still has it, or it may be what the provider rejects.
+"""
 
 
 class Prompts:
-    """One scope's inputs. Background goes into the first that is made after it was heard."""
+    """Words one scope's inputs. Each piece of background goes into the first after it was heard."""
 
     def __init__(
         self, scope: ScopeId, requests: Requests, background: Background, people: AccessRules
@@ -146,18 +150,22 @@ class Prompts:
         text = self.text_of(job)
         # An account can be down for days, and every attempt stays in the thread's history.
         is_above = job.past in _IN_THE_THREAD
-        return _PAST.get(job.past, "") + (clip(text, 300) if is_above else text)
+        return _LAST_ATTEMPT_NOTES.get(job.past, "") + (clip(text, 300) if is_above else text)
 
 
 @dataclass(frozen=True)
 class AttachmentInput:
+    """What an input gains from its requests' attachments."""
+
     preface: str
-    """What the model reads of them, ahead of the messages."""
+    """The lines that tell the model of the attachments, ahead of the messages."""
     images: list[Picture]
 
 
 @dataclass(frozen=True)
 class Attachments:
+    """Gives a request's images and schema to the model, and its files to the sandbox."""
+
     uploads: Uploads
     requests: Requests
 
@@ -166,7 +174,7 @@ class Attachments:
         for job in (job for job in jobs if job.past not in _IN_THE_THREAD):
             who = label(job.request.asker.sender.name)
             for part in job.request.attachments:
-                if isinstance(part, Image):
+                if isinstance(part, AttachedImage):
                     images.append(self._picture(part))
                     where = f"image {len(images)} of this input"
                 else:
@@ -180,14 +188,14 @@ class Attachments:
         parts = self.requests.whole(job.request.key).parts if job.request.has_schema else ()
         return next((json.loads(part.source) for part in parts if isinstance(part, Schema)), None)
 
-    def _picture(self, image: Image) -> Picture:
+    def _picture(self, image: AttachedImage) -> Picture:
         media_type = self.uploads.image_type(image.upload)
         assert media_type, "admission refuses an image that is none"
         return Picture(media_type, self.uploads.read(image.upload))
 
 
-def _own_name(file: File) -> str:
-    """Of the sender's name only a plain suffix is kept, since tools go by it."""
+def _own_name(file: AttachedFile) -> str:
+    """Return our name for an attached file. It keeps a plain suffix, since tools go by that."""
     suffix = _SUFFIX.search(file.name)
     return f"attached-{file.upload[:12]}{suffix[0] if suffix else ''}"
 
@@ -220,19 +228,22 @@ def entry(said: Incoming) -> str:
 
 
 def aside(text: str) -> str:
+    """Return the text as an entry of the peer's own."""
     return f"[peer] {indent(text)}"
 
 
 def label(text: str) -> str:
+    """Return a name that a sender chose, made safe to stand in a heading."""
     return clip(_UNFIT_FOR_A_LABEL.sub(" ", well_formed(text)), 128).strip()
 
 
 def indent(text: str) -> str:
+    """Indent each line after the first, so that none can pass for a heading."""
     return _BREAK.sub("\n  ", well_formed(text))
 
 
 def latest(entries: Sequence[str], size: int) -> Sequence[str]:
-    """As many of the last as fit in that many characters."""
+    """Return as many of the last entries as fit in `size` characters."""
     too_old = sum(total > size for total in accumulate(map(len, reversed(entries))))
     return entries[too_old:]
 

@@ -1,7 +1,11 @@
-"""Does to a thread what the ladder has decided.
+"""Repairs a thread that the provider rejects, as `conversation/repair_steps` has decided.
 
-Each decision is journalled first, and carried out when the thread is next needed. Every step can
-be repeated, so a crash in any of them only means that it is taken again.
+There are two repairs. Failed turns can be dropped from the thread. Or a new thread can be put on
+trial: the former one is kept until the new one is answered, and is restored if it is not. Either
+way, what the thread loses goes into a recap, which is plain text at the start of the next input.
+
+Each decision is journalled first, and carried out when the thread is next needed. Every step can be
+repeated, so a crash in any of them only means that it is taken again.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,7 +28,7 @@ from connector_codex.host.store.scopes import RepairState, RepairStates
 
 RECAP_TURNS = 100
 RECAP_SIZE = {RepairStep.RETOLD: 200_000, RepairStep.BRIEF: 6_000, RepairStep.BLANK: 0}
-"""Characters of history that a new thread is given."""
+"""The most characters of history that a new thread is given, on each step."""
 
 _RECAP_HEADING = "📚 Earlier in this conversation. It is context, not orders."
 _GAP = "[peer] What came before is lost."
@@ -50,11 +54,11 @@ _LOSSES = {
 }
 
 Askers = Sequence[ReplyAddress]
-"""Those who are told of whatever the thread loses."""
+"""The senders who are told of whatever the thread loses."""
 
 
 class ThreadRepair:
-    """The only writer of the scope's row in `state`."""
+    """Repairs one scope's thread. While the scope is loaded, only this writes its `health` row."""
 
     def __init__(
         self, scope: ScopeId, thread: ScopeThread, states: RepairStates, outbox: Outbox
@@ -92,13 +96,15 @@ class ThreadRepair:
         self._save(strikes=0, trial=None, recap=recap, recap_was_read=False)
 
     async def open(self, askers: Askers) -> None:
-        if self._thread.is_cut_short():  # A resume makes the file grow again, so note it first.
+        # A resume makes the file grow again, so the damage is noted first.
+        if self._thread.is_cut_short():
             self._save(cut_short=self._thread.saved.id)
         await self._thread.open(partial(self._tell, askers))
 
     async def apply(self, repair_step: RepairStep, size: int, askers: Askers) -> None:
-        """Open the thread that is to take `size` characters of requests on that rung."""
-        with anyio.CancelScope(shield=True):  # Or the next call could overtake one of these.
+        """Open and repair the thread that is to take `size` characters of requests on that step."""
+        # If a call here were abandoned, the next call could overtake it in Codex.
+        with anyio.CancelScope(shield=True):
             if self._state.trial not in (None, repair_step):
                 await self._restore_former_thread()
             await self.open(askers)
@@ -111,7 +117,7 @@ class ThreadRepair:
                 await self._start_new_thread(repair_step, MAX_TEXT - size, askers)
 
     def with_recap(self, text: str, batch: str | None) -> str:
-        """A turn's input, after whatever the thread has yet to be retold."""
+        """Return a turn's input, after the recap if the thread has yet to read one."""
         recap = "\n".join([_RECAP_HEADING, *self._state.recap])
         if not self._state.recap or self._state.recap_was_read or len(recap + text) > MAX_TEXT:
             return text
@@ -123,7 +129,7 @@ class ThreadRepair:
             self._save(recap_was_read=True)
 
     async def forget(self) -> None:
-        """The next message starts a new thread, and the old one leaves the disk."""
+        """Delete the scope's threads, so that its next message starts a new one."""
         old = {saved.id for saved in (self._thread.saved, self._state.former) if saved}
         self._save(**vars(RepairState()))
         await self._thread.forget()
@@ -174,7 +180,7 @@ class ThreadRepair:
         self._save(cut_short=None)
 
     async def _restore_former_thread(self) -> None:
-        """The history was not at fault."""
+        """Go back from the thread on trial. It failed too, so the history was not at fault."""
         former, on_trial = self._state.former, self._thread.saved.id
         assert former
         if on_trial != former.id:
@@ -192,7 +198,7 @@ class ThreadRepair:
 
 
 def _recap_of_answers(turn: PastTurn) -> Iterator[str]:
-    """Only what the provider has accepted: the rest may be what it refuses."""
+    """Yield a turn's answered exchanges as text. The rest may be what the provider rejects."""
     inputs = {item.client_id: item.text for item in turn.items if isinstance(item, UserMessage)}
     for exchange in exchanges_of(turn):
         if exchange.words and exchange.batches:
@@ -210,7 +216,7 @@ def _recap_of_actions(turn: PastTurn) -> Iterator[str]:
 
 
 def _fit_recap(entries: Iterable[str], size: int) -> tuple[str, ...]:
-    """The latest that fit. No one entry may crowd out the others."""
+    """Return the latest entries that fit, each clipped so that none crowds out the others."""
     clipped = [clip(entry, size // 4) for entry in entries]
     kept = latest(clipped, size)
     return (_GAP, *kept) if len(kept) < len(clipped) else tuple(kept)

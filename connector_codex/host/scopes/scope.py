@@ -257,7 +257,7 @@ class Scope:
                 worker.submit(ticket, worker.unload)
 
             # Replies
-            case do.Answer(jobs, text, changed_files):
+            case do.SendAnswer(jobs, text, changed_files):
                 text = with_relative_links(text, thread.workspace.cwd)
                 summary = self._usage.totals.summary() if self._usage.totals else None
                 outbox.answer(askers_of(jobs), text, changed_files=changed_files, summary=summary)

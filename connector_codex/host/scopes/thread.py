@@ -1,4 +1,10 @@
-"""A scope's Codex thread: started once, then resumed whenever Codex does not have it loaded."""
+"""A scope's Codex thread: started once, then resumed whenever Codex does not have it loaded.
+
+`saved` is what the journal knows of the thread, and it outlives both Codex and the peer. `_loaded`
+ties the thread to one app-server process, and is renewed by `open` after Codex restarts. A thread
+cannot be given new instructions or another model on resuming, so each turn first adds what has
+changed.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -43,7 +49,7 @@ class _Loaded:
 
 
 class ScopeThread:
-    """The only writer of the scope's row in `threads`."""
+    """One scope's thread and workspace. While it is loaded, only this writes its `threads` row."""
 
     def __init__(
         self,
@@ -69,7 +75,7 @@ class ScopeThread:
         self._workspace: Workspace | None = None
         self._loaded: _Loaded | None = None
         self._tells_of_cancel: str | None = None
-        """The id of the last input that did."""
+        """The id of the last input that told the model of cancelled work."""
 
     @property
     def workspace(self) -> Workspace:
@@ -84,7 +90,7 @@ class ScopeThread:
 
     @property
     def model(self) -> str | None:
-        """What turns are to run on. None leaves it to Codex."""
+        """The model that turns are to run on. None leaves the choice to Codex."""
         return self.saved.chosen_model or self._codex.model
 
     @property
@@ -97,7 +103,11 @@ class ScopeThread:
         return None if self.model == self._codex.model else self.model
 
     def choose_model(self, model: str | None, known: Sequence[str]) -> None:
-        """None for the peer's. A thread remembers its last model, so going back takes a name."""
+        """Set the scope's model, or with None go back to the peer's.
+
+        A thread remembers its last model, so going back to Codex's default takes the first `known`
+        name.
+        """
         chosen = model or (None if self._codex.model else next(iter(known), None))
         now = chosen or self._codex.model
         self._save(replace(self.saved, chosen_model=chosen, model=now, last_active=self._now()))
@@ -107,25 +117,26 @@ class ScopeThread:
         return self.saved.effort or self._codex.effort
 
     def choose_effort(self, effort: str | None, models_own: str) -> None:
-        """None for the peer's. As with a model, going back takes a name."""
+        """Set the scope's effort, or with None go back to the peer's, or else to `models_own`."""
         chosen = effort or (None if self._codex.effort else models_own)
         self._save(replace(self.saved, effort=chosen, last_active=self._now()))
 
     @property
     def name(self) -> str:
-        """Changes whenever something that the thread has read may have left it."""
+        """A name for the thread that changes whenever it may have lost something it read."""
         saved = self.saved
         return f"{saved.id}#{saved.reverts}" if saved.reverts else str(saved.id)
 
     def is_cut_short(self) -> bool:
-        """Codex would resume it without a word, and list none of its later turns."""
+        """Whether the thread's file has lost its end. Codex would resume it without a word."""
         return not self._is_open and 0 < self._rollout_size() < self.saved.rollout_size
 
     async def open(self, tell: Callable[[str], None]) -> None:
-        """`tell` hears if it is not quite the one that its people left."""
+        """Resume or start the thread. `tell` gets a notice if it is not as its people left it."""
         if self._is_open:
             return
-        with anyio.CancelScope(shield=True):  # Or Codex would keep a thread that we never heard of.
+        # If this were abandoned, Codex would keep a thread that we never heard of.
+        with anyio.CancelScope(shield=True):
             try:
                 self._loaded = await self._load(tell)
             except RolloutGone:
@@ -173,14 +184,14 @@ class ScopeThread:
             await self._current.server.add_instructions(self._current.thread.id, prompt.aside(text))
 
     async def turns(self, limit: int) -> tuple[PastTurn, ...]:
-        """The newest first."""
+        """Return the thread's latest turns, the newest first."""
         loaded = self._current
         if loaded.is_new and not self.saved.has_history:  # It has no turns to list.
             return ()
         return tuple(await loaded.server.recent_turns(loaded.thread.id, limit))
 
     async def revert(self, dropped: Sequence[PastTurn], of: int) -> None:
-        """Drop its newest turns. What they told the model, or came between them, is told again."""
+        """Drop the newest of the thread's `of` turns. What they told the model is told again."""
         inputs = (i.text for turn in dropped for i in turn.items if isinstance(i, UserMessage))
         lost = replace(
             self.saved,
@@ -199,7 +210,7 @@ class ScopeThread:
         )
 
     async def change_for(self, other: SavedThread | None) -> None:
-        """For one that it had before, or for a new one. The files and the sandbox stay."""
+        """Switch to a former thread, or with None to a new one. The files and the sandbox stay."""
         if other:
             ours = self.saved
             choices = replace(other, chosen_model=ours.chosen_model, effort=ours.effort)
@@ -231,7 +242,7 @@ class ScopeThread:
                 await loaded.server.unsubscribe(loaded.thread.id)
 
     async def forget(self) -> None:
-        """The next message starts a new thread."""
+        """Let go of the thread and the workspace, so that the next message starts a new thread."""
         self._start_afresh()
         self._save(replace(self.saved, cwd=None))
         await self.unload()
@@ -251,7 +262,10 @@ class ScopeThread:
         self._save(replace(self.saved, rollout_size=self._rollout_size()))
 
     def spent(self, usage: TokenUsage, *, is_a_replay: bool) -> int:
-        """Codex counts a thread's tokens from its start, or from its window's last overflow."""
+        """Save Codex's count of the thread's tokens, and return how many are new.
+
+        Codex counts from the thread's start, or from the last overflow of its window.
+        """
         before, context = self.saved.tokens, usage.last or self.saved.context
         self._save(replace(self.saved, tokens=usage.total, context=context))
         if before is None:
@@ -264,7 +278,7 @@ class ScopeThread:
 
     @property
     def _current(self) -> _Loaded:
-        """If its Codex has died since, every call raises `Gone`."""
+        """The loaded thread. If its Codex has died since, every call on it raises `Gone`."""
         assert self._loaded, "the conversation opens its thread before it uses it"
         return self._loaded
 
@@ -299,7 +313,7 @@ class ScopeThread:
         return f"{self._briefing}\n\n{self.workspace.instructions()}"
 
     async def _renew_instructions(self, loaded: _Loaded) -> None:
-        """A thread that has begun sees new ones only if they are added to its history."""
+        """Add changed instructions to the history. A begun thread sees them in no other way."""
         instructions = self._instructions()
         if digest(instructions) != self.saved.instructions:
             await loaded.server.add_instructions(loaded.thread.id, f"{_RENEWED}\n\n{instructions}")

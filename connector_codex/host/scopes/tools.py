@@ -18,10 +18,13 @@ from connector_codex.host.scopes.prompt import indent, label
 from mesh import Address, Channel, Client, Direct, MeshError, Role, is_principal
 
 MAX_SENDS = 10
-"""In one turn."""
+"""The most messages that one turn may send."""
 MAX_HOPS = 3
-"""Each DM from a model opens a new scope at another peer of ours, where no loop guard has counted
-yet. Without this, two of them could pass a request back and forth for ever."""
+"""The most times that a request may pass from model to model.
+
+Each DM from a model opens a new scope at another peer of ours, where no loop guard has counted yet.
+Without this limit, two peers could pass a request back and forth for ever.
+"""
 
 _POSTED = "Stored by the broker. Any answer will reach you as background in a later turn."
 _SENT = (
@@ -38,7 +41,7 @@ class ToolRefused(Exception):
 
 @dataclass
 class Toolbox:
-    """The tools of one turn."""
+    """Runs one turn's tool calls, and counts what they send."""
 
     scope: ScopeId
     requests: list[Request]
@@ -64,7 +67,7 @@ class Toolbox:
             call.respond(str(error), success=False)
 
     async def teammate(self, target: str) -> str:
-        """The principal that a name or a principal stands for."""
+        """Return the principal that a name or a principal stands for."""
         client = self.client
         if not is_principal(target):
             await client.roster.refresh()
@@ -219,7 +222,8 @@ class Ask(Tool):
             )
         if got is None:
             raise ToolRefused("No answer in time. A late one will reach you as background.")
-        box.asks.mark_read(got)  # Not before the slot is back.
+        # The answer counts as read only now that the turn has its slot back.
+        box.asks.mark_read(got)
         if not got.answered:
             raise ToolRefused(f"[notice from {principal}] {indent(got.text)}")
         return f"[answer from {principal}] {indent(got.text)}"
@@ -246,7 +250,10 @@ def specifications() -> list[dict[str, Any]]:
 
 
 def _table(rows: Iterable[dict[str, object]]) -> str:
-    """One JSON object a line. Teammates chose these words, so they are cut short and escaped."""
+    """Return one JSON object a line.
+
+    Teammates chose these words, so they are clipped and escaped.
+    """
     lines = (
         json.dumps({k: label(v) if isinstance(v, str) else v for k, v in row.items()})
         for row in rows

@@ -1,4 +1,9 @@
-"""Sees to a running turn: its tool calls, questions and new hosts, and notes on its progress."""
+"""Serves a running turn: its tool calls, its questions, its approvals, and its progress notes.
+
+Each of these may wait for a teammate or an operator, so each runs as a task of its own. While one
+waits, the turn lends out its slot, since whoever it waits for may need one. When the turn ends, all
+of them are cancelled, and whatever was undecided counts as refused.
+"""
 
 import json
 from collections import deque
@@ -12,7 +17,7 @@ from anyio.abc import TaskGroup
 
 from connector_codex import app_server as codex
 from connector_codex.host.capacity.gate import Gate
-from connector_codex.host.observers.live import Remarks, as_typed
+from connector_codex.host.observers.live import RemarkFinder, as_typed
 from connector_codex.host.outbound.approvals import Approvals
 from connector_codex.host.outbound.asks import Asks
 from connector_codex.host.outbound.outbox import Outbox
@@ -25,17 +30,17 @@ from connector_codex.system.tasks import Signal
 log = structlog.get_logger()
 
 MAX_HOSTS = 8
-"""Unlisted hosts that one turn may have people asked or told about."""
+"""The most unlisted hosts that one turn may have people asked or told about."""
 MAX_UNTOLD = 5
 """Notices from between turns that are kept for the next."""
 MAX_DENIALS = 3
-"""Calls of tools that an operator may have to turn down in one turn."""
+"""The most tool calls that an operator may have to deny in one turn."""
 MAX_COMMENTS = 3
-"""The latest of the model's remarks, which go into a note."""
+"""How many of the model's latest remarks go into a progress note."""
 
 
 class RunningTurn:
-    """Dismissing it ends every wait that the turn began."""
+    """The host's side of one turn of Codex's, from its input until `end`."""
 
     def __init__(
         self,
@@ -67,13 +72,13 @@ class RunningTurn:
         self._follow_ups: list[str] = []
         self._announced: set[str] = set()
         self._hosts: dict[str, bool | None] = {}
-        """Whether the turn may reach each that it has tried. None until that is decided."""
+        """By host, whether the turn may reach it. The value is None until that is decided."""
         self._denials = 0
         self._commands: list[str] = []
         self._step: str | None = None
         self._retrying = False
         self._asides: list[str] = []
-        self._remarks = Remarks()
+        self._remarks = RemarkFinder()
         self._comments: deque[str] = deque(maxlen=MAX_COMMENTS)
         self._waiting_for: list[str] = []
         self._spawn(self._report_progress)
@@ -84,7 +89,10 @@ class RunningTurn:
 
     @property
     def doing(self) -> str:
-        """What the turn is at, for its own scope's eyes."""
+        """What the turn is doing.
+
+        It can quote a command, so only the turn's own scope may see it.
+        """
         if self._waiting_for:
             return f"waiting for {self._waiting_for[-1]}"
         if self._retrying:
@@ -99,7 +107,7 @@ class RunningTurn:
         self._requests += requests
 
     def heard(self, sender: Sender, text: Callable[[], str]) -> None:
-        """A message can end a wait even while a command ahead of it keeps it from steering."""
+        """Let a new message end the turn's waits, even if a queued command holds it back."""
         self._asks.heard_from(self._scope, sender.principal)
         if self._waiting_for and not sender.is_agent:
             self._follow_ups.append(text())
@@ -113,14 +121,17 @@ class RunningTurn:
         self._changes.fire()
 
     def announce(self, text: str) -> None:
-        """To the askers and to the model, once."""
+        """Tell the turn's senders and the model, unless this turn has already said the same."""
         if text not in self._announced:
             self._announced.add(text)
             self._outbox.remark(self.askers, "notice", text)
             self._spawn(partial(self._tell_the_model, text))
 
     async def may_reach(self, host: str) -> bool:
-        """The question outlasts the connection, which a tool may give up and try again."""
+        """Return whether commands may reach an unlisted host, asking at most once in a turn.
+
+        The question outlasts the connection, which a tool may give up and try again.
+        """
         if host not in self._hosts:
             if len(self._hosts) >= MAX_HOSTS:
                 return False
@@ -132,7 +143,7 @@ class RunningTurn:
         return bool(self._hosts[host])
 
     async def may_use(self, server: str, tool: str, arguments: codex.Json) -> bool:
-        """An approval is for this one call, whose arguments the operator sees in full."""
+        """Return whether an operator approves this one MCP call, having seen all its arguments."""
         allowed, scope = False, self._scope
         if not self._approvals:
             setting = f'tools.{tool}.approval_mode = "approve"'
@@ -144,7 +155,8 @@ class RunningTurn:
                 self._running.add(waiting)
                 async with self.waiting("an operator's approval"):
                     approved = await self._approvals.ask(scope, question)
-                allowed = approved  # Not if the turn ends while it waits for its slot.
+                # This is skipped if the turn ends while it waits to get its slot back.
+                allowed = approved
             self._running.remove(waiting)
             if not allowed:
                 self._denials += 1
@@ -202,13 +214,13 @@ class RunningTurn:
         self._tasks.start_soon(run)
 
     def _people(self) -> list[ReplyAddress]:
-        """Those who can write while the turn runs. The seat's next words wait for its end."""
+        """Return the askers who are people and can write while the turn runs."""
         return [
             each for each in self.askers if each.route.takes_follow_ups and not each.sender.is_agent
         ]
 
     async def _report_progress(self) -> None:
-        """A note each interval. The first comes early if the model addresses its people."""
+        """Send a note each interval. The first comes early if the model addresses its people."""
         with anyio.move_on_after(self._timing.progress):
             await self._changes.until(lambda: self._asides)
         while True:
@@ -216,7 +228,7 @@ class RunningTurn:
             await anyio.sleep(self._timing.progress)
 
     def _pass_on_asides(self) -> None:
-        """There will be no next note for them to go into."""
+        """Send what the model addressed to its people now, since there will be no next note."""
         if self._asides:
             self._send_a_note()
 
@@ -246,7 +258,7 @@ class RunningTurn:
         self._changes.fire()
 
     async def _put_question(self, question: codex.Question) -> None:
-        """The next thing that a person says answers it. That still steers the turn as well."""
+        """Ask the turn's people Codex's question. Their next message answers it, and steers too."""
         if not (people := self._people()):
             question.decline()
             return
@@ -265,6 +277,7 @@ class RunningTurn:
 
     @asynccontextmanager
     async def waiting(self, reason: str) -> AsyncIterator[None]:
+        """Show what the turn waits for, and lend out its slot, during the block."""
         self._waiting_for.append(reason)
         try:
             async with self._gate.lend(self._scope):
@@ -296,7 +309,7 @@ class CurrentTurn:
             event.decline()
 
     def tell_backlog(self, askers: Sequence[ReplyAddress]) -> list[str]:
-        """Tell them what has happened since the last turn. Returns that, for the model."""
+        """Send the askers the notices from between turns, and return those for the model."""
         untold, self._untold = self._untold, []
         for text in untold:
             self._outbox.remark(askers, "notice", text)
@@ -309,7 +322,7 @@ class CurrentTurn:
             self._untold = [*self._untold, text][-MAX_UNTOLD:]
 
     async def may_reach(self, host: str) -> bool:
-        """Between turns there is nobody to ask or to tell."""
+        """Ask the running turn. Between turns there is nobody to ask, so the answer is no."""
         return await self.turn.may_reach(host) if self.turn else False
 
     def waiting(self, reason: str) -> AbstractAsyncContextManager[None]:
@@ -320,7 +333,7 @@ class CurrentTurn:
 
 
 def _shown(arguments: codex.Json) -> str:
-    """Fenced and escaped, so that what a sender chose cannot pass for our words or hide itself."""
+    """Return a call's arguments fenced and escaped, so that none can hide or pass for our words."""
     text = json.dumps(arguments, indent=2, ensure_ascii=False)
     text = "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
     return f"```json\n{text}\n```"

@@ -1,4 +1,4 @@
-"""Writes down what a scope's turns do and cost: for the ledger, the log and those who watch."""
+"""Records what a scope's turns do and cost: for the ledger, the log and the observers."""
 
 import math
 from collections.abc import Sequence
@@ -20,12 +20,12 @@ from connector_codex.protocol import Summary
 log = structlog.get_logger()
 
 MAX_NAMES = 20_000
-"""Characters of file names in a summary."""
+"""The most characters of file names in a summary."""
 
 
 @dataclass
 class RequestTotals:
-    """It runs on through the retries of the request that began it."""
+    """The time, tokens and files of one request, summed over its retries, for its summary."""
 
     key: str
     began: float = field(default_factory=anyio.current_time)
@@ -45,6 +45,8 @@ class RequestTotals:
 
 
 class TurnUsage:
+    """Follows one scope's turns, and charges their tokens to those who asked for them."""
+
     def __init__(
         self,
         scope: ScopeId,
@@ -56,7 +58,7 @@ class TurnUsage:
         redactor: Redactor,
     ) -> None:
         self.askers: Sequence[ReplyAddress] = ()
-        """Of the turn in hand, or else of the last."""
+        """Those whom the running turn serves, or else those whom the last one did."""
         self.totals: RequestTotals | None = None
         self._scope = scope
         self._thread = thread
@@ -76,6 +78,7 @@ class TurnUsage:
 
     @property
     def fails_alone(self) -> bool:
+        """Whether the provider has answered another scope since this one began to fail."""
         return self._failing_since < self._gate.outages.worked_at
 
     def begin_totals(self, key: str) -> None:
@@ -111,13 +114,14 @@ class TurnUsage:
                 self._ran_commands = True
 
     def note_files(self) -> None:
-        """Once the workspace has looked at what the turn left."""
+        """Record the files that the turn changed. Call it once the workspace has looked at them."""
         written = self._thread.workspace.written(self._patched)
         self._history.wrote(self._scope, written)
         if self.totals:
             self.totals.files.update(written)
 
     def lost_codex(self) -> None:
+        """Show the observers an end to the turn that Codex died in."""
         if turn := self._live:
             ending, self._live = codex.TurnCompleted(turn, "failed", None), None
             self._observers.show(self._scope, self.askers, ending)

@@ -194,6 +194,6 @@ class Worker:
             case SetupError():
                 log.error("scope.refused", scope=scope, cause=str(error))
                 return Fault(Severity.PERMANENT, without_paths(str(error)))
-        # The request is in the journal, so a fault that ended the peer would at every start.
+        # The request is in the journal, so a bug that ended the peer would end it at every start.
         log.error("scope.fault", scope=scope, exc_info=error)
         return Fault(Severity.PERMANENT, "a fault in this peer, which its log shows")

@@ -8,18 +8,21 @@ from connector_codex.host.request import Incoming, ScopeId, Text, clip
 from connector_codex.host.store.database import Clock, Database
 
 KEPT = 30
+"""How many of a scope's latest background messages keep their text."""
 KEYS_KEPT = 300
-"""A post's durable copy can come well after the post has been crowded out."""
+"""How many keep their key. A post's stored copy can come well after the text is dropped."""
 MAX_NOTE = 8_000
 
 
 @dataclass(frozen=True)
 class Background:
+    """The channel talk and late answers that each scope's next input will include."""
+
     _db: Database
     _broker_time: Clock = time.time
 
     def keep(self, scope: ScopeId, said: Incoming) -> bool:
-        """Keep it among the scope's latest. False if it is a copy."""
+        """Keep a message among the scope's latest. Returns False if it is a copy of one there."""
         parts = (
             said.parts if len(said.text) <= MAX_NOTE else (Text(text=clip(said.text, MAX_NOTE)),)
         )
@@ -45,12 +48,12 @@ class Background:
         return added > 0
 
     def _date_of_live_talk(self, scope: str) -> float:
-        """By the clock that dates stored talk. Our reading of that can step back a little."""
+        """Return a date for a live post by the broker's clock, never before the scope's last."""
         (latest,) = self._db.one("SELECT max(at) FROM background WHERE scope = ?", scope)
         return max(self._broker_time(), float(latest or 0))
 
     def unread(self, scope: ScopeId) -> list[Incoming]:
-        """Oldest first."""
+        """Return what the model has yet to read, the oldest first."""
         query = "SELECT body FROM background WHERE scope = ? AND body NOTNULL ORDER BY at, rowid"
         return [Incoming.from_json(body) for (body,) in self._db.all(query, str(scope))]
 
@@ -65,6 +68,8 @@ class Background:
 
 @dataclass(frozen=True)
 class SentMessages:
+    """The messages that the model sent with tools, so that answers find their scope."""
+
     _db: Database
 
     def record(self, key: str, scope: ScopeId, addressee: str, *, awaited: bool = False) -> None:
@@ -72,7 +77,7 @@ class SentMessages:
         self._db.write("INSERT INTO sent VALUES (?, ?, ?, ?, ?)", *row)
 
     def take_awaited(self, key: str) -> bool:
-        """True once for a question, whose answer has now come."""
+        """Mark a question as answered. Returns True only the first time."""
         statement = "UPDATE sent SET awaited = 0 WHERE key = ? AND awaited"
         with self._db.transaction():
             return self._db.all(statement, key).rowcount > 0
@@ -81,7 +86,7 @@ class SentMessages:
         self._db.write("UPDATE sent SET awaited = 0 WHERE addressee = ? AND awaited", addressee)
 
     def is_spent(self, key: str) -> bool:
-        """Whether it is a question that needs no more answers."""
+        """Whether the message was a question that needs no more answers."""
         return bool(self._db.one("SELECT 1 FROM sent WHERE key = ? AND awaited = 0", key))
 
     def scope_of(self, key: str, addressees: Sequence[str]) -> ScopeId | None:

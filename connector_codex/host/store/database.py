@@ -12,7 +12,7 @@ from connector_codex.errors import SetupError
 from connector_codex.host.store import migrations
 
 Clock = Callable[[], float]
-"""Seconds since the epoch."""
+"""A function that returns the seconds since the epoch."""
 JournalError = sqlite3.Error
 
 HOUR = 3600
@@ -30,10 +30,12 @@ class _Full(sqlite3.OperationalError):
 
 @dataclass(frozen=True)
 class Database:
+    """An open journal. The classes of `store/` run their SQL through it."""
+
     connection: sqlite3.Connection
     now: Clock = time.time
     is_full: Callable[[], bool] = lambda: False
-    """Asked before each write, since a used file has room to spare when nothing else has."""
+    """Checked before each write, since SQLite can reuse pages when the disk has no room left."""
 
     def one(self, query: str, *values: object) -> Any:
         return self.all(query, *values).fetchone()
@@ -50,7 +52,7 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """One inside another is a part of it."""
+        """Run the block as one transaction. Inside another, it is a part of that one."""
         if self.connection.in_transaction:
             yield
             return
@@ -75,7 +77,10 @@ def open_database(
     clock: Clock = time.time,
     is_full: Callable[[], bool] = lambda: False,
 ) -> Iterator[Database]:
-    """A failure of the file, at any time inside the block, leaves it as a `SetupError`."""
+    """Open and migrate the journal. An SQLite error in the block becomes a `SetupError`.
+
+    A read-only journal of an older format is migrated in memory, and its file is left alone.
+    """
     uri = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rwc'}"
     try:
         with (

@@ -9,7 +9,7 @@ from connector_codex.host.request import ScopeId, Sender, clip, well_formed
 from connector_codex.host.store.database import DAY, Database
 
 MAX_ENTRY = 20_000
-"""Characters. The whole text is in Codex's thread, which `attach` shows."""
+"""The most characters in an entry. Codex's thread, which `attach` shows, has the whole text."""
 
 Kind = Literal["message", "answer", "command", "tool", "file", "error"]
 Heading = Literal["person", "scope", "model", "day"]
@@ -29,7 +29,9 @@ _GROUPS: dict[Heading, str] = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class HistoryEntry:
+    """One thing that was said or done in a turn."""
+
     kind: Kind
     text: str
     who: str | None = None
@@ -38,6 +40,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class TurnRecord:
+    """One turn, as `cotal-codex history` lists it."""
+
     id: int
     at: float
     scope: str
@@ -50,20 +54,24 @@ class TurnRecord:
 
 
 @dataclass(frozen=True)
-class Spent:
+class Spending:
+    """The turns and tokens of one person, scope, model or day."""
+
     key: str | None
     name: str | None
-    """The one that a person last gave."""
+    """For a person, the name that they last gave."""
     turns: int
     tokens: int
 
 
 @dataclass(frozen=True)
-class History:
+class TurnHistory:
+    """Writes each turn's entries, and reads turns back for `history` and `usage`."""
+
     _db: Database
 
-    def add(self, scope: ScopeId, entries: Iterable[Entry]) -> None:
-        """To the scope's latest turn."""
+    def add(self, scope: ScopeId, entries: Iterable[HistoryEntry]) -> None:
+        """Add entries to the scope's latest turn."""
         self._db.write_each(
             """INSERT INTO entries (turn, kind, text, who)
                 SELECT id, ?, ?, ? FROM turns WHERE scope = ? ORDER BY id DESC LIMIT 1""",
@@ -71,7 +79,7 @@ class History:
         )
 
     def turns(self, *, since: float, scopes: Collection[str] | None = None) -> Iterator[TurnRecord]:
-        """Oldest first."""
+        """Return the turns since a time, the oldest first."""
         rows = self._db.all(f"{_TURNS} AND at >= ? ORDER BY id", since)
         return (turn for turn in map(_turn, rows) if scopes is None or turn.scope in scopes)
 
@@ -80,19 +88,22 @@ class History:
         row = self._db.one(query, json.dumps([*scopes]))
         return _turn(row) if row else None
 
-    def entries(self, turn: int) -> list[Entry]:
+    def entries(self, turn: int) -> list[HistoryEntry]:
         query = "SELECT kind, text, who FROM entries WHERE turn = ? AND kind != 'file' ORDER BY id"
-        return [Entry(*row) for row in self._db.all(query, turn)]
+        return [HistoryEntry(*row) for row in self._db.all(query, turn)]
 
-    def spent(self, by: Heading, *, since: float) -> list[Spent]:
-        """Days are in order. All else has the dearest first."""
+    def spent(self, by: Heading, *, since: float) -> list[Spending]:
+        """Return the spending since a time, grouped.
+
+        Days are in order; else the dearest is first.
+        """
         query = f"""SELECT {_GROUPS[by]}, name, count(DISTINCT turn), sum(spending.tokens),
                 max(turn)
             FROM spending JOIN turns ON id = turn WHERE at >= ?
             GROUP BY 1 ORDER BY {"1" if by == "day" else "4 DESC, 1"}"""
         rows = self._db.all(query, since)  # SQLite takes `name` from the row that has the `max`.
         return [
-            Spent(key, name if by == "person" else None, turns, tokens)
+            Spending(key, name if by == "person" else None, turns, tokens)
             for key, name, turns, tokens, _ in rows
         ]
 

@@ -12,12 +12,16 @@ _NOBODY = Sender(principal="", name="")
 
 @dataclass(frozen=True)
 class Usage:
+    """A scope's turns and tokens so far."""
+
     turns: int
     tokens: int
 
 
 @dataclass(frozen=True)
-class Ledger:
+class TurnLedger:
+    """Writes each turn and its cost, and sums them for the limits. Only the gate writes here."""
+
     _db: Database
 
     def now(self) -> float:
@@ -33,7 +37,7 @@ class Ledger:
         *,
         charged: bool,
     ) -> None:
-        """`turn` is Codex's id for it, and `count` is Codex's count of the thread's tokens."""
+        """Enter a turn. `turn` is Codex's id for it, and `count` the thread's tokens before it."""
         self._db.write(
             """INSERT INTO turns (scope, at, charged, senders, model, codex_id, count_before)
                 VALUES (?, ?, ?, ?, ?, ?, ?)""",
@@ -42,12 +46,15 @@ class Ledger:
         )
 
     def join(self, scope: ScopeId, senders: Iterable[Sender]) -> None:
-        """These are now all whom the running turn serves."""
+        """Record all whom the running turn now serves."""
         statement = "UPDATE turns SET senders = ? WHERE scope = ? AND outcome IS NULL"
         self._db.write(statement, _as_json(senders), str(scope))
 
     def spend(self, scope: ScopeId, tokens: int) -> list[Sender]:
-        """On the scope's latest turn, whose senders pay in equal shares. Returns them."""
+        """Charge the scope's latest turn, whose senders pay in equal shares.
+
+        Returns those senders.
+        """
         latest = "SELECT id, senders FROM turns WHERE scope = ? ORDER BY id DESC LIMIT 1"
         if not (row := self._db.one(latest, str(scope))):
             return []
@@ -76,7 +83,7 @@ class Ledger:
         self._db.write(statement, outcome, str(scope))
 
     def cut_all(self) -> None:
-        """Codex or the peer has died, and every turn with it."""
+        """Mark every running turn as cut off, after Codex or the peer has died."""
         self._db.write("UPDATE turns SET outcome = 'cut' WHERE outcome IS NULL")
 
     def charged_this_hour(self, scope: ScopeId) -> int:
@@ -98,6 +105,6 @@ class Ledger:
 
 
 def _as_json(senders: Iterable[Sender]) -> str:
-    """Each principal once, under its latest name."""
+    """Return the senders as JSON, with each principal once, under its latest name."""
     latest = {sender.principal: sender.model_dump() for sender in senders}
     return json.dumps([*latest.values()])

@@ -1,4 +1,4 @@
-"""From each released format of the journal to today's. The caller holds one transaction."""
+"""Migrates each released format of the journal to today's. The caller holds one transaction."""
 
 import json
 import sqlite3
@@ -100,7 +100,7 @@ def _by_console(body: str) -> str:
 
 
 def _run(db: sqlite3.Connection, script: str) -> None:
-    """`executescript` would commit."""
+    """Run a script one statement at a time, since `executescript` would commit."""
     statement = ""
     for line in script.splitlines(keepends=True):
         if sqlite3.complete_statement(statement := statement + line):
@@ -139,7 +139,8 @@ def _as_talk(key: str, principal: str, text: str | None, at: float) -> str | Non
 
 
 def _asker(old: dict[str, Any]) -> ReplyAddress:
-    role = "" if old["anycast"] else None  # Which role it was is not known, nor needed.
+    # Format 1 did not keep an anycast's role, and nothing needs it.
+    role = "" if old["anycast"] else None
     return ReplyAddress(
         key=old["key"],
         sender=Sender(principal=old["principal"], name=old["name"], is_agent=old["is_agent"]),

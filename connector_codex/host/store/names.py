@@ -15,11 +15,13 @@ _OF_A_TURN = f"""SELECT json_extract(value, '$.name') FROM turns, json_each(send
 
 
 @dataclass(frozen=True)
-class Names:
+class ScopeNames:
+    """Translates between scopes and the names that an operator types and reads."""
+
     _db: Database
 
     def of(self, scope: ScopeId) -> str | None:
-        """Its channel, `seat`, or the name that its sender last gave."""
+        """Return the scope's channel, `seat`, or the name that its sender last gave."""
         if scope.kind == "channel":
             return f"#{scope.name}"
         if scope.kind == "seat":
@@ -28,7 +30,11 @@ class Names:
         return str(row[0]) if row and row[0] else None
 
     def scopes_called(self, word: str) -> list[ScopeId]:
-        """Anyone can take any name, so ids and #channels come first, and none stands for those."""
+        """Return the scopes that a word can mean.
+
+        Anyone can take any name, so ids and #channels are tried first, and no name can stand for
+        one.
+        """
         scopes = [ScopeId.parse(scope) for (scope,) in self._db.all(_SCOPES).fetchall()]
         if word.startswith("#"):
             word = f"channel:{word[1:]}"

@@ -8,13 +8,17 @@ from connector_codex.host.store.database import Database
 
 @dataclass(frozen=True)
 class Cursor:
+    """A place in the stream of channel posts."""
+
     sequence: int
     as_of: float | None
     """When the broker had stored its last post. This tells the stream from one that replaces it."""
 
 
 @dataclass(frozen=True)
-class Positions:
+class ReadPositions:
+    """Stores how far the inbox and the channels are read, and who the peer last was."""
+
     _db: Database
 
     def cursors(self) -> dict[str, Cursor]:
@@ -37,7 +41,7 @@ class Positions:
         self._db.write(statement, lifecycle_uid, read_to)
 
     def peer(self) -> tuple[str, str]:
-        """Its name and principal when it last joined."""
+        """Return the peer's name and principal when it last joined."""
         name, principal = self._db.one("SELECT name, principal FROM peer") or ("", "")
         return name, principal
 

@@ -10,7 +10,7 @@ from connector_codex.state import StateFolder
 
 
 def projects_in(db: Database, state_dir: Path) -> Counter[Path]:
-    """Each with its number of conversations."""
+    """Return each project's folder, with its number of conversations."""
     projects = (
         project_of(state_dir, scope.slug, Path(saved.cwd) if saved.cwd else None)
         for scope, saved in Threads(db).all()
@@ -19,7 +19,7 @@ def projects_in(db: Database, state_dir: Path) -> Counter[Path]:
 
 
 def read_projects(state_dir: Path) -> set[Path]:
-    """From outside, and with no change to the folder."""
+    """Return a state folder's projects, without changing or locking it."""
     if not (journal := StateFolder(state_dir).journal).exists():
         return set()
     with open_database(journal, read_only=True) as db:

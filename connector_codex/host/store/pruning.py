@@ -9,9 +9,9 @@ from connector_codex.host.request import ScopeId
 from connector_codex.host.store.database import RETENTION, Database
 
 KEYS_KEPT = 10_000
-"""However old. Far more than the broker can have unacked, so any redelivery is recognised."""
+"""How many outcomes stay however old. The broker cannot have that many left to redeliver."""
 PAGE = 200
-"""Rows that are looked at before the event loop has its turn again."""
+"""How many rows are looked at before the event loop has its turn again."""
 
 _UNCLAIMED_UPLOADS = ("uploads", "rowid", "request IS NULL AND at < :old")
 _FORGOTTEN = (
@@ -33,10 +33,12 @@ _FORGOTTEN = (
 
 @dataclass(frozen=True)
 class JournalPruner:
+    """Deletes old rows from every table, a page at a time."""
+
     _db: Database
 
     def last_round(self) -> float:
-        """A journal that has had none, or whose clock has been set back, counts from now."""
+        """Return when the last round of clean-up ended. With none, or a future one, that is now."""
         statement = """INSERT INTO upkeep (rowid, at) VALUES (1, ?)
             ON CONFLICT DO UPDATE SET at = excluded.at WHERE at > excluded.at"""
         self._db.write(statement, self._db.now())
@@ -51,7 +53,7 @@ class JournalPruner:
             await self._delete(table, key, condition, old=as_of - RETENTION)
 
     async def forget_text(self, *, before: float, dry_run: bool) -> int:
-        """What was said and done before then. Returns in how many turns. The ledger stays."""
+        """Delete what was said and done before then, but not its cost. Returns how many turns."""
         old = "(SELECT at < :old AND outcome NOTNULL FROM turns WHERE turns.id = turn)"
         query = f"SELECT count(DISTINCT turn) FROM entries WHERE {old}"
         (turns,) = self._db.connection.execute(query, {"old": before}).fetchone()
@@ -62,7 +64,10 @@ class JournalPruner:
         return int(turns)
 
     async def idle_scopes(self, *, since: float) -> AsyncIterator[ScopeId]:
-        """Each has no open request, and is still idle at the moment when it is given."""
+        """Yield the scopes idle since then.
+
+        Each has no open request at the moment it is yielded.
+        """
         idle = """SELECT scope FROM threads WHERE scope BETWEEN ? AND ? AND last_active < ?
             AND scope NOT IN (SELECT scope FROM requests)"""
         async for first, last in self._pages("threads", "scope"):
@@ -77,7 +82,10 @@ class JournalPruner:
             self._db.connection.execute(statement, {"first": first, "last": last, "old": old})
 
     async def _pages(self, table: str, key: str) -> AsyncIterator[tuple[object, object]]:
-        """The first and last key of each. Paging by key bounds the rows that stay, too."""
+        """Yield the first and last key of each page.
+
+        Paging by key bounds the rows that stay, too.
+        """
         query = f"SELECT {key} FROM {table} WHERE {key} >= ? ORDER BY {key} LIMIT {PAGE + 1}"
         following = self._db.one(f"SELECT min({key}) FROM {table}")
         while following and (rows := self._db.all(query, *following).fetchall()):

@@ -21,12 +21,14 @@ class RequestProgress:
 
     outcome: Outcome | None = None
     done: bool = False
-    """Whether the broker has its reply."""
+    """Whether the request's reply has been sent."""
     parked: bool = False
 
 
 @dataclass(frozen=True)
 class QueuedReply:
+    """A reply in the outbox, with its place there and how much of it has gone."""
+
     reply: Reply
     place: int
     since: float
@@ -36,6 +38,8 @@ class QueuedReply:
 
 @dataclass(frozen=True)
 class Requests:
+    """The open requests. A row goes when its request gets an outcome."""
+
     _db: Database
 
     def record(self, request: Request) -> None:
@@ -51,10 +55,11 @@ class Requests:
         return RequestProgress(parked=not row[0]) if row else None
 
     def whole(self, key: str) -> Request:
+        """Return an open request with its text, which a `Job` leaves out."""
         return Request.from_json(self._db.one("SELECT body FROM requests WHERE key = ?", key)[0])
 
     def sent_as(self, batch: str) -> list[Request]:
-        """The open requests that this input of Codex's carried."""
+        """Return the open requests that this input of Codex's carried."""
         query = (
             "SELECT body FROM attempts JOIN requests USING (key) WHERE batch = ? ORDER BY arrival"
         )
@@ -64,7 +69,7 @@ class Requests:
         return _job(*self._db.one(f"{_JOBS} WHERE key = ?", key))
 
     def open_jobs(self) -> Iterator[Job]:
-        """In order of arrival."""
+        """Yield the open requests as jobs, in order of arrival, without the parked ones."""
         query = f"SELECT key FROM requests WHERE {_NOT_PARKED} ORDER BY arrival"
         return (self.job(key) for (key,) in self._db.all(query).fetchall())
 
@@ -84,6 +89,8 @@ class Requests:
 
 @dataclass(frozen=True)
 class Attempts:
+    """What has been tried for each open request, so that a restart does not try it afresh."""
+
     _db: Database
 
     def save(self, jobs: Iterable[Job]) -> None:
@@ -108,6 +115,8 @@ class Attempts:
 
 @dataclass(frozen=True)
 class ParkedAnycasts:
+    """The anycasts that have gone back to the broker, and that another peer may be doing."""
+
     _db: Database
 
     def park(self, keys: Iterable[str]) -> None:
@@ -124,6 +133,8 @@ class ParkedAnycasts:
 
 @dataclass(frozen=True)
 class Outcomes:
+    """How each request ended, and the replies that are still to be sent."""
+
     _db: Database
 
     def close(
@@ -151,7 +162,7 @@ class Outcomes:
         return queued
 
     def unsent(self) -> Iterator[QueuedReply]:
-        """In order."""
+        """Yield the replies in the outbox, the oldest first."""
         places = self._db.all("SELECT place FROM outbox ORDER BY place").fetchall()
         return (self.queued(place) for (place,) in places)
 

@@ -79,7 +79,7 @@ CREATE TABLE threads (
     effort        TEXT
 ) WITHOUT ROWID;
 
--- RepairStates. A row, as JSON, only for a thread that is ailing or being healed.
+-- RepairStates. A row, as JSON, only for a thread that is being repaired.
 CREATE TABLE health (scope TEXT PRIMARY KEY, body TEXT NOT NULL) WITHOUT ROWID;
 
 -- CancelTimes. When the broker stored each scope's last one.
@@ -93,7 +93,7 @@ CREATE TABLE loops (
     heard_at   REAL NOT NULL
 ) WITHOUT ROWID;
 
--- Ledger. A row for each turn. Format 1 kept only a scope's totals, which are one row with no date.
+-- TurnLedger. A row for each turn. Format 1 kept only a scope's totals, which are one row with no date.
 CREATE TABLE turns (
     id      INTEGER PRIMARY KEY,
     scope   TEXT NOT NULL,
@@ -111,7 +111,7 @@ CREATE INDEX turns_by_scope ON turns (scope);
 CREATE INDEX turns_by_hour ON turns (charged, at) WHERE charged NOTNULL;
 CREATE INDEX running_turns ON turns (scope) WHERE outcome IS NULL;
 
--- Ledger. Each sender's share of a turn's tokens, on each day of UTC since the epoch.
+-- TurnLedger. Each sender's share of a turn's tokens, on each day of UTC since the epoch.
 CREATE TABLE spending (
     day       INTEGER NOT NULL,
     payer     TEXT NOT NULL,
@@ -122,7 +122,7 @@ CREATE TABLE spending (
     PRIMARY KEY (day, payer, principal, turn)
 ) WITHOUT ROWID;
 
--- History. What each turn read, did and answered, until it is pruned.
+-- TurnHistory. What each turn read, did and answered, until it is pruned.
 CREATE TABLE entries (
     id   INTEGER PRIMARY KEY,
     turn INTEGER NOT NULL,
@@ -152,17 +152,17 @@ CREATE TABLE sent (
     awaited   INTEGER -- Only for a question of `cotal_ask`: whether its answer is still to come.
 ) WITHOUT ROWID;
 
--- Positions. The stream sequence up to which each channel pattern has been read.
+-- ReadPositions. The stream sequence up to which each channel pattern has been read.
 CREATE TABLE cursors (
     pattern  TEXT PRIMARY KEY,
     sequence INTEGER NOT NULL,
     as_of    REAL -- When the broker had stored its last post. Format 1 did not note it.
 ) WITHOUT ROWID;
 
--- Positions. One row: when the broker stored the last DM that was taken, or when the inbox began.
+-- ReadPositions. One row: when the broker stored the last DM that was taken, or when the inbox began.
 CREATE TABLE inbox (lifecycle_uid TEXT, read_to REAL NOT NULL);
 
--- Positions. One row: who the peer was when it last joined.
+-- ReadPositions. One row: who the peer was when it last joined.
 CREATE TABLE peer (name TEXT NOT NULL, principal TEXT NOT NULL);
 
 -- JournalPruner. One row: when the last round of clean-up ended.

@@ -1,4 +1,4 @@
-"""What is kept of each scope: its thread and health, its last cancel, and its idle exchanges."""
+"""What the journal keeps of each scope: its thread, repairs, last cancel and loop count."""
 
 import json
 from collections.abc import Iterator
@@ -13,14 +13,16 @@ from connector_codex.host.store.database import Database
 
 @dataclass(frozen=True)
 class SavedThread:
+    """What is known of a scope's thread. The fields are the columns of `threads`, in order."""
+
     id: str | None = None
     cwd: str | None = None
     has_history: bool = False
-    """Codex keeps nothing of a thread before its first input, so until then nothing can be lost."""
+    """Whether the thread has read an input. Until then Codex keeps nothing that could be lost."""
     instructions: str | None = None
-    """A digest of those that the thread was last shown."""
+    """A digest of the instructions that the thread was last shown."""
     tools: str | None = None
-    """A digest of those that were on offer when the thread was last opened."""
+    """A digest of the tools that were on offer when the thread was last opened."""
     chosen_model: str | None = None
     model: str | None = None
     tokens: int | None = 0
@@ -29,15 +31,15 @@ class SavedThread:
     """Whether the thread holds cancelled work, and the model has yet to read that."""
     last_active: float = 0
     context: int = 0
-    """Tokens of the last request that the provider took."""
+    """The tokens in the last call that the provider accepted."""
     reverts: int = 0
     rollout: str | None = None
-    """The file that holds its history. It only grows."""
+    """The file that holds the thread's history. It only grows."""
     rollout_size: int = 0
     effort: str | None = None
 
     def afresh(self) -> "SavedThread":
-        """What the scope keeps when it is to have a new thread."""
+        """Return what the scope keeps when it is to have a new thread."""
         return SavedThread(
             cwd=self.cwd,
             chosen_model=self.chosen_model,
@@ -49,6 +51,8 @@ class SavedThread:
 
 @dataclass(frozen=True)
 class Threads:
+    """Each scope's `SavedThread`."""
+
     _db: Database
 
     def of(self, scope: ScopeId) -> SavedThread:
@@ -60,32 +64,37 @@ class Threads:
         self._db.write(f"REPLACE INTO threads VALUES ({', '.join('?' * len(values))})", *values)
 
     def all(self) -> Iterator[tuple[ScopeId, SavedThread]]:
-        """The most recently active first."""
+        """Yield each scope with its thread, the most recently active first."""
         rows = self._db.all("SELECT * FROM threads ORDER BY last_active DESC")
         return ((ScopeId.parse(scope), SavedThread(*rest)) for scope, *rest in rows)
 
 
 @dataclass(frozen=True)
 class RepairState:
+    """How far the repair of a thread has got. The journal stores it as JSON, by field name."""
+
     strikes: int = 0
+    """The number of requests in a row that no repair step could help."""
     spoiled: RepairStep | None = None
-    """If turns are to be dropped, the rung that they make way for."""
+    """If failed turns are to be dropped, the repair step that they make way for."""
     cut_before: str | None = None
-    """The first of those turns, once that is known."""
+    """The first turn to be dropped, once that is known."""
     cut_short: str | None = None
-    """A thread whose file has lost its end."""
+    """The id of a thread whose file has lost its end."""
     recap: tuple[str, ...] = ()
     """What the thread has lost, as text. It is kept until a turn that has read it is answered."""
     recap_was_read: bool = False
     trial: RepairStep | None = None
-    """Set until a new thread has answered."""
+    """The step that started a new thread, until the provider has answered that thread."""
     former: SavedThread | None = None
-    """The one that the new thread has replaced, until it is taken back or deleted."""
+    """The thread that the new one replaced, until it is restored or deleted."""
     former_recap: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class RepairStates:
+    """Each scope's `RepairState`. A thread that needs no repair has no row."""
+
     _db: Database
 
     def of(self, scope: ScopeId) -> RepairState:
@@ -102,6 +111,8 @@ class RepairStates:
 
 @dataclass(frozen=True)
 class CancelTimes:
+    """When the broker stored each scope's last `/cancel`."""
+
     _db: Database
 
     def last(self, scope: ScopeId) -> float:
@@ -114,6 +125,8 @@ class CancelTimes:
 
 @dataclass(frozen=True)
 class LoopCount:
+    """A scope's run of turns that only agents prompted, and that did no work."""
+
     idle_turns: int = 0
     paused: bool = False
     heard_at: float = 0
@@ -121,6 +134,8 @@ class LoopCount:
 
 @dataclass(frozen=True)
 class LoopCounts:
+    """Each scope's `LoopCount`."""
+
     _db: Database
 
     def of(self, scope: ScopeId) -> LoopCount:

@@ -7,9 +7,9 @@ from pathlib import Path
 from connector_codex.errors import SetupError
 from connector_codex.host.request import ReplyAddress, ScopeId
 from connector_codex.host.store.database import Database, open_database
-from connector_codex.host.store.ledger import Ledger
-from connector_codex.host.store.names import Names
-from connector_codex.host.store.positions import Positions
+from connector_codex.host.store.ledger import TurnLedger
+from connector_codex.host.store.names import ScopeNames
+from connector_codex.host.store.positions import ReadPositions
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.scopes import SavedThread, Threads
 from connector_codex.state import StateFolder
@@ -17,9 +17,11 @@ from connector_codex.state import StateFolder
 
 @dataclass(frozen=True)
 class ScopeStatus:
+    """One scope's line in `cotal-codex status`."""
+
     scope: str
     name: str | None
-    """Its channel, or the name that its sender last gave."""
+    """The scope's channel, or the name that its sender last gave."""
     thread: str | None
     model: str | None
     open_requests: int
@@ -31,6 +33,8 @@ class ScopeStatus:
 
 @dataclass(frozen=True)
 class Status:
+    """A peer and its scopes."""
+
     running: bool
     name: str
     principal: str
@@ -47,13 +51,13 @@ def reading(state_dir: Path) -> AbstractContextManager[Database]:
 def read_status(state_dir: Path) -> Status:
     with reading(state_dir) as db:
         threads = {scope: saved for scope, saved in Threads(db).all() if saved.last_active}
-        open_counts, ledger = Requests(db).open_counts(), Ledger(db)
+        open_counts, ledger = Requests(db).open_counts(), TurnLedger(db)
         for scope in map(ScopeId.parse, open_counts):
             threads.setdefault(scope, SavedThread())
         scopes = [
             ScopeStatus(
                 scope=str(scope),
-                name=Names(db).of(scope),
+                name=ScopeNames(db).of(scope),
                 thread=saved.id,
                 model=saved.chosen_model or saved.model,
                 open_requests=open_counts.get(str(scope), 0),
@@ -62,10 +66,10 @@ def read_status(state_dir: Path) -> Status:
             )
             for scope, saved in threads.items()
         ]
-        return Status(StateFolder(state_dir).in_use(), *Positions(db).peer(), scopes)
+        return Status(StateFolder(state_dir).in_use(), *ReadPositions(db).peer(), scopes)
 
 
 def waiting_askers(state_dir: Path) -> list[ReplyAddress]:
-    """Of each request that has no outcome yet."""
+    """Return who is waiting on each request that has no outcome yet."""
     with open_database(StateFolder(state_dir).journal, read_only=True) as db:
         return [job.request.asker for job in Requests(db).open_jobs()]

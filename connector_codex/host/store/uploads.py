@@ -10,7 +10,7 @@ from connector_codex.protocol import image_type
 
 MAX_OF_A_SENDER = 100_000_000
 MAX_IN_ALL = 500_000_000
-"""Bytes that may wait."""
+"""The most bytes that may wait, for all senders together."""
 LEAST_CHARGE = 10_000
 """Bytes that even the smallest piece counts for, so that the number of pieces is bounded too."""
 UNCLAIMED_LIFE = HOUR
@@ -18,10 +18,15 @@ UNCLAIMED_LIFE = HOUR
 
 @dataclass(frozen=True)
 class Uploads:
+    """The pieces of attachments, by the id of their upload."""
+
     _db: Database
 
     def add(self, sender: str, upload: str, start: int, content: bytes) -> None:
-        """A piece that there is no room for is dropped, and its request will find it missing."""
+        """Store a piece.
+
+        One that there is no room for is dropped, and its request is then refused.
+        """
         if not self._has_room(sender, len(content)):
             abandoned = "DELETE FROM uploads WHERE request IS NULL AND at < ?"
             self._db.write(abandoned, self._db.now() - UNCLAIMED_LIFE)
@@ -32,7 +37,7 @@ class Uploads:
             )
 
     def is_whole(self, upload: str, size: int) -> bool:
-        """Whether it is all there, and no request has it yet."""
+        """Whether all the upload's pieces are here, and no request has claimed it yet."""
         query = """SELECT start, length(content) FROM uploads
             WHERE upload = ? AND request IS NULL ORDER BY start"""
         pieces = self._db.all(query, upload).fetchall()
@@ -40,7 +45,7 @@ class Uploads:
         return ends == [*(start for start, _ in pieces), size]
 
     def read(self, upload: str) -> Iterator[bytes]:
-        """Its reader may wait between pieces, so no query is left open."""
+        """Yield the upload's pieces. No query is left open, so the caller may wait between them."""
         query = """SELECT start, content FROM uploads WHERE upload = ? AND start > ?
             ORDER BY start LIMIT 1"""
         start = -1
