@@ -13,7 +13,7 @@ from connector_codex import commands
 from connector_codex.client import uploads
 from connector_codex.client.identity import ClientIdentity, open_identity
 from connector_codex.client.questions import (
-    Question,
+    SentQuestion,
     address_of,
     is_other_software,
     is_result,
@@ -74,7 +74,7 @@ class Progress(Protocol):
 
 
 @dataclass
-class Answer:
+class AskResult:
     """The replies to one request. It fills as they come, so a timeout loses none of them."""
 
     progress: Progress
@@ -105,7 +105,7 @@ class Answer:
             self.progress.tell(message.text)
 
 
-async def ask(access: Access, member: Member, request: AskRequest, answer: Answer) -> None:
+async def ask(access: Access, member: Member, request: AskRequest, answer: AskResult) -> None:
     """Send a request, and gather its replies in `answer` until one has an outcome.
 
     If the peer turns down one of the request's settings, that is the answer, and nothing is sent.
@@ -136,7 +136,7 @@ async def ask(access: Access, member: Member, request: AskRequest, answer: Answe
         await connection.collect(question, answer)
 
 
-async def resume(access: Access, member: Member, question: Question, answer: Answer) -> None:
+async def resume(access: Access, member: Member, question: SentQuestion, answer: AskResult) -> None:
     """Gather the replies to an earlier `ask`: from the history, or else as they come."""
     conversation = (RequestOptions.of(question.message) or RequestOptions()).conversation
     async with open_identity(
@@ -161,16 +161,18 @@ class _Connection:
     is_shared: bool
     """Whether the inbox is other commands' too, as it is under credentials."""
 
-    async def run_command(self, address: Direct | Role, command: str, progress: Progress) -> Answer:
+    async def run_command(
+        self, address: Direct | Role, command: str, progress: Progress
+    ) -> AskResult:
         options = RequestOptions(conversation=self.identity.conversation)
-        question, answer = self._question(address, command, options), Answer(progress)
+        question, answer = self._question(address, command, options), AskResult(progress)
         await self.client.publish(question.message)
         await self.collect(question, answer, as_notices=True)
         return answer
 
     async def prepare(
         self, address: Direct | Role, request: AskRequest, detail: Detail | None
-    ) -> Question:
+    ) -> SentQuestion:
         """Send the attachments, and return the message that is to follow them."""
         options = RequestOptions(
             conversation=self.identity.conversation,
@@ -186,7 +188,7 @@ class _Connection:
         return question
 
     async def collect(
-        self, question: Question, answer: Answer, *, as_notices: bool = False
+        self, question: SentQuestion, answer: AskResult, *, as_notices: bool = False
     ) -> None:
         async for delivery in self.inbox:
             if question.is_replied_to_by(delivery):
@@ -199,10 +201,10 @@ class _Connection:
             if answer.outcome:
                 return
 
-    def _question(self, address: Direct | Role, text: str, options: RequestOptions) -> Question:
+    def _question(self, address: Direct | Role, text: str, options: RequestOptions) -> SentQuestion:
         context = secrets.token_hex(16)
         message = self.client.compose(address, text, context_id=context, extra=options.as_extra())
-        return Question(message, address, self.client.broker_time())
+        return SentQuestion(message, address, self.client.broker_time())
 
 
 @asynccontextmanager

@@ -13,7 +13,7 @@ import anyio
 import mesh
 from connector_codex.client import uploads
 from connector_codex.client.identity import ClientIdentity
-from connector_codex.client.questions import Question, address_of, mark_of, peer_for
+from connector_codex.client.questions import SentQuestion, address_of, mark_of, peer_for
 from connector_codex.client.uploads import LocalFile
 from connector_codex.commands import Cancel, misspelling, split_command
 from connector_codex.errors import SetupError
@@ -92,7 +92,7 @@ class Chat:
         """The files that go with the next message."""
         self._identity = identity
         self._screen = screen
-        self._questions: list[Question] = []
+        self._questions: list[SentQuestion] = []
         self._last_asked = [peer]
         """The agents whom a command on a channel is for."""
         self._address: Address | None = None
@@ -107,7 +107,7 @@ class Chat:
         self._to_answer: Delivery | None = None
 
     @property
-    def open_here(self) -> list[Question]:
+    def open_here(self) -> list[SentQuestion]:
         """The questions that the next line would add to, or cancel."""
         return [q for q in self._questions if q.message.address == self._address]
 
@@ -206,7 +206,7 @@ class Chat:
         return all(peer.card.name.lower() != name.lower() for peer in self.client.roster.peers())
 
     async def _publish(self, message: Message, asked: Sequence[Direct | Role]) -> None:
-        questions = [Question(message, each, self.client.broker_time()) for each in asked]
+        questions = [SentQuestion(message, each, self.client.broker_time()) for each in asked]
         # Noted first, since a reply can overtake the broker's receipt.
         self._questions += questions
         try:
@@ -334,7 +334,7 @@ class Chat:
         goes_on = is_fresh and is_addressee and covers.isdisjoint(self._closed)
         return self._screen.detail == "live" and (is_reply or goes_on)
 
-    def _forget(self, questions: list[Question]) -> None:
+    def _forget(self, questions: list[SentQuestion]) -> None:
         self._questions = [q for q in self._questions if q not in questions]
         self._closed += (question.message.id for question in questions)
         self._closed_one.fire()
@@ -345,7 +345,7 @@ def _key_of(delivery: Delivery) -> tuple[str, str]:
 
 
 def _path_in(typed: str) -> Path:
-    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    """Read a typed path, which a terminal quotes or escapes if a file was dropped on it."""
     with suppress(ValueError):
         if not os.path.lexists(typed) and len(words := shlex.split(typed)) == 1:
             [typed] = words

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from connector_codex.client.questions import Question
+from connector_codex.client.questions import SentQuestion
 from connector_codex.folders import label
 from connector_codex.state import write_whole
 from mesh import Channel, Delivery, Direct, Message, Role
@@ -53,19 +53,19 @@ class ChatHistory:
             message = Message.from_wire(record["message"])
             yield Delivery(message, record["by"], message.address, "history", sent_at=record["at"])
 
-    def save_question(self, conversation: str | None, question: Question) -> None:
+    def save_question(self, conversation: str | None, question: SentQuestion) -> None:
         asked = question.asked
         whom = {"role": asked.name} if isinstance(asked, Role) else {"principal": asked.principal}
         record = {"message": question.message.to_wire(), "at": question.asked_at, **whom}
         _write(self._folder_of(conversation) / "asked", record)
 
-    def last_question(self, conversation: str | None) -> Question | None:
+    def last_question(self, conversation: str | None) -> SentQuestion | None:
         """Return what `ask` last sent in the conversation or, given None, in any conversation."""
         among = self._folder_of(conversation).name if conversation else "*"
         if not (record := next(self._newest(f"{among}/asked"), None)):
             return None
         asked = Role(record["role"]) if "role" in record else Direct(record["principal"])
-        return Question(Message.from_wire(record["message"]), asked, record["at"])
+        return SentQuestion(Message.from_wire(record["message"]), asked, record["at"])
 
     def note_wait(self, conversation: str | None, *, given_up: bool) -> None:
         path = self._folder_of(conversation) / "given-up"

@@ -9,7 +9,7 @@ from mesh import Address, Card, Channel, Client, Delivery, Direct, Message, Role
 
 
 @dataclass(frozen=True)
-class Question:
+class SentQuestion:
     message: Message
     asked: Direct | Role
     asked_at: float

@@ -22,7 +22,7 @@ from connector_codex.text import one_line
 from mesh import Address, Client, Message
 
 MAX_PIECE = 192 * 1024
-"""Bytes in one DM. A peer pulls dozens at a time, so this is well under the broker's limit."""
+"""The most bytes of a file in one DM. It is small, since a peer pulls dozens at a time."""
 
 Kind = Literal["image", "file"]
 

@@ -11,7 +11,7 @@ from aiohttp import web
 Item = dict[str, Any]
 
 MAX_REQUEST_BYTES = 256 * 2**20
-"""Each request carries the thread's whole history."""
+"""The largest request. It is large, since each carries the thread's whole history."""
 
 
 @asynccontextmanager

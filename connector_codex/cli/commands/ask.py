@@ -13,7 +13,7 @@ from connector_codex.cli.event_loop import run_until_stopped
 from connector_codex.cli.exits import EXIT_CODES, ExitCode, complain
 from connector_codex.cli.terminal.answer import AnswerPrinter
 from connector_codex.cli.terminal.stdin import piped_in
-from connector_codex.client.ask import Answer, AskRequest, ask, resume
+from connector_codex.client.ask import AskRequest, AskResult, ask, resume
 from connector_codex.client.identity import history_of, own_name
 from connector_codex.client.schema import OutputSchema
 from connector_codex.client.uploads import LocalFile
@@ -63,7 +63,7 @@ def _request(target: str, text: str, flags: AskFlags) -> AskRequest:
 async def _send(
     access: Access, member: Member, request: AskRequest, printer: AnswerPrinter, timeout: float
 ) -> ExitCode:
-    answer = Answer(printer)
+    answer = AskResult(printer)
     with anyio.move_on_after(timeout):
         await ask(access, member, await _with_stdin(request), answer)
     outcome = printer.print(answer, request.schema)
@@ -79,7 +79,7 @@ async def _print_last(
     if question is None:
         raise SetupError("No `ask` is remembered here", "Give the flags that it was asked with.")
     schema = (RequestOptions.of(question.message) or RequestOptions()).output_schema
-    answer = Answer(printer)
+    answer = AskResult(printer)
     with anyio.move_on_after(timeout):
         await resume(access, member, question, answer)
     outcome = printer.print(answer, OutputSchema(schema) if schema else None)

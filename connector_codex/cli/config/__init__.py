@@ -1,1 +1,1 @@
-"""From flags, variables and files to settings."""
+"""Reading flags, variables and files, and combining them into settings."""

@@ -21,7 +21,7 @@ from connector_codex.folders import config_root
 F = TypeVar("F", bound=Flags)
 
 SERVERS = "mcp_servers"
-"""The one key that is no flag."""
+"""The key of the MCP servers' tables, which is the only one that is not a flag's name."""
 MAX_SIZE = 2**20
 
 

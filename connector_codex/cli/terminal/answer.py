@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from connector_codex.cli.exits import complain, tell
-from connector_codex.client.ask import Answer
+from connector_codex.client.ask import AskResult
 from connector_codex.client.schema import OutputSchema
 from connector_codex.protocol import Detail, Mark, Outcome, Step
 from connector_codex.text import printable
@@ -32,7 +32,7 @@ class AnswerPrinter:
     def tell(self, text: str) -> None:
         tell(text)
 
-    def print(self, answer: Answer, schema: OutputSchema | None) -> Outcome | None:
+    def print(self, answer: AskResult, schema: OutputSchema | None) -> Outcome | None:
         """Print the result and return the outcome, which is `failed` if the schema does not fit."""
         text, outcome, checked = "".join(answer.parts), answer.outcome, None
         if schema and outcome == "completed":
@@ -69,7 +69,7 @@ class AnswerPrinter:
         return Renderer(sys.stderr)
 
 
-def _record(answer: Answer, text: str, outcome: Outcome | None) -> dict[str, object]:
+def _record(answer: AskResult, text: str, outcome: Outcome | None) -> dict[str, object]:
     summary = answer.mark.summary
     record: dict[str, object] = {
         "outcome": outcome or "unknown",

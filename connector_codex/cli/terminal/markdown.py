@@ -19,7 +19,7 @@ from rich.text import Text
 MAX_HIGHLIGHTED = 8_000
 """The most characters of code that are highlighted. Some of Pygments' lexers are very slow."""
 MAX_DEPTH = 16
-"""The parser drops blocks that are nested much deeper, and has no limit for emphasis."""
+"""The deepest nesting that is laid out. The parser drops blocks that are much deeper."""
 MIN_COLUMN = 6
 """The least width of a table's column, with its padding. Rich drops a narrower one."""
 
