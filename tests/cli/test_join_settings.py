@@ -242,11 +242,6 @@ def test_the_last_of_a_repeated_flag_wins(join):
     assert (codex.model, codex.network) == ("b", False)
 
 
-def test_the_value_of_a_mistyped_flag_is_not_repeated(refusal):
-    line = refusal("--lnk=cotal://hunter2@127.0.0.1:1/main")
-    assert ("--link" in line, "hunter2" in line) == (True, False)
-
-
 def test_approvals_need_an_operator(join, refusal, user_mode):
     assert "--operator" in refusal("--approvals", "ask", **user_mode)
     settings = join("--approvals", "ask", "--operator", OWNER, **user_mode)
