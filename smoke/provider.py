@@ -7,7 +7,7 @@ import anyio
 
 from connector_codex.stand_in import responses
 from smoke.audit import TAG
-from tests.host.test_healing import refuse
+from tests.host.test_repair import refuse
 
 PASSING = {
     "overloaded": lambda request: request.fails(503),

@@ -12,7 +12,7 @@ from connector_codex.host.conversation.faults import Rejection, Severity, classi
 from connector_codex.host.redaction import Redactor, with_relative_links, without_paths
 from connector_codex.stand_in.responses import message
 from tests.host.test_conversation import BEGUN, Scene, ends, job
-from tests.host.test_healing import exchange, refusing
+from tests.host.test_repair import exchange, refusing
 
 
 async def test_every_part_of_an_answer_arrives_with_links_that_a_reader_can_use(team, model):

@@ -5,7 +5,7 @@ from base64 import b64encode
 from pathlib import Path
 
 from connector_codex.app_server import Picture
-from tests.host.test_wishes import uploaded, wishing
+from tests.host.test_request_options import uploaded, wishing
 from tests.support.peer import answering
 from tests.support.pictures import images_in, png
 

@@ -7,7 +7,7 @@ from connector_codex.host.store.database import DAY
 from connector_codex.host.store.history import TurnHistory
 from connector_codex.host.store.status import reading
 from connector_codex.stand_in import responses
-from tests.host.test_healing import FLAGGED, OPENAI, refuse
+from tests.host.test_repair import FLAGGED, OPENAI, refuse
 from tests.operator.conftest import exchange
 from tests.support.peer import answering
 from tests.support.waiting import eventually

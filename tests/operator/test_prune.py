@@ -9,8 +9,8 @@ from connector_codex.cli.config.values import age
 from connector_codex.cli.control import call
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.store.database import DAY
-from tests.host.test_healing import refusing
-from tests.host.test_wishes import uploaded, wishing
+from tests.host.test_repair import refusing
+from tests.host.test_request_options import uploaded, wishing
 from tests.operator.conftest import exchange, files_holding
 from tests.support.machine import repository
 from tests.support.peer import answering
