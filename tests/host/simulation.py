@@ -161,7 +161,7 @@ class Broker:
             stored.settled = True
 
         stored.due, message = float("inf"), stored.message
-        lease = SimpleNamespace(lost=False, ledger=SimpleNamespace(settle=settle, release=id))
+        lease = SimpleNamespace(lost=False, leases=SimpleNamespace(settle=settle, release=id))
         place = (source, stored.sequence, stored.sent_at)
         return mesh.Delivery(message, message.sender.id, message.address, *place, _lease=lease)
 
