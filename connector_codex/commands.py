@@ -108,7 +108,24 @@ class Deny(Decision):
 @dataclass(frozen=True)
 class New(SlashCommand):
     name = "new"
-    help = "start this conversation afresh; work that is not committed stays"
+    arguments = "[--from REF]"
+    help = "start afresh, on a branch, tag or commit if you name one; uncommitted work stays"
+
+    base: str | None = None
+
+    @classmethod
+    def parse(cls, argument: str) -> Self:
+        if named := re.fullmatch(r"--from(?:=|\s+)(\S+)", argument):
+            return cls(_unquoted(named[1]))
+        if argument:
+            raise cls.misused("/new takes only --from and a branch, tag or commit.")
+        return cls()
+
+
+@dataclass(frozen=True)
+class Discard(SlashCommand):
+    name = "discard"
+    help = "drop this conversation's work, apart from what is on its branch"
 
 
 @dataclass(frozen=True)
@@ -190,13 +207,13 @@ class Commit(SlashCommand):
 @dataclass(frozen=True)
 class Sync(SlashCommand):
     name = "sync"
-    help = "move that work onto the project's current commit"
+    help = "move that work onto the newest commit of its base"
 
 
 Immediate = Cancel | AskStatus | Help | Approve | Deny
 """Commands about the work in hand, which cannot wait behind it. `Admission` matches on these."""
 
-Queued = New | ChooseModel | ChooseEffort | Diff | Commit | Sync
+Queued = New | ChooseModel | ChooseEffort | Diff | Commit | Sync | Discard
 """Commands that keep their place among a scope's messages. `CommandRunner` matches on these."""
 
 AnyCommand = Immediate | Compact | Queued

@@ -8,20 +8,20 @@ from typing import TextIO
 import anyio
 
 
-def claim(path: Path) -> TextIO | None:
+def claim(path: Path, *, shared: bool = False) -> TextIO | None:
     """Open a private file and lock it until it is closed. Return None if another process has it."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     file = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+", encoding="utf-8")
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except BlockingIOError:
         file.close()
         return None
     return file
 
 
-async def wait_to_claim(path: Path) -> TextIO:
-    while not (file := claim(path)):  # noqa: ASYNC110 - The holder is another process.
+async def wait_to_claim(path: Path, *, shared: bool = False) -> TextIO:
+    while not (file := claim(path, shared=shared)):  # noqa: ASYNC110 - The holder is another process.
         await anyio.sleep(0.02)
     return file
 

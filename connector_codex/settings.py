@@ -49,6 +49,10 @@ class CodexSettings:
     workspace_given: bool = False
     """Whether `--workspace` named it. If not, a saved thread stays in its own folder."""
     workspace_mode: WorkspaceMode = WorkspaceMode.COPY
+    base: str | None = None
+    """The ref that every new task builds on, in place of the branch that is checked out."""
+    allow_refs: tuple[str, ...] = ()
+    """Patterns for more refs that senders may read, and start a task from."""
     include: tuple[Path, ...] = ()
     """Paths that git ignores, and that each copy gets all the same."""
     codex_bin: Path | None = None

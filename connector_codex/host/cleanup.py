@@ -23,8 +23,8 @@ from connector_codex.host.store.database import DAY, Clock, Database, open_datab
 from connector_codex.host.store.pruning import JournalPruner
 from connector_codex.host.store.scopes import RepairState, RepairStates, Threads
 from connector_codex.host.store.scrubbing import scrub
-from connector_codex.runtime import Archive, saved_copy
-from connector_codex.runtime.workspace.directory import Directory
+from connector_codex.runtime import Archive
+from connector_codex.runtime.workspace import Workspaces
 from connector_codex.settings import CodexSettings
 from connector_codex.state import StateFolder
 
@@ -38,7 +38,8 @@ class Pruned(BaseModel, defer_build=True):
     """What a prune has removed, or on a dry run would remove."""
 
     conversations: list[str] = []
-    copies: list[str] = []
+    copies: dict[str, list[str]] = {}
+    """By scope, the files in its copy that git ignores, and that are therefore nowhere else."""
     kept: dict[str, str] = {}
     """By scope, why its copy was not removed."""
     stray_threads: int = 0
@@ -53,6 +54,7 @@ class ConversationPruner:
 
     db: Database
     settings: CodexSettings
+    workspaces: Workspaces
     server: Callable[[], AppServer]
     kept_unloaded: Callable[[ScopeId], AbstractAsyncContextManager[bool]] = lambda _: nullcontext(
         True
@@ -90,12 +92,13 @@ class ConversationPruner:
                 await self.server().delete(thread)
             RepairStates(self.db).save(scope, RepairState())
             threads.save(scope, saved.afresh())
-            await Archive(self.settings).clear_scratch(scope.slug)
+            await self.workspaces.clear_scratch(scope.slug)
         try:
-            if not (copy := saved_copy(self.settings, scope.slug)):
+            if not self.workspaces.has_task(scope.slug):
                 return
-            if await copy.remove_if_home(dry_run=dry_run):
-                pruned.copies.append(name)
+            copy = self.workspaces.saved(scope.slug)
+            if (ignored := await copy.remove_if_delivered(dry_run=dry_run)) is not None:
+                pruned.copies[name] = [*ignored]
             else:
                 pruned.kept[name] = "It has work that is neither in your folder nor on a branch."
         except SetupError as fault:
@@ -130,7 +133,7 @@ class CleanupSchedule:
     journal: JournalPruner
     conversations: ConversationPruner
     outbox: Outbox
-    workspaces: Directory
+    workspaces: Workspaces
     now: Clock
     interval: float
     """Seconds between rounds of tidying."""
@@ -155,7 +158,7 @@ class CleanupSchedule:
         await self.journal.prune(as_of=as_of)
         self.outbox.retry_withheld()  # The outbox forgets a reply that it has withheld for a week.
         async for scope in self.journal.idle_scopes(since=as_of - SCRATCH_KEPT):
-            await self.workspaces.discard(scope.slug)
+            await self.workspaces.clear_scratch(scope.slug)
         await self.workspaces.tidy()
 
     async def _prune(self, *, before: float) -> None:
@@ -171,6 +174,6 @@ async def prune_at_rest(settings: CodexSettings, *, before: float, dry_run: bool
     folder = StateFolder(settings.state_dir)
     with folder.lock(), open_database(folder.journal, read_only=dry_run) as db:
         async with Archive(settings).opened() as server:
-            return await ConversationPruner(db, settings, lambda: server).prune(
-                before=before, dry_run=dry_run
-            )
+            return await ConversationPruner(
+                db, settings, Archive(settings).workspaces(), lambda: server
+            ).prune(before=before, dry_run=dry_run)

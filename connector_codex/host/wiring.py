@@ -168,7 +168,7 @@ def start_maintenance(
 ) -> ControlServer:
     """Start the clean-up schedule. Returns the server that the operator's commands talk to."""
     pruner = ConversationPruner(
-        db, settings.codex, lambda: gate.server, console.runner.kept_unloaded
+        db, settings.codex, codex.workspaces, lambda: gate.server, console.runner.kept_unloaded
     )
     schedule = CleanupSchedule(
         journal=JournalPruner(db),

@@ -11,15 +11,18 @@ from connector_codex import app_server
 from connector_codex.errors import SetupError
 from connector_codex.runtime.codex import CLIENT
 from connector_codex.runtime.config.binary import find_binary
-from connector_codex.runtime.workspace.record import Shelf
+from connector_codex.runtime.config.profile import Profile
+from connector_codex.runtime.protected import Protected
+from connector_codex.runtime.workspace import Workspaces
 from connector_codex.settings import CodexSettings
+from connector_codex.state import StateFolder
 from connector_codex.system.disk import remove
 from connector_codex.system.paths import real
 
 
 @dataclass(frozen=True)
 class Archive:
-    """A stopped peer's Codex home and scratch folders, for `prune`."""
+    """A peer's Codex home and workspaces, for `prune` and `apply`, which may run without it."""
 
     settings: CodexSettings
 
@@ -50,10 +53,14 @@ class Archive:
     def databases(self) -> list[Path]:
         return [*self._home.glob("*.sqlite")]
 
-    async def clear_scratch(self, scope: str) -> None:
-        """Delete a scope's HOME, and its /tmp with the files that senders attached."""
-        shelf = Shelf(real(self.settings.state_dir), scope)
-        await remove(shelf.home, shelf.temp, shelf.notes / "attachment")
+    def workspaces(self) -> Workspaces:
+        """Open the scopes' copies as the peer does, with all the paths that it protects."""
+        protected = Protected.named_in(
+            StateFolder(self.settings.state_dir).load_settings(self.settings)
+        )
+        return Workspaces(
+            self.settings, find_binary(self.settings.codex_bin), Profile({}), protected
+        )
 
 
 async def drop_leftovers(state: Path) -> None:

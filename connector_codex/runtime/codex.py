@@ -36,10 +36,13 @@ from connector_codex.runtime.sandbox.bridge import Bridge
 from connector_codex.runtime.sandbox.proof import prove_no_local_environment, prove_sandbox
 from connector_codex.runtime.sandbox.sandbox import TurnHooks
 from connector_codex.runtime.threads import Thread, ThreadSetup
-from connector_codex.runtime.workspace import migration
-from connector_codex.runtime.workspace.directory import Directory
-from connector_codex.runtime.workspace.scope import Workspace
-from connector_codex.runtime.workspace.site import check_folders
+from connector_codex.runtime.workspace import (
+    Workspace,
+    Workspaces,
+    check_folders,
+    move_checkouts,
+    remove_placeholders,
+)
 from connector_codex.settings import CodexSettings
 from connector_codex.state import StateFolder
 from connector_codex.system.paths import real
@@ -87,15 +90,15 @@ class Codex:
         self._environment_ids = (f"sandbox-{number}" for number in count(1))
         self._home = PrivateHome(self._state / "codex", profile, account, self._hooks)
         self.protected = self._with_own_paths(protected, servers)
-        self.workspaces = Directory(settings, binary, profile, self.protected, self._hooks)
+        self.workspaces = Workspaces(settings, binary, profile, self.protected, self._hooks)
         with writing(self._state):
             self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.workspaces.drafts.mkdir(exist_ok=True)
+            self.workspaces.temp.mkdir(exist_ok=True)
             saved = replace(settings, secrets=self.protected.secret, trusted=self.protected.trusted)
             StateFolder(self._state).save_settings(saved)
-            migration.move_checkouts(self._state)
+            move_checkouts(self._state)
             if self._home.was_written_by_0_1_0:
-                migration.remove_placeholders(real(settings.workspace))
+                remove_placeholders(real(settings.workspace))
         self._home.write()
 
     @classmethod
@@ -128,7 +131,7 @@ class Codex:
         Every sandbox ends with it.
         """
         if not self._has_run:
-            await self.workspaces.recover()
+            await self.workspaces.clear_temp()
         elif self.has_new_login():
             self.account = self._home.account = find_account(self._settings, self._profile)
             self._home.write()
@@ -260,13 +263,13 @@ class Codex:
 
     async def _prove_sandbox(self) -> None:
         """Try a sandbox under a scope's real rules, but with an empty folder for a project."""
-        site = self.workspaces.usual
-        with writing(self._state), tempfile.TemporaryDirectory(dir=self.workspaces.drafts) as draft:
+        usual = self.workspaces.usual
+        with writing(self._state), tempfile.TemporaryDirectory(dir=self.workspaces.temp) as draft:
             home, temp, files = (Path(draft, name) for name in ("home", "temp", "files"))
-            for folder in (home, temp, files / site.project.inner):
+            for folder in (home, temp, files / usual.project.inner):
                 folder.mkdir(parents=True)
-            plan = site.policy.plan(site.policy.scope_mounts(home=home, temp=temp, copy=files))
-            launcher = site.policy.launcher
+            plan = usual.policy.plan(usual.policy.scope_mounts(home=home, temp=temp, copy=files))
+            launcher = usual.policy.launcher
             self._greeting |= await prove_sandbox(launcher, plan, home, self._state / "canary")
 
 

@@ -23,7 +23,7 @@ from connector_codex.runtime.crash_migration import move_planted_files_aside
 from connector_codex.runtime.faults import BadProfile, writing
 from connector_codex.runtime.mcp.placement import Server, place_servers
 from connector_codex.runtime.protected import Protected
-from connector_codex.runtime.workspace.site import check_folders
+from connector_codex.runtime.workspace import check_folders
 from connector_codex.settings import CodexSettings
 from connector_codex.system.paths import real
 

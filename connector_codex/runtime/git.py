@@ -18,19 +18,19 @@ from connector_codex.system.paths import joined, search_path, within
 from connector_codex.system.processes import Finished, Invocation, run, utility
 
 OLDEST = (2, 38)
-"""The first that can merge without a working tree."""
+"""The first version of git that can merge without a working tree."""
 TIMEOUT = 1800
 """Seconds, enough to copy a very large repository."""
 
 NAME, EMAIL = "Codex", "codex@cotal.invalid"
 
-_SETTINGS = (
-    f"core.hooksPath={os.devnull}",
-    "core.fsmonitor=false",
-    "core.quotePath=false",
-    "merge.directoryRenames=false",
-    "safe.directory=*",  # The owner does not matter, since nothing of theirs is run.
-)
+_CONFIG = {
+    "core.hooksPath": os.devnull,
+    "core.fsmonitor": "false",
+    "core.quotePath": "false",
+    "merge.directoryRenames": "false",
+    "safe.directory": "*",  # The owner does not matter, since nothing of theirs is run.
+}
 _VARIABLES = {
     "GIT_ALLOW_PROTOCOL": "none",  # A partial clone would fetch what it lacks.
     "GIT_AUTHOR_EMAIL": EMAIL,
@@ -38,6 +38,7 @@ _VARIABLES = {
     "GIT_COMMITTER_EMAIL": EMAIL,
     "GIT_COMMITTER_NAME": NAME,
     "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_DEFAULT_REF_FORMAT": "files",  # We write the refs of our own repositories as files.
     "GIT_LITERAL_PATHSPECS": "1",
     "LC_ALL": "C",
 }
@@ -50,10 +51,14 @@ class GitFailed(SetupError):
 
 @dataclass(frozen=True)
 class Git:
+    """The git program, with the folder, variables and settings that each run of it gets."""
+
     program: Path
     cwd: Path = Path("/")
     env: Mapping[str, str] = field(default_factory=dict)
+    config: Mapping[str, str] = field(default_factory=dict)
     confine: Callable[[Invocation], AbstractContextManager[Invocation]] = nullcontext
+    """Puts each run into a sandbox."""
 
     @classmethod
     def find(cls, *, outside: Path) -> Self:
@@ -70,6 +75,9 @@ class Git:
         more = {name: str(value) for name, value in env.items()}
         return replace(self, cwd=cwd or self.cwd, env={**self.env, **more})
 
+    def configured(self, config: Mapping[str, str]) -> Self:
+        return replace(self, config={**self.config, **config})
+
     async def __call__(
         self,
         *arguments: str | Path,
@@ -77,41 +85,52 @@ class Git:
         stdout: IO[bytes] | None = None,
         ok: Container[int] = (0,),
     ) -> str:
-        done = await self._run(arguments, stdin, stdout)
-        if done.code not in ok:
-            raise GitFailed(str(arguments[0]), done.complaint or f"exit code {done.code}")
-        return os.fsdecode(done.out).removesuffix("\n")
+        """Run a git command, and return what it printed."""
+        verb = str(arguments[0])
+        done = await self._run(verb, self.command(*arguments), stdin, stdout)
+        return _output(verb, done, ok)
 
-    async def holds(self, *arguments: str | Path) -> bool:
-        return (await self._run(arguments, "", None)).code == 0
+    async def succeeds(self, *arguments: str | Path) -> bool:
+        return (await self._run(str(arguments[0]), self.command(*arguments), "", None)).code == 0
 
     async def fields(self, verb: str, *arguments: str | Path, stdin: str = "") -> list[str]:
+        """Run a git command with `-z`, and return the fields that it printed."""
         return (await self(verb, "-z", *arguments, stdin=stdin)).split("\0")[:-1]
 
-    async def shell(self, script: str, stdin: str = "") -> None:
-        """Run a script where git would run, and as confined."""
-        command = replace(utility("sh", "-c", script), cwd=self.cwd, env={"PATH": os.defpath})
-        with self.confine(command) as confined:
-            await run(confined, stdin=stdin.encode())
+    async def script(
+        self, verb: str, text: str, *arguments: str | Path, stdout: IO[bytes] | None = None
+    ) -> str:
+        """Run several commands in one shell, and so in one sandbox. `verb` names it in errors."""
+        command = replace(self.command(), argv=utility("sh", "-ec", text, "sh", *arguments).argv)
+        return _output(verb, await self._run(verb, command, "", stdout), (0,))
 
     def command(self, *arguments: str | Path) -> Invocation:
-        options = [word for setting in _SETTINGS for word in ("-c", setting)]
-        env = {**_VARIABLES, "PATH": joined([self.program.parent]), **self.env}
-        return Invocation([self.program, *options, *arguments], env, self.cwd)
+        config = {**_CONFIG, **self.config}
+        env = {**_VARIABLES, "PATH": f"{self.program.parent}:{os.defpath}", **self.env}
+        env["GIT_CONFIG_COUNT"] = str(len(config))
+        for number, (key, value) in enumerate(config.items()):
+            env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
+        return Invocation([self.program, *arguments], env, self.cwd)
 
     async def _run(
-        self, arguments: tuple[str | Path, ...], stdin: str | IO[bytes], stdout: IO[bytes] | None
+        self, verb: str, command: Invocation, stdin: str | IO[bytes], stdout: IO[bytes] | None
     ) -> Finished:
         try:
-            with self.confine(self.command(*arguments)) as command, anyio.fail_after(TIMEOUT):
+            with self.confine(command) as confined, anyio.fail_after(TIMEOUT):
                 source = os.fsencode(stdin) if isinstance(stdin, str) else stdin
-                return await run(command, stdin=source, stdout=stdout or subprocess.PIPE)
+                return await run(confined, stdin=source, stdout=stdout or subprocess.PIPE)
         except OSError as error:
-            raise GitFailed(str(arguments[0]), error.strerror or "it took too long") from error
+            raise GitFailed(verb, error.strerror or "it took too long") from error
 
 
 def terminated(fields: Iterable[str], end: str = "\0") -> str:
     return "".join(f"{each}{end}" for each in fields)
+
+
+def _output(verb: str, done: Finished, ok: Container[int]) -> str:
+    if done.code not in ok:
+        raise GitFailed(verb, done.complaint or f"exit code {done.code}")
+    return os.fsdecode(done.out).removesuffix("\n")
 
 
 @cache

@@ -9,10 +9,12 @@ only that:
 
 import os
 import re
+import stat
 import subprocess
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import anyio
@@ -30,6 +32,7 @@ RESERVE = 2**30
 PAUSE = 0.5
 """Seconds between looks at a disk that is full."""
 
+_FEW_FILES = 200
 _BYTES_PER_INODE = FULL // 16
 _OUT_OF_SPACE = re.compile("No space left|quota exceeded|unable to write file")
 """Only the message tells, since git deletes a file that it could not finish."""
@@ -97,6 +100,35 @@ async def size_of(folders: Sequence[Path]) -> int:
             again = await run(replace(count, argv=utility("unshare", "-r", *count.argv).argv))
             done = again if again.out else done
     return 1024 * sum(int(line.split()[0]) for line in done.out.splitlines() if line[:1].isdigit())
+
+
+async def flush(folder: Path, paths: Collection[str]) -> None:
+    """Wait until these files, and the folders that name them, would last through a power cut.
+
+    One that is missing is passed over. For many, flushing the whole file system is quicker.
+    """
+
+    def flush_each() -> None:
+        places = {folder / step for path in paths for step in (Path(path), *Path(path).parents)}
+        for place in places:
+            try:
+                descriptor = os.open(place, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            except OSError:
+                continue
+            with ExitStack() as opened:
+                opened.callback(os.close, descriptor)
+                if stat.S_IFMT(os.fstat(descriptor).st_mode) in (stat.S_IFREG, stat.S_IFDIR):
+                    os.fsync(descriptor)
+
+    if len(paths) > _FEW_FILES:
+        await run(utility("sync", "-f", folder))
+    elif paths:
+        await anyio.to_thread.run_sync(flush_each)
+
+
+async def flush_tree(folder: Path) -> None:
+    files = (Path(at, name) for at, _, found in os.walk(folder) for name in found)
+    await flush(folder, [str(file.relative_to(folder)) for file in islice(files, _FEW_FILES + 1)])
 
 
 async def remove(*paths: Path) -> None:

@@ -18,7 +18,8 @@ import anyio
 
 import mesh
 from connector_codex import app_server as codex
-from connector_codex.runtime import Result, Thread
+from connector_codex.runtime import Thread, workspace
+from connector_codex.runtime.workspace.diff import Patch
 from mesh.message import routed
 from mesh.tasks import Signal
 
@@ -187,7 +188,7 @@ class Files:
 
     def __init__(self, chance):
         self.chance = chance
-        self.files = self.sandbox = self
+        self.sandbox = self
 
     def instructions(self):
         return ""
@@ -205,13 +206,25 @@ class Files:
     async def _stop(self, *_):
         await self.chance.pause()
 
-    async def diff(self, view):
-        return await self._work() or "No changes."
+    async def diff(self, **_):
+        await self._work()
+        return workspace.Diffed(patch=Patch(""))
 
     async def sync(self):
-        return Result(await self._work() or "Synced", ["app.py"] * self.chance.of(0.5))
+        await self._work()
+        if self.chance.of(0.5):
+            raise workspace.ModelNeeded("It conflicts", ["app.py"])
+        return workspace.Synced()
 
-    begin_turn = end_turn = status = whereabouts = start_afresh = _work
+    async def status(self):
+        await self._work()
+        return workspace.TaskStatus(base="main")
+
+    async def start_task(self, *_):
+        await self._work()
+        return workspace.Started()
+
+    begin_turn = end_turn = _work
     stop = close = _stop
 
 

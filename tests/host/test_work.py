@@ -5,7 +5,7 @@ import os
 import anyio
 import pytest
 
-from connector_codex.runtime.workspace.copy import Copy
+from connector_codex.runtime.workspace.checkout import Checkout
 from connector_codex.runtime.workspace.project import Project
 from tests.support.machine import git, put, repository
 from tests.support.peer import answering, hang
@@ -137,7 +137,11 @@ async def test_the_operators_edit_of_agents_md_reaches_the_next_turn_and_outlive
 
 @pytest.mark.parametrize(
     ("line", "slow"),
-    [("Do it.", (Copy, "make")), ("Hello.", (Project, "snapshot")), ("/diff", (Copy, "capture"))],
+    [
+        ("Do it.", (Checkout, "create")),
+        ("Hello.", (Project, "snapshot")),
+        ("/diff", (Checkout, "read_files")),
+    ],
     ids=["copying", "following", "comparing"],
 )
 async def test_slow_work_on_files_holds_up_neither_status_nor_cancel(

@@ -113,8 +113,8 @@ async def test_discarding_a_scope_removes_its_scratch_and_follows_no_link(machin
         await talk.run(f"cd; ln -s {kept.parent} link; mkdir -p a/b; touch a/b/c; chmod 0 a/b a")
         await talk.workspace.close()
         assert [*machine.state.rglob("link")]
-        await peer.codex.workspaces.discard("alice")
-        await peer.codex.workspaces.discard("never-seen")
+        await peer.codex.workspaces.clear_scratch("alice")
+        await peer.codex.workspaces.clear_scratch("never-seen")
     assert not [*machine.state.rglob("link"), *machine.state.rglob("a")]
     assert kept.read_text() == "kept"
     assert kept.parent.stat().st_mode & 0o777 == 0o500

@@ -11,7 +11,8 @@ import anyio
 import pytest
 
 from connector_codex.app_server import TurnCompleted
-from connector_codex.runtime import Codex, Person, View
+from connector_codex.host.scopes import work_commands
+from connector_codex.runtime import Codex, Person
 from connector_codex.settings import CodexSettings, WorkspaceMode
 from tests.support.model import CODEX_BIN, PATIENCE
 
@@ -78,12 +79,40 @@ class Minder:
         return nullcontext()
 
 
+class Commands:
+    """The commands on a workspace's work, each returning the reply that its sender would get."""
+
+    def __init__(self, workspace):
+        self.workspace = workspace
+
+    async def status(self):
+        return work_commands.status(await self.workspace.status())
+
+    async def diff(self, stat=False, path=""):
+        return work_commands.diffed(await self.workspace.diff(stat=stat, path=path), stat=stat)
+
+    async def commit(self, message="Work", branch=None, by=ADA):
+        return work_commands.committed(await self.workspace.commit(branch, message, by))
+
+    async def sync(self):
+        return work_commands.synced(await self.workspace.sync())
+
+    async def new(self, base=None, by=ADA):
+        return work_commands.started(await self.workspace.start_task(base, by))
+
+    async def discard(self):
+        return work_commands.discarded(await self.workspace.discard())
+
+    async def apply(self):
+        return [*(await self.workspace.apply()).changes]
+
+
 class Talk:
     """One open thread in its workspace, and the scripted model behind it."""
 
     def __init__(self, server, model, thread, workspace, minder, copy):
         self.server, self.model, self.thread = server, model, thread
-        self.workspace, self.files, self.minder = workspace, workspace.files, minder
+        self.workspace, self.files, self.minder = workspace, Commands(workspace), minder
         self.copy = copy
         """Where the scope's copy is on the host."""
         self.note = self.changed = None
@@ -117,10 +146,10 @@ class Talk:
         return request
 
     async def diff(self, **view):
-        return await self.files.diff(View(**view))
+        return await self.files.diff(**view)
 
     async def commit(self, message="", branch=None):
-        return (await self.files.commit(branch, message, ADA)).text
+        return await self.files.commit(message, branch)
 
     async def chat(self, text=""):
         return await self.finish(await self.ask(text))

@@ -12,17 +12,16 @@ from connector_codex.errors import SetupError
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.names import ScopeNames
 from connector_codex.host.store.status import ScopeStatus, read_status, reading
-from connector_codex.runtime import Saved, saved_copy
+from connector_codex.runtime import Archive, Workspace
+from connector_codex.runtime.workspace import Applied, Workspaces, branch_of
 from connector_codex.settings import CodexSettings
-from connector_codex.text import counted, one_line, shortened
-
-MAX_SHOWN = 40
+from connector_codex.text import counted, one_line
 
 
 @dataclass(frozen=True)
 class _Candidate:
     status: ScopeStatus
-    copy: Saved
+    slug: str
 
 
 def run(named: str | None, flags: Sources[ApplyFlags]) -> ExitCode:
@@ -38,12 +37,11 @@ def run(named: str | None, flags: Sources[ApplyFlags]) -> ExitCode:
 async def apply(settings: CodexSettings, named: str | None) -> str:
     """Apply the work of a scope, channel, person, conversation or branch, and say what was done."""
     report = read_status(settings.state_dir)
-    copies = (
-        (scope, saved_copy(settings, ScopeId.parse(scope.scope).slug)) for scope in report.scopes
-    )
-    candidates = [_Candidate(scope, copy) for scope, copy in copies if copy]
+    workspaces = Archive(settings).workspaces()
+    scopes = (_Candidate(scope, ScopeId.parse(scope.scope).slug) for scope in report.scopes)
+    candidates = [each for each in scopes if workspaces.has_task(each.slug)]
     meant = _called(named, candidates, settings) if named else candidates
-    with_work = [each for each in meant if await each.copy.has_work()]
+    with_work = [each for each in meant if await _may_have_work(workspaces, each)]
     if len(with_work) > 1:
         raise SetupError(f"Several conversations have work. Name one: {_choices(with_work)}.")
     if not with_work:
@@ -54,20 +52,44 @@ async def apply(settings: CodexSettings, named: str | None) -> str:
     (chosen,) = with_work
     if report.running and chosen.status.open_requests:
         raise SetupError("Codex is still working there. Wait for its answer, or /cancel.")
-    changed = await chosen.copy.apply()
-    if not changed:
-        return f"{chosen.copy.folder} has that work already."
-    lines = [f"  {one_line(path)}" for path in shortened(changed, MAX_SHOWN)]
-    count = counted(len(changed), "file")
-    return "\n".join([f"Changed {count} in {chosen.copy.folder}:", *lines])
+    workspace = workspaces.saved(chosen.slug)
+    return _report(await workspace.apply(), workspace)
+
+
+async def _may_have_work(workspaces: Workspaces, candidate: _Candidate) -> bool:
+    """A copy that cannot be read might have some. That is reported only if it is the one meant."""
+    try:
+        return await workspaces.saved(candidate.slug).has_work()
+    except SetupError:
+        return True
+
+
+def _report(applied: Applied, workspace: Workspace) -> str:
+    """List every path, since `git status` will not show those that git ignores."""
+    aside = f"what Codex left on {one_line(', '.join(applied.aside))}"
+    if applied.aside and not applied.changes:
+        raise SetupError(
+            f"Nothing was applied: the only new work is {aside}",
+            "Ask it to bring that onto the branch that is checked out.",
+        )
+    if not applied.changes:
+        return f"{workspace.folder} has that work already."
+    lines = [f"Changed {counted(len(applied.changes), 'file')} in {workspace.folder}:"]
+    for path, is_written in applied.changes.items():
+        shown = path if path.isprintable() else ascii(path)
+        lines.append(f"  {shown}" if is_written else f"  {shown} (deleted)")
+    if applied.aside:
+        lines.append(f"Not included: {aside}.")
+    return "\n".join(lines)
 
 
 def _called(
     word: str, candidates: Sequence[_Candidate], settings: CodexSettings
 ) -> list[_Candidate]:
-    if on_the_branch := [each for each in candidates if each.copy.branch == word]:
+    state = settings.state_dir
+    if on_the_branch := [each for each in candidates if branch_of(state, each.slug) == word]:
         return on_the_branch
-    with reading(settings.state_dir) as db:
+    with reading(state) as db:
         scopes = {*map(str, ScopeNames(db).scopes_called(word))}
     return [each for each in candidates if each.status.scope in scopes]
 

@@ -46,7 +46,7 @@ def run(text: str, flags: Sources[AskFlags]) -> ExitCode:
 def _request(target: str, text: str, flags: AskFlags) -> AskRequest:
     if flags.new and flags.conversation:
         raise SetupError("--new and --conversation exclude each other", "Give one of them.")
-    settings = {"model": flags.model, "effort": flags.effort}
+    settings = {"new --from": flags.from_, "model": flags.model, "effort": flags.effort}
     return AskRequest(
         target=target,
         text=text,

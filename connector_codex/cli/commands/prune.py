@@ -35,8 +35,10 @@ async def _prune(settings: CodexSettings, *, age: float, dry_run: bool) -> None:
     removed, keeps = ("Would remove", "Would keep") if dry_run else ("Removed", "Kept")
     lines = [
         *(f"{removed} the thread of {labels.get(each, each)}." for each in pruned.conversations),
-        *(f"{removed} the copy of {labels.get(each, each)}." for each in pruned.copies),
     ]
+    for scope, ignored in pruned.copies.items():
+        also = f", with these ignored files: {', '.join(ignored)}" if ignored else "."
+        lines.append(f"{removed} the copy of {labels.get(scope, scope)}{also}")
     if count := pruned.stray_threads:
         lines.append(f"{removed} {counted(count, 'abandoned thread')}.")
     if count := pruned.turns:

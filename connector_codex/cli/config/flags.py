@@ -167,9 +167,16 @@ class CodexFlags(Flags):
         _choice(
             _SANDBOX,
             "With copy each conversation has its own, with isolated a copy of what is committed, "
-            "and with shared all edit your folder.",
+            "and with shared the edits go into your folder before each answer.",
             WorkspaceMode.COPY.value,
         ),
+    ] = None
+    base: Annotated[
+        str | None, _flag(_SANDBOX, "REF", "What new tasks build on.", default="the current branch")
+    ] = None
+    allow_ref: Annotated[
+        list[str] | None,
+        _flag(_SANDBOX, "PATTERN", "Open these branches and tags to senders too. Repeatable."),
     ] = None
     include: Annotated[
         list[Path] | None,
@@ -359,6 +366,10 @@ class AskFlags(MeshFlags):
     )
     conversation: Conversation = None
     new: Annotated[bool | None, _switch(_OWN, "Ask in a conversation of its own.")] = None
+    from_: Annotated[
+        str | None,
+        _flag(_OWN, "REF", "Start the conversation afresh, on this branch, tag or commit."),
+    ] = None
     image: Annotated[
         list[Path] | None,
         _flag(_OWN, "FILE", "Show it a PNG, JPEG, GIF or WebP. Repeatable.", absolute),

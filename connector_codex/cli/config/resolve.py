@@ -199,6 +199,8 @@ def _codex_settings(
         workspace=workspace_of(flags),
         workspace_given=flags.workspace is not None,
         workspace_mode=flags.workspace_mode or CodexSettings.workspace_mode,
+        base=flags.base,
+        allow_refs=tuple(flags.allow_ref or ()),
         codex_bin=typed.codex_bin or variables.path("COTAL_CODEX_BIN") or flags.codex_bin,
         codex_home=home or Path.home() / ".codex",
         profile=flags.profile,

@@ -3,7 +3,6 @@
 `connector_codex.commands` declares and parses them.
 """
 
-import json
 from dataclasses import dataclass
 from typing import assert_never
 
@@ -14,10 +13,12 @@ from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.conversation.events import CommandDone, CommandNeedsModel
 from connector_codex.host.redaction import without_paths
 from connector_codex.host.request import ReplyAddress, Request, counted
+from connector_codex.host.scopes import work_commands
 from connector_codex.host.scopes.prompt import Prompts, label
 from connector_codex.host.scopes.repair import ThreadRepair
 from connector_codex.host.scopes.thread import ScopeThread
-from connector_codex.runtime import Person, Result, View
+from connector_codex.runtime import Person
+from connector_codex.runtime.workspace import ModelNeeded
 
 _ELSEWHERE = (
     "\nProject: the one that this conversation began in, not the one that I was last started in. "
@@ -28,13 +29,6 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 _ANY_MODELS_EFFORTS = [*dict.fromkeys(["medium", *_EFFORTS])]
 """The levels to offer for a model that Codex does not list. The first is its default."""
 _UNITS = ((24 * 60, "day"), (60, "hour"), (1, "minute"))
-
-_RESOLVE = (
-    "{cause}, in the files below. Edit each so that it keeps the intent of both sides, and remove "
-    "the conflict markers. Where there are none, one side deleted the file or it is binary. No "
-    "rebase or merge is in progress. Check the result, say what you did, and say that /commit "
-    "will put it on the branch."
-)
 
 
 def person(asker: ReplyAddress) -> Person:
@@ -54,23 +48,32 @@ class CommandRunner:
         self, command: commands.Queued, request: Request
     ) -> CommandDone | CommandNeedsModel:
         """Run a command that has reached the front of the queue. A `SetupError` refuses it."""
+        try:
+            return await self._run(command, request)
+        except ModelNeeded as needed:
+            return CommandNeedsModel(work_commands.for_the_model(needed))
+
+    async def _run(self, command: commands.Queued, request: Request) -> CommandDone:
         match command:
-            case commands.New():
-                return await self._new(request)
+            case commands.New(base):
+                return await self._new(base, request)
             case commands.ChooseModel(model):
                 return await self._model(model)
             case commands.ChooseEffort(level):
                 return await self._effort(level)
             case commands.Diff(stat, path):
-                view = View(stat=stat, path=path)
-                return CommandDone(await self.thread.workspace.files.diff(view))
+                diffed = await self.thread.workspace.diff(stat=stat, path=path)
+                return CommandDone(work_commands.diffed(diffed, stat=stat))
             case commands.Commit(branch, message):
-                by = person(request.asker)
-                return _done_or_conflicts(
-                    await self.thread.workspace.files.commit(branch, message, by)
+                result = await self.thread.workspace.commit(branch, message, person(request.asker))
+                is_refused = not result.published and (result.aside or result.leaves_changes)
+                return CommandDone(
+                    work_commands.committed(result), "refused" if is_refused else "completed"
                 )
             case commands.Sync():
-                return _done_or_conflicts(await self.thread.workspace.files.sync())
+                return CommandDone(work_commands.synced(await self.thread.workspace.sync()))
+            case commands.Discard():
+                return CommandDone(work_commands.discarded(await self.thread.workspace.discard()))
             case _:
                 assert_never(command)
 
@@ -78,17 +81,22 @@ class CommandRunner:
         usage = self.gate.usage(request.scope)
         try:
             workspace = self.thread.workspace
-            folder = await workspace.whereabouts()
-            files = await workspace.files.status()
+            task = await workspace.status()
+            folder, base, files = (
+                workspace.folder.name,
+                work_commands.base(task),
+                work_commands.status(task),
+            )
             if workspace.is_elsewhere:
                 files += _ELSEWHERE
         except SetupError as error:
-            folder, files = "not known", without_paths(str(error))
+            folder, base, files = "not known", "not known", without_paths(str(error))
         return "\n".join(
             [
                 f"Now: {doing}",
                 f"Queued: {queued}",
                 f"Folder: {folder}",
+                f"Base: {base}",
                 f"Files: {files}",
                 f"Model: {self._model_name}",
                 f"Effort: {self._effort_name}",
@@ -105,13 +113,18 @@ class CommandRunner:
     def _effort_name(self) -> str:
         return self.thread.effort or "the model's default"
 
-    async def _new(self, request: Request) -> CommandDone:
+    async def _new(self, base: str | None, request: Request) -> CommandDone:
+        """Forget the thread. If a base is named and cannot be had, nothing at all changes."""
+        by = person(request.asker)
+        started = await self.thread.workspace.start_task(base, by) if base else None
         self.prompts.forget_background(heard_until=request.received_at)
         await self.repair.forget()
         try:
-            files = await self.thread.workspace.files.start_afresh()
+            files = work_commands.started(
+                started or await self.thread.workspace.start_task(None, by)
+            )
         except SetupError as error:
-            files = f"Its files stay as they were. {without_paths(str(error))}"
+            files = f"Its files stay as they were; /discard drops them. {without_paths(str(error))}"
         return CommandDone(f"Started a new conversation. {files}")
 
     async def _model(self, name: str | None) -> CommandDone:
@@ -148,13 +161,6 @@ class CommandRunner:
             return CommandDone(f"This model has no such effort. {listing}", "refused")
         self.thread.choose_effort(None if level == "default" else level, levels[0])
         return CommandDone(f"The effort here is now {self._effort_name}.")
-
-
-def _done_or_conflicts(outcome: Result) -> CommandDone | CommandNeedsModel:
-    if not outcome.conflicts:
-        return CommandDone(outcome.text)
-    files = [json.dumps(path) for path in outcome.conflicts[:200]]
-    return CommandNeedsModel("\n".join([_RESOLVE.format(cause=outcome.text), *files]))
 
 
 def _rank(effort: str) -> int:

@@ -179,7 +179,8 @@ class Attachments:
                     where = f"image {len(images)} of this input"
                 else:
                     pieces = self.uploads.read(part.upload)
-                    where = f"the file {await workspace.take_in(_own_name(part), b''.join(pieces))}"
+                    path = await workspace.add_attachment(_own_name(part), b"".join(pieces))
+                    where = f"the file {path}"
                 name = json.dumps(part.name, ensure_ascii=False)
                 lines.append(aside(f"{who} attached {name} ({part.size:,} bytes). It is {where}"))
         return AttachmentInput("".join(f"{line}\n\n" for line in lines), images)

@@ -68,13 +68,7 @@ class TurnUsage:
         self._redactor = redactor
         self._live: str | None = None
         self._patched: set[str] = set()
-        self._ran_commands = False
         self._failing_since = math.inf
-
-    @property
-    def only_patched(self) -> bool:
-        """Whether the turn's reports show that it changed files, with no need to look."""
-        return bool(self._patched) and not self._ran_commands
 
     @property
     def fails_alone(self) -> bool:
@@ -91,7 +85,7 @@ class TurnUsage:
         self._observers.show(scope, askers, event)
         match event:
             case codex.TurnStarted(turn):
-                self._live, self._patched, self._ran_commands = turn, set(), False
+                self._live, self._patched = turn, set()
                 senders, model = (
                     [each.sender for each in askers],
                     thread.model or thread.saved.model,
@@ -110,8 +104,6 @@ class TurnUsage:
                 thread.was_compacted()
             case codex.ItemCompleted(item=codex.FileChange(paths, succeeded=True)):
                 self._patched.update(paths)
-            case codex.ItemStarted(item=codex.CommandRun()):
-                self._ran_commands = True
 
     def note_files(self) -> None:
         """Record the files that the turn changed. Call it once the workspace has looked at them."""

@@ -153,7 +153,7 @@ class Worker:
 
     async def collect_changes(self) -> on.Result:
         people = [*map(person, self._usage.askers)]
-        changed = await self._thread.workspace.end_turn(people, patched=self._usage.only_patched)
+        changed = await self._thread.workspace.end_turn(people)
         self._usage.note_files()
         return on.ChangesCollected(changed)
 

@@ -13,7 +13,7 @@ from connector_codex.runtime.config.files import table
 from connector_codex.runtime.config.machine_config import FOLDER, MachineConfig
 from connector_codex.runtime.git import Git
 from connector_codex.runtime.mcp.listing import Listing, read_listings
-from connector_codex.runtime.workspace.repository import top_of
+from connector_codex.runtime.workspace import top_of
 from connector_codex.settings import CodexSettings, WorkspaceMode
 from connector_codex.system.paths import joined, links_on_the_way, real, search_path, within
 from connector_codex.system.processes import Invocation

@@ -1,8 +1,95 @@
-"""Each scope's files: its copy of the project, and the way home for its work.
+"""Each scope's copy of the project, and the two ways by which its work goes home.
 
-    the operator's folder ──▶ project ──▶ store ◀──▶ files, history ◀──▶ the scope's copy
+**The rule:** a branch or an `apply` holds all of a task's changes and nothing else, or is refused
+with the reason and the next step.
 
-`project` reads the operator's side. `files` and `history` touch the scope's side, only ever from
-inside a sandbox. The two meet as trees in `store`, a repository of our own, where `work` compares
-and merges them. `scope` is the front door.
+A scope works on one *task* at a time. A task is a few commits in the *store*, a bare repository
+of ours where all comparing and merging happens:
+
+    base ───────────── given
+      └── committed ── start ── the model's commits ── the copy's files
+
+- `base` is where a named branch of the project's was. Only a command changes which branch.
+- `given` adds the operator's uncommitted work. **The task's changes are given → files.**
+- `committed` adds what `/commit` has put on the task's branch.
+- `start` is `committed` with that same uncommitted work, and is the HEAD that the model gets. So
+  `git stash` and `git clean` cannot take the operator's work out, and deleting it is a change.
+
+Until the first `/commit`, `committed` is `base` and `start` is `given`. Then:
+
+    /diff      shows the changes
+    /commit    merges them onto `base`, and adds commits to `committed` until it has that tree
+    /sync      merges them onto a new `given`, and rebases the commits
+    apply      merges them into the operator's folder
+
+For example, the operator is on `main` with an uncommitted debug line, and Ada asks for a fix. Her
+copy's HEAD is `main` plus a commit of that line. Codex edits `app.py`. `/commit` makes `codex/fix`,
+which is `main` plus the edit, without the debug line. The operator switches to `release`, and her
+task stays on `main`. Once `main` has the edit, by merge or by squash, nothing is left of the task,
+and the next one starts from the new `main`.
+
+The modes are options of this one design. `isolated` gives no uncommitted work, `read-only` mounts
+the copy so, and `shared` applies before each answer.
+
+    workspaces   which folder each scope has     workspace   the front door for one scope
+    current      a task's steps and its record   upgrade     old and damaged records
+    branch       /commit                         apply       the operator's files
+    rebase       /sync                           work        what in a copy is work
+    checkout     the copy on the disk            bases       which refs a sender may use
+    project      the operator's folder           objects     the store
+
+Code outside this package imports only what is named here.
 """
+
+from connector_codex.runtime.workspace.branch import Person
+from connector_codex.runtime.workspace.briefing import how_to_resolve
+from connector_codex.runtime.workspace.diff import MAX_DIFF_BYTES
+from connector_codex.runtime.workspace.names import listed
+from connector_codex.runtime.workspace.repository import top_of
+from connector_codex.runtime.workspace.upgrade import move_checkouts, remove_placeholders
+from connector_codex.runtime.workspace.work import ModelNeeded
+from connector_codex.runtime.workspace.workspace import (
+    Applied,
+    Committed,
+    Diffed,
+    Discarded,
+    Outcome,
+    Started,
+    Synced,
+    TaskStatus,
+    Workspace,
+)
+from connector_codex.runtime.workspace.workspaces import (
+    Workspaces,
+    branch_of,
+    check_folders,
+    check_workspace,
+    has_moved,
+    project_of,
+)
+
+__all__ = [
+    "MAX_DIFF_BYTES",
+    "Applied",
+    "Committed",
+    "Diffed",
+    "Discarded",
+    "ModelNeeded",
+    "Outcome",
+    "Person",
+    "Started",
+    "Synced",
+    "TaskStatus",
+    "Workspace",
+    "Workspaces",
+    "branch_of",
+    "check_folders",
+    "check_workspace",
+    "has_moved",
+    "how_to_resolve",
+    "listed",
+    "move_checkouts",
+    "project_of",
+    "remove_placeholders",
+    "top_of",
+]

@@ -13,8 +13,7 @@ from pathlib import Path
 from connector_codex.runtime.config.skills import HEAD, skill_files, summary
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.project import Project
-from connector_codex.runtime.workspace.store import beneath
-from connector_codex.system.paths import read_plain_file, real, within
+from connector_codex.system.paths import links_on_the_way, read_plain_file, real, within
 
 USUAL = ("AGENTS.override.md", "AGENTS.md")
 MAX_SKILLS = 100
@@ -44,11 +43,23 @@ class Instructions:
             if path := next(present, None):
                 text = self._text(path, budget)
                 budget = max(0, budget - len(text.encode()))
-                parts += [f"The project's {self.project.relative(path)}:\n\n{text}"] * bool(text)
+                if text:
+                    parts.append(f"The project's {self.project.relative(path)}:\n\n{text}")
         skills = filter(None, map(self._summary, self._skill_files()))
         if listed := [*islice(skills, MAX_SKILLS), *self.more_skills]:
             parts.append("\n".join([_SKILLS, *listed]))
         return "\n\n".join(parts)
+
+    def obeys(self, path: str) -> bool:
+        """Whether a file at this path would be read as instructions, through a link or not."""
+        files = [folder / name for folder in self.folders for name in self.file_names]
+        skills = [
+            *(home / "skills" for home in self._homes),
+            *(f.parent for f in self._skill_files()),
+        ]
+        sources = [*files, *self._homes, *skills, *self._skill_files()]
+        steps = [link for source in sources for link in links_on_the_way(source)]
+        return within(self.project.top / path, [*map(real, sources), *steps])
 
     @property
     def _homes(self) -> list[Path]:
@@ -69,5 +80,5 @@ class Instructions:
         if not within(source, [project.top]):
             return ""
         inner = project.relative(source)
-        hidden = beneath(inner, project.withheld) or {".git", ".cotal"} & {*inner.split("/")}
+        hidden = project.is_withheld(inner) or ".git" in inner.split("/")
         return "" if hidden or names.is_env_file(inner) else read_plain_file(source, limit)

@@ -1,18 +1,41 @@
-"""What a file's or folder's name says about it."""
+"""What a path's name says about it. Paths here are as git spells them: from the top, with `/`."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-NEVER_WORK = ("node_modules", ".venv", "venv/", ".env/", "__pycache__/")
-"""Treated as ignored even where the project forgets to, or has no git."""
+INSTALLED = ("node_modules", ".venv", "__pycache__")
+"""Folders that tools fill. They are ignored even where the project forgets to, or has no git."""
 
 _DEPENDENCIES = {
     *("node_modules", "bower_components", "jspm_packages", ".yarn", ".pnp.cjs", ".pnp.loader.mjs"),
     *(".venv", "__pypackages__", ".pixi", "vendor", "deps", "Pods", ".dart_tool", "elm-stuff"),
 }
 _ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
+_CACHE = re.compile(r"__pycache__|\.\w+[_-]cache|\.hypothesis|.*\.py[co]")
+
+
+def beneath(path: str, roots: Collection[str]) -> bool:
+    """Whether the path is one of the roots or lies in one. The empty root is the top."""
+    while path not in roots:
+        if not path:
+            return False
+        path = parent(path)
+    return True
+
+
+def parent(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def folders_of(paths: Iterable[str]) -> set[str]:
+    """Every folder that holds one of the paths, at any depth, apart from the top."""
+    found: set[str] = set()
+    for path in paths:
+        while (path := parent(path)) and path not in found:
+            found.add(path)
+    return found
 
 
 def is_env_file(path: str) -> bool:
@@ -23,8 +46,8 @@ def is_cotals(path: str) -> bool:
     return ".cotal" in path.split("/")
 
 
-def is_template(path: str) -> bool:
-    return path.endswith(("example", "sample", "template"))
+def is_cache(path: str) -> bool:
+    return any(map(_CACHE.fullmatch, path.split("/")))
 
 
 def is_dependency(top: Path, ignored: str) -> bool:
@@ -35,17 +58,29 @@ def is_dependency(top: Path, ignored: str) -> bool:
     return any(os.access(top / ignored / mark, os.F_OK) for mark in _ENVIRONMENTS)
 
 
+def environments_among(untracked: Iterable[str], tracked: Iterable[str]) -> set[str]:
+    """The Python environments that hold some of the untracked files, whatever their names.
+
+    A folder with a tracked file is the project's own, even if it is called `venv`.
+    """
+    marks = (re.fullmatch(r"(.+)/(pyvenv\.cfg|conda-meta/history)", path) for path in untracked)
+    found = {mark[1] for mark in marks if mark}
+    return found and found - folders_of(tracked)
+
+
+def installed_patterns(tracked: Iterable[str]) -> list[str]:
+    """Ignore rules for the `INSTALLED` folders, apart from those that hold tracked files."""
+    suspects = (path for path in tracked if any(name in path for name in INSTALLED))
+    own = (each for each in folders_of(suspects) if each.rpartition("/")[2] in INSTALLED)
+    return [*INSTALLED, *(f"!{as_pattern(folder)}" for folder in sorted(own))]
+
+
 def as_pattern(path: str) -> str:
     """The line of an ignore file that matches just this path."""
     return "/" + re.sub(r"([*?\[\\ ])", r"\\\1", path).replace("\n", "?")
 
 
-def as_branch(text: str) -> str:
-    """A few words of the text's first line, fit for a branch's name."""
-    return "-".join(re.findall(r"[^\W_]+", text.lower().partition("\n")[0])[:6])[:48].strip("-")
-
-
 def listed(paths: Sequence[str], most: int = 10) -> str:
-    """For a sentence. A sender chose these names, so none may start a line."""
+    """Join paths for a sentence. A sender chose these names, so none may start a line."""
     shown = ", ".join(path if path.isprintable() else ascii(path) for path in paths[:most])
     return shown if len(paths) <= most else f"{shown} and {len(paths) - most:,} more"

@@ -1,57 +1,79 @@
-"""The operator's folder as it is now, as a tree that a copy can be made from."""
+"""The operator's folder as it is now, read into the store.
+
+A *snapshot* holds the folder as a `Revision`: its HEAD with a commit of the uncommitted work on
+top, and the files as a copy should have them. It is taken again only when something has changed.
+"""
 
 import hashlib
 import os
+import shutil
 import stat
-import tempfile
-import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 import anyio
 
-from connector_codex.runtime.faults import writing
-from connector_codex.runtime.git import Git, terminated
-from connector_codex.runtime.workspace import names
-from connector_codex.runtime.workspace.repository import PREFIX, Repository, operators_git
-from connector_codex.runtime.workspace.store import Store, beneath
-from connector_codex.system.paths import real, within
-from connector_codex.system.processes import run, utility
+from connector_codex import locks
+from connector_codex.errors import SetupError
+from connector_codex.runtime.git import Git, GitFailed, terminated
+from connector_codex.runtime.workspace import filters, names
+from connector_codex.runtime.workspace.names import beneath
+from connector_codex.runtime.workspace.objects import (
+    GITLINK,
+    CommitId,
+    Entries,
+    ObjectStore,
+    TreeId,
+)
+from connector_codex.runtime.workspace.repository import Repository, operators_git, versions_of
+from connector_codex.runtime.workspace.task import Revision
+from connector_codex.runtime.workspace.watch import Watch
+from connector_codex.state import write_whole
+from connector_codex.system.paths import read_plain_file, real, within
 
-CLOCK_SLACK = 2
-"""Seconds by which a file system may date a change too early."""
-MAX_PRUNED = 200
+UNCOMMITTED = "The operator's uncommitted work (not part of this task)"
+"""The message of the commit that holds it in a copy."""
+CLOCK_TICK = 2.0
+"""Seconds between the dates that the coarsest file system can tell apart."""
 
-_SUBMODULE = "160000"
+_FALSE = ("false", "no", "off", "0", "")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
-    commit: str
-    """Its HEAD. If it has none, a commit of our making."""
-    tree: str
-    """That commit with the uncommitted work, and with submodules and large files filled in."""
-    quiet: tuple[str, ...]
-    """Where those two differ though nobody has made a change."""
-    extras: Mapping[str, str]
-    """What git ignores and a copy gets all the same, each with a sign of its state."""
+    head: CommitId
+    """The commit that is checked out. Where there is none, it is a synthetic one."""
     on: str | None
     """The branch that is checked out."""
-    branches: Mapping[str, str]
-    """Those that scopes may have made."""
-    ignores: str
+    folder: Revision
+    substitutions: Entries
+    """How the folder's files differ from its commit."""
+    submodules: Mapping[str, str]
+    """The commit of each one that is checked out."""
+    refs: Mapping[str, CommitId]
+    settings: Mapping[str, str]
+    ignored: Sequence[str]
+    """What git ignores. A folder that is ignored whole is listed without its files."""
+    ignored_copies: Mapping[str, str]
+    """What a copy gets of that, such as dependencies, each with a fingerprint of its state."""
+    private_ignores: str
+
+    def is_on(self, setting: str, *, default: bool = False) -> bool:
+        return self.settings[setting].lower() not in _FALSE if setting in self.settings else default
 
 
 @dataclass
 class _Listing:
     files: list[str] = field(default_factory=list)
+    modes: dict[str, str] = field(default_factory=dict)
+    """The mode in the index of each tracked file."""
     ignored: list[str] = field(default_factory=list)
     as_committed: set[str] = field(default_factory=set)
     """Tracked, but git is told not to look at them, or the submodule is not checked out."""
-    submodules: set[str] = field(default_factory=set)
+    submodules: dict[str, str] = field(default_factory=dict)
 
 
 class Project:
@@ -60,238 +82,390 @@ class Project:
         folder: Path,
         top: Path,
         git: Git,
-        store: Store,
+        store: ObjectStore,
         *,
         secrets: Iterable[Path],
         includes: Iterable[Path],
-        uncommitted: bool,
+        gives_uncommitted: bool,
     ) -> None:
-        self.folder, self.top = folder, top
-        self.store = store
-        self.repository: Repository | None = None
+        """`top` is the top of the working tree that holds `folder`, or else `folder` itself."""
+        self.folder, self.top, self.store = folder, top, store
+        self.repository = Repository.find(git, top)
         self.inner = self.relative(folder)
         self.withheld = sorted({self.relative(p) for p in map(real, secrets) if within(p, [top])})
-        self.branching = anyio.Lock()
-        """Held from choosing a branch's name to making it, or two scopes could choose the same."""
         self._git = git
         places = (real(path.parent) / path.name for path in includes)
         self._includes = {self.relative(path) for path in places if within(path, [top])}
-        self._roots = self._includes | ({self.inner} if uncommitted else set())
-        self._takes_dependencies = uncommitted
-        self._latest: Snapshot | None = None
-        self._ignored: list[str] = []
-        self._seen = 0.0
+        self._gives_uncommitted = gives_uncommitted
+        self._roots = self._includes | ({self.inner} if gives_uncommitted else set())
+        self._watch = Watch([top, *self._git_folders_outside()], tick=CLOCK_TICK)
+        self._latest: tuple[Snapshot, CommitId] | None = None
+        self._fetched: set[CommitId] = set()
         self._lock = anyio.Lock(fast_acquire=True)
+        self._fetching = anyio.Lock(fast_acquire=True)
 
     def relative(self, path: Path) -> str:
         return "/".join(path.relative_to(self.top).parts)
 
-    def is_secret(self, path: str) -> bool:
+    def is_withheld(self, path: str) -> bool:
         return names.is_cotals(path) or beneath(path, self.withheld)
 
-    async def open(self) -> Repository | None:
-        if self.repository is None:
-            self.repository = await Repository.find(self._git, self.top)
-        await self.store.create(self.repository.object_format if self.repository else "sha1")
-        return self.repository
+    def store_in_use(self) -> AbstractAsyncContextManager[None]:
+        """Every other method that reads or writes objects is called within this block."""
+        if self.repository is None:  # The operator may have run `git init` since.
+            self.repository = Repository.find(self._git, self.top)
+        return self.store.in_use(self.repository.object_format if self.repository else "sha1")
 
     async def snapshot(self) -> Snapshot:
-        """Quick if nothing has changed."""
+        """The same object is returned for as long as nothing has changed."""
         async with self._lock:
-            if self._latest is None or not self.store.keeps("project") or await self._has_changed():
-                self._latest = None
-                began = time.time() - CLOCK_SLACK
-                await self.open()
-                self._latest, self._seen = await self._take(), began
-            elif self._latest.extras:
-                self._latest = replace(self._latest, extras=await self._signs(self._latest.extras))
-            return self._latest
+            latest, anchor = self._latest or (None, None)
+            has_changed = await self._watch.has_changed(self._unwatched(latest))
+            self._latest = None
+            if has_changed or not (latest and anchor) or anchor != self.store.kept("project"):
+                if not self.store.kept("history"):
+                    self._fetched.clear()
+                with await locks.wait_to_claim(self.store.path / "snapshot.lock"):
+                    taken, anchor = await self._take()
+            else:
+                taken = replace(latest, ignored_copies=await self._prints(latest.ignored_copies))
+            self._latest = (latest if latest and latest == taken else taken), anchor
+            return self._latest[0]
 
-    async def lend(self, *commits: str) -> None:
-        """Bring more of the repository's history into the store."""
-        assert self.repository
-        await self.repository.lend(commits, self.store, self.withheld)
+    def is_kept(self, snapshot: Snapshot) -> bool:
+        """Whether a snapshot from an earlier use of the store is the last, and so still there."""
+        return self._latest == (snapshot, self.store.kept("project"))
 
-    async def files_now(self, paths: Collection[str], store: Store, index: Path) -> dict[str, str]:
-        """Those of the paths that are files which we can read, as entries of a tree."""
-        present = await anyio.to_thread.run_sync(self._readable, paths, abandon_on_cancel=True)
-        git = (await self.on_its_files(store)).using(GIT_INDEX_FILE=index)
-        Path(f"{index}.lock").unlink(missing_ok=True)
-        stale = {*await git.fields("ls-files")} - {*present}
-        await git("update-index", "-z", "--force-remove", "--stdin", stdin=terminated(stale))
-        options = ("--add", "--remove", "--replace", "-z", "--stdin")
-        await git("update-index", *options, stdin=terminated(present))
-        return await store.staged(index)
+    async def fetch(self, *commits: CommitId) -> None:
+        """Bring these commits of the operator's repository, with their history, into the store."""
+        async with self._fetching:
+            if self.repository and (new := [*{*commits} - self._fetched]):
+                await self.repository.fetch(new, self.store, self.is_withheld)
+                self._fetched = {*new} if len(self._fetched) > 1000 else {*new, *self._fetched}
 
-    async def on_its_files(self, store: Store) -> Git:
-        """Our repository's git, which has no filters, with the operator's files as its own."""
-        git = store.git.using(self.top, GIT_WORK_TREE=self.top)
-        if self.repository and (endings := await self.repository.setting("core.autocrlf")):
-            setting = {"GIT_CONFIG_KEY_0": "core.autocrlf", "GIT_CONFIG_VALUE_0": endings}
-            return git.using(None, GIT_CONFIG_COUNT=1, **setting)
-        return git
-
-    async def _has_changed(self) -> bool:
-        places = [self.top, *([self.repository.common] if self.repository else [])]
-        skipped = ["-path", "*/.git/objects", "-o", "-path", "*/.git/lfs"]
-        for path in self._ignored[:MAX_PRUNED]:
-            skipped += ["-o", "-path", str(self.top) + names.as_pattern(path)]
-        roots = places[:1] if within(places[-1], places[:1]) else places
-        with dated(self._seen, self.store.drafts) as stamp:
-            newer = ("-cnewer", stamp, "-print", "-quit")
-            done = await run(utility("find", *roots, *newer, "-o", "(", *skipped, ")", "-prune"))
-        return bool(done.out)
-
-    async def _take(self) -> Snapshot:
+    async def revision_of(self, commit: CommitId, now: Snapshot) -> Revision:
+        """The commit with its files, filled in as far as the operator's folder allows."""
         store, repository = self.store, self.repository
-        head = await repository.head() if repository else None
+        differing = await store.changes(now.folder.commit, commit)
+        entries = {p: e for p, e in now.substitutions.items() if not beneath(p, differing)}
+        entries |= dict.fromkeys(filter(self.is_withheld, differing))
+        others = {path: e for path, e in differing.items() if e and path not in entries}
+        if repository and others:
+            await self._release(others)
+            for path in await self._absent(others, now.settings):
+                if now.substitutions.get(path, "") is not None and (self.top / path).exists():
+                    raise SetupError(
+                        f"The operator's partial clone lacks the files of the commit {commit[:7]}",
+                        "Ask them to check it out once, which fetches them.",
+                    )
+                entries[path] = None
+                del others[path]
+        if repository and self._gives_uncommitted and (repository.common / "lfs").exists():
+            for path, name in (
+                await filters.attribute("filter", others, repository, store, commit)
+            ).items():
+                if name == filters.LFS:
+                    entries[path] = await filters.from_lfs_pointer(others[path], repository, store)
+        return Revision(commit=commit, files=await store.write(entries, commit))
+
+    def git_on_folder(self, settings: Mapping[str, str]) -> Git:
+        """The store's git, which has no filters, with the operator's files as its working tree."""
+        config = {key: settings[key] for key in ("core.autocrlf", "core.eol") if key in settings}
+        git = self.store.git.using(self.top, GIT_WORK_TREE=self.top)
+        return git.configured({**config, "core.safecrlf": "false"})
+
+    async def read_files(self, paths: Collection[str], git: Git) -> dict[str, str]:
+        """Store those of the paths that are readable files, and return their entries.
+
+        `git` is `git_on_folder` with an index, which remembers what need not be read again.
+        """
+        present = await anyio.to_thread.run_sync(self._readable, paths, abandon_on_cancel=True)
+        stale = {*await git.fields("ls-files")} - present.keys()
+        await git("update-index", "-z", "--force-remove", "--stdin", stdin=terminated(stale))
+        changing: set[str] = set()
+        for attempts_left in reversed(range(5)):
+            settled = terminated(present.keys() - changing)
+            try:
+                await git(
+                    "update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=settled
+                )
+                break
+            except GitFailed:  # Git gives up on a file that changes while it reads.
+                again = await anyio.to_thread.run_sync(self._readable, present)
+                changing |= {path for path in present if again.get(path) != present[path]}
+                if not (changing and attempts_left):
+                    raise
+        rows = (line.split("\t", 1) for line in await git.fields("ls-files", "-s"))
+        entries = {path: about.rpartition(" ")[0] for about, path in rows if path not in changing}
+        for path in changing:
+            with self.store.temp_file() as content, suppress(OSError):
+                with (self.top / path).open("rb") as source:
+                    await anyio.to_thread.run_sync(shutil.copyfileobj, source, content)
+                content.seek(0)
+                blob = await git("hash-object", "-w", "--stdin", f"--path={path}", stdin=content)
+                entries[path] = f"{'100755' if present[path][0] & 0o100 else '100644'} {blob}"
+        return entries
+
+    async def _take(self) -> tuple[Snapshot, CommitId]:
+        store, repository = self.store, self.repository
+        head = await repository.resolve("HEAD") if repository else None
+        settings = await repository.settings() if repository else {}
+        await self._withhold_from_history()
         if head:
-            await self.lend(head)
+            await self.fetch(head)
         committed = await store.entries(head) if head else {}
         listing = _Listing()
         if self._roots:
             await self._list("", listing)
-        index = store.path / "index"
-        if head and self._roots and not index.exists():
-            # Git leaves a file's line endings alone if the index shows them to be committed so.
-            await store.git.using(GIT_INDEX_FILE=index)("read-tree", head)
-        files = await self.files_now([*filter(self._is_wanted, listing.files)], store, index)
+        index = store.path / "index.new"
+        files = await self._read_listing(listing, head, settings, index)
         kept = await anyio.to_thread.run_sync(self._still_as_committed, committed, files, listing)
         await self._release(kept | files)
-        tree = await store.write(kept | files)
-        changed = [path for path in files if path in committed and files[path] != committed[path]]
-        filtered = await repository.filters(changed) if repository and changed else {}
-        commit = head or await store.stand_in(await store.write({}) if repository else tree)
-        await store.keep("project", [commit], [tree])
-        self._ignored = _innermost(listing.ignored)
-        cotals = filter(names.is_cotals, committed)
-        return Snapshot(
-            commit=commit,
-            tree=tree,
-            quiet=tuple(sorted({*self.withheld, *cotals, *listing.submodules, *filtered})),
-            extras=await self._signs(self._extras(listing.ignored)),
+        for path in await self._absent(kept, settings):
+            del kept[path]
+            listing.as_committed.add(path)
+        shown = kept | files
+        stored = await self._as_git_stores(shown, committed, listing)
+        tree = await store.write(_difference(committed, stored), head)
+        if head is None:
+            head = await store.synthetic_commit(await store.write({}) if repository else tree)
+        substitutions = _difference(stored, shown)
+        commit = await with_uncommitted(store, head, tree)
+        folder = Revision(commit=commit, files=await store.write(substitutions, tree))
+        anchor = await store.keep("project", [folder.commit, folder.files])
+        if index.exists():  # Only now is every blob that it names safe on the disk.
+            index.replace(store.path / "index")
+        snapshot = Snapshot(
+            head=head,
             on=await repository.current_branch() if repository else None,
-            branches=await repository.refs(PREFIX) if repository else {},
-            ignores=await self._ignores(),
+            folder=folder,
+            substitutions=substitutions,
+            submodules=listing.submodules,
+            refs=await repository.refs() if repository else {},
+            settings=settings,
+            ignored=_innermost(listing.ignored),
+            ignored_copies=await self._prints(self._to_copy(listing.ignored)),
+            private_ignores=await repository.private_ignores() if repository else "",
         )
+        return snapshot, anchor
+
+    async def _read_listing(
+        self, listing: _Listing, head: CommitId | None, settings: Mapping[str, str], index: Path
+    ) -> dict[str, str]:
+        git = self.git_on_folder(settings).using(GIT_INDEX_FILE=index)
+        for leftover in (index, Path(f"{index}.lock")):
+            leftover.unlink(missing_ok=True)
+        if not (wanted := [*filter(self._is_wanted, listing.files)]):
+            return {}
+        with suppress(FileNotFoundError):
+            shutil.copy2(self.store.path / "index", index)
+        if not (index.exists() and await git.succeeds("ls-files", "--", ".git")):
+            index.unlink(missing_ok=True)
+            if head:  # Git leaves line endings alone if the index shows them to be committed so.
+                await git("read-tree", head)
+        return with_known_modes(await self.read_files(wanted, git), listing.modes, settings)
+
+    async def _as_git_stores(
+        self, shown: dict[str, str], committed: dict[str, str], listing: _Listing
+    ) -> dict[str, str]:
+        """The folder's entries, with each substituted path as git has it."""
+        changed = [path for path, entry in shown.items() if committed.get(path) != entry]
+        filtered: Collection[str] = ()
+        if self.repository:
+            filtered = await filters.attribute("filter", changed, self.repository, self.store, None)
+        stored = {path: entry for path, entry in shown.items() if path not in filtered}
+        if submodules := listing.submodules:
+            stored = {path: e for path, e in stored.items() if not beneath(path, submodules)}
+            outermost = (path for path in submodules if not beneath(names.parent(path), submodules))
+            stored |= {path: f"{GITLINK} {submodules[path]}" for path in outermost}
+        for path in committed.keys() - stored.keys():
+            if path in filtered or path in listing.as_committed or self.is_withheld(path):
+                stored[path] = committed[path]
+        return stored
+
+    async def _withhold_from_history(self) -> None:
+        """A file that has only now become a secret is in the history that the store has, too."""
+        store, searched = self.store, ascii(self.withheld)
+        if read_plain_file(note := store.path / "searched") != searched:
+            if anchors := await store.git("rev-parse", "--branches"):
+                await store.withhold(await versions_of(self.is_withheld, anchors, store, store.git))
+            write_whole(note, searched)
 
     async def _release(self, entries: Mapping[str, str]) -> None:
         """An ordinary file may happen to have the content of one that is withheld."""
-        store, withheld = self.store, self.store.withheld()
-        if self.repository and (shown := withheld & {e.split()[1] for e in entries.values()}):
-            store.release(shown)
-            await self.repository.beside(store).pack(shown, [], store.path)
+        if withheld := self.store.withheld():
+            shown = withheld & {entry.split()[1] for entry in entries.values()}
+            self.store.release(shown)
+            await self._fetch_blobs(shown)
+
+    async def _absent(self, entries: Mapping[str, str], settings: Mapping[str, str]) -> list[str]:
+        """The paths whose content a partial clone has not fetched."""
+        if not any(key.endswith((".promisor", ".partialclone")) for key in settings):
+            return []
+        blobs = {path: e.split()[1] for path, e in entries.items() if not e.startswith(GITLINK)}
+        wanted = {*blobs.values()}
+        absent = wanted - await self.store.present(wanted)
+        absent -= await self._fetch_blobs(absent)
+        return [path for path, blob in blobs.items() if blob in absent]
+
+    async def _fetch_blobs(self, blobs: Collection[str]) -> set[str]:
+        if not self.repository:
+            return set()
+        git = self.store.git_reading(self.repository.common / "objects")
+        if present := await self.store.present(blobs, git):
+            await self.store.pack(present, [], self.store.path / "objects/pack", git)
+        return present
 
     async def _list(self, prefix: str, listing: _Listing) -> None:
         """Add one repository's files, and then those of the repositories inside it."""
         git = operators_git(self._git, self.top / prefix)
         if not (prefix or self.repository):
             git = git.using(GIT_DIR=self.store.path, GIT_INDEX_FILE=self.store.path / "no-index")
-        elif prefix and not await git.holds("rev-parse", "--git-dir"):
-            listing.as_committed.add(prefix.rstrip("/"))
-            return
-        inner = []
+        tracked, inner = [], []
         for line in await git.fields("ls-files", "-v", "-s"):
             about, path = line.split("\t", 1)
-            if about.split()[1] == _SUBMODULE:
-                listing.submodules.add(prefix + path)
-                inner.append(f"{prefix}{path}/")
-            elif about[0] == "S" or about[0].islower():
+            tracked.append(path)
+            flag, listing.modes[prefix + path] = about.split()[:2]
+            if listing.modes[prefix + path] == GITLINK:
+                inner.append(prefix + path)
+            elif flag == "S" or flag.islower():
                 listing.as_committed.add(prefix + path)
             else:
                 listing.files.append(prefix + path)
-        others = ["--others", "--exclude-standard", *(f"-x{name}" for name in names.NEVER_WORK)]
-        for path in await git.fields("ls-files", *others):
-            (inner if path.endswith("/") else listing.files).append(prefix + path)
+        rules = (f"-x{pattern}" for pattern in names.installed_patterns(tracked))
+        others = ["--others", "--exclude-standard", *rules]
+        untracked = await git.fields("ls-files", *others)
+        environments = names.environments_among(untracked, tracked)
+        for path in untracked:
+            if not beneath(path, environments):
+                (inner if path.endswith("/") else listing.files).append(prefix + path.rstrip("/"))
         ignored = await git.fields("ls-files", *others, "--ignored", "--directory")
-        listing.ignored += [prefix + path.rstrip("/") for path in ignored]
+        ignored = [path for path in ignored if not beneath(path, environments)]
+        listing.ignored += [prefix + path.rstrip("/") for path in (*ignored, *environments)]
         for path in inner:
-            if real(self.top / path) == self.top / path and os.access(self.top / path, os.X_OK):
-                await self._list(path, listing)
+            await self._list_inner(path, listing)
+
+    async def _list_inner(self, path: str, listing: _Listing) -> None:
+        place = self.top / path
+        git = operators_git(self._git, place)
+        is_open = real(place) == place and os.access(place, os.X_OK)
+        if not (is_open and await git.succeeds("rev-parse", "--git-dir")):
+            listing.as_committed.add(path)
+            return
+        if listing.modes.get(path) == GITLINK:
+            head = await git("rev-parse", "-q", "--verify", "HEAD", ok=(0, 1))
+            if not (head and self._is_wanted(path)):
+                listing.as_committed.add(path)
+                return
+            listing.submodules[path] = head
+        await self._list(f"{path}/", listing)
 
     def _is_wanted(self, path: str) -> bool:
-        if self.is_secret(path):
+        """Whether a copy gets the path as it is in the folder, rather than as it is committed."""
+        if self.is_withheld(path):
             return False
         return path in self._includes or (
             beneath(path, self._roots) and not names.is_env_file(path)
         )
 
-    def _readable(self, paths: Iterable[str]) -> list[str]:
+    def _readable(self, paths: Iterable[str]) -> dict[str, tuple[int, ...]]:
+        """The mode, size and date of each path that is a file or a link, and not behind a link."""
         is_plain = cache(lambda folder: real(self.top / folder) == self.top / folder)
-        found = []
+        found: dict[str, tuple[int, ...]] = {}
         for path in paths:
             with suppress(OSError):
-                mode = os.lstat(whole := f"{self.top}/{path}").st_mode
+                mode = (seen := os.lstat(whole := f"{self.top}/{path}")).st_mode
                 is_file = stat.S_ISLNK(mode) or (stat.S_ISREG(mode) and os.access(whole, os.R_OK))
-                if is_file and is_plain(path.rpartition("/")[0]):
-                    found.append(path)
+                if is_file and is_plain(names.parent(path)):
+                    found[path] = mode, seen.st_size, seen.st_ctime_ns
         return found
 
     def _still_as_committed(
         self, committed: dict[str, str], files: Collection[str], listing: _Listing
     ) -> dict[str, str]:
-        """All but what the operator has deleted or replaced, and what is withheld."""
-        tracked = {*listing.files}
+        """The committed entries that the folder was not read for, and has not lost or replaced."""
 
         def stays(path: str) -> bool:
             if not self._is_wanted(path):
-                return not self.is_secret(path)
-            if path in listing.as_committed or path in listing.submodules:
-                return True  # A submodule's files take the place of its entry.
+                return not self.is_withheld(path)
+            if path in listing.as_committed:
+                return True
             try:
                 mode = (self.top / path).lstat().st_mode
             except OSError as error:
                 return isinstance(error, PermissionError)
-            return (
-                path in tracked and stat.S_ISREG(mode) and not os.access(self.top / path, os.R_OK)
-            )
+            is_closed = stat.S_ISREG(mode) and not os.access(self.top / path, os.R_OK)
+            return is_closed and path in listing.modes
 
         return {path: e for path, e in committed.items() if path not in files and stays(path)}
 
-    def _extras(self, ignored: Sequence[str]) -> list[str]:
+    def _to_copy(self, ignored: Sequence[str]) -> list[str]:
+        """What a copy gets of the ignored paths: dependencies, and whatever is included."""
+
         def is_needed(path: str) -> bool:
-            above = beneath(self.inner, [path.rpartition("/")[0]])
+            above = beneath(self.inner, [names.parent(path)])
             near = above or beneath(path, [self.inner]) or path.endswith("node_modules")
-            return self._takes_dependencies and near and names.is_dependency(self.top, path)
+            return self._gives_uncommitted and near and names.is_dependency(self.top, path)
 
         innermost = {*_innermost(ignored)}
         found = {path for path in ignored if is_needed(path)}
         found |= {p for p in innermost if beneath(p, self._includes) and not names.is_env_file(p)}
         found |= {path for path in self._includes if beneath(path, innermost)}
-        outermost = (path for path in found if not beneath(path.rpartition("/")[0], found))
-        return sorted(path for path in outermost if not self.is_secret(path))
+        outermost = (path for path in found if not beneath(names.parent(path), found))
+        return sorted(path for path in outermost if not self.is_withheld(path))
 
-    async def _signs(self, extras: Iterable[str]) -> dict[str, str]:
-        def signs() -> dict[str, str]:
-            return {
-                p: _sign(self.top / p, deep=not names.is_dependency(self.top, p)) for p in extras
-            }
+    async def _prints(self, paths: Collection[str]) -> dict[str, str]:
+        def take() -> dict[str, str]:
+            top = self.top
+            return {p: _fingerprint(top / p, deep=not names.is_dependency(top, p)) for p in paths}
 
-        return await anyio.to_thread.run_sync(signs, abandon_on_cancel=True)
+        return await anyio.to_thread.run_sync(take, abandon_on_cancel=True) if paths else {}
 
-    async def _ignores(self) -> str:
-        own = await self.repository.private_ignores() if self.repository else ""
-        return terminated([own, *names.NEVER_WORK, ".cotal"], "\n")
+    def _git_folders_outside(self) -> list[Path]:
+        common = self.repository.common if self.repository else self.top
+        return [] if within(common, [self.top]) else [common]
+
+    def _unwatched(self, latest: Snapshot | None) -> set[str]:
+        common = self.repository.common if self.repository else self.top / ".git"
+        large = (f"{common}/{name}" for name in ("objects", "lfs", "logs"))
+        return {*large, *(f"{self.top}/{path}" for path in (latest.ignored if latest else ()))}
 
 
-@contextmanager
-def dated(moment: float, folder: Path) -> Iterator[str]:
-    """A file for `find` to compare dates with."""
-    with writing(folder):
-        stamp = tempfile.NamedTemporaryFile(dir=folder)  # noqa: SIM115
-    with stamp:
-        os.utime(stamp.name, (moment, moment))
-        yield stamp.name
+async def with_uncommitted(store: ObjectStore, commit: CommitId, tree: TreeId) -> CommitId:
+    """The commit itself if `tree` is its tree, and else a commit of the difference on top of it."""
+    if tree == await store.tree_of(commit):
+        return commit
+    return await store.synthetic_commit(tree, commit, message=UNCOMMITTED)
+
+
+def with_known_modes(
+    files: dict[str, str], modes: Mapping[str, str], settings: Mapping[str, str]
+) -> dict[str, str]:
+    """Where git is told that the disk's modes mean nothing, give each file the one it had."""
+    distrusted = [key for key in ("core.filemode", "core.symlinks") if key in settings]
+    distrusted = [key for key in distrusted if settings[key].lower() in _FALSE]
+    for path, entry in files.items() if distrusted else ():
+        mode, blob = entry.split()
+        known = modes.get(path, "100644")
+        setting = "core.filemode" if known.startswith("100") else "core.symlinks"
+        if mode.startswith("100") and known != GITLINK and setting in distrusted:
+            files[path] = f"{known} {blob}"
+    return files
+
+
+def _difference(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:
+    gone: dict[str, str | None] = dict.fromkeys(old.keys() - new.keys())
+    return gone | {path: entry for path, entry in new.items() if old.get(path) != entry}
 
 
 def _innermost(paths: Sequence[str]) -> list[str]:
     """Git also lists a folder as ignored when it merely holds nothing else."""
-    parents = {path.rpartition("/")[0] for path in paths}
+    parents = {*map(names.parent, paths)}
     return [path for path in paths if path not in parents]
 
 
-def _sign(path: Path, *, deep: bool) -> str:
-    """Changes when a package comes or goes, and not when a tool writes its cache."""
+def _fingerprint(path: Path, *, deep: bool) -> str:
+    """A digest that changes when a package comes or goes, and not when a tool writes its cache."""
     places = [path]
     with suppress(OSError):
         folders = [path, *path.glob("lib/python*/site-packages")]

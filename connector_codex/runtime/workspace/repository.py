@@ -1,28 +1,28 @@
-"""The operator's repository: reading its history, and adding a branch to it.
+"""The operator's repository: reading its refs and history, and adding a branch to it.
 
 Git here only lists and copies. It compares no files, so it runs none of the repository's filters.
 """
 
-import hashlib
 import os
-import shutil
 import subprocess
-import tempfile
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import anyio
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import Git, terminated
-from connector_codex.runtime.workspace.store import Store, quoted
+from connector_codex.runtime.workspace.objects import CommitId, ObjectStore
 from connector_codex.state import write_whole
 from connector_codex.system.paths import read_plain_file, real, within
 
 PREFIX = "refs/heads/codex/"
+"""The start of every branch that a task makes."""
 
-_POINTER = "version https://git-lfs.github.com/spec/v1\n"
+_NAMED = ("refs/heads", "refs/remotes", "refs/tags")
 
 
 def top_of(folder: Path, git: Git) -> Path:
@@ -30,143 +30,174 @@ def top_of(folder: Path, git: Git) -> Path:
     for top in (folder, *folder.parents):
         if within(real(Path.home()), [top]):
             break  # A repository of dotfiles is no project's history.
-        if os.access(top / ".git/HEAD", os.F_OK) or read_plain_file(top / ".git"):
-            if top == folder:
+        if _has_git(top):
+            if top == folder or _ask(operators_git(git, top), "ls-files", "--", folder):
                 return top
-            ask = git.using(top).command("ls-files", "--", folder)
-            tracked = subprocess.run(ask.argv, cwd=top, env=ask.env, capture_output=True).stdout
-            return top if tracked else folder
+            break
     return folder
 
 
 def operators_git(git: Git, top: Path) -> Git:
-    """With the operator's own settings, for the sake of what they ignore everywhere."""
+    """Git for a working tree of the operator's, with their settings, such as what they ignore."""
     own = {name: os.environ[name] for name in ("XDG_CONFIG_HOME",) if name in os.environ}
     return git.using(top, GIT_DIR=top / ".git", GIT_WORK_TREE=top, HOME=Path.home(), **own)
+
+
+def short(ref: str) -> str:
+    return ref.split("/", 2)[-1]
 
 
 @dataclass(frozen=True)
 class Repository:
     git: Git
+    own: Path
+    """The folder that holds this working tree's HEAD."""
     common: Path
-    """Its `.git`, which for a linked worktree is elsewhere."""
+    """The folder that holds the objects and refs. It differs from `own` in a linked worktree."""
     object_format: str
 
     @classmethod
-    async def find(cls, git: Git, top: Path) -> "Repository | None":
-        git = operators_git(git, top)
-        options = ("--path-format=absolute", "--git-common-dir", "--show-object-format")
-        found = await git("rev-parse", *options, ok=(0, 128))
-        common, _, object_format = found.rpartition("\n")
-        return cls(git, Path(common), object_format) if common else None
+    def find(cls, git: Git, top: Path) -> Self | None:
+        """None for a plain folder. A `.git` that git cannot read is an error.
 
-    async def head(self) -> str | None:
-        return await self.git("rev-parse", "-q", "--verify", "HEAD^{commit}", ok=(0, 1)) or None
+        Taking it for a plain folder would give senders the files that it ignores.
+        """
+        if not _has_git(top):
+            return None
+        git = operators_git(git, top)
+        places = ("--path-format=absolute", "--git-dir", "--git-common-dir")
+        own, common, object_format = _ask(git, "rev-parse", *places, "--show-object-format")
+        return cls(git, Path(own), Path(common), object_format)
+
+    def has(self, name: str) -> bool:
+        """Whether the name is a commit's. It blocks, so it is for start-up."""
+        with suppress(SetupError):
+            return bool(
+                _ask(self.git, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+            )
+        return False
+
+    def shares_history_with(self, store: Git) -> bool:
+        """Whether it has one of the last commits that the store's snapshot saw. It blocks."""
+        with suppress(SetupError):
+            return any(map(self.has, _ask(store, "rev-list", "--max-count=20", "project", "--")))
+        return False
+
+    async def resolve(self, name: str) -> CommitId | None:
+        question = ("rev-parse", "-q", "--verify", "--end-of-options", f"{name}^{{commit}}")
+        return CommitId(await self.git(*question, ok=(0, 1, 128))) or None
+
+    async def full_name(self, name: str) -> str:
+        """The ref that a name such as `main` or `@{-1}` stands for, or nothing."""
+        question = ("rev-parse", "-q", "--verify", "--symbolic-full-name", "--end-of-options")
+        return await self.git(*question, name, ok=(0, 1, 128))
 
     async def current_branch(self) -> str | None:
         return await self.git("symbolic-ref", "-q", "HEAD", ok=(0, 1)) or None
 
-    async def refs(self, *selection: str) -> dict[str, str]:
-        listing = await self.git("for-each-ref", "--format=%(refname) %(objectname)", *selection)
-        return dict(line.split(" ") for line in listing.split("\n") if line)
+    async def refs(self) -> dict[str, CommitId]:
+        """The commit of each branch, remote branch and tag."""
+        layout = "--format=%(refname) %(objecttype) %(objectname) %(*objecttype) %(*objectname)"
+        rows = map(str.split, (await self.git("for-each-ref", layout, *_NAMED)).split("\n"))
+        return {row[0]: CommitId(row[-1]) for row in rows if row and row[-2] == "commit"}
 
-    async def setting(self, *question: str) -> str:
-        return await self.git("config", *question, ok=(0, 1))
+    async def refs_within(self, commits: Collection[CommitId]) -> dict[str, str]:
+        """The refs that point into the history of these commits, each with its object."""
+        within = (f"--merged={commit}" for commit in commits)
+        listing = await self.git("for-each-ref", "--format=%(refname) %(objectname)", *within)
+        rows = (line for line in listing.split("\n") if line.startswith(_NAMED))
+        return dict(row.split(" ") for row in rows)
+
+    async def is_reachable(self, commit: CommitId, tips: Collection[CommitId]) -> bool:
+        """Whether the commit is in the history of any of the tips."""
+        revisions = terminated([commit, *(f"^{tip}" for tip in tips)], "\n")
+        found = await self.git("rev-list", "-1", "--stdin", stdin=revisions, ok=(0, 128))
+        return not found and await self.resolve(commit) is not None
+
+    async def settings(self) -> dict[str, str]:
+        """The operator's git settings, with lower-case names."""
+        rows = (field.partition("\n") for field in await self.git.fields("config", "--list"))
+        return {key.lower(): value if newline else "true" for key, newline, value in rows}
 
     async def private_ignores(self) -> str:
-        """The rules that are in no `.gitignore`."""
+        """The ignore rules that are in no `.gitignore`."""
         usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "git/ignore"
-        everywhere = Path(await self.setting("--path", "core.excludesFile") or usual)
-        files = (everywhere, self.common / "info/exclude")
+        named = await self.git("config", "--path", "core.excludesFile", ok=(0, 1))
+        files = (Path(named or usual), self.common / "info/exclude")
         return "\n".join(read_plain_file(real(file), 2**20) for file in files)
 
-    async def filters(self, paths: Collection[str]) -> dict[str, str]:
-        """The filter that each path goes through on its way into git, if any does."""
-        fields = await self.git.fields("check-attr", "--stdin", "filter", stdin=terminated(paths))
-        found = zip(fields[::3], fields[2::3], strict=True)
-        return {path: name for path, name in found if name not in ("unspecified", "unset")}
+    def branch_being_rebased(self, folder: Path | None = None) -> str | None:
+        notes = (folder or self.own).glob("rebase-*/head-name")
+        return next(filter(None, (read_plain_file(real(note)) for note in notes)), None)
 
-    async def lend(self, tips: Sequence[str], store: Store, withheld: Sequence[str]) -> None:
-        """Copy history into the store, without any version of the files that are withheld."""
+    async def fetch(
+        self, tips: Sequence[CommitId], store: ObjectStore, is_withheld: Callable[[str], bool]
+    ) -> None:
+        """Copy the tips' history into the store, without any version of a withheld file."""
+        git = store.git_reading(self.common / "objects")
         if shallow := read_plain_file(real(self.common / "shallow"), 2**24):
             roots = {*shallow.split(), *read_plain_file(store.path / "shallow", 2**24).split()}
-            write_whole(store.path / "shallow", terminated(sorted(roots), "\n"))
-        both = self.beside(store)
-        known = (await store.git("for-each-ref", "--format=%(objectname)", "refs/heads")).split()
-        # A file that has only now become a secret is in the history that we have, too.
-        note, searched = store.path / "searched", ascii(withheld)
-        is_news = read_plain_file(note) != searched
-        revisions = [*tips, *(each if is_news else f"^{each}" for each in known)]
-        await store.withhold(await _versions(both, revisions, withheld))
-        if is_news:
-            write_whole(note, searched)
-        await both.pack(tips, known, store.path)
+            write_whole(store.path / "shallow", terminated(sorted(roots), "\n"), durably=True)
+        earlier = store.kept("history")
+        known = [earlier] if earlier else []
+        revisions = terminated([*tips, *(f"^{each}" for each in known)], "\n")
+        if not await git("rev-list", "-1", "--stdin", stdin=revisions):
+            return
+        await store.withhold(await versions_of(is_withheld, revisions, store, git))
+        await store.pack(tips, known, store.path / "objects/pack", git)
+        await store.keep("history", [*known, *tips])
 
-    def beside(self, store: Store) -> Store:
-        """The store, able to read this repository's objects as well."""
-        objects = quoted(self.common / "objects")
-        return replace(store, git=store.git.using(GIT_ALTERNATE_OBJECT_DIRECTORIES=objects))
-
-    async def put(self, store: Store, branch: str, commit: str, *, was: str | None) -> None:
-        """Move the branch, unless someone else has since we looked."""
-        if await self._is_in_use(branch):
-            raise SetupError(
-                f"{short(branch)} is checked out in the operator's folder, so it cannot move",
-                "Ask them to switch away from it, or send /commit --branch ANOTHER-NAME.",
-            )
-        if await self.git.holds("show-ref", "--verify", PREFIX.rstrip("/")):
-            raise SetupError(
-                f"The project has a branch named codex, so git cannot make {short(branch)}",
-                "Ask the operator to rename it.",
-            )
-        known = await store.present(filter(None, [was, await self.head()]))
-        with tempfile.TemporaryFile(dir=store.drafts) as pack:
+    async def put(
+        self, store: ObjectStore, ref: str, commit: CommitId, *, was: CommitId | None, on: CommitId
+    ) -> None:
+        """Move the branch to the commit, unless it has left `was`. `on` is the commit's base."""
+        known = [each for each in (was, on) if each and await self.resolve(each)]
+        git = self.git.configured({"core.fsync": "committed,reference"})
+        with store.temp_file() as pack:
             await store.pack([commit], known, pack)
             with anyio.CancelScope(shield=True):  # A kill would leave locks in their repository.
-                await self.git("unpack-objects", "-q", stdin=pack)
-                await self.git("update-ref", "-m", "cotal-codex", branch, commit, was or "")
+                await git("unpack-objects", "-q", stdin=pack)
+                await git("update-ref", "-m", "cotal-codex", ref, commit, was or "")
 
-    async def put_large_file(self, store: Store, blob: str) -> str:
-        """Keep the content as Git LFS would, and return the blob of the pointer to it."""
-        with tempfile.TemporaryFile(dir=store.drafts) as content:
-            await store.git("cat-file", "blob", blob, stdout=content)
-            size = os.fstat(content.fileno()).st_size
-            if not size or os.pread(content.fileno(), len(_POINTER), 0) == _POINTER.encode():
-                return blob
-
-            def keep() -> str:
-                content.seek(0)
-                name = hashlib.file_digest(content, "sha256").hexdigest()
-                home = self.common / "lfs/objects" / name[:2] / name[2:4] / name
-                home.parent.mkdir(parents=True, exist_ok=True)
-                content.seek(0)
-                with home.with_suffix(".part").open("wb") as part:
-                    shutil.copyfileobj(content, part)
-                home.with_suffix(".part").replace(home)
-                return name
-
-            pointer = f"{_POINTER}oid sha256:{await anyio.to_thread.run_sync(keep)}\nsize {size}\n"
-        return await store.git("hash-object", "-w", "--stdin", stdin=pointer)
-
-    async def _is_in_use(self, branch: str) -> bool:
-        if f"branch {branch}" in (await self.git("worktree", "list", "--porcelain")).split("\n"):
+    async def is_in_use(self, ref: str) -> bool:
+        """Whether the branch is checked out or being rebased, in any of the working trees."""
+        if f"branch {ref}" in (await self.git("worktree", "list", "--porcelain")).split("\n"):
             return True
-        # A rebase detaches HEAD, and cannot finish if its branch has moved.
         folders = [self.common, *self.common.glob("worktrees/*")]
-        notes = (note for folder in folders for note in folder.glob("rebase-*/head-name"))
-        return any(read_plain_file(real(note)) == branch for note in notes)
+        return ref in map(self.branch_being_rebased, folders)
 
 
-async def _versions(store: Store, revisions: Sequence[str], paths: Sequence[str]) -> set[str]:
-    """Every blob that these paths, or a `.cotal` anywhere, have held."""
-    options = ("--format=", "--raw", "--no-abbrev", "--no-renames", "--full-history", "-m")
-    patterns = [":(glob)**/.cotal/**", *(f":(literal){path}" for path in paths)]
-    git = store.git.using(GIT_LITERAL_PATHSPECS=0)
-    wanted = terminated([*revisions, "--", *patterns], "\n")
-    listing = await git("log", *options, "--root", "--stdin", stdin=wanted)
-    rows = (line.split() for line in listing.split("\n") if line)
-    return {row[3] for row in rows if row[1].startswith("100")}
+async def versions_of(
+    is_wanted: Callable[[str], bool], revisions: str, store: ObjectStore, git: Git
+) -> set[str]:
+    """Every blob that a wanted path has held in this range of history."""
+    options = ("--objects", "--filter=object:type=blob", "--missing=allow-any", "--stdin")
+    with store.temp_file() as listing:
+        await git("rev-list", *options, stdin=revisions, stdout=listing)
+
+        def search() -> set[str]:
+            with open(listing.fileno(), "rb", closefd=False) as lines:
+                lines.seek(0)
+                rows = (os.fsdecode(line[:-1]).partition(" ") for line in lines)
+                return {blob for blob, _, path in rows if path and is_wanted(path)}
+
+        return await anyio.to_thread.run_sync(search)
 
 
-def short(branch: str) -> str:
-    return branch.removeprefix("refs/heads/")
+def _has_git(folder: Path) -> bool:
+    """Whether the folder has a `.git` with anything in it. Bare Codex leaves empty ones."""
+    git = folder / ".git"
+    is_closed = os.access(git, os.F_OK) and not os.access(git, os.R_OK)
+    return is_closed or bool(read_plain_file(real(git))) or any(git.glob("[Hcor]*"))
+
+
+def _ask(git: Git, *arguments: str | Path) -> list[str]:
+    """Run git before the event loop has started, and return its lines."""
+    command = git.command(*arguments)
+    done = subprocess.run(command.argv, cwd=command.cwd, env=command.env, capture_output=True)
+    if done.returncode:
+        raise SetupError(
+            f"Git cannot read the repository in {git.cwd}: {os.fsdecode(done.stderr)}",
+            f"Mend it, or put a git that can read it before {git.program} on PATH.",
+        )
+    return os.fsdecode(done.stdout).splitlines()

@@ -1,211 +1,156 @@
-"""What of a copy is the scope's own work, and carrying that over to newer code.
+"""Telling a task's work from whatever else the model has done with git.
 
-A copy holds the operator's uncommitted work as well. Merging takes it out, and puts it back.
+Usually the copy's HEAD is `start` or descends from it, and its files simply are the task's files.
+But the model may check out an old commit to answer a question, or branch from `origin/main`. A
+checkout is not work. So the work is what differs from the *fork*: the newest commit beneath HEAD
+that the model did not make. It is carried from there onto `start` by a merge.
+
+    base ── start              the task's files = start + (fork → files on disk)
+      \\
+       fork ── the model's commits ── files on disk
+
+Only on the task's own branch does going back count, as when the model amends or resets a commit
+that `/commit` made. Commits that are not beneath HEAD are *aside*. They are never delivered, and
+so are always named.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from connector_codex.errors import SetupError
-from connector_codex.runtime.git import EMAIL
-from connector_codex.runtime.workspace import names
-from connector_codex.runtime.workspace.branches import Branches
-from connector_codex.runtime.workspace.copy import Copy
-from connector_codex.runtime.workspace.project import Snapshot
-from connector_codex.runtime.workspace.record import Footing
-from connector_codex.runtime.workspace.store import Commit, Merged, beneath
+from connector_codex.runtime.workspace import filters
+from connector_codex.runtime.workspace.checkout import Checkout, History
+from connector_codex.runtime.workspace.names import beneath
+from connector_codex.runtime.workspace.objects import Commit, CommitId, ObjectStore, TreeId
+from connector_codex.runtime.workspace.project import Project
+from connector_codex.runtime.workspace.task import Revision, Task
+
+MAX_COMMITS = 500
+"""If the model has made more, they are delivered as one."""
+MAX_ASIDE = 20
 
 
+class ModelNeeded(SetupError):
+    """The work cannot go on or go home until the model has finished something in the copy."""
+
+    def __init__(self, cause: str, files: Sequence[str] = ()) -> None:
+        super().__init__(cause, "Send /sync in that conversation, to have Codex finish.")
+        self.files = files
+        """Those that conflict."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Work:
-    def __init__(self, copy: Copy, branches: Branches) -> None:
-        self.copy = copy
-        self._branches = branches
-        self._store = copy.store
-        self._record = copy.record
-
-    async def own(self, tree: str) -> Merged:
-        """A tree of the copy's without the operator's work. Where the two overlap, it conflicts."""
-        footing = self.copy.footing
-        return await self._store.merge(footing.start, tree, await self.shown(footing.base))
-
-    async def whole(self, tree: str) -> str:
-        """With the operator's work all there, though a `git stash` or `git clean` took some out."""
-        store, footing = self._store, self.copy.footing
-        if tree == footing.start:
-            return tree
-        own = await self.own(tree)
-        back = await store.merge(await self.shown(footing.base), own.tree, footing.start)
-        return await store.graft(back.tree, own.conflicts + back.conflicts, tree)
-
-    async def shown(self, commit: str, footing: Footing | None = None) -> str:
-        """A commit's files as the copy would show them."""
-        footing = footing or self.copy.footing
-        return await self._store.graft(
-            await self._store.tree_of(commit), footing.quiet, footing.start
-        )
-
-    async def commits(self) -> list[Commit]:
-        """The model's, without the operator's work. One that overlaps that goes into the next."""
-        store, footing, head = self._store, self.copy.footing, await self.copy.head()
-        not_work, commits = [*footing.quiet, *self._record.extras], []
-        for commit in await store.log(head, since=[footing.base]) if head else []:
-            own = await self.own(await store.graft(commit.tree, not_work, footing.start))
-            if not own.conflicts:
-                commits.append(replace(commit, tree=own.tree))
-        return commits
-
-    async def refuse_markers(self, files: str) -> None:
-        if marked := await self._store.unresolved(self.copy.footing.start, files):
-            cause = f"Conflicts are still marked in {names.listed(marked)}"
-            raise SetupError(cause, "Send /sync to have Codex resolve them.")
-
-    def as_seen(self, now: Snapshot) -> Snapshot:
-        """An operator who has checked our branch out to review it has not moved the project on."""
-        on_our_branch = now.on == self._record.branch if now.on else now.commit == self._record.tip
-        return self.unmoved(now) if on_our_branch else now
-
-    def unmoved(self, now: Snapshot) -> Snapshot:
-        footing, extras = self.copy.footing, self._record.extras
-        return replace(
-            now, commit=footing.fork, tree=footing.origin, quiet=footing.quiet, extras=extras
-        )
-
-    async def is_anything(self, now: Snapshot, files: str) -> bool:
-        """Whether the scope has work that the project's commit lacks."""
-        store, footing = self._store, self.copy.footing
-        if files == footing.start:
-            tip = await self._branches.tip(now) or self._record.tip
-            return tip is not None and not await self._has_landed(tip, now)
-        if now.commit == footing.fork:
-            return True
-        return bool(await store.lacking(await self._committed(now), footing.origin, files))
-
-    async def predates_history(self, now: Snapshot) -> bool:
-        """Whether the copy stands on a commit of our making, and the project now has its own."""
-        store, fork = self._store, self.copy.footing.fork
-        if fork == now.commit or self.copy.project.repository is None:
-            return False
-        return fork == await store.stand_in(await store.tree_of(fork))
-
-    async def is_unbranched(self, now: Snapshot) -> bool:
-        """Whether what was committed is now only here, since its branch has been deleted."""
-        return await self._branches.tip(now) is None and not await self._has_landed(
-            self.copy.footing.base, now
-        )
-
-    async def rebase(self, now: Snapshot, captured: str, *, afresh: bool = False) -> Sequence[str]:
-        """Stand on the project as it is now, and on the branch as a reviewer has left it.
-
-        Returns the files that conflict, which are left with markers. `afresh` leaves the branch
-        and the model's commits behind.
-        """
-        store, record, old = self._store, self._record, self.copy.footing
-        files, folder = await self.whole(captured), now.tree
-        if not afresh:
-            now = await self._without_applied(now)
-        tip = None if afresh else await self._branches.tip(now) or record.tip
-        if tip and await self._has_landed(tip, now):
-            tip = None
-        base, merged = now.commit, Merged(now.tree)
-        if tip:
-            base, merged = await self._branch_on(now, old.base if tip == record.tip else tip)
-        footing = await self._footing(now, base)
-        marked = await store.graft(footing.start, merged.conflicts, merged.tree)
-        result = Merged(marked) if afresh else await store.merge(old.start, files, marked)
-        if result.conflicts and record.applied:
-            # Where the project has taken an earlier state of the work, both sides go on from that.
-            lacking = await store.lacking(marked, old.start, record.applied)
-            ancestor = await store.graft(old.start, {*result.conflicts} - lacking, record.applied)
-            result = await store.merge(ancestor, files, marked)
-        head = base
-        if not afresh and result.tree != footing.start:
-            head, _ = await self._replay(await self.commits(), await self.shown(old.base), base)
-        record.branch, record.tip = record.branch if tip else None, tip
-        if afresh or folder != old.origin:
-            record.applied = None if folder == now.tree else folder
-        await self.copy.move(footing, head=head, files=captured, to=result.tree)
-        return sorted({*merged.conflicts, *result.conflicts})
-
-    async def _committed(self, now: Snapshot) -> str:
-        return await self._store.graft(await self._store.tree_of(now.commit), now.quiet, now.tree)
-
-    async def _without_applied(self, now: Snapshot) -> Snapshot:
-        """Applied work is still ours. As the operator's, it would go if they threw it away."""
-        store, origin, applied = self._store, self.copy.footing.origin, self._record.applied
-        if applied is None:
-            return now
-        uncommitted = await store.lacking(await self._committed(now), origin, applied)
-        ours = uncommitted - await store.lacking(now.tree, origin, applied)
-        undone = await store.merge(applied, now.tree, origin)
-        tree = await store.graft(now.tree, ours - {*undone.conflicts}, undone.tree)
-        return replace(now, tree=tree)
-
-    async def _branch_on(self, now: Snapshot, branch: str) -> tuple[str, Merged]:
-        """Our own commits are rebased. Once others have added theirs, the project is merged in."""
-        store, fork = self._store, self.copy.footing.fork
-        commits = await store.log(branch, since=[fork, now.commit])
-        is_all_ours = all(commit.committer == EMAIL for commit in commits)
-        # The operator may have left the branch that we began on, whose commits are not our work.
-        must_shed = is_all_ours and not await store.contains(now.commit, fork)
-        if await store.contains(branch, now.commit) and not must_shed:
-            return branch, Merged(branch)
-        if is_all_ours:
-            tip, complete = await self._replay(commits, await store.tree_of(fork), now.commit)
-            if complete:
-                return tip, Merged(tip)
-        else:
-            fork = await store.git("merge-base", branch, now.commit, ok=(0, 1)) or fork
-        trees = [await store.tree_of(commit) for commit in (fork, branch, now.commit)]
-        merged = await store.merge(*trees)
-        tree = await store.graft(merged.tree, merged.conflicts, now.commit)
-        merge = Commit(tree, "Merge the project's changes")
-        return await store.commit(merge, branch, now.commit), merged
-
-    async def _replay(self, commits: Sequence[Commit], start: str, tip: str) -> tuple[str, bool]:
-        """Up to the first that conflicts. Returns the new tip, and whether that was all."""
-        store = self._store
-        for commit in commits:
-            tree = await store.tree_of(tip)
-            merged = await store.merge(start, commit.tree, tree)
-            if merged.conflicts:
-                return tip, False
-            if merged.tree != tree:
-                tip = await store.commit(replace(commit, tree=merged.tree), tip)
-            start = commit.tree
-        return tip, True
-
-    async def _footing(self, now: Snapshot, base: str) -> Footing:
-        plain = footing_on(now)
-        if base == now.commit:
-            return plain
-        store, old = self._store, self.copy.footing
-        project, branch = await self.shown(now.commit, plain), await self.shown(base, plain)
-        merged = await store.merge(project, branch, now.tree)
-        # Where the operator's uncommitted work clashes with the branch, the copy does without it.
-        start = await store.graft(merged.tree, merged.conflicts, branch)
-        large = [p for p in await store.changes(now.commit, base) if beneath(p, old.quiet)]
-        return Footing(
-            fork=now.commit,
-            origin=await store.graft(now.tree, merged.conflicts, project),
-            base=base,
-            start=await store.graft(start, large, old.start),
-            quiet=tuple(sorted({*now.quiet, *large})),
-        )
-
-    async def _has_landed(self, tip: str, now: Snapshot) -> bool:
-        """Whether the branch has been merged into the project, if only by a squash."""
-        store = self._store
-        if await store.contains(now.commit, tip):
-            return True
-        if await store.contains(tip, now.commit):
-            return False
-        fork, project, branch = [
-            await store.tree_of(commit) for commit in (self.copy.footing.fork, now.commit, tip)
-        ]
-        return not await store.lacking(project, fork, branch)
+    files: TreeId
+    """The task's `given` files with all its changes. Commits are only history: this decides."""
+    commits: Sequence[Commit] = ()
+    """The model's, as they would be on `start`. Their `parents` are what they merged, if any."""
+    conflicts: Sequence[str] = ()
+    on_disk: TreeId
+    history: History = field(default_factory=History)
+    elsewhere: CommitId | None = None
+    """The fork, if it is a commit of the project's other than the task's base."""
+    aside: Mapping[str, CommitId] = field(default_factory=dict)
 
 
-def footing_on(now: Snapshot) -> Footing:
-    return Footing(
-        fork=now.commit, origin=now.tree, base=now.commit, start=now.tree, quiet=now.quiet
+async def read_work(task: Task, checkout: Checkout, store: ObjectStore) -> Work:
+    """Read the copy. A task that has none has done nothing since `start`."""
+    start = task.start
+    if not checkout.exists:
+        return Work(files=start.files, on_disk=start.files)
+    history = await checkout.read_history([start.commit, *await store.parents(task.shown)])
+    substituted = await store.changes(start.commit, start.files) if history else {}
+    staged = (
+        {p: s for p, s in history.staged.items() if not beneath(p, substituted)} if history else {}
     )
+    on_disk = await checkout.read_files(start.files, staged, task.ignored_copies)
+    if history is None:  # With no history to go by, every difference is work.
+        return Work(files=on_disk, on_disk=on_disk)
+    work = Work(files=on_disk, on_disk=on_disk, history=history)
+    if history.head != start.commit:
+        work = await _from_fork(task, work, store, substituted)
+    return replace(work, aside=await _aside(task, work, store))
+
+
+async def marked_files(task: Task, work: Work, project: Project) -> list[str]:
+    """The files that have gained conflict markers.
+
+    As in git, a file that is meant to hold such lines says so with `conflict-marker-size`.
+    """
+    store, old, new = project.store, task.start.files, work.files
+    if old == new:
+        return []
+    suspects = await store.git.fields("diff-tree", "-r", "--name-only", "-G^<<<<<<< ", old, new)
+    if repository := project.repository:
+        sizes = await filters.attribute("conflict-marker-size", suspects, repository, store, new)
+        suspects = [path for path in suspects if path not in sizes]
+
+    async def count(tree: TreeId, path: str) -> int:
+        patterns = ("--all-match", "-e", "^<<<<<<< ", "-e", "^>>>>>>> ")
+        return int(await store.git("grep", "-ch", *patterns, tree, "--", path, ok=(0, 1)) or 0)
+
+    return [path for path in suspects if await count(new, path) > await count(old, path)]
+
+
+async def _from_fork(
+    task: Task, work: Work, store: ObjectStore, substituted: Mapping[str, object]
+) -> Work:
+    start, base, head = task.start, task.base.commit, work.history.head
+    commits = await store.log(head, since=[task.shown]) if head else []
+    if not head or (commits and not commits[0].parents):
+        unrelated = "a branch that shares no history with the project"
+        return replace(work, files=start.files, history=replace(work.history, unfinished=unrelated))
+    fork = commits[0].parents[0] if commits else head
+    if not await store.contains(fork, start.commit) and await store.contains(head, start.commit):
+        fork, commits = start.commit, []  # It merged the task into a branch from elsewhere.
+    commits = [await _with_merged(each, task, store) for each in commits[: MAX_COMMITS + 1]]
+    commits = commits if len(commits) <= MAX_COMMITS else []
+    if fork == start.commit:
+        return replace(work, commits=commits)
+
+    is_the_tasks = await store.contains(start.commit, fork) and await store.contains(fork, base)
+    old, new = fork, start
+    if is_the_tasks and work.history.on == task.on:
+        # The task's own commits may be gone on purpose. The operator's uncommitted work is not.
+        old, new = base, task.given
+    old_files = await store.replace_paths(old, substituted, new.files)
+    merged = await store.merge(old_files, work.on_disk, new.files)
+    is_elsewhere = not is_the_tasks and merged.tree != work.on_disk
+    return replace(
+        work,
+        files=merged.tree,
+        conflicts=merged.conflicts,
+        commits=await carry(commits, old, new, store),
+        elsewhere=fork if is_elsewhere or (merged.conflicts and not is_the_tasks) else None,
+    )
+
+
+async def carry(
+    commits: Sequence[Commit], old: CommitId, new: Revision, store: ObjectStore
+) -> list[Commit]:
+    """The commits as they would be on `new`. One that conflicts goes into the next."""
+    merges = [(each, await store.merge(old, each.tree, new.commit)) for each in commits]
+    return [replace(each, tree=merged.tree) for each, merged in merges if not merged.conflicts]
+
+
+async def _with_merged(commit: Commit, task: Task, store: ObjectStore) -> Commit:
+    """Set `parents` to the given commits that a merge brought in, and that `start` lacks."""
+    found = await store.merge_bases(commit.id, task.shown) if len(commit.parents) > 1 else []
+    merged = [each for each in found if not await store.contains(task.start.commit, each)]
+    return replace(commit, parents=tuple(merged))
+
+
+async def _aside(task: Task, work: Work, store: ObjectStore) -> dict[str, CommitId]:
+    head, found = work.history.head, dict[str, CommitId]()
+    for name, tip in work.history.tips.items():
+        if tip in (head, task.start.commit) or tip in found.values() or len(found) == MAX_ASIDE:
+            continue
+        if not await store.present([tip]):  # The reflog can name a commit that is gone.
+            continue
+        own = await store.log(tip, since=[task.shown, *filter(None, [head])])
+        fork = own[0].parents[0] if own and own[0].parents else None
+        if own and (
+            name == "refs/stash" or not fork or not await store.holds(work.files, fork, tip)
+        ):
+            found[name] = tip
+    return found

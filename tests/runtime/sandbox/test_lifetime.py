@@ -8,8 +8,8 @@ import sys
 import anyio
 import psutil
 
-from connector_codex.runtime.workspace import copy
-from connector_codex.runtime.workspace.scope import Workspace
+from connector_codex.runtime.workspace import Workspace
+from connector_codex.system import disk
 from connector_codex.system.processes import descendants_of, run, utility
 from tests.runtime.sandbox.watching import (
     alive,
@@ -67,7 +67,7 @@ async def test_a_stop_during_a_slow_copy_leaves_nothing_and_the_command_never_ru
     async with machine.running() as peer:
         talk, before = await peer.open(), descendants()
         with machine.monkeypatch.context() as patch:
-            patch.setattr(copy, "size_of", slowly)
+            patch.setattr(disk, "size_of", slowly)
             (await talk.ask()).runs("touch held")
             await eventually(lambda: named("sleep", descendants()))
             with anyio.fail_after(PATIENCE):
@@ -75,7 +75,7 @@ async def test_a_stop_during_a_slow_copy_leaves_nothing_and_the_command_never_ru
         assert not descendants() - before
         await talk.finish(await peer.model.asked())
         assert not talk.copy.exists()
-        await eventually(lambda: not any(peer.codex.workspaces.drafts.iterdir()))
+        await eventually(lambda: not any(peer.codex.workspaces.temp.iterdir()))
         assert "app.py" in await talk.run("ls")
         assert not (talk.copy / "held").exists()
 

@@ -10,7 +10,7 @@ from connector_codex.errors import SetupError
 from connector_codex.runtime.sandbox import seatbelt
 from connector_codex.runtime.sandbox.plan import Plan
 from connector_codex.runtime.sandbox.seatbelt import Seatbelt
-from connector_codex.runtime.workspace import directory
+from connector_codex.runtime.workspace import workspaces
 from connector_codex.system.processes import run
 from tests.runtime.sandbox.watching import alive, attempt, leave_running, told, works
 from tests.support.machine import git, put, repository
@@ -20,7 +20,7 @@ PATCH = "*** Begin Patch\n*** Update File: app.py\n@@\n-one\n+two\n*** End Patch
 
 @pytest.fixture(autouse=True)
 def _as_on_a_mac(machine):
-    machine.monkeypatch.setattr(directory, "launcher_for", Seatbelt)
+    machine.monkeypatch.setattr(workspaces, "launcher_for", Seatbelt)
     repository(machine.workspace)
 
 

@@ -2,8 +2,10 @@
 
 import subprocess
 
-from connector_codex.runtime import View
-from tests.support.machine import ADA, Minder, git, put
+import pytest
+
+from connector_codex.runtime.workspace import ModelNeeded
+from tests.support.machine import ADA, Commands, Minder, git, put
 
 LINES = "".join(f"line {n}\n" for n in range(1, 21))
 """Long enough for two changes not to touch."""
@@ -55,20 +57,20 @@ def contents(folder, *, without=()):
     return {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in paths}
 
 
-class Desk:
+class Desk(Commands):
     def __init__(self, codex, scope="alice"):
         self.codex = codex
         self.workspace = codex.workspace(scope, None, Minder())
-        self.files = self.workspace.files
         self.copy = codex.workspaces.state / "copies" / scope
 
     async def turn(self, script="", people=(ADA,)):
         """As a turn that runs a command. Returns what the model would be told."""
-        note = await self.files.begin_turn()
+        note = await self.workspace.begin_turn()
         await self.workspace.provide()
         if script:
             self.sh(script)
-            await self.files.end_turn(people, patched=False, patience=30)
+            self.workspace.sandbox.has_worked = True
+        await self.workspace.end_turn(people, patience=30)
         return note
 
     def sh(self, script):
@@ -77,14 +79,12 @@ class Desk:
     def read(self, name):
         return (self.copy / name).read_text()
 
-    async def diff(self, **view):
-        return await self.files.diff(View(**view))
 
-    async def commit(self, message="Work", branch=None):
-        return (await self.files.commit(branch, message, ADA)).text
-
-    async def apply(self, protected=()):
-        return await self.files.apply(protected)
+async def conflicts(command):
+    """The files that the command leaves for the model to mend."""
+    with pytest.raises(ModelNeeded) as needed:
+        await command
+    return [*needed.value.files]
 
 
 async def desk(machine, script="", **settings):

@@ -40,11 +40,12 @@ async def test_work_is_merged_into_the_operators_files_and_their_git_is_left_alo
 )
 async def test_nothing_is_applied_if_anything_cannot_be(machine, work, meanwhile, reason):
     repo = repository(machine.workspace, {"app.py": "one\n", "z": "one\n"})
-    alice = await desk(machine, f"echo two > app.py; {work}")
+    protected = (repo / "y",) if reason == "--protect" else ()
+    alice = await desk(machine, f"echo two > app.py; {work}", trusted=protected)
     sh(repo, meanwhile)
     before = contents(machine.home, without=[".local"])
     with pytest.raises(SetupError, match=f"Nothing was applied.*{reason}"):
-        await alice.apply([repo / "y"] * (reason == "--protect"))
+        await alice.apply()
     assert contents(machine.home, without=[".local"]) == before
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime import Person
-from connector_codex.runtime.workspace.report import MAX_DIFF_BYTES
+from connector_codex.runtime.workspace import MAX_DIFF_BYTES
 from connector_codex.runtime.workspace.repository import Repository
 from connector_codex.settings import WorkspaceMode
 from tests.runtime.workspace.desk import (
@@ -14,6 +14,7 @@ from tests.runtime.workspace.desk import (
     branches,
     changes,
     commit,
+    conflicts,
     contents,
     desk,
     edit,
@@ -59,7 +60,7 @@ async def test_the_models_commits_come_home_in_codexs_name_and_credit_who_asked(
         *("Codex Requested-by: bo (local.bo)", "Requested-by: ada (local.ada)")
     ]
     assert alice.sh("git status --short") == ""
-    assert await alice.files.status() == "committed to codex/fix-the-login"
+    assert await alice.status() == "committed to codex/fix-the-login"
 
 
 async def test_diff_shows_all_the_work_or_a_summary_or_one_path(machine):
@@ -119,8 +120,8 @@ async def test_whatever_the_model_does_with_git_only_its_own_work_comes_home(mac
     await alice.commit()
     assert changes(repo, "codex/work") == ["M\tapp.py", "A\tnew"]
     assert "OPERATORS" not in git(repo, "log", "-p", "codex/work")
-    assert await alice.files.status() == "committed to codex/work"
-    assert alice.sh("git rev-parse HEAD") == git(repo, "rev-parse", "codex/work")
+    assert await alice.status() == "committed to codex/work"
+    assert alice.sh("git rev-parse HEAD^") == git(repo, "rev-parse", "codex/work")
 
 
 async def test_work_that_builds_on_the_operators_waits_until_theirs_is_committed(machine):
@@ -131,7 +132,7 @@ async def test_work_that_builds_on_the_operators_waits_until_theirs_is_committed
         await alice.commit()
     assert branches(repo) == []
     git(repo, "commit", "-am", "Mine")
-    await alice.files.sync()
+    await alice.sync()
     assert "1 file changed, 1 insertion(+)." in await alice.commit()
 
 
@@ -216,7 +217,7 @@ async def test_two_scopes_that_commit_at_once_get_a_branch_each(machine, monkeyp
     desks = [Desk(codex, name) for name in ("alice", "bob")]
     for each in desks:
         await each.turn(f"touch {each.copy.name}")
-    arrived, put_branch, lock = [], Repository.put, codex.workspaces.usual.project.branching
+    arrived, put_branch, lock = [], Repository.put, codex.workspaces.usual.branches.naming
 
     async def when_the_other_is_as_far_as_it_can_get(*arguments, **options):
         arrived.append(True)
@@ -259,7 +260,7 @@ async def test_a_reviewers_commit_that_conflicts_is_handed_to_the_model(machine)
     await alice.commit()
     review(repo, "codex/work", "echo reviewed > a; git commit -qam Review")
     alice.sh("echo mine > a")
-    assert (await alice.files.commit(None, "", Person("bo", "local.bo"))).conflicts == ["a"]
+    assert await conflicts(alice.commit()) == ["a"]
     assert "mine\n=======\nreviewed\n" in alice.read("a")
     alice.sh("echo both > a")
     await alice.commit("Both")

@@ -24,11 +24,13 @@ async def test_a_copy_has_the_history_and_the_uncommitted_work_and_leaves_no_tra
     async with machine.running() as peer:
         talk = await peer.open()
         output = await talk.run(
-            "git log --format=%s; git describe; git status --short; cat edited; touch mine",
+            "git log --format=%s; git describe; git status -s; git diff --name-status HEAD^",
+            "cat edited",
             f"grep -r CANAR .; {EVERY_OBJECT} | grep -a CANAR",
         )
-    assert "Second\nBegin\nv1-1-g" in output
-    assert " D deleted\n M edited\n?? new\n?? staged\ntwo\n" in output
+    assert "(not part of this task)\nSecond\nBegin\nv1-2-g" in output
+    assert "\nD\tdeleted\nM\tedited\nA\tnew\nA\tstaged\n" in output
+    assert "\ntwo\n" in output
     assert "CANARY" not in output
     assert contents(repo) == before
 
@@ -42,9 +44,10 @@ async def test_nothing_in_the_operators_git_settings_is_run(machine):
     for name in ("core.fsmonitor", "filter.x.clean", "filter.x.smudge", "diff.external"):
         git(repo, "config", name, mark)
     put(repo / "a.txt", "b\n")
-    alice = await desk(machine, "echo two > app.py; echo new > b.txt")
+    alice = await desk(machine, "echo two > app.py")
     assert "+two" in await alice.diff()
     assert "Committed" in await alice.commit()
+    alice.sh("echo new > b.txt")
     assert await alice.apply() == ["app.py", "b.txt"]
     assert not (machine.folder / "ran").exists()
 
@@ -79,7 +82,7 @@ async def test_dependencies_are_renewed_when_the_operators_change_and_not_otherw
     await alice.turn()
     assert names_in(alice.copy / "node_modules") == [".cache", "a", "b"]
     alice.sh("rm -r node_modules")
-    await alice.files.start_afresh()
+    await alice.new()
     assert (alice.copy / "node_modules/b").exists()
 
 
@@ -88,9 +91,9 @@ async def test_sync_says_when_it_has_replaced_dependencies(machine):
     put(repo / "node_modules/a/index.js")
     alice = await desk(machine, "echo work > mine")
     put(repo / "node_modules/b/index.js")
-    first, second = [(await alice.files.sync()).text for _ in range(2)]
+    first, second = [await alice.sync() for _ in range(2)]
     assert ("node_modules" in first, "stopped" in first) == (True, True)
-    assert second == "This conversation's copy is up to date."
+    assert second == "This conversation's copy is up to date with main."
 
 
 async def test_env_files_come_only_as_committed(machine):
@@ -145,8 +148,11 @@ async def test_a_submodules_files_are_there_and_a_change_to_them_is_applied_not_
     sh(repo, "git submodule deinit unused")
     alice = await desk(machine, "echo two > app.py")
     assert alice.read("lib/lib.py") == "lib\n"
-    assert names_in(alice.copy / "lib") == ["lib.py"]
-    assert alice.sh("git status --short; git commit -qam Two") == " M app.py"
+    assert names_in(alice.copy / "lib") == [".git", "lib.py"]
+    assert (
+        alice.sh("git submodule -q update --init lib; git status -s; git commit -qam Two")
+        == " M app.py"
+    )
     await alice.commit()
     assert changes(repo, "codex/work") == ["M\tapp.py"]
     alice.sh("echo mended > lib/lib.py")
@@ -185,7 +191,7 @@ async def test_a_monorepos_subfolder_has_the_rest_as_committed(machine):
         assert "draft\nlib\nhoisted\n" in output
         assert "+++ b/app.py" in await talk.diff(path="app.py")
         await talk.commit("Work")
-        assert await talk.files.apply(()) == ["app.py"]
+        assert await talk.files.apply() == ["app.py"]
     assert changes(repo, "codex/work") == ["M\tapi/app.py"]
     assert (repo / "api/app.py").read_text() == "two\n"
 
@@ -311,7 +317,7 @@ async def test_a_scope_that_only_talks_costs_no_copy(machine):
         assert await talk.diff() == "No changes."
         assert await talk.commit() == "Nothing to commit."
         await talk.files.sync()
-        await talk.files.start_afresh()
+        await talk.files.new()
         assert not talk.copy.exists()
 
 

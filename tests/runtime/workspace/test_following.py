@@ -3,7 +3,18 @@
 import pytest
 
 from connector_codex.errors import SetupError
-from tests.runtime.workspace.desk import LINES, changes, commit, desk, edit, review, sh, subjects
+from connector_codex.runtime.workspace.project import UNCOMMITTED
+from tests.runtime.workspace.desk import (
+    LINES,
+    changes,
+    commit,
+    conflicts,
+    desk,
+    edit,
+    review,
+    sh,
+    subjects,
+)
 from tests.support.machine import git, names_in, put, repository
 
 
@@ -14,8 +25,8 @@ async def test_a_copy_with_no_work_follows_and_one_with_work_says_that_it_is_beh
         await talk.run("true")
         commit(repo, {"app.py": "two\n"}, "Second")
         sh(repo, "git tag -a v2 -m v2; rm old; echo draft > draft")
-        output = await talk.run("cat *; git describe; git status -s; echo x > mine")
-        assert "two\ndraft\nv2\n D old\n?? draft\n" in output
+        output = await talk.run("cat *; git describe HEAD^; git status -s; echo x > mine")
+        assert "two\ndraft\nv2\nend-of" in output
         assert (talk.note, await talk.files.status()) == ("", "changed, and not all committed")
         commit(repo, {"app.py": "three\n"})
         assert "moved on" in await talk.files.status()
@@ -26,7 +37,7 @@ async def test_a_copy_with_no_work_follows_and_one_with_work_says_that_it_is_beh
 
 
 async def test_an_edit_is_noticed_in_a_project_that_had_long_been_still(machine, monkeypatch):
-    monkeypatch.setattr("connector_codex.runtime.workspace.project.CLOCK_SLACK", 0.02)
+    monkeypatch.setattr("connector_codex.runtime.workspace.project.CLOCK_TICK", 0.02)
     repo = repository(machine.workspace)
     alice = await desk(machine)
     await alice.turn()
@@ -78,13 +89,13 @@ async def test_sync_rebases_the_branch_the_models_commits_and_what_is_uncommitte
     alice.sh("echo a > a; git add a; git commit -qm 'By the model'; echo b > b")
     commit(repo, {"app.py": LINES.replace("line 20", "last")})
     put(repo / "draft")
-    assert not (await alice.files.sync()).conflicts
+    await alice.sync()
     assert alice.read("app.py") == LINES.replace("line 20", "last").replace("line 1\n", "first\n")
-    assert alice.sh("git log -3 --format=%s; git status -s").splitlines() == [
-        *("By the model", "Work", "Move on", "?? b", "?? draft")
+    assert alice.sh("git log -4 --format=%s; git status -s").splitlines() == [
+        *("By the model", UNCOMMITTED, "Work", "Move on", "?? b")
     ]
     assert await alice.turn() == ""
-    assert "up to date" in (await alice.files.sync()).text
+    assert "up to date" in await alice.sync()
     await alice.commit("Rest")
     assert subjects(repo, "codex/work") == ["Rest", "By the model", "Work", "Move on", "Begin"]
     assert changes(repo, "codex/work") == ["A\ta", "M\tapp.py", "A\tb"]
@@ -97,11 +108,11 @@ async def test_sync_leaves_conflicts_marked_and_they_cannot_go_home_unmended(mac
     if committed:
         await alice.commit()
     commit(repo, {"app.py": "theirs\n"})
-    assert (await alice.files.sync()).conflicts == ["app.py"]
+    assert await conflicts(alice.sync()) == ["app.py"]
     assert "mine\n=======\ntheirs\n" in alice.read("app.py")
-    assert (await alice.files.sync()).conflicts == ["app.py"]
+    assert await conflicts(alice.sync()) == ["app.py"]
     for going_home in (alice.commit, alice.apply):
-        with pytest.raises(SetupError, match=r"still marked in app\.py"):
+        with pytest.raises(SetupError, match=r"not yet resolved in app\.py"):
             await going_home()
     alice.sh("echo both > app.py")
     await alice.commit()
@@ -109,13 +120,17 @@ async def test_sync_leaves_conflicts_marked_and_they_cannot_go_home_unmended(mac
     assert sh(repo, "cat app.py new") == "both\nnew"
 
 
-async def test_sync_sheds_the_commits_of_a_branch_that_the_operator_has_left(machine):
+async def test_a_task_stays_on_its_base_until_that_is_deleted(machine):
     repo = repository(machine.workspace)
     sh(repo, "git switch -qc feature; touch f; git add f; git commit -qm Feature")
     alice = await desk(machine, "echo a > a")
     await alice.commit()
     git(repo, "switch", "main")
-    await alice.files.sync()
+    assert "up to date with feature" in await alice.sync()
+    git(repo, "branch", "-D", "feature")
+    with pytest.raises(SetupError, match=r"builds on feature.*/sync to move the work onto main"):
+        await alice.commit()
+    await alice.sync()
     await alice.commit()
     assert subjects(repo, "codex/work") == ["Work", "Begin"]
 
@@ -124,7 +139,7 @@ async def test_sync_keeps_work_on_a_file_that_the_project_deleted(machine):
     repo = repository(machine.workspace, {"app.py": "one\n", "other": ""})
     alice = await desk(machine, "echo mine > app.py")
     sh(repo, "git rm -q app.py; git commit -qm Gone")
-    assert (await alice.files.sync()).conflicts == ["app.py"]
+    assert await conflicts(alice.sync()) == ["app.py"]
     assert alice.read("app.py") == "mine\n"
 
 
@@ -135,7 +150,7 @@ async def test_sync_merges_and_so_keeps_a_reviewers_commit_as_it_is(machine):
     review(repo, "codex/work", "echo r > r; git add r; git commit -qm Review")
     reviewed = git(repo, "rev-parse", "codex/work")
     commit(repo, {"app.py": "two\n"})
-    await alice.files.sync()
+    await alice.sync()
     assert alice.sh("cat a r app.py") == "a\nr\ntwo"
     await alice.commit()
     for ancestor in (reviewed, "main"):
@@ -169,14 +184,14 @@ async def test_new_starts_from_the_project_only_when_a_branch_holds_all_the_work
     repo = repository(machine.workspace)
     alice = await desk(machine, "echo a > a")
     commit(repo, {"app.py": "two\n"})
-    assert "not committed" in await alice.files.start_afresh()
+    assert "/discard" in await alice.new()
     await alice.commit()
     tip = git(repo, "rev-parse", "codex/work")
     git(repo, "branch", "-D", "codex/work")
-    assert "no branch holds" in await alice.files.start_afresh()
+    assert "no branch has" in await alice.new()
     assert alice.sh("cat a app.py") == "a\none"
     git(repo, "branch", "codex/work", tip)
-    assert "earlier work is on codex/work" in await alice.files.start_afresh()
+    assert "earlier work is on codex/work" in await alice.new()
     assert (names_in(alice.copy), alice.read("app.py")) == ([".git", "app.py"], "two\n")
     alice.sh("echo b > b")
     await alice.commit()
@@ -191,7 +206,7 @@ async def test_applied_work_stays_the_scopes_own_until_the_project_commits_it(ma
     assert await alice.turn() == ""
     commit(repo, {"other": ""})
     edit(repo / "app.py", "line 20", "last")
-    assert not (await alice.files.sync()).conflicts
+    await alice.sync()
     assert await alice.turn() == ""
     diff = await alice.diff()
     assert "+first" in diff
@@ -209,7 +224,7 @@ async def test_sync_keeps_applied_work_that_the_operator_threw_away(machine):
     alice = await desk(machine, "echo mine > a; echo mine > b")
     await alice.apply()
     sh(repo, "git checkout -q .; echo theirs > a; git commit -qam Otherwise")
-    assert (await alice.files.sync()).conflicts == ["a"]
+    assert await conflicts(alice.sync()) == ["a"]
     assert "mine" in alice.read("a")
     assert alice.read("b") == "mine\n"
 
@@ -221,6 +236,6 @@ async def test_work_that_went_on_from_what_was_applied_does_not_conflict_with_it
     await alice.apply()
     sh(repo, keeping)
     alice.sh("echo three > app.py")
-    assert not (await alice.files.sync()).conflicts
+    await alice.sync()
     assert await alice.apply() == ["app.py"]
     assert (repo / "app.py").read_text() == "three\n"

@@ -7,11 +7,12 @@ from itertools import count
 import pytest
 
 from connector_codex.runtime.git import Git
+from connector_codex.runtime.workspace.task import ScopePaths
 from tests.runtime.workspace.desk import Desk, branches, changes, commit, desk, sh, subjects
 from tests.support.machine import names_in, repository
 
-_LASTING = {"init", "read-tree", "update-ref", "unpack-objects", "index-pack"}
-"""The runs of git that leave something behind. A cut between two others is like one at the next."""
+_LASTING = {"checkout", "update-ref", "unpack-objects"}
+"""The runs of git that change a copy or the operator's repository."""
 
 
 class Killed(BaseException):
@@ -19,24 +20,27 @@ class Killed(BaseException):
 
 
 async def cut_at_each_step(machine, monkeypatch, action):
-    """Yields a restarted scope after each cut: before each lasting step, and after it."""
+    """Yields a restarted scope after each cut: before each step that leaves a trace."""
     saved, real, left = machine.folder / "saved", Git._run, [0]
 
-    def step(git, verb):
-        is_scratch = not git.env.get("GIT_INDEX_FILE", "changing").endswith(("changing", "s/index"))
-        if verb in _LASTING and not is_scratch:
-            left[0] -= 1
-            if left[0] == 0:
-                raise Killed
+    write_task = ScopePaths.write_task
 
-    async def run(git, arguments, *rest):
-        step(git, arguments[0])
-        done = await real(git, arguments, *rest)
-        if arguments[0] == "update-ref":
-            step(git, arguments[0])
-        return done
+    def step():
+        left[0] -= 1
+        if left[0] == 0:
+            raise Killed
+
+    async def run(git, verb, *rest):
+        if verb in _LASTING:
+            step()
+        return await real(git, verb, *rest)
+
+    def write(*arguments):
+        step()
+        write_task(*arguments)
 
     monkeypatch.setattr(Git, "_run", run)
+    monkeypatch.setattr(ScopePaths, "write_task", write)
     sh(machine.folder, f"cp -a home {saved}")
     for steps in count(1):
         left[0] = steps
@@ -52,7 +56,6 @@ async def cut_at_each_step(machine, monkeypatch, action):
 async def test_a_copy_that_is_cut_short_leaves_nothing_behind(machine, monkeypatch):
     repository(machine.workspace)
     async for alice in cut_at_each_step(machine, monkeypatch, Desk.turn):
-        assert not alice.copy.exists()
         assert names_in(machine.state / "drafts") == []
         await alice.turn()
         assert alice.sh("cat app.py; git status --short") == "one"
@@ -63,8 +66,8 @@ async def test_a_sync_that_is_cut_short_loses_nothing(machine, monkeypatch):
     await desk(machine, "echo a > a; git add a; git commit -qm Model; echo b > b")
     sh(repo, "git rm -q old")
     commit(repo, {"app.py": "two\n"})
-    async for alice in cut_at_each_step(machine, monkeypatch, lambda each: each.files.sync()):
-        await alice.files.sync()
+    async for alice in cut_at_each_step(machine, monkeypatch, lambda each: each.sync()):
+        await alice.sync()
         assert alice.sh("cat *; git log --format=%s") == "a\ntwo\nb\nModel\nMove on\nBegin"
 
 
@@ -75,7 +78,7 @@ async def test_a_commit_that_is_cut_short_is_finished_by_the_next(machine, monke
     if not is_first:
         await alice.commit()
     alice.sh("echo b > b; git add b; git commit -qm Model; echo c > b")
-    expected = ["Work", "Model", *["Work"] * (not is_first)]
+    expected = ["Work", "Model"] if is_first else ["Work", "Model", "Work"]
     async for alice in cut_at_each_step(machine, monkeypatch, Desk.commit):
         await alice.commit()
         assert branches(repo) == ["codex/work"]

@@ -59,7 +59,7 @@ async def test_uncommitted_work_outlives_pruning_and_a_change_of_mode_or_workspa
     repository(machine.workspace)
     other = repository(machine.home / "other", {"other.py": ""})
     alice = await desk(machine, "echo precious > work")
-    await alice.codex.workspaces.discard("alice")
+    await alice.codex.workspaces.clear_scratch("alice")
     alice = await desk(machine, workspace=other, workspace_mode=WorkspaceMode.ISOLATED)
     await alice.commit()
     assert git(machine.workspace, "show", "codex/work:work") == "precious"

@@ -34,16 +34,16 @@ async def test_the_work_and_its_branch_go_on_without_the_operators(machine, lose
     assert subjects(repo, "main..codex/first") == ["Second", "Model", "First"]
     assert changes(repo, "codex/first") == [f"A\t{name}" for name in "abcd"]
     commit(repo, {"app.py": "two\n"})
-    await alice.files.sync()
+    await alice.sync()
     assert alice.sh("cat app.py draft") == "two\nrewritten"
 
 
-async def test_a_file_that_both_changed_is_compared_to_its_commit(machine, lose_the_store):
+async def test_a_file_that_both_changed_still_shows_only_the_tasks_change(machine, lose_the_store):
     repo = repository(machine.workspace)
     put(repo / "app.py", "unfinished\n")
     alice = await desk(machine, "echo more >> app.py")
     sh(repo, "git checkout -q app.py")
-    assert "-one\n+unfinished\n+more" in await lose_the_store(alice).diff()
+    assert "@@\n unfinished\n+more" in await lose_the_store(alice).diff()
 
 
 @pytest.mark.parametrize("script", ["", "rm -rf .git"])

@@ -1,0 +1,128 @@
+"""The replies to the slash commands that show a scope's work, deliver it, or start over."""
+
+import re
+
+from connector_codex.runtime import workspace
+from connector_codex.runtime.workspace import listed
+from connector_codex.text import counted
+
+
+def status(task: workspace.TaskStatus) -> str:
+    """Describe the files for `/status`."""
+    if task.is_edited:
+        text = "changed, and not all committed"
+    else:
+        text = "committed" if task.branch else "as the project has them"
+    if task.branch:
+        text += f" to {task.branch}"
+    return f"{text}. The project has moved on since; /sync catches up" if task.is_behind else text
+
+
+def base(task: workspace.TaskStatus) -> str:
+    text = task.base or "the folder as it is"
+    if task.operators_branch:
+        text += f". The operator is now on {task.operators_branch}; /new starts a task there"
+    return text
+
+
+def diffed(result: workspace.Diffed, *, stat: bool) -> str:
+    text = "No changes."
+    if patch := result.patch.text:
+        fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", patch))])
+        text = f"{fence}{'' if stat else 'diff'}\n{patch}\n{fence}"
+    if result.patch.is_cut:
+        limit = workspace.MAX_DIFF_BYTES // 1000
+        text += f"\n\nThat is only the first {limit} kB. Try /diff --stat, or /diff PATH."
+    return "\n\n".join([text, *_left_out(result)])
+
+
+def committed(result: workspace.Committed) -> str:
+    published = result.published
+    if published is None:
+        text = "Nothing to commit."
+        if result.leaves_changes:
+            text += (
+                " The work only takes back changes that the operator has not committed. They can "
+                "take it with `cotal-codex apply`."
+            )
+    elif published.summary is None:
+        text = f"Nothing new to commit. The work is on the branch {published.branch}."
+    else:
+        text = f"Committed {published.commit[:7]} to the branch {published.branch}: "
+        text += f"{published.summary}."
+        if result.base:
+            text += f" It builds on {result.base}."
+        if result.is_unsigned:
+            text += " The operator signs commits, and these are unsigned."
+    return " ".join([text, *_left_out(result)])
+
+
+def synced(result: workspace.Synced) -> str:
+    name = result.base or "the project"
+    said = [f"This conversation's copy is up to date with {name}."]
+    if result.commit:
+        said = [f"This conversation's work is now on {name}, at {result.commit}."]
+    if result.renewed:
+        paths = listed(result.renewed)
+        said.append(
+            f"Copied {paths} from the project again, and stopped whatever was running here."
+        )
+    return " ".join([*said, *_left_out(result)])
+
+
+def started(result: workspace.Started) -> str:
+    """Say what `/new` has done with the files."""
+    name = result.base or "the project"
+    if result.keeps_work:
+        text = (
+            f"Its files stay as they were, on {name}, since they hold work that no branch has. "
+            "/commit keeps it, and /discard drops it."
+        )
+    elif result.continued_branch:
+        text = f"It goes on with the branch {result.continued_branch}, which builds on {name}."
+    else:
+        text = f"Its files are those of {name}."
+    if result.earlier_branch:
+        text += f" The earlier work is on {result.earlier_branch}."
+    return " ".join([text, *_left_out(result)])
+
+
+def discarded(result: workspace.Discarded) -> str:
+    if result.files is None:
+        return "Discarded this conversation's copy, which could not be read."
+    gone = [*result.aside]
+    if result.files:
+        gone.insert(
+            0, f"the changes to {counted(len(result.files), 'file')} ({listed(result.files, 30)})"
+        )
+    if result.ignored:
+        gone.append(f"what git ignores ({listed(result.ignored)})")
+    said = [
+        f"Discarded {'; '.join(gone)}." if gone else "There was no uncommitted work to discard."
+    ]
+    if result.branch:
+        said.append(f"The branch {result.branch} stays.")
+    if result.was_applied:
+        said.append("What was applied stays in the operator's folder.")
+    return " ".join([*said, "The next message starts a new task."])
+
+
+def for_the_model(needed: workspace.ModelNeeded) -> str:
+    """Word the request with which a command hands its work to the model."""
+    return (
+        f"{needed.cause}, so nothing has been committed. Finish that now. Then check the result, "
+        "say what you did, and say that /commit will put it on the branch.\n"
+        f"{workspace.how_to_resolve(needed.files)}"
+    )
+
+
+def _left_out(result: workspace.Outcome) -> list[str]:
+    said = []
+    if result.elsewhere:
+        said.append(f"Codex has {result.elsewhere} checked out, which is not part of the work.")
+    if result.aside:
+        said.append(
+            f"Not included: what Codex left on {listed(result.aside)}. Ask it to bring that onto "
+            "the branch that is checked out, or to delete it."
+        )
+    return said

@@ -1,0 +1,380 @@
+"""A scope's task while one command or turn has it locked. This is the only writer of its record.
+
+Every change is made in the same order, so that a crash at any point loses nothing: the store keeps
+the new objects, the record says what is to be done, the copy is changed, and the record says so.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from connector_codex.errors import SetupError
+from connector_codex.runtime.workspace import names
+from connector_codex.runtime.workspace.apply import Applier
+from connector_codex.runtime.workspace.bases import Bases
+from connector_codex.runtime.workspace.branch import OR_APPLY, Branches, Committer, Person
+from connector_codex.runtime.workspace.checkout import Checkout
+from connector_codex.runtime.workspace.objects import CommitId, ObjectStore
+from connector_codex.runtime.workspace.project import Project, Snapshot
+from connector_codex.runtime.workspace.rebase import Comparison, Rebaser
+from connector_codex.runtime.workspace.repository import PREFIX, short
+from connector_codex.runtime.workspace.task import Base, Branch, Move, ScopePaths, Task, as_json
+from connector_codex.runtime.workspace.work import ModelNeeded, Work, marked_files, read_work
+
+_WITHOUT_A_BRANCH = "refs/heads/task"
+"""The copy's branch, where the base is a tag or a commit."""
+
+
+@dataclass(frozen=True)
+class Published:
+    """What a `/commit` has put on a branch."""
+
+    branch: str
+    commit: CommitId
+    summary: str | None
+    """Git's count of the changes. None if the branch had them already."""
+
+
+@dataclass
+class CurrentTask:
+    paths: ScopePaths
+    project: Project
+    bases: Bases
+    branches: Branches
+    checkout: Checkout
+    now: Snapshot
+    saved: Task | None
+    """The record. A scope that has only talked has none."""
+
+    @property
+    def task(self) -> Task:
+        assert self.saved
+        return self.saved
+
+    @property
+    def store(self) -> ObjectStore:
+        return self.project.store
+
+    @cached_property
+    def rebaser(self) -> Rebaser:
+        return Rebaser(self.project, self.now)
+
+    # The record and the copy
+
+    async def save(self, task: Task) -> None:
+        had = [*self.saved.objects()] if self.saved else []
+        if not {*task.objects()} <= {*had} or not self.store.kept(self.paths.store_ref):
+            # The old record's objects too, since a crash could come before the new is written.
+            spare = as_json(task.but(pending=None))
+            await self.store.keep(self.paths.store_ref, [*task.objects(), *had], spare)
+        if task != self.saved:
+            self.paths.write_task(task)
+        self.saved = task
+
+    async def read(self) -> Work:
+        return await read_work(self.task, self.checkout, self.store)
+
+    async def move(
+        self,
+        task: Task,
+        work: Work,
+        *,
+        is_fresh: bool = False,
+        sets_refs: bool = True,
+        known: Sequence[CommitId] = (),
+    ) -> None:
+        """Make the copy hold this work on this task. `work.on_disk` is what it holds now.
+
+        `known` names commits that the copy has, if there is no record yet to say so.
+        """
+        store, old = self.store, self.saved
+        head = task.start.commit
+        for commit in work.commits:
+            if commit.parents or commit.tree != await store.tree_of(head):
+                head = await store.commit(commit, head, *commit.parents)
+        given_refs = await self.bases.open_refs(self.now, task.base)
+        if task.base.ref in given_refs:
+            given_refs[task.base.ref] = task.base.commit
+        stays_on = work.history.on
+        if (
+            stays_on
+            and not (is_fresh or work.elsewhere or stays_on in given_refs)
+            and old
+            and old.on == task.on
+        ):
+            task = task.but(on=stays_on)
+        refs = given_refs if sets_refs else {}
+        await self.project.fetch(*refs.values())
+        shown = [task.start.commit, *refs.values()]
+        if old:
+            known = [old.start.commit, *await store.parents(old.shown)]
+        if not is_fresh:
+            shown += filter(None, [work.history.head, *known])
+        for name in work.aside.keys() & {*refs, task.on}:
+            refs[f"{name}-{work.aside[name][:7]}"] = work.aside[name]
+        marked = await marked_files(task, work, self.project) if work.conflicts else []
+        tips = await store.git("merge-base", "--independent", *shown)
+        pending = Move(
+            before=work.on_disk,
+            after=work.files,
+            head=head,
+            known=tuple(known),
+            refs=refs,
+            is_fresh=is_fresh,
+        )
+        await self.save(
+            task.but(
+                shown=await store.synthetic_commit(
+                    await store.write({}), *map(CommitId, tips.split())
+                ),
+                pending=pending,
+                conflicts=tuple(sorted({*work.conflicts}.difference(marked))),
+                is_edited=work.files != task.start.files,
+            )
+        )
+        await self.finish_move()
+
+    async def finish_move(self) -> None:
+        """Also after a crash or a cancel, before anything else looks at the copy."""
+        if self.task.pending and self.checkout.exists:
+            await self.checkout.check_out(self.task, self.now, await self._refs_within())
+            await self.save(self.task.but(pending=None))
+
+    async def make_copy(self, follow: Callable[[], Awaitable[object]]) -> None:
+        """Make the copy from what the task has committed, once `follow` has brought that up."""
+        if self.saved:
+            await follow()
+            await self.move(self.task, await self.read(), is_fresh=True)
+        else:
+            await self.restart(await self.bases.default(self.now), None)
+        task = self.task.but(ignored_copies=dict(self.now.ignored_copies))
+        await self.save(task)
+        size = await self.checkout.create(task, self.now, await self._refs_within())
+        await self.save(task.but(pending=None, size=size))
+
+    async def renew_ignored(self, stop: Callable[[], Awaitable[None]]) -> list[str]:
+        """Copy the dependencies again where the operator's have changed. Returns their paths."""
+        stale = self.checkout.stale_ignored(self.task, self.now) if self.checkout.exists else []
+        if stale:
+            await stop()
+        for path in stale:
+            grown = await self.checkout.renew_ignored(self.task, self.now, path)
+            copies = {**self.task.ignored_copies, path: self.now.ignored_copies[path]}
+            await self.save(self.task.but(ignored_copies=copies, size=self.task.size + grown))
+        return stale
+
+    async def remove(self) -> None:
+        """Delete the copy and forget the task. Nothing of the scope may be running."""
+        await self.checkout.remove()
+        self.store.let_go(self.paths.store_ref)
+        self.paths.delete_task()
+        self.saved = None
+
+    # Starting a task
+
+    async def new_task(self, base: Base, branch: Branch | None = None) -> Task:
+        """A task with no work, or with only that of the branch."""
+        given = await self.rebaser.project_at(base)
+        committed = branch.tip if branch and branch.tip else base.commit
+        start = await self.rebaser.start_for(base.commit, given, committed)
+        on = _WITHOUT_A_BRANCH if base.name else "refs/heads/main"
+        if base.ref:
+            on = (
+                f"refs/heads/{base.name.partition('/')[2]}"
+                if base.ref.startswith("refs/remotes/")
+                else base.ref
+            )
+        old = self.saved
+        return Task(
+            folder=str(self.project.folder),
+            base=base,
+            given=given,
+            committed=committed,
+            start=start,
+            shown=start.commit,
+            on=on,
+            branch=branch,
+            ignored_copies=old.ignored_copies if old else {},
+            size=old.size if old else 0,
+        )
+
+    async def restart(self, base: Base, work: Work | None, branch: Branch | None = None) -> None:
+        """End the task, whose work is delivered, and start another. Commits aside stay."""
+        task = await self.new_task(base, branch)
+        files = task.start.files
+        empty = Work(
+            files=files, on_disk=work.on_disk if work else files, aside=work.aside if work else {}
+        )
+        await self.move(task, empty, is_fresh=not empty.aside)
+
+    async def restart_keeping(self, base: Base, work: Work) -> None:
+        """Start a task on the commit that the model has built on, with what it did there."""
+        task, bare = await self.new_task(base), await self.rebaser.revision_of(base.commit)
+        task = task.but(given=bare, start=bare, shown=self.task.shown, credits=self.task.credits)
+        work = await read_work(task, self.checkout, self.store)
+        await self.move(
+            *await self.rebaser.rebase(task, work, await self.compare(task, work, base))
+        )
+
+    async def own_branch(self, word: str, person: Person) -> tuple[Base, Branch] | None:
+        """If the word names a branch of the person's own, what a task needs to go on with it."""
+        ref = word if word.startswith(PREFIX) else f"refs/heads/{word}"
+        if not await self.branches.is_own(ref, self.paths.scope, person, self.now):
+            return None
+        store, tip, base = self.store, self.now.refs[ref], self.branches.base_of(ref)
+        await self.project.fetch(tip)
+        if not (base and await store.present([base.commit])):
+            base = await self.bases.default(self.now)
+        latest = await self.bases.latest(base, self.now) or base
+        forks = await store.merge_bases(tip, latest.commit)
+        is_behind = forks and await store.contains(base.commit, forks[0])
+        if forks and not (is_behind and await store.contains(tip, base.commit)):
+            base = base.but(commit=forks[0])
+        return base.but(is_chosen=True), Branch(ref=ref, tip=tip, fork=base.commit)
+
+    # Keeping up with the project
+
+    async def compare(self, task: Task, work: Work, base: Base) -> Comparison:
+        return await self.rebaser.compare(task, work, base, hand_over=self.bases.follows_folder)
+
+    async def branch_tip(self) -> CommitId | None:
+        return await self.branches.tip(self.task, self.paths.scope, self.now)
+
+    async def with_reviews(self, work: Work, latest: Base) -> tuple[Task, Work]:
+        """The task and its work, with whatever others have done to its branch. Nothing is saved."""
+        task, tip = self.task, await self.branch_tip()
+        if not (task.branch and tip) or tip == task.branch.tip:
+            return task, work
+        return await self.rebaser.adopt_branch(task, work, tip, latest.commit)
+
+    async def is_delivered(self, work: Work) -> bool:
+        """Whether the task's branch or the project's history has all its changes."""
+        task = self.task
+        if work.history.unfinished or work.conflicts:
+            return False
+        if work.files == task.start.files and task.is_published and await self.branch_tip():
+            return True
+        base = await self.bases.latest(task.base, self.now) or await self.bases.default(self.now)
+        return (await self.compare(task, work, base)).is_all_landed
+
+    # Going home
+
+    async def refuse_unfinished(self, work: Work) -> None:
+        if what := work.history.unfinished:
+            raise ModelNeeded(f"Git is still in the middle of {what}")
+        if files := sorted(
+            {*self.task.conflicts, *await marked_files(self.task, work, self.project)}
+            - {*work.conflicts}
+        ):
+            raise ModelNeeded(f"Conflicts are not yet resolved in {names.listed(files)}", files)
+
+    async def name_of(self, commit: CommitId) -> str:
+        """What a sender can call one of the project's commits that their copy has."""
+        refs = await self.bases.refs_within([commit])
+        exact = sorted(ref for ref in refs if self.now.refs.get(ref) == commit)
+        return short(exact[-1]) if exact else commit[:10]
+
+    async def commit(
+        self, work: Work, name: str | None, message: str, by: Person
+    ) -> Published | None:
+        """Put all the work on the task's branch. Returns None if there is none to put."""
+        repository = self.project.repository
+        if repository is None:
+            raise SetupError(
+                "The project is not in a git repository, so it has no branches", OR_APPLY
+            )
+        work = await self._ready_to_commit(work)
+        task, scope = self.task, self.paths.scope
+        committer = Committer(self.project, repository, self.bases, self.now, task)
+        tip, start = await committer.commit(work, message, [*task.credits, str(by)])
+        if tip == task.base.commit:
+            return None
+        was = await self.branch_tip()
+        current = (
+            task.branch.ref
+            if task.branch and (was or task.branch.ref not in self.now.refs)
+            else None
+        )
+        hints = (message, *(each.message for each in work.commits), by.name)
+        async with self.branches.naming:
+            ref, found = await self.branches.choose(current, name, hints, scope, tip)
+            if ref == current and found != was:
+                raise SetupError(f"{short(ref)} has just been changed", "Send /commit again.")
+            self.branches.claim(
+                ref, [*(self.branches.owners(ref) if found else []), scope], task.base
+            )
+            earlier = task.branch if task.branch and ref == current and found else None
+            branch = earlier or Branch(ref=ref, tip=found, fork=task.base.commit)
+            task = task.but(
+                committed=tip, start=start, branch=branch, is_published=found == tip, credits=()
+            )
+            if task != self.task:
+                await self.move(task, replace(work, commits=()), sets_refs=False)
+            if found != tip:
+                await repository.put(self.store, ref, tip, was=found, on=task.base.commit)
+            await self.save(
+                self.task.but(
+                    branch=Branch(ref=ref, tip=tip, fork=task.base.commit), is_published=True
+                )
+            )
+        if found == tip:
+            return Published(short(ref), tip, None)
+        since = (
+            found if found and earlier and earlier.fork == task.base.commit else task.base.commit
+        )
+        summary = await self.store.git("diff-tree", "--shortstat", since, tip)
+        return Published(short(ref), tip, summary.strip() or "no change")
+
+    async def apply(self, work: Work, applier: Applier) -> Sequence[str]:
+        """Merge the work into the operator's folder. Returns the paths that changed there."""
+        application = await applier.plan(self.task, work)
+        applier.check(application)
+        earlier = self.task.applied
+        if application.changes:
+            # The first is what was last applied whole. `given` stands for nothing at all.
+            begun = (*(earlier or [self.task.given.files]), work.files)
+            await self.save(self.task.but(applied=tuple(dict.fromkeys(begun))))
+            await applier.write(application)
+        await self.save(self.task.but(applied=(work.files,)))
+        return sorted(application.changes)
+
+    async def _ready_to_commit(self, work: Work) -> Work:
+        """Catch up with the branch, and with a base that has dropped or taken some commits."""
+        base = self.task.base
+        name = base.name or base.commit[:7]
+        if work.elsewhere and work.files != self.task.start.files:
+            other = await self.name_of(work.elsewhere)
+            raise SetupError(
+                f"Codex made its changes on {other}, but this task builds on {name}",
+                f"Send /new --from {other} to keep them there, or /sync to move them.",
+            )
+        if (latest := await self.bases.latest(base, self.now)) is None:
+            default = await self.bases.default(self.now)
+            raise SetupError(
+                f"This task builds on {name}, which the project no longer has",
+                f"Send /sync to move the work onto {default.name or 'its current commit'}.",
+            )
+        task, work = await self.with_reviews(work, latest)
+        is_dropped = latest.ref != base.ref or not await self.store.contains(
+            latest.commit, task.base.commit
+        )
+        if is_dropped or (
+            task.has_commits and (await self.rebaser.landed(task, work, latest.commit)).commit
+        ):
+            task, work = await self.rebaser.rebase(
+                task, work, await self.compare(task, work, latest)
+            )
+        if task != self.task or work.conflicts:
+            await self.move(task, work)
+            work = replace(work, on_disk=work.files, elsewhere=None)
+        if work.conflicts:
+            raise ModelNeeded(
+                "The project or the branch has changes that conflict with the work", work.conflicts
+            )
+        return work
+
+    async def _refs_within(self) -> dict[str, str]:
+        pending = self.task.pending
+        if not (pending and (pending.refs or pending.is_fresh)):
+            return {}
+        return await self.bases.refs_within([self.task.base.commit, *pending.refs.values()])

@@ -1,0 +1,647 @@
+"""A scope's workspace as the host sees it: its sandbox, its turns, and the commands on its work.
+
+The commands return values, and the caller words them. A refusal is a `SetupError`.
+"""
+
+import os
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import anyio
+
+from connector_codex import locks
+from connector_codex.app_server import Json
+from connector_codex.errors import SetupError
+from connector_codex.runtime.faults import writing
+from connector_codex.runtime.git import EMAIL, NAME, GitFailed
+from connector_codex.runtime.sandbox.policy import Policy
+from connector_codex.runtime.sandbox.pool import SandboxPool
+from connector_codex.runtime.sandbox.sandbox import Sandbox, SandboxSpec, TurnHooks
+from connector_codex.runtime.workspace import briefing, names, upgrade
+from connector_codex.runtime.workspace.apply import Applier
+from connector_codex.runtime.workspace.bases import Bases
+from connector_codex.runtime.workspace.branch import Branches, Person
+from connector_codex.runtime.workspace.checkout import Checkout, Unreadable
+from connector_codex.runtime.workspace.current import CurrentTask, Published
+from connector_codex.runtime.workspace.diff import Patch, diff
+from connector_codex.runtime.workspace.instructions import Instructions
+from connector_codex.runtime.workspace.project import Project, Snapshot
+from connector_codex.runtime.workspace.repository import PREFIX, short
+from connector_codex.runtime.workspace.task import ScopePaths
+from connector_codex.runtime.workspace.work import ModelNeeded, Work
+from connector_codex.settings import CodexSettings, WorkspaceMode
+from connector_codex.state import write_whole
+from connector_codex.system import disk
+
+
+@dataclass(frozen=True)
+class Services:
+    """What all the scopes that work on one folder of the operator's share."""
+
+    project: Project
+    bases: Bases
+    branches: Branches
+    policy: Policy
+    instructions: Instructions
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskStatus:
+    base: str
+    """Its name. A folder with no git has none."""
+    branch: str | None = None
+    is_edited: bool = False
+    is_behind: bool = False
+    operators_branch: str | None = None
+    """What the operator has checked out, if a new task would start there and this one did not."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What every command on the work reports."""
+
+    base: str = ""
+    aside: Sequence[str] = ()
+    """The copy's branches, commits and stash whose changes are not in its files."""
+    elsewhere: str | None = None
+    """What the model has checked out, if that is not the task's base."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diffed(Outcome):
+    patch: Patch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Committed(Outcome):
+    published: Published | None = None
+    leaves_changes: bool = False
+    """Whether the task changes files although it has nothing for a branch."""
+    is_unsigned: bool = False
+    """Whether the operator signs their own commits, which these are not."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Synced(Outcome):
+    commit: str | None = None
+    """What the task is now on, if it moved."""
+    renewed: Sequence[str] = ()
+    """The dependencies that were copied again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Started(Outcome):
+    keeps_work: bool = False
+    earlier_branch: str | None = None
+    continued_branch: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Discarded(Outcome):
+    files: Sequence[str] | None = ()
+    """The changed files that went. None if the copy could not be read."""
+    ignored: Sequence[str] = ()
+    branch: str | None = None
+    """The task's branch, which stays."""
+    was_applied: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Applied(Outcome):
+    changes: Mapping[str, bool]
+    """For each path from the workspace, whether it was written or else deleted."""
+
+
+class Workspace:
+    def __init__(
+        self,
+        paths: ScopePaths,
+        services: Services,
+        settings: CodexSettings,
+        pool: SandboxPool,
+        hooks: TurnHooks,
+        greeting: Json,
+    ) -> None:
+        self.folder = services.project.folder
+        self.is_elsewhere = self.folder != settings.workspace.resolve()
+        """Whether a saved thread has kept the scope in another project than the peer's."""
+        self._paths = paths
+        self._services = services
+        self._project = services.project
+        self._settings = settings
+        self._hooks = hooks
+        self._is_read_only = settings.workspace_mode is WorkspaceMode.READ_ONLY
+        self._is_shared = settings.workspace_mode is WorkspaceMode.SHARED
+        self._checkout = Checkout(paths, services.project, services.policy)
+        self._masks: list[tuple[Path, int]] | None = None
+        self._followed: tuple[Snapshot, str] | None = None
+        """The snapshot that the copy was last compared with, and what the model was then told."""
+        self._changes: Mapping[str, str | None] = {}
+        """How the copy differed from `start` at the last look."""
+        self._written: set[str] = set()
+        self._mounts = mounts = services.policy.scope_mounts(
+            home=paths.home,
+            temp=paths.temp,
+            copy=self._checkout.folder,
+            read_only=self._is_read_only,
+        )
+        self.cwd = mounts.cwd
+        places = {"cwd": self.cwd, "userHomeDir": mounts.home.target, "tempDir": mounts.temp.target}
+        self.sandbox = Sandbox(
+            paths.scope,
+            self,
+            hooks,
+            greeting=greeting | {name: path.as_uri() for name, path in places.items()},
+            launcher=services.policy.launcher,
+            pool=pool,
+            settings=settings,
+        )
+
+    # Around a turn
+
+    def instructions(self) -> str:
+        return (
+            f"{briefing.briefing(self._settings)}\n\n{self._services.instructions.read()}".strip()
+        )
+
+    async def begin_turn(self) -> str:
+        """Bring the files up to date. Returns what the model should know of them, if anything."""
+        if self._masks is not None and (
+            self.sandbox.disk_full
+            or not self._checkout.exists
+            or self._masks != self._services.policy.masks()
+        ):
+            await self._halt()
+        note = ""
+        if self._checkout.exists:
+            async with self._project.store_in_use():
+                now = await self._project.snapshot()
+            if self._followed and self._followed[0] is now:
+                note = self._followed[1]
+            else:
+                async with self._opened(now) as current:
+                    note = await self._follow(current) if current.saved else ""
+                if note in ("", briefing.BEHIND):
+                    self._followed = now, note
+        self._written = set()
+        self.sandbox.begin_turn()
+        return note
+
+    async def provide(self) -> SandboxSpec:
+        """Make the folders of the scope's sandbox. A scope that only talks never needs them."""
+        paths = self._paths
+        with writing(paths.state):
+            for folder in (paths.temp, paths.home):
+                folder.mkdir(parents=True, exist_ok=True)
+                folder.chmod(0o700)
+            with suppress(FileExistsError), (paths.home / ".gitconfig").open("x") as file:
+                file.write(f"[user]\n\tname = {NAME}\n\temail = {EMAIL}\n")
+        self._masks = self._services.policy.masks()
+        if not self._checkout.exists:
+            async with self._opened() as current:
+                await current.make_copy(lambda: self._follow(current))
+            self._changes = {}
+        task = paths.read_task()
+        folders = [paths.home, paths.temp, self._checkout.folder]
+        return SandboxSpec(
+            self._services.policy.plan(self._mounts), folders, task.size if task else 0
+        )
+
+    async def end_turn(self, people: Sequence[Person] = (), *, patience: float = 10) -> bool:
+        """Whether the turn left changes that await `/commit`, as far as `patience` seconds show.
+
+        In `shared` mode it applies them instead, however long that takes.
+        """
+        has_worked = await self.sandbox.end_turn()
+        if self._is_read_only or not self._checkout.exists:
+            return False
+        if self._is_shared:
+            await self._apply_for_the_answer()
+            return False
+        return has_worked and await self._look(people, patience)
+
+    def written(self, patched: Iterable[str]) -> list[str]:
+        """The paths that the last turn changed, from the project's top. They are given once."""
+        top = self._mounts.project.target
+        found, self._written = self._written, set()
+        return sorted({*found, *(path.removeprefix(f"{top}/") for path in patched)})
+
+    async def stop(self, people: Sequence[Person] = ()) -> None:
+        """End every process of the scope."""
+        await self._halt()
+        if await self.sandbox.end_turn() and self._checkout.exists and not self._is_read_only:
+            with anyio.move_on_after(2):  # Another process may hold the scope's lock.
+                await self._look(people, patience=0.5, is_finished=False)
+
+    async def close(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self.sandbox.close()
+            with suppress(SetupError, OSError):
+                await self.stop()
+
+    async def add_attachment(self, name: str, content: bytes) -> Path:
+        """Put a file into the scope's temporary folder. Returns where its commands find that."""
+        paths, staged = self._paths, self._paths.records / "attachment"
+        with writing(paths.state):
+            paths.temp.mkdir(mode=0o700, parents=True, exist_ok=True)
+            allowed = self._settings.max_disk - await disk.size_of([paths.temp])
+            if len(content) > min(allowed, disk.spare_space(paths.state)):
+                remedy = "Have Codex clear its $TMPDIR, or ask the operator for more space."
+                raise SetupError("There is no room here for the attached file", remedy)
+            write_whole(staged, content)
+            staged.replace(paths.temp / name)  # A rename follows no link that a command has left.
+        return self._mounts.temp.target / name
+
+    # A sender's commands
+
+    async def status(self) -> TaskStatus:
+        """Report at once, whatever else the scope is doing, from the record alone."""
+        if self._paths.read_task() is None and self._checkout.exists and not self.sandbox.in_turn:
+            async with self._opened():  # Opening rebuilds a record that is lost or out of date.
+                pass
+        task, repository = self._paths.read_task(), self._project.repository
+        on = await repository.current_branch() if repository else None
+        on = None if self._settings.base or (on or "").startswith(PREFIX) else on
+        if task is None:
+            return TaskStatus(base=self._settings.base or short(on or ""))
+        base, is_edited = task.base, task.is_edited and self._checkout.exists
+        tip = await repository.resolve(base.ref) if repository and base.ref else base.commit
+        has_moved = tip != base.commit or bool(self._followed and self._followed[1])
+        return TaskStatus(
+            base=base.name,
+            branch=short(task.branch.ref) if task.branch and task.branch.tip else None,
+            is_edited=is_edited or not task.is_published,
+            is_behind=has_moved and (is_edited or task.has_commits),
+            operators_branch=short(on) if on and on != base.ref and not self._is_shared else None,
+        )
+
+    async def diff(self, *, stat: bool = False, path: str = "") -> Diffed:
+        """All the task's changes. Where a scope keeps none, the operator's uncommitted ones."""
+        async with self._opened() as current:
+            now, work = current.now, await current.read() if current.saved else None
+            old = new = now.folder.files
+            if work:
+                old, new = current.task.given.files, work.files
+            if self._is_shared and work:
+                onto = await current.compare(current.task, work, await current.bases.default(now))
+                new = (await current.rebaser.rebase(current.task, work, onto))[1].files
+            if self._is_read_only or self._is_shared:
+                old = (await current.rebaser.revision_of(now.head)).files
+                new = new if self._is_shared else now.folder.files
+            patch = await diff(self._project, old, new, stat=stat, path=path)
+            return Diffed(patch=patch, **await self._outcome(current, work))
+
+    async def commit(self, branch: str | None, message: str, by: Person) -> Committed:
+        """Put the task's work on its branch. Raises `ModelNeeded` if it is unfinished."""
+        if self._is_read_only or self._is_shared:
+            why = "shared, so the work is in it already" if self._is_shared else "read-only"
+            remedy = "The operator can change that with --workspace-mode copy."
+            raise SetupError(f"There is nothing to commit, because the workspace is {why}", remedy)
+        async with self._opened() as current:
+            if not current.saved:
+                return Committed()
+            await current.refuse_unfinished(work := await current.read())
+            published = await current.commit(work, branch, message, by)
+            return Committed(
+                published=published,
+                leaves_changes=not published
+                and work.files != current.task.given.files
+                and current.task.is_edited,
+                is_unsigned=current.now.is_on("commit.gpgsign"),
+                **await self._outcome(current, work),
+            )
+
+    async def sync(self) -> Synced:
+        """Move the task onto its base's newest commit. Raises `ModelNeeded` for a conflict."""
+        async with self._opened() as current:
+            bases, now = current.bases, current.now
+            if not current.saved:
+                return Synced(base=(await bases.default(now)).name)
+            if not self._checkout.exists:
+                await current.make_copy(anyio.lowlevel.checkpoint)
+            before = current.task
+            await current.refuse_unfinished(work := await current.read())
+            base = await bases.latest(before.base, now) or await bases.default(now)
+            task, work = await current.with_reviews(work, base)
+            if not work.conflicts:  # Else the markers would be merged in their turn.
+                task, work = await current.rebaser.rebase(
+                    task, work, await current.compare(task, work, base)
+                )
+            if has_moved := (task != before or work.files != work.on_disk or work.conflicts):
+                await current.move(task, work)
+            renewed = await current.renew_ignored(self._halt)
+            if work.conflicts:
+                raise ModelNeeded(
+                    "The project's changes conflict with the work",
+                    work.conflicts,
+                )
+            commit = base.commit[:7] if has_moved else None
+            return Synced(commit=commit, renewed=renewed, base=base.name, aside=_aside(work))
+
+    async def start_task(self, named: str | None, by: Person) -> Started:
+        """Start a task on the base that is named, or the default. Undelivered work stays.
+
+        If work stands in the way of a named base, nothing changes and that is an error.
+        """
+        if named and self._is_shared:
+            raise SetupError(
+                "The workspace is shared, so every task builds on what it holds",
+                "Leave out --from.",
+            )
+        async with self._opened() as current:
+            old, now = current.saved, current.now
+            if not (old or named):
+                return Started(base=(await current.bases.default(now)).name)
+            base, branch = (named and await current.own_branch(named, by)) or (None, None)
+            if named and not base:
+                base = await current.bases.named(named, now, old.base if old else None)
+            base = base or await current.bases.default(now)
+            work = await current.read() if old else None
+            earlier = old.branch if old and old.branch and await current.branch_tip() else None
+            if old and work and (work.aside or not await current.is_delivered(work)):
+                nothing = replace(work, files=old.start.files, conflicts=())
+                is_same_base = base.ref == old.base.ref and (
+                    base.ref or base.commit == old.base.commit
+                )
+                if (
+                    named
+                    and not branch
+                    and work.elsewhere == base.commit
+                    and await current.is_delivered(nothing)
+                ):
+                    await current.restart_keeping(base, work)
+                elif named and not (
+                    branch.ref == (earlier and earlier.ref) if branch else is_same_base
+                ):
+                    raise SetupError(
+                        "This conversation has work that is on no branch, so nothing was changed",
+                        "Send /commit to keep it or /discard to drop it, and then this again.",
+                    )
+                return Started(base=current.task.base.name, aside=_aside(work), keeps_work=True)
+            if branch:
+                owners = [*current.branches.owners(branch.ref), self._paths.scope]
+                current.branches.claim(branch.ref, owners, base)
+            await current.restart(base, work, branch)
+            await current.renew_ignored(self._halt)
+            return Started(
+                base=base.name,
+                earlier_branch=short(earlier.ref) if earlier and not branch else None,
+                continued_branch=short(branch.ref) if branch else None,
+            )
+
+    async def discard(self) -> Discarded:
+        """Delete the copy with all that is in it, and end the task. Its branch stays."""
+        await self._halt()
+        async with self._opened(rebuilds=False) as current:
+            report = Discarded(files=None)
+            with suppress(Unreadable, GitFailed):  # That is one reason to discard it.
+                await upgrade.open_task(current)
+                if not current.saved:
+                    return Discarded()
+                await current.finish_move()
+                task, work, tip = current.task, await current.read(), await current.branch_tip()
+                kept = task.start if tip and task.is_published else task.given
+                report = Discarded(
+                    files=sorted(await current.store.changes(kept.files, work.files)),
+                    ignored=await self._checkout.ignored_results(task)
+                    if self._checkout.exists
+                    else (),
+                    branch=short(task.branch.ref) if task.branch and tip else None,
+                    was_applied=bool(task.applied) and not self._is_shared,
+                    aside=_aside(work),
+                )
+            await current.remove()
+            return report
+
+    # The operator's commands
+
+    async def has_work(self) -> bool:
+        """Whether `apply` might have anything to do or to say."""
+        async with self._opened() as current:
+            if not current.saved:
+                return False
+            task, work = current.task, await current.read()
+            states = {work.files, task.start.files, *task.applied}
+            return bool(states != {task.given.files} or work.aside or work.history.unfinished)
+
+    async def apply(self) -> Applied:
+        """Merge the task's work into the operator's folder: all of it, or none."""
+        async with self._opened() as current:
+            if not current.saved:
+                return Applied(changes={})
+            work = await self._finished_work(current)
+            top, written = self._project.top, await current.apply(work, self._applier(current))
+            changes = {
+                os.path.relpath(top / path, self.folder): os.path.lexists(top / path)
+                and not (top / path).is_dir()
+                for path in written
+            }
+            return Applied(changes=changes, **await self._outcome(current, work))
+
+    async def remove_if_delivered(self, *, dry_run: bool) -> Sequence[str] | None:
+        """Delete the copy if a branch or the folder has all its work. Nothing may be running.
+
+        Returns what goes with it that git ignores, or None if the copy stays.
+        """
+        async with self._opened() as current:
+            if not current.saved:
+                return ()
+            task, work = current.task, await current.read()
+            if work.aside or work.history.unfinished or work.conflicts:
+                return None
+            if not await current.is_delivered(work):
+                # With no note of an earlier `apply`, only the work itself counts as being there.
+                application = await self._applier(current).plan(task.but(applied=()), work)
+                if application.changes or application.conflicts:
+                    return None
+            ignored = await self._checkout.ignored_results(task) if self._checkout.exists else []
+            if not dry_run:
+                await current.remove()
+            return ignored
+
+    # Inside
+
+    @asynccontextmanager
+    async def _opened(
+        self, now: Snapshot | None = None, *, rebuilds: bool = True
+    ) -> AsyncIterator[CurrentTask]:
+        """Lock the task, since `cotal-codex apply` is another process, and make it whole."""
+        paths, services = self._paths, self._services
+        self._followed = None
+        with writing(paths.records):
+            lock = await locks.wait_to_claim(paths.records / "lock")
+        with lock:
+            async with self._project.store_in_use():
+                if not (now and self._project.is_kept(now)):
+                    now = await self._project.snapshot()
+                current = CurrentTask(
+                    paths,
+                    self._project,
+                    services.bases,
+                    services.branches,
+                    self._checkout,
+                    now,
+                    paths.read_task(),
+                )
+                if rebuilds:
+                    await upgrade.open_task(current)
+                    if current.saved:
+                        await current.finish_move()
+                before = current.saved
+                yield current
+                if before and (not current.saved or current.task.start != before.start):
+                    self._changes = {}
+
+    async def _follow(self, current: CurrentTask) -> str:
+        """Move a task with no work onto the newest code. Returns a note for the model."""
+        task, bases, now = current.task, current.bases, current.now
+        base = await bases.latest(task.base, now)
+        is_pinned = task.base.is_chosen or (
+            task.base.ref and not (bases.fixed or self._is_read_only)
+        )
+        if not base or not (is_pinned or task.is_edited or task.has_commits):
+            base = await bases.default(now)
+        is_reviewed = task.branch is not None and await current.branch_tip() not in (
+            None,
+            task.branch.tip,
+        )
+        is_current = (base, await current.rebaser.project_at(base)) == (task.base, task.given)
+        has_dependencies = now.ignored_copies.items() <= task.ignored_copies.items()
+        if is_current and has_dependencies and not (is_reviewed or task.applied):
+            return ""
+        behind = "" if is_current else briefing.BEHIND
+        try:
+            found = await current.read()
+        except (Unreadable, GitFailed):  # The turn must go on, since only the model can mend that.
+            return behind
+        if found.history.unfinished or (
+            found.elsewhere and found.history.on and not self._is_shared
+        ):
+            return behind
+        task, work = await current.with_reviews(found, base)
+        onto = await current.compare(task, work, base)
+        if onto.is_all_landed:
+            if not is_current or task.applied or task.has_commits:
+                await current.restart(base, found)
+            note = briefing.RETURNED if found.elsewhere and not is_current else ""
+        elif self._is_shared and not task.conflicts:
+            task, work = await current.rebaser.rebase(task, work, onto)
+            await current.move(task, work)
+            note = (
+                f"The shared folder has changed. {briefing.how_to_resolve(work.conflicts)}"
+                if work.conflicts
+                else ""
+            )
+        else:
+            if is_reviewed and found.files == current.task.start.files and not work.conflicts:
+                await current.move(task, work)
+            has_moved = (base.commit, onto.given.files) != (task.base.commit, task.given.files)
+            return briefing.BEHIND if has_moved else ""
+        try:
+            await current.renew_ignored(self._halt)
+        except disk.NoSpace:  # The turn goes on, since it may be the one that clears up.
+            return briefing.NOT_RENEWED
+        return note
+
+    async def _look(
+        self, people: Sequence[Person], patience: float, *, is_finished: bool = True
+    ) -> bool:
+        """Note whether the turn changed the task's files, and who asked for that."""
+        task, changes = self._paths.read_task(), None
+        if task is None:
+            return False
+        followed = self._followed
+        with anyio.move_on_after(patience), suppress(SetupError):
+            if not (await self._checkout.may_have_changed(task.ignored_copies) or task.conflicts):
+                return False
+            async with self._project.store_in_use():
+                files = await self._checkout.read_files(task.start.files, {}, task.ignored_copies)
+                changes = await self._project.store.changes(task.start.files, files)
+        if changes is None:
+            self._checkout.forget_last_look()
+        else:
+            before, self._changes = self._changes, changes
+            self._written = {
+                p for p in {*before, *changes} if before.get(p, "") != changes.get(p, "")
+            }
+        is_edited = changes is None or bool(changes)
+        credits = map(str, people) if changes is None or self._written else ()
+        with await locks.wait_to_claim(self._paths.records / "lock"):
+            if task := self._paths.read_task():
+                seen = task.but(
+                    is_edited=is_edited,
+                    credits=tuple(dict.fromkeys([*task.credits, *credits])),
+                    conflicts=() if is_finished else task.conflicts,
+                )
+                if seen != task:
+                    self._paths.write_task(seen)
+        self._followed = followed if followed and not followed[1] else None
+        return bool(changes and self._written)
+
+    async def _apply_for_the_answer(self) -> None:
+        """Apply what needs no review, and tell the scope's people of the rest."""
+        task = self._paths.read_task()
+        if task and not (
+            await self._checkout.may_have_changed(task.ignored_copies) or task.is_edited
+        ):
+            return
+        self._checkout.forget_last_look()
+        try:
+            async with self._opened() as current:
+                await current.save(current.task.but(conflicts=()))
+                work, applier = await self._finished_work(current), self._applier(current)
+                task = current.task
+                held = await applier.needing_review(task, work, self._services.instructions.obeys)
+                files = await current.store.replace_paths(work.files, held, task.given.files)
+                self._written = {*await current.apply(replace(work, files=files), applier)}
+        except SetupError as refusal:
+            self._hooks.tell(f"The changes are not in the shared folder. {refusal}")
+            return
+        changes = {path: f"{why}: {work.files}" for path, why in held.items()}
+        if held and changes != self._changes:
+            reasons = "; ".join(
+                f"{names.listed([path])} {why}" for path, why in [*held.items()][:10]
+            )
+            more = f"; and {len(held) - 10:,} more" if len(held) > 10 else ""
+            self._hooks.tell(
+                f"Held back from the shared folder: {reasons}{more}. The operator can review them "
+                "and run `cotal-codex apply`, or /discard drops them."
+            )
+        if work.aside and self._written:
+            self._hooks.tell(
+                f"Not in the shared folder: Codex's work on {names.listed(_aside(work))}."
+            )
+        self._changes = changes
+
+    async def _finished_work(self, current: CurrentTask) -> Work:
+        await current.refuse_unfinished(work := await current.read())
+        if work.conflicts:
+            cause = (
+                f"Codex changed {names.listed(work.conflicts)} on another commit than the task's"
+            )
+            raise ModelNeeded(cause, work.conflicts)
+        return work
+
+    def _applier(self, current: CurrentTask) -> Applier:
+        return Applier(self._project, self._services.policy.protected, current.now)
+
+    async def _outcome(self, current: CurrentTask, work: Work | None) -> Json:
+        if not (work and current.saved):
+            return {}
+        elsewhere = await current.name_of(work.elsewhere) if work.elsewhere else None
+        return {"base": current.task.base.name, "aside": _aside(work), "elsewhere": elsewhere}
+
+    async def _halt(self) -> None:
+        self._masks = None
+        await self.sandbox.stop()
+
+
+def _aside(work: Work) -> list[str]:
+    def described(name: str) -> str:
+        if name.startswith("refs/heads/"):
+            return f"the branch {short(name)}"
+        return "the stash" if name == "refs/stash" else f"the commit {name[:7]}"
+
+    return [*map(described, work.aside)]
