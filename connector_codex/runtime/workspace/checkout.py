@@ -105,7 +105,7 @@ printf '\0'
 _WRITE_HISTORY = r"""
 input=$1 format=$2 on=$3 head=$4
 if [ -e "$input/anew" ]; then
-    rm -rf .git
+    if [ -d .git ] && [ ! -L .git ]; then find .git -mindepth 1 -delete; else rm -f .git; fi
     git init -q --template= --object-format="$format"
     git config extensions.partialClone withheld
     git config gc.autoDetach false
@@ -214,7 +214,8 @@ class Checkout:
         state = self._paths.state
         disk.require_spare_space(state)
         async with self._store.temp_dir() as folder, disk.sparing_the_reserve(state):
-            (root := folder / "copy").mkdir()
+            root = folder / "copy"
+            (root / ".git").mkdir(parents=True)
             self._root = root
             try:
                 await self._set_ignores(task, now)
