@@ -186,7 +186,7 @@ class Diff(SlashCommand):
 
 
 @dataclass(frozen=True)
-class Commit(SlashCommand):
+class CommitWork(SlashCommand):
     name = "commit"
     arguments = "[--branch NAME] [message]"
     help = "put that work on a branch"
@@ -213,7 +213,7 @@ class Sync(SlashCommand):
 Immediate = Cancel | AskStatus | Help | Approve | Deny
 """Commands about the work in hand, which cannot wait behind it. `Admission` matches on these."""
 
-Queued = New | ChooseModel | ChooseEffort | Diff | Commit | Sync | Discard
+Queued = New | ChooseModel | ChooseEffort | Diff | CommitWork | Sync | Discard
 """Commands that keep their place among a scope's messages. `CommandRunner` matches on these."""
 
 AnyCommand = Immediate | Compact | Queued

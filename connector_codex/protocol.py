@@ -1,8 +1,8 @@
 """The two fields that a peer and our own clients add to Cotal's messages.
 
-A peer puts a `Mark` on each message that it sends, to say what the message is and which requests it
-closes. A client may put `RequestOptions` on a message to a peer. Other Cotal programs ignore both.
-The spellings here are on the wire, so they never change.
+A peer puts a `ReplyMark` on each message that it sends, to say what the message is and which
+requests it closes. A client may put `RequestOptions` on a message to a peer. Other Cotal programs
+ignore both. The spellings here are on the wire, so they never change.
 """
 
 import json
@@ -52,7 +52,7 @@ class Summary(BaseModel, frozen=True, defer_build=True):
     """The number of changed files that there was no room to name."""
 
 
-class Mark(BaseModel, frozen=True, defer_build=True):
+class ReplyMark(BaseModel, frozen=True, defer_build=True):
     """The field on a peer's message that says what it is, and which requests it closes."""
 
     type: ReplyType | Literal["message"]

@@ -34,7 +34,7 @@ class ApprovalMode(StrEnum):
     ASK = "ask"
 
 
-class Events(StrEnum):
+class EventPlaneMode(StrEnum):
     OFF = "off"
     ON = "on"
     REQUIRED = "required"
@@ -147,7 +147,7 @@ class Settings:
     """Channels whose talk is not kept as context."""
     muted: frozenset[str] = frozenset()
     """Channels where even a mention is dropped."""
-    events: Events = Events.OFF
+    events: EventPlaneMode = EventPlaneMode.OFF
     prompt: str | None = None
     """The prompt that the official launcher gave, which is the first turn."""
     backfill_floor: int = 0

@@ -18,7 +18,7 @@ from mesh.errors import Denied, Unavailable
 from mesh.jetstream import Json
 from mesh.layout import stream_info
 from mesh.leases import NAK
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.tasks import log, repeat, retry_until_done
 
 
@@ -117,17 +117,17 @@ class RoleQueue(Durable):
             delivery.settle(NAK)
         return str(code)
 
-    async def _read_epoch(self, session: Session) -> str:
+    async def _read_epoch(self, session: BrokerSession) -> str:
         """Read the queue's creation time, verbatim, since the daemon compares it as text."""
         info = await stream_info(self._connection, session, self._stream)
         self._epoch = str(info["created"])
         return self._epoch
 
-    async def _resume(self, session: Session, info: Json) -> None:
+    async def _resume(self, session: BrokerSession, info: Json) -> None:
         if self._takes:
             await self._read_epoch(session)
 
-    async def _config(self, session: Session) -> Json:
+    async def _config(self, session: BrokerSession) -> Json:
         # Nothing is tuned: official holders create it again, and fail if it differs.
         await stream_info(self._connection, session, self._stream)
         return {"filter_subject": f"{self._checks.space.prefix}.svc.{self._role}.>"}

@@ -15,7 +15,7 @@ import anyio
 from mesh.access import Access
 from mesh.errors import Denied, MeshError
 from mesh.login import Login
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.subjects import Space
 from mesh.tasks import FIRST_PAUSE, Signal, background, log, retry_until_done
 
@@ -27,7 +27,7 @@ On a slow link it would hold up our heartbeat, acks and other messages.
 
 
 class Connection:
-    latest: Session
+    latest: BrokerSession
     """The session that is open now, or else the one that was last."""
 
     def __init__(self, access: Access, login: Login) -> None:
@@ -53,14 +53,14 @@ class Connection:
         finally:
             await self.latest.close()
 
-    async def session(self) -> Session:
+    async def session(self) -> BrokerSession:
         """The open session, waited for if need be."""
         while self.latest.lost.is_set():
             await self._replaced.wait()
         return self.latest
 
     @asynccontextmanager
-    async def session_for_size(self, size: int) -> AsyncIterator[Session]:
+    async def session_for_size(self, size: int) -> AsyncIterator[BrokerSession]:
         """A session for one message. A large one gets its own, if the broker allows us another."""
         if size > BULK:
             async with self._sending_bulk:
@@ -98,11 +98,11 @@ class Connection:
             tasks.start_soon(renewal)
             await self.latest.lost.wait()
 
-    async def _dial(self) -> Session:
+    async def _dial(self) -> BrokerSession:
         options = await self.login.options() | {"name": self.login.name, "access": self.access}
         errors: list[MeshError] = []
         for server in dict.fromkeys([*self.access.servers, *self._announced]):
-            session = Session(self.login.connection_id)
+            session = BrokerSession(self.login.connection_id)
             try:
                 await session.open(server, tls_hostname=self._certified_name(server), **options)
             except MeshError as error:

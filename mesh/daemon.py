@@ -8,7 +8,7 @@ from mesh.delivery import Delivery
 from mesh.errors import MeshError, NoResponders, Unavailable
 from mesh.jetstream import Json
 from mesh.member import ResolvedMember
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.wire import decode, encode
 
 NOTICE_KEYS = frozenset({"cotalAnycastNotice", "cotalMentionNotice"})
@@ -33,7 +33,7 @@ class Daemon:
         membership = {"channel": channel, "generation": generation, "lifecycleUid": uid}
         await self._control("durableLeave", membership)
 
-    async def take(self, session: Session, role: str, delivery: Delivery, epoch: str) -> Json:
+    async def take(self, session: BrokerSession, role: str, delivery: Delivery, epoch: str) -> Json:
         request = {"seq": delivery.sequence, "id": delivery.message.id, "count": delivery.count}
         return await self._ask(session, f"take.{role}", request | {"epoch": epoch})
 
@@ -55,7 +55,7 @@ class Daemon:
             raise Unavailable(f"The delivery daemon refused {op}: {answer.get('error')}.")
         return data
 
-    async def _ask(self, session: Session, rail: str, request: Json, wait: float = 0) -> Json:
+    async def _ask(self, session: BrokerSession, rail: str, request: Json, wait: float = 0) -> Json:
         principal, name = self._identity.principal, self._identity.member.name
         subject = f"{self._space.prefix}.{rail}.{principal}"
         body = encode(request | {"from": {"id": principal, "name": name}})

@@ -20,7 +20,7 @@ from mesh.delivery import Delivery, DeliveryChecks, Source
 from mesh.errors import MeshError, NotFound
 from mesh.jetstream import Json, Receipt, moment, nanoseconds
 from mesh.leases import Leases
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.tasks import log, repeat
 from mesh.transport import Packet
 
@@ -43,10 +43,10 @@ class Durable(ABC):
         self._name = name
         self._leases = Leases(shared=self.source == "anycast")
         self._created: datetime | None = None
-        self._bound_on: Session | None = None
+        self._bound_on: BrokerSession | None = None
         self._binding = anyio.Lock(fast_acquire=True)
 
-    async def bind(self, session: Session) -> None:
+    async def bind(self, session: BrokerSession) -> None:
         try:
             info = await self._info(session)
         except NotFound:
@@ -75,7 +75,7 @@ class Durable(ABC):
 
         await repeat("mesh.settling_delayed", flush)
 
-    async def hand_back(self, session: Session) -> None:
+    async def hand_back(self, session: BrokerSession) -> None:
         """Return all that is unsettled, and send the verdicts that are still owed."""
         self._leases.hand_back()
         if self._leases.sequences:
@@ -83,15 +83,15 @@ class Durable(ABC):
                 await self.bind(session)
             await self._flush(session)
 
-    async def _config(self, session: Session) -> Json:
+    async def _config(self, session: BrokerSession) -> Json:
         """What sets this consumer apart, for the kinds that we create on an open mesh."""
         raise NotImplementedError
 
     @abstractmethod
-    async def _resume(self, session: Session, info: Json) -> None:
+    async def _resume(self, session: BrokerSession, info: Json) -> None:
         """Get ready to read, on a new session or after a failure."""
 
-    async def _session(self) -> Session:
+    async def _session(self) -> BrokerSession:
         """Return a session on which the consumer has been bound."""
         session = await self._connection.session()
         async with self._binding:
@@ -111,12 +111,12 @@ class Durable(ABC):
             asked_at, wait = time.time(), min(PULL_WAIT, self._leases.renewal_interval)
             await jetstream.pull(session, self._stream, self._name, admit, batch=batch, wait=wait)
 
-    async def _flush(self, session: Session) -> None:
+    async def _flush(self, session: BrokerSession) -> None:
         if self._leases.returning:
             await self._clear_abandoned_pulls(session)
         await self._leases.flush(session)
 
-    async def _clear_abandoned_pulls(self, session: Session) -> None:
+    async def _clear_abandoned_pulls(self, session: BrokerSession) -> None:
         """Make the server forget pulls that nobody waits for, which looking a consumer up does.
 
         Server 2.9 would offer a redelivery to such a pull, then withhold it for another `ack_wait`
@@ -124,10 +124,10 @@ class Durable(ABC):
         """
         await self._info(session)
 
-    async def _info(self, session: Session) -> Json:
+    async def _info(self, session: BrokerSession) -> Json:
         return await jetstream.call(session, f"CONSUMER.INFO.{self._stream}.{self._name}")
 
-    async def _create(self, session: Session) -> Json:
+    async def _create(self, session: BrokerSession) -> Json:
         names = {"name": self._name, "durable_name": self._name}
         acks = {"ack_policy": "explicit", "ack_wait": nanoseconds(ACK_WAIT)}
         config = names | acks | await self._config(session)

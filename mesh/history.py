@@ -9,7 +9,7 @@ from mesh.delivery import Delivery, DeliveryChecks
 from mesh.errors import Denied, MeshError, NotFound
 from mesh.jetstream import Json, Receipt, nanoseconds
 from mesh.registry import policy_for
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.tasks import Backoff, log
 from mesh.transport import Packet
 
@@ -41,7 +41,7 @@ class HistoryReader:
         self._until = until
         self._stream = connection.space.chat_stream
         self._name = checks.identity.consumer("chathist")
-        self._opened_on: Session | None = None
+        self._opened_on: BrokerSession | None = None
         self._finished = False
 
     async def __aiter__(self) -> AsyncIterator[Delivery | None]:
@@ -75,7 +75,7 @@ class HistoryReader:
         self._opened_on = session
         return page
 
-    async def _read(self, session: Session) -> list[tuple[Packet, Receipt]]:
+    async def _read(self, session: BrokerSession) -> list[tuple[Packet, Receipt]]:
         """Pull a page, and wait. Server 2.9 answers a `no_wait` pull from a count that is wrong."""
         read: list[tuple[Packet, Receipt]] = []
         for wait in WAITS:
@@ -96,13 +96,13 @@ class HistoryReader:
             self._after = page[-1][1].sequence
         return page
 
-    async def _has_searched_all(self, session: Session) -> bool:
+    async def _has_searched_all(self, session: BrokerSession) -> bool:
         info = await jetstream.call(session, f"CONSUMER.INFO.{self._stream}.{self._name}")
         if session.server_version < (2, 10):
             return bool(info["delivered"]["stream_seq"] >= self._until)
         return not info["num_pending"]
 
-    async def _open(self, session: Session) -> bool:
+    async def _open(self, session: BrokerSession) -> bool:
         if (start := await self._start(session)) is None:
             return False
         await self._delete(session)
@@ -116,7 +116,7 @@ class HistoryReader:
         await jetstream.create_consumer(session, self._stream, config)
         return True
 
-    async def _start(self, session: Session) -> Json | None:
+    async def _start(self, session: BrokerSession) -> Json | None:
         if self._after is not None:
             return jetstream.from_sequence(self._after + 1)
         policy = await policy_for(session, self._connection.space, self._pattern)
@@ -126,6 +126,6 @@ class HistoryReader:
             return {"deliver_policy": "all"}
         return jetstream.from_time(self._connection.clock.now() - policy.replay_window)
 
-    async def _delete(self, session: Session) -> None:
+    async def _delete(self, session: BrokerSession) -> None:
         with suppress(NotFound):
             await jetstream.call(session, f"CONSUMER.DELETE.{self._stream}.{self._name}")

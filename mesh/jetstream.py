@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from typing import Any, Self
 
 from mesh.errors import NoResponders, NotFound, TooLarge, Unavailable
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.subjects import Bucket
 from mesh.transport import Packet
 from mesh.wire import decode, encode
@@ -65,7 +65,7 @@ class Receipt:
         return cls(packet.reply, match[1], match[2], count, sequence, stored / 1e9, pending)
 
 
-async def call(session: Session, api: str, body: Json | None = None) -> Json:
+async def call(session: BrokerSession, api: str, body: Json | None = None) -> Json:
     try:
         return _result(await session.request(f"$JS.API.{api}", encode(body) if body else b""))
     except NoResponders:
@@ -73,7 +73,7 @@ async def call(session: Session, api: str, body: Json | None = None) -> Json:
 
 
 async def store(
-    session: Session, subject: str, body: bytes, headers: dict[str, str] | None = None
+    session: BrokerSession, subject: str, body: bytes, headers: dict[str, str] | None = None
 ) -> None:
     _result(await session.request(subject, body, headers))
 
@@ -88,14 +88,14 @@ def _result(answer: Packet) -> Json:
     raise NotFound(text) if error.get("code") == 404 else Unavailable(text)
 
 
-async def create_consumer(session: Session, stream: str, config: Json) -> Json:
+async def create_consumer(session: BrokerSession, stream: str, config: Json) -> Json:
     # Grants tell consumers apart by the name and the filter, so both go in the subject.
     api = f"CONSUMER.CREATE.{stream}.{config['name']}.{config['filter_subject']}"
     return await call(session, api, {"stream_name": stream, "config": config})
 
 
 async def pull(
-    session: Session,
+    session: BrokerSession,
     stream: str,
     consumer: str,
     deliver: Callable[[Packet, Receipt], None],
@@ -142,11 +142,11 @@ class BucketEntry:
     sequence: int
 
 
-async def get(session: Session, bucket: Bucket, key: str) -> BucketEntry | None:
+async def get(session: BrokerSession, bucket: Bucket, key: str) -> BucketEntry | None:
     return await _entry(session, bucket, {"last_by_subj": bucket.subject(key)})
 
 
-async def get_directly(session: Session, bucket: Bucket, key: str) -> tuple[bytes, float]:
+async def get_directly(session: BrokerSession, bucket: Bucket, key: str) -> tuple[bytes, float]:
     """A key's value, empty if it has none, and when that was stored.
 
     The key goes in the body, since agents are granted the bare subject alone.
@@ -160,7 +160,7 @@ async def get_directly(session: Session, bucket: Bucket, key: str) -> tuple[byte
     return answer.body, moment(stamp).timestamp()
 
 
-async def entries(session: Session, bucket: Bucket) -> list[BucketEntry]:
+async def entries(session: BrokerSession, bucket: Bucket) -> list[BucketEntry]:
     found: list[BucketEntry] = []
     query: Json = {"seq": 1, "next_by_subj": bucket.subject(">")}
     while entry := await _entry(session, bucket, query):
@@ -169,7 +169,7 @@ async def entries(session: Session, bucket: Bucket) -> list[BucketEntry]:
     return found
 
 
-async def _entry(session: Session, bucket: Bucket, query: Json) -> BucketEntry | None:
+async def _entry(session: BrokerSession, bucket: Bucket, query: Json) -> BucketEntry | None:
     try:
         stored = (await call(session, f"STREAM.MSG.GET.{bucket.stream}", query))["message"]
     except NotFound:

@@ -10,7 +10,7 @@ from mesh.connection import Connection
 from mesh.errors import NoResponders, NotFound
 from mesh.jetstream import Json, nanoseconds
 from mesh.login import login_for
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.subjects import Bucket, Space
 from mesh.wire import encode
 
@@ -43,7 +43,7 @@ def stream_configs(space: Space) -> dict[str, Json]:
     return {config["name"]: config for config in configs}
 
 
-async def stream_info(connection: Connection, session: Session, stream: str) -> Json:
+async def stream_info(connection: Connection, session: BrokerSession, stream: str) -> Json:
     """Look a stream up. On an open mesh a missing one is created."""
     try:
         return await jetstream.call(session, f"STREAM.INFO.{stream}")

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mesh.jetstream import Receipt, nanoseconds
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.tasks import Signal
 from mesh.wire import encode
 
@@ -105,7 +105,7 @@ class Leases:
         while not self._verdicts and not self._renewal_due:
             await self._changed.wait(self._renew_at - time.monotonic() if self._held else None)
 
-    async def flush(self, session: Session) -> None:
+    async def flush(self, session: BrokerSession) -> None:
         started, verdicts = time.time(), dict(self._verdicts)
         renewing = self._renewal_due
         renewals = dict.fromkeys(self._held, IN_PROGRESS) if renewing else {}
@@ -131,7 +131,7 @@ class Leases:
         return bool(self._held) and time.monotonic() >= self._renew_at
 
 
-async def send_acks(session: Session, acks: Sequence[tuple[str, bytes]]) -> None:
+async def send_acks(session: BrokerSession, acks: Sequence[tuple[str, bytes]]) -> None:
     """Send renewals and verdicts.
 
     The answer to the last confirms all, as they are read in order.

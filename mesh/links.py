@@ -1,4 +1,4 @@
-"""Lookup a mesh: from a join link, or from the official CLI's records."""
+"""Finding a mesh: from a join link, or from the official CLI's records."""
 
 import os
 from dataclasses import dataclass

@@ -23,7 +23,7 @@ from mesh.layout import stream_info
 from mesh.names import is_principal
 from mesh.presence import HEARTBEAT
 from mesh.roster import Roster, RosterWatch
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.tasks import background, log, retry_until_done
 
 MEMORY = 600
@@ -119,7 +119,7 @@ class OnDemandRoster(Roster):
                 except MeshError as error:
                     raise Unavailable(f"The roster cannot be read now. {error}") from None
 
-    async def _set_clock(self, session: Session, info: Json) -> None:
+    async def _set_clock(self, session: BrokerSession, info: Json) -> None:
         if not (now := info.get("ts")):  # Before 2.10, only a new consumer tells the time.
             name, subject = f"clock_{secrets.token_hex(8)}", self._bucket.subject(self._principal)
             config = {
@@ -144,7 +144,7 @@ class OnDemandRoster(Roster):
                 log.warning("mesh.roster_stalled", cause=str(error))
                 return self._remember(principal, self.kind_of(principal), time.monotonic())
 
-    async def _read_whole(self, session: Session) -> None:
+    async def _read_whole(self, session: BrokerSession) -> None:
         """Read every key, side by side. A batched Direct Get would need a server of 2.11."""
         began, bucket = time.monotonic(), self._bucket
         query = {"subjects_filter": bucket.subject(">")}
@@ -169,7 +169,7 @@ class OnDemandRoster(Roster):
             raise faults[0]
         self._read_whole_at = began
 
-    async def _read(self, session: Session, principal: str) -> None:
+    async def _read(self, session: BrokerSession, principal: str) -> None:
         began = time.monotonic()
         record, stored_at = await jetstream.get_directly(session, self._bucket, principal)
         self.note(principal, record, stored_at)

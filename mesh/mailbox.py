@@ -9,7 +9,7 @@ from mesh.durable import Durable
 from mesh.jetstream import Json, from_sequence, from_time, moment, nanoseconds
 from mesh.layout import stream_info
 from mesh.leases import NAK, send_acks
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.tasks import Signal, repeat, retry_until_done
 
 BATCH = 32
@@ -47,7 +47,7 @@ class Mailbox(Durable):
 
         await retry_until_done(f"mesh.{self.source}_stalled", attempt)
 
-    async def hand_back(self, session: Session) -> None:
+    async def hand_back(self, session: BrokerSession) -> None:
         await super().hand_back(session)
         if self._pumping:  # A delayed nak may fall due after we have left.
             await self._clear_abandoned_pulls(session)
@@ -65,13 +65,13 @@ class Mailbox(Durable):
         self._waiting.append(delivery)
         self.changed.fire()
 
-    async def _resume(self, session: Session, info: Json) -> None:
+    async def _resume(self, session: BrokerSession, info: Json) -> None:
         start = info["config"].get("opt_start_seq", 1)
         self._last_seen = max(info["ack_floor"]["stream_seq"], start - 1, self._last_seen)
         if self._pumping:
             await self._reclaim(session, info)
 
-    async def _reclaim(self, session: Session, info: Json) -> None:
+    async def _reclaim(self, session: BrokerSession, info: Json) -> None:
         """Have the broker resend now what it thinks we hold and we do not.
 
         It does not say which those are, but it ignores a nak for any other sequence.
@@ -108,7 +108,7 @@ class DirectInbox(Mailbox):
             await self.changed.wait()
         return delivery
 
-    async def _config(self, session: Session) -> Json:
+    async def _config(self, session: BrokerSession) -> Json:
         identity = self._checks.identity
         config: Json = {
             "filter_subject": f"{self._checks.space.prefix}.inst.{identity.principal}.>"

@@ -25,7 +25,7 @@ from mesh.leases import TERM
 from mesh.mailbox import Backstop
 from mesh.memberships import Memberships
 from mesh.names import Channel
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.tasks import Signal, log, repeat, retry_until_done
 from mesh.transport import Packet
 
@@ -84,8 +84,8 @@ class ChannelFeed:
         self._changed = backstop.changed if backstop else Signal()
         self._live = LiveQueue(LIVE_BUFFER)
         self._mentions = LiveQueue(MENTIONS_BUFFER)
-        self._subscribed_on: Session | None = None
-        self._joined_on: Session | None = None
+        self._subscribed_on: BrokerSession | None = None
+        self._joined_on: BrokerSession | None = None
         self._reading = False
         self._cursor = 0
         self._missed_until = 0
@@ -129,7 +129,7 @@ class ChannelFeed:
                 self._pass_marks()
         return self._cursor
 
-    async def _join(self, session: Session) -> None:
+    async def _join(self, session: BrokerSession) -> None:
         if session is not self._subscribed_on:
             session.on_refusal = self._memberships.note_refusal
             for pattern in self._memberships.joined:
@@ -142,7 +142,7 @@ class ChannelFeed:
         self._joined_on = session
         self._changed.fire()
 
-    async def _last_sequence(self, session: Session) -> int:
+    async def _last_sequence(self, session: BrokerSession) -> int:
         info = await stream_info(self._connection, session, self._connection.space.chat_stream)
         last = int(info["state"]["last_seq"])
         self.created_at = moment(info["created"]).timestamp()

@@ -8,7 +8,7 @@ from mesh.errors import Invalid
 from mesh.jetstream import BucketEntry, Json
 from mesh.layout import DEFAULTS_KEY
 from mesh.names import CHANNEL
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.subjects import Space
 from mesh.wire import decode
 
@@ -23,7 +23,7 @@ class ChannelPolicy:
     durable: bool
 
 
-async def policy_for(session: Session, space: Space, channel: str) -> ChannelPolicy:
+async def policy_for(session: BrokerSession, space: Space, channel: str) -> ChannelPolicy:
     """Read a channel's own entry over the space's defaults. A pattern has only the defaults."""
     config = _config(await jetstream.get(session, space.registry, DEFAULTS_KEY))
     if CHANNEL.fits(channel):
@@ -36,7 +36,7 @@ async def policy_for(session: Session, space: Space, channel: str) -> ChannelPol
     )
 
 
-async def descriptions(session: Session, space: Space) -> dict[str, str | None]:
+async def descriptions(session: BrokerSession, space: Space) -> dict[str, str | None]:
     described = {}
     for entry in await jetstream.entries(session, space.registry):
         if entry.value and CHANNEL.fits(entry.key):

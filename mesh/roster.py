@@ -16,7 +16,7 @@ from mesh.jetstream import Receipt, moment, nanoseconds
 from mesh.layout import PRESENCE_TTL, stream_info
 from mesh.names import is_principal
 from mesh.presence import HEARTBEAT, Presence
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.tasks import Signal, repeat
 from mesh.transport import Packet
 
@@ -141,7 +141,7 @@ class RosterWatch:
         finally:
             self.loaded.set()
 
-    async def _create(self, session: Session, name: str, inbox: str) -> int:
+    async def _create(self, session: BrokerSession, name: str, inbox: str) -> int:
         """Create the consumer, and return the number of records that there are to read."""
         await stream_info(self._connection, session, self._bucket.stream)
         config = {

@@ -65,7 +65,7 @@ class PendingCall:
         return outcome
 
 
-class Session:
+class BrokerSession:
     def __init__(self, connection_id: str) -> None:
         self.lost = anyio.Event()
         self.on_refusal: Callable[[str], None] | None = None

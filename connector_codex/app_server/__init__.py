@@ -15,7 +15,6 @@ from connector_codex.app_server.events import (
     PastTurn,
     PlanStep,
     PlanUpdated,
-    Prompt,
     PromptBlocked,
     Question,
     Retrying,
@@ -26,6 +25,7 @@ from connector_codex.app_server.events import (
     TurnError,
     TurnStarted,
     TurnStatus,
+    UserInputRequest,
     UserMessage,
 )
 from connector_codex.app_server.images import Picture
@@ -52,7 +52,6 @@ __all__ = [
     "Picture",
     "PlanStep",
     "PlanUpdated",
-    "Prompt",
     "PromptBlocked",
     "Question",
     "RateWindow",
@@ -66,6 +65,7 @@ __all__ = [
     "TurnError",
     "TurnStarted",
     "TurnStatus",
+    "UserInputRequest",
     "UserMessage",
     "launch",
 ]

@@ -147,14 +147,14 @@ class PromptBlocked:
 
 
 @dataclass(frozen=True)
-class Pending:
+class ServerRequest:
     """A request from Codex, for which the turn waits. Only the first answer counts."""
 
     reply: Callable[[Json], None] = field(kw_only=True, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
-class ToolCall(Pending):
+class ToolCall(ServerRequest):
     turn: str
     tool: str
     arguments: Any
@@ -168,16 +168,16 @@ class ToolCall(Pending):
 
 
 @dataclass(frozen=True)
-class Prompt:
+class Question:
     id: str
     text: str
     options: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Question(Pending):
+class UserInputRequest(ServerRequest):
     turn: str
-    questions: tuple[Prompt, ...]
+    questions: tuple[Question, ...]
 
     def respond(self, answers: Mapping[str, str]) -> None:
         """Answer each prompt by its id."""
@@ -197,5 +197,5 @@ Event = (
     | PlanUpdated
     | PromptBlocked
     | ToolCall
-    | Question
+    | UserInputRequest
 )

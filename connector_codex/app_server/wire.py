@@ -21,7 +21,6 @@ from connector_codex.app_server.events import (
     PastTurn,
     PlanStep,
     PlanUpdated,
-    Prompt,
     PromptBlocked,
     Question,
     Retrying,
@@ -32,6 +31,7 @@ from connector_codex.app_server.events import (
     TurnError,
     TurnStarted,
     TurnStatus,
+    UserInputRequest,
     UserMessage,
 )
 
@@ -175,13 +175,15 @@ def notification(method: str, params: Json) -> Event | None:
     return None
 
 
-def request(method: str, params: Json, reply: Callable[[Json], None]) -> ToolCall | Question | None:
+def request(
+    method: str, params: Json, reply: Callable[[Json], None]
+) -> ToolCall | UserInputRequest | None:
     """The event that a request stands for, if it is one that we pass on."""
     match method, params:
         case "item/tool/call", {"turnId": turn, "tool": tool, "arguments": arguments}:
             return ToolCall(turn, tool, arguments, reply=reply)
         case "item/tool/requestUserInput", {"turnId": turn, "questions": questions}:
-            return Question(turn, tuple(map(_prompt, questions)), reply=reply)
+            return UserInputRequest(turn, tuple(map(_prompt, questions)), reply=reply)
     return None
 
 
@@ -247,6 +249,6 @@ def _error(raw: Json) -> TurnError:
     return TurnError(raw["message"], "other", None)
 
 
-def _prompt(raw: Json) -> Prompt:
+def _prompt(raw: Json) -> Question:
     options = tuple(option["label"] for option in raw.get("options") or ())
-    return Prompt(raw["id"], raw["question"], options)
+    return Question(raw["id"], raw["question"], options)

@@ -24,7 +24,7 @@ from connector_codex.client.schema import OutputSchema
 from connector_codex.client.uploads import LocalFile
 from connector_codex.commands import split_command
 from connector_codex.errors import SetupError
-from connector_codex.protocol import Detail, Mark, Outcome, RequestOptions, Step
+from connector_codex.protocol import Detail, Outcome, ReplyMark, RequestOptions, Step
 from connector_codex.text import one_line
 from mesh import Access, Channel, Client, Delivery, Direct, Member, Role
 
@@ -80,7 +80,7 @@ class AskResult:
     progress: Progress
     was_sent: bool = False
     sender: str | None = None
-    mark: Mark = field(default_factory=lambda: Mark(type="progress"))
+    mark: ReplyMark = field(default_factory=lambda: ReplyMark(type="progress"))
     """The mark of the latest reply."""
     parts: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import mesh
 from connector_codex.errors import SetupError
-from connector_codex.protocol import OPTIONS_FIELD, Mark
+from connector_codex.protocol import OPTIONS_FIELD, ReplyMark
 from mesh import Address, Card, Channel, Client, Delivery, Direct, Message, Role
 
 
@@ -19,7 +19,7 @@ class SentQuestion:
         reply = delivery.message
         if not self._is_from_the_asked(delivery):
             return False
-        if mark := Mark.of(reply):
+        if mark := ReplyMark.of(reply):
             return self.message.id in mark.covers
         if reply.reply_to or reply.context_id:
             same_context = reply.context_id and reply.context_id == self.message.context_id
@@ -41,12 +41,12 @@ def _channel(address: Address) -> Channel | None:
     return address if isinstance(address, Channel) else None
 
 
-def mark_of(message: Message) -> Mark:
+def mark_of(message: Message) -> ReplyMark:
     """Return a message's mark. Other agents send none, so each of their replies is an answer."""
-    return Mark.of(message) or Mark(type="answer", outcome="completed")
+    return ReplyMark.of(message) or ReplyMark(type="answer", outcome="completed")
 
 
-def is_result(mark: Mark) -> bool:
+def is_result(mark: ReplyMark) -> bool:
     """Say whether a reply holds the result of a request, and not a remark about it."""
     return mark.type in ("answer", "message") or mark.outcome == "completed"
 

@@ -22,8 +22,8 @@ from connector_codex.host.request import ScopeId
 from connector_codex.host.store.database import DAY, Clock, Database, open_database
 from connector_codex.host.store.pruning import JournalPruner
 from connector_codex.host.store.scopes import RepairState, RepairStates, Threads
-from connector_codex.host.store.scrubbing import scrub
-from connector_codex.runtime import Archive
+from connector_codex.host.store.secure_delete import scrub
+from connector_codex.runtime import StoredConversations
 from connector_codex.runtime.workspace import Workspaces
 from connector_codex.settings import CodexSettings
 from connector_codex.state import StateFolder
@@ -122,7 +122,7 @@ class ConversationPruner:
         # The journal is rewritten on the event loop. From a thread, the peer's own writes would
         # meet its lock, and report that as a failing disk.
         scrub(StateFolder(self.settings.state_dir).journal)
-        for path in Archive(self.settings).databases():
+        for path in StoredConversations(self.settings).databases():
             await anyio.to_thread.run_sync(scrub, path)
 
 
@@ -173,7 +173,7 @@ async def prune_at_rest(settings: CodexSettings, *, before: float, dry_run: bool
     """Prune the state folder of a peer that is not running, and keep it from starting."""
     folder = StateFolder(settings.state_dir)
     with folder.lock(), open_database(folder.journal, read_only=dry_run) as db:
-        async with Archive(settings).opened() as server:
+        async with StoredConversations(settings).opened() as server:
             return await ConversationPruner(
-                db, settings, Archive(settings).workspaces(), lambda: server
+                db, settings, StoredConversations(settings).workspaces(), lambda: server
             ).prune(before=before, dry_run=dry_run)

@@ -15,15 +15,15 @@ from connector_codex.errors import SetupError, ungrouped
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.full_disk import DiskGuard
 from connector_codex.host.inbound.editor import LaunchPrompt
-from connector_codex.host.request import Signer
+from connector_codex.host.request import IdSigner
 from connector_codex.host.store.database import Clock, Database, open_database
 from connector_codex.host.store.ledger import TurnLedger
 from connector_codex.host.store.positions import ReadPositions
-from connector_codex.host.store.projects import projects_in
+from connector_codex.host.store.scope_projects import projects_in
 from connector_codex.host.wiring import start, start_maintenance
 from connector_codex.protocol import OPTIONS_FIELD
 from connector_codex.runtime import Codex, check_workspace
-from connector_codex.settings import CodexSettings, Events, Settings
+from connector_codex.settings import CodexSettings, EventPlaneMode, Settings
 from connector_codex.state import PeerIdentity, StateFolder
 
 log = structlog.get_logger()
@@ -83,7 +83,7 @@ async def _run(
             ):
                 await gate.supervisor.started.wait()
                 async with client.present():  # An editor looks for us before it reads our runs.
-                    signer = Signer(identity.secret)
+                    signer = IdSigner(identity.secret)
                     console = start(settings, db, codex, gate, client, signer, tasks, plane, launch)
                     control = start_maintenance(settings, db, codex, gate, console, tasks)
                     async with control.listening(folder):
@@ -106,12 +106,12 @@ def _log_other_projects(db: Database, codex: CodexSettings) -> None:
 
 
 def _event_plane(
-    client: mesh.Client, wanted: Events, folder: StateFolder
+    client: mesh.Client, wanted: EventPlaneMode, folder: StateFolder
 ) -> AbstractAsyncContextManager[mesh.EventPlane | None]:
     try:
-        return nullcontext() if wanted is Events.OFF else client.events(folder.events)
+        return nullcontext() if wanted is EventPlaneMode.OFF else client.events(folder.events)
     except mesh.Denied as error:
-        if wanted is Events.REQUIRED:
+        if wanted is EventPlaneMode.REQUIRED:
             raise SetupError(f"This mesh requires events. {error}") from None
         log.warning("events.off", cause=str(error))
         return nullcontext()

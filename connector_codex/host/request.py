@@ -113,7 +113,7 @@ class Data(StoredValue, frozen=True):
     text: str
 
 
-class Framed(StoredValue, frozen=True):
+class StoredModelInput(StoredValue, frozen=True):
     """A whole entry of the model's input. Format 1 kept no more of a message than that."""
 
     kind: Literal["framed"] = "framed"
@@ -146,11 +146,12 @@ class Schema(StoredValue, frozen=True):
 
 
 Part = Annotated[
-    Text | Data | Framed | AttachedImage | AttachedFile | Schema, Field(discriminator="kind")
+    Text | Data | StoredModelInput | AttachedImage | AttachedFile | Schema,
+    Field(discriminator="kind"),
 ]
 
 
-class Sender(StoredValue, frozen=True):
+class Author(StoredValue, frozen=True):
     """Who wrote a message. Only the principal comes from the broker."""
 
     principal: str
@@ -238,7 +239,7 @@ class ReplyAddress(StoredValue, frozen=True):
 
     key: str
     """An id that every copy of the message shares, and that no other sender's message can have."""
-    sender: Sender
+    sender: Author
     route: Annotated[ByMessage | ByEditor | ByConsole, Field(discriminator="kind")]
     conversation: str | None = None
     interest: Detail | None = None
@@ -264,7 +265,9 @@ class Incoming(StoredValue, frozen=True):
 
     @property
     def text(self) -> str:
-        words = (part.text for part in self.parts if isinstance(part, Text | Data | Framed))
+        words = (
+            part.text for part in self.parts if isinstance(part, Text | Data | StoredModelInput)
+        )
         return "\n".join(filter(None, words))
 
     @property
@@ -377,7 +380,7 @@ class Reply(StoredValue, frozen=True):
 
 
 @dataclass(frozen=True)
-class Signer:
+class IdSigner:
     """Derives names that repeat after a restart, but that nobody else can work out first."""
 
     secret: str = field(repr=False)

@@ -33,9 +33,9 @@ from connector_codex.host.outbound.routes import (
     ReplySender,
 )
 from connector_codex.host.redaction import Redactor, with_relative_links
-from connector_codex.host.request import RouteKind, ScopeId, Signer
-from connector_codex.host.scopes.runner import ScopeRunner
-from connector_codex.host.scopes.scope import Services
+from connector_codex.host.request import IdSigner, RouteKind, ScopeId
+from connector_codex.host.scopes.loaded import LoadedScopes
+from connector_codex.host.scopes.scope import HostServices
 from connector_codex.host.store.background import Background, SentMessages
 from connector_codex.host.store.database import Database
 from connector_codex.host.store.history import TurnHistory
@@ -54,7 +54,7 @@ def start(
     codex: Codex,
     gate: Gate,
     client: mesh.Client,
-    signer: Signer,
+    signer: IdSigner,
     tasks: TaskGroup,
     plane: mesh.EventPlane | None = None,
     launch: LaunchPrompt | None = None,
@@ -88,7 +88,7 @@ def start(
     approvals = Approvals(people, outbox, timeout=timing.decision)
     history = HistoryRecorder(TurnHistory(db), requests, redactor)
     live = LiveSteps(client, redactor, lambda scope: Threads(db).of(scope).cwd)
-    services = Services(
+    services = HostServices(
         settings=settings,
         tasks=tasks,
         db=db,
@@ -116,7 +116,7 @@ def start(
         people=people,
         loop_guard=loop_guard,
         budget=gate.budget,
-        runner=ScopeRunner(services),
+        runner=LoadedScopes(services),
     )
     router = Router(
         parser=MessageParser(name, people, db.now),

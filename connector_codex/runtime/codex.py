@@ -22,7 +22,7 @@ import anyio
 from connector_codex import app_server
 from connector_codex.app_server import AppServer, Environment, Gone, Json, Refused
 from connector_codex.errors import SetupError, ungrouped
-from connector_codex.runtime import crash_migration
+from connector_codex.runtime import killed_turn_cleanup
 from connector_codex.runtime.config import codex_log, machine_config, secrets
 from connector_codex.runtime.config.account import Account, find_account, login_files
 from connector_codex.runtime.config.binary import Binary, find_binary
@@ -104,8 +104,8 @@ class Codex:
     @classmethod
     def prepare(cls, settings: CodexSettings) -> "Codex":
         """Check the settings and write the private home. Raises `SetupError`, or `LoggedOut`."""
-        crash_migration.move_planted_files_aside(real(settings.state_dir))
-        crash_migration.forget_notes(real(settings.state_dir))
+        killed_turn_cleanup.move_planted_files_aside(real(settings.state_dir))
+        killed_turn_cleanup.forget_notes(real(settings.state_dir))
         binary = find_binary(settings.codex_bin)
         profile = read_profile(settings)
         check_folders(settings)

@@ -19,8 +19,8 @@ from connector_codex.runtime.config.binary import NEWEST_TESTED, Binary, dotted,
 from connector_codex.runtime.config.files import table
 from connector_codex.runtime.config.profile import OPENAI, Profile, read_profile
 from connector_codex.runtime.config.skills import operators_skills
-from connector_codex.runtime.crash_migration import move_planted_files_aside
 from connector_codex.runtime.faults import BadProfile, writing
+from connector_codex.runtime.killed_turn_cleanup import move_planted_files_aside
 from connector_codex.runtime.mcp.placement import Server, place_servers
 from connector_codex.runtime.protected import Protected
 from connector_codex.runtime.workspace import check_folders

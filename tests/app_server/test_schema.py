@@ -9,7 +9,7 @@ from contextlib import suppress
 import jsonschema
 import pytest
 
-from connector_codex.app_server import Question, Refused, ToolCall, server, wire
+from connector_codex.app_server import Refused, ToolCall, UserInputRequest, server, wire
 from connector_codex.app_server.process import CodexProcess
 from connector_codex.runtime.config.binary import find_binary
 from tests.app_server.test_turns import LOOK_UP
@@ -92,7 +92,9 @@ def test_every_answer_fits_the_schema(schemas):
     call = ToolCall("turn", "tool", {}, reply=lambda it: answers.append(("DynamicToolCall", it)))
     call.respond("text")
     call.decline()
-    question = Question("turn", (), reply=lambda it: answers.append(("ToolRequestUserInput", it)))
+    question = UserInputRequest(
+        "turn", (), reply=lambda it: answers.append(("ToolRequestUserInput", it))
+    )
     question.respond({"id": "text"})
     question.decline()
     kinds = (

@@ -7,7 +7,6 @@ from connector_codex.app_server import (
     CommandRun,
     ItemCompleted,
     PlanUpdated,
-    Prompt,
     Question,
     Refused,
     Retrying,
@@ -15,6 +14,7 @@ from connector_codex.app_server import (
     ToolCall,
     TurnCompleted,
     TurnStarted,
+    UserInputRequest,
     UserMessage,
 )
 from connector_codex.stand_in import responses
@@ -133,8 +133,8 @@ async def test_codex_can_ask_a_question_and_gets_the_answer(any_machine):
         (await talk.ask()).sends(
             responses.function_call("request_user_input", {"questions": [COLOUR]})
         )
-        question = await talk.next(Question)
-        assert question.questions == (Prompt("colour", "Which colour?", ("Red", "Blue")),)
+        question = await talk.next(UserInputRequest)
+        assert question.questions == (Question("colour", "Which colour?", ("Red", "Blue")),)
         question.respond({"colour": "Green"})
         await peer.model.asked("Green")
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import anyio
 
 import mesh
-from connector_codex.protocol import Mark
+from connector_codex.protocol import ReplyMark
 from mesh import Channel, Direct, Link
 from tests.support.waiting import PATIENCE
 
@@ -28,7 +28,7 @@ class Teammate:
 
     async def replies(self, request, text, type="answer", outcome="completed", **fields):
         """As our peer does."""
-        mark = Mark(type=type, covers=(request.message.id,), outcome=outcome)
+        mark = ReplyMark(type=type, covers=(request.message.id,), outcome=outcome)
         await self.writes_back(request, text, extra=mark.as_extra(), **thread_of(request), **fields)
 
     async def writes_back(self, request, text, **fields):

@@ -6,7 +6,7 @@ import pytest
 
 from connector_codex.client.schema import OutputSchema
 from connector_codex.errors import SetupError
-from connector_codex.protocol import OPTIONS_FIELD, Mark, RequestOptions, Step, Summary
+from connector_codex.protocol import OPTIONS_FIELD, ReplyMark, RequestOptions, Step, Summary
 from tests.cli.teammate import admitted, teammate, thread_of
 from tests.support.pictures import png
 from tests.support.waiting import suspend
@@ -349,10 +349,10 @@ async def test_on_a_terminal_ask_shows_the_steps_and_a_summary(user, codex, flag
     async with user.starts("ask", *flags, "hi", terminal=True) as ask:
         request = await codex.hears()
         covers, summary = (request.message.id,), Summary(seconds=3, tokens=9)
-        step = Mark(type="progress", covers=covers, steps=(Step(kind="command", text="make"),))
+        step = ReplyMark(type="progress", covers=covers, steps=(Step(kind="command", text="make"),))
         await codex.writes_back(request, "", extra=step.as_extra())
         await ask.shows(r"\$ make")
-        answer = Mark(type="answer", covers=covers, outcome="completed", summary=summary)
+        answer = ReplyMark(type="answer", covers=covers, outcome="completed", summary=summary)
         await codex.writes_back(request, "Built.", extra=answer.as_extra())
         await ask.shows(r"Built\.\s+3s · no files changed · 9 tokens")
     assert RequestOptions.of(request.message).interest == "live"

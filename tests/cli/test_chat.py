@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from connector_codex.protocol import OPTIONS_FIELD, Mark
+from connector_codex.protocol import OPTIONS_FIELD, ReplyMark
 from mesh import Channel
 from tests.cli.teammate import admitted, teammate
 from tests.support.waiting import eventually
@@ -249,7 +249,7 @@ async def test_a_chat_opens_with_its_past_and_with_what_was_posted_meanwhile(use
     await codex.client.publish(codex.client.compose(Channel("general"), "Missed."))
     async with user.starts("ask", *flags[:2], "Elsewhere?") as ask:
         request = await codex.hears()
-        mark = Mark(
+        mark = ReplyMark(
             type="answer", covers=(request.message.id,), outcome="completed", conversation="ask"
         )
         await codex.writes_back(request, "For the script.", extra=mark.as_extra())

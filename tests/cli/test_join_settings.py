@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from connector_codex.settings import ApprovalMode, Events, Limits, WorkspaceMode
+from connector_codex.settings import ApprovalMode, EventPlaneMode, Limits, WorkspaceMode
 from mesh import Access, Creds, Password, Token, UserAuth
 from tests.support.operator import Key, Operator, Seat
 
@@ -275,15 +275,15 @@ def test_launch_material_is_read_once_and_deleted_with_its_folder(join, material
 
 def test_events_are_off_unless_asked_for_and_a_mesh_can_require_them(join, refusal, material, user):
     (filed := user.home / "events.toml").write_text("events = true")
-    assert join().events is Events.OFF
-    assert join("--events").events is join(COTAL_EVENTS="1").events is Events.ON
-    assert join("--config", filed).events is Events.ON
-    assert join("--config", filed, COTAL_EVENTS="0").events is Events.OFF
-    assert join("--no-events", COTAL_EVENTS="1").events is Events.OFF
-    assert join(COTAL_EVENTS_REQUIRED="1").events is Events.REQUIRED
+    assert join().events is EventPlaneMode.OFF
+    assert join("--events").events is join(COTAL_EVENTS="1").events is EventPlaneMode.ON
+    assert join("--config", filed).events is EventPlaneMode.ON
+    assert join("--config", filed, COTAL_EVENTS="0").events is EventPlaneMode.OFF
+    assert join("--no-events", COTAL_EVENTS="1").events is EventPlaneMode.OFF
+    assert join(COTAL_EVENTS_REQUIRED="1").events is EventPlaneMode.REQUIRED
     assert "requires events" in refusal("--no-events", COTAL_EVENTS_REQUIRED="1")
     path = material({"servers": SERVER, "eventsRequired": True})
-    assert join(COTAL_LAUNCH_MATERIAL=path).events is Events.REQUIRED
+    assert join(COTAL_LAUNCH_MATERIAL=path).events is EventPlaneMode.REQUIRED
 
 
 def test_a_folder_that_the_launcher_did_not_make_is_kept(join, material):

@@ -6,9 +6,9 @@ import re
 import pytest
 
 from connector_codex.cli.terminal.renderer import Renderer
-from connector_codex.protocol import Mark, Step, Summary
+from connector_codex.protocol import ReplyMark, Step, Summary
 
-ANSWER = Mark(type="answer", outcome="completed")
+ANSWER = ReplyMark(type="answer", outcome="completed")
 LONG = "pytest " + " ".join(f"--deselect tests/test_{n}.py" for n in range(9))
 
 
@@ -65,9 +65,9 @@ def test_prose_is_wrapped_and_code_keeps_its_tabs(painter):
 
 def test_the_diff_of_a_command_is_coloured_and_other_notices_are_exact(painter):
     diff = "```diff\n-old\n+new\n```"
-    shown = painter.body(diff, Mark(type="notice", outcome="completed"))
+    shown = painter.body(diff, ReplyMark(type="notice", outcome="completed"))
     assert shown == "\x1b[31m-old\x1b[0m\n\x1b[32m+new\x1b[0m\n"
-    assert plain(painter.body(diff, Mark(type="notice"))) == f"{diff}\n"
+    assert plain(painter.body(diff, ReplyMark(type="notice"))) == f"{diff}\n"
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_an_exit_status_names_its_command_unless_it_follows_it(painter):
 
 def test_the_footer_counts_files_that_it_does_not_name(painter):
     summary = Summary(seconds=61.4, tokens=1200, files=("a", "b"), more_files=5)
-    footer = painter.footer(Mark(type="answer", summary=summary))
+    footer = painter.footer(ReplyMark(type="answer", summary=summary))
     assert plain(footer) == "1m 01s · 7 files changed · 1,200 tokens\n"
 
 
@@ -105,10 +105,12 @@ def test_the_prose_of_notices_and_remarks_is_broken_between_words(painter):
     text = f"{'thirteen-long ' * 4}run `{LONG}` now\n{LONG}  |  a table"
     lines = ["thirteen-long thirteen-long", "thirteen-long thirteen-long run", f"`{LONG}`", "now"]
     lines.append(f"{LONG}  |  a table")
-    assert plain(painter.body(text, Mark(type="notice", outcome="failed"))).splitlines() == lines
+    assert (
+        plain(painter.body(text, ReplyMark(type="notice", outcome="failed"))).splitlines() == lines
+    )
     assert plain(painter.remark(text, "red")).splitlines() == [*lines, ""]
 
 
 def test_a_command_that_awaits_approval_gains_no_line_break(painter):
     text = f"Codex wants to run:\n{LONG}\n/approve 1A or /deny 1A."
-    assert plain(painter.body(text, Mark(type="notice", approval="1A"))) == f"{text}\n"
+    assert plain(painter.body(text, ReplyMark(type="notice", approval="1A"))) == f"{text}\n"

@@ -8,7 +8,7 @@ import structlog.testing
 from connector_codex.app_server import AgentMessage, CommandRun, TurnError, UserMessage
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import events as on
-from connector_codex.host.conversation.faults import Rejection, Severity, classify
+from connector_codex.host.conversation.faults import Severity, ThreadRejection, classify
 from connector_codex.host.redaction import Redactor, with_relative_links, without_paths
 from connector_codex.stand_in.responses import message
 from tests.host.test_conversation import BEGUN, Scene, ends, job
@@ -69,17 +69,32 @@ def test_silence_is_understood_as_models_write_it(text):
 @pytest.mark.parametrize(
     ("code", "status", "words", "kind"),
     [
-        ("other", None, "prompt is too long: 210000 tokens > 200000 maximum", Rejection.TOO_LONG),
-        ("other", None, "This model's maximum context length is 4096 tokens", Rejection.TOO_LONG),
-        ("other", None, "Incomplete response returned, reason: content_filter", Rejection.CONTENT),
+        (
+            "other",
+            None,
+            "prompt is too long: 210000 tokens > 200000 maximum",
+            ThreadRejection.TOO_LONG,
+        ),
+        (
+            "other",
+            None,
+            "This model's maximum context length is 4096 tokens",
+            ThreadRejection.TOO_LONG,
+        ),
+        (
+            "other",
+            None,
+            "Incomplete response returned, reason: content_filter",
+            ThreadRejection.CONTENT,
+        ),
         ("other", None, "Your credit balance is too low", Severity.ACCOUNT),
         ("other", None, "API key not valid. Please pass a valid API key.", Severity.ACCOUNT),
         ("other", None, "stream disconnected before completion: reset", Severity.PASSING),
-        ("other", None, '{"detail": "no"}', Rejection.UNEXPLAINED),
-        ("httpConnectionFailed", 422, "no, url: http://image.test/v1", Rejection.UNEXPLAINED),
+        ("other", None, '{"detail": "no"}', ThreadRejection.UNEXPLAINED),
+        ("httpConnectionFailed", 422, "no, url: http://image.test/v1", ThreadRejection.UNEXPLAINED),
         ("httpConnectionFailed", 502, "the image server is down", Severity.PASSING),
         ("httpConnectionFailed", 429, "too many tokens this minute", Severity.PASSING),
-        ("bioPolicy", None, "", Rejection.CONTENT),
+        ("bioPolicy", None, "", ThreadRejection.CONTENT),
         ("sessionBudgetExceeded", None, "", Severity.PERMANENT),
     ],
 )

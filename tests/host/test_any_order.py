@@ -13,7 +13,7 @@ import mesh
 from connector_codex import commands
 from connector_codex.host import peer
 from connector_codex.host.capacity.gate import Gate
-from connector_codex.host.request import ScopeId, Signer, digest
+from connector_codex.host.request import IdSigner, ScopeId, digest
 from connector_codex.host.store.database import open_database
 from connector_codex.host.store.ledger import TurnLedger
 from connector_codex.host.store.requests import Requests
@@ -63,7 +63,7 @@ class World:
                 tasks.start_soon(gate.run)
                 await gate.supervisor.started.wait()
                 self.console = peer.start(
-                    SETTINGS, self.db, self.codex, gate, self.broker, Signer("secret"), tasks
+                    SETTINGS, self.db, self.codex, gate, self.broker, IdSigner("secret"), tasks
                 )
         over.set()
 

@@ -76,7 +76,7 @@ def test_a_cancel_that_was_overtaken_spares_the_turn_that_came_after_it():
 
 
 def test_a_request_that_its_cancel_has_overtaken_never_runs():
-    scene = Scene(cancel(2), on.Done())(job("earlier", sent_at=1), job("later", sent_at=3))
+    scene = Scene(cancel(2), on.TeardownDone())(job("earlier", sent_at=1), job("later", sent_at=3))
 
     assert scene.closed() == {"earlier": do.CloseCancelled}
     assert [each.request.key for each in scene.state.queue] == ["later"]
@@ -88,9 +88,9 @@ def test_without_two_dates_a_cancel_is_for_what_was_heard_before_it(asked, cance
 
 
 def test_a_cancel_that_we_heard_live_holds_for_latecomers_once_the_broker_has_dated_it():
-    scene = Scene(cancel(None), on.Done())
+    scene = Scene(cancel(None), on.TeardownDone())
 
-    assert scene(on.CancelDated(5), job("early", sent_at=4)).closed() == {
+    assert scene(on.CancelTimeLearned(5), job("early", sent_at=4)).closed() == {
         "early": do.CloseCancelled
     }
 
@@ -118,7 +118,9 @@ def test_a_cancel_finds_work_that_codex_died_being_asked_about():
 def test_a_cancel_spares_an_answer_that_was_finished():
     scene = Scene(job("first"), *BEGUN, job("second"), *exchange("ours", "test-0", "One."))
 
-    scene(on.ItemProduced("ours", UserMessage("test-1")), cancel(3), ends("ours"), on.Done())
+    scene(
+        on.ItemProduced("ours", UserMessage("test-1")), cancel(3), ends("ours"), on.TeardownDone()
+    )
 
     assert scene.closed() == {"first": "One.", "second": do.CloseCancelled}
 
@@ -142,7 +144,7 @@ def test_a_cancel_before_codex_has_named_the_turn_interrupts_it_once_it_has():
 def test_what_was_meant_for_an_earlier_wait_changes_nothing(result):
     scene = Scene(job("first"))
     stale = on.EffectEnded(scene.state.ticket, result)
-    scene(cancel(1), on.Done(), job("second", sent_at=2))
+    scene(cancel(1), on.TeardownDone(), job("second", sent_at=2))
 
     assert scene(stale).effects == []
 
@@ -156,7 +158,7 @@ def test_a_turns_time_limit_that_passes_as_it_is_cancelled_does_not_restart_code
 
 def test_a_message_that_comes_as_its_scope_unloads_keeps_it_loaded():
     scene = Scene(on.StatusAsked(request("status")), on.UnloadWanted())
-    unloaded = on.EffectEnded(scene.state.ticket, on.Done())
+    unloaded = on.EffectEnded(scene.state.ticket, on.TeardownDone())
 
     assert scene(job("work"), unloaded).all(do.AcquireSlot)
     assert scene.state.phase != Unloaded()

@@ -18,7 +18,7 @@ import pytest
 import mesh
 from connector_codex.host.conversation.state import LastAttempt
 from connector_codex.host.outbound.replies import ReplyComposer
-from connector_codex.host.request import ByConsole, ScopeId, Signer
+from connector_codex.host.request import ByConsole, IdSigner, ScopeId
 from connector_codex.host.scopes.prompt import entry
 from connector_codex.host.store.background import Background, SentMessages
 from connector_codex.host.store.database import open_database
@@ -81,7 +81,7 @@ async def test_an_unsent_reply_keeps_the_id_that_the_first_release_gave_it(space
     with open_database(restore("journal-format-1", tmp_path)) as db:
         reply = next(Outcomes(db).unsent()).reply
     async with mesh.connect(*await space.admit("codex")) as client:
-        message = ReplyComposer(client, Signer("secret")).part(reply, 0)
+        message = ReplyComposer(client, IdSigner("secret")).part(reply, 0)
     assert UUID(message.id) == UUID("258b9403-06b1-478f-b4e1-a486b0fff1a5")
 
 

@@ -13,7 +13,7 @@ from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.store.database import open_database
 from connector_codex.host.store.positions import ReadPositions
 from connector_codex.host.store.requests import Outcomes
-from connector_codex.protocol import Mark
+from connector_codex.protocol import ReplyMark
 from connector_codex.state import StateFolder
 from mesh.jetstream import moment
 from tests.mesh.relay import relay_to
@@ -23,7 +23,7 @@ from tests.support.waiting import eventually, suspend
 
 async def replies_stored(team, request):
     messages = await team.space.stored("DM")
-    return [m for m in messages if m.reply_to == request.id and Mark.of(m).outcome]
+    return [m for m in messages if m.reply_to == request.id and ReplyMark.of(m).outcome]
 
 
 async def test_a_kill_mid_turn_costs_neither_the_answer_nor_the_history(any_team, model):

@@ -311,7 +311,7 @@ async def test_many_scopes_wait_without_holding_threads(team, model, monkeypatch
     def open_threads():
         return sum("rollout-" in file.path for file in peer.app_server().open_files())
 
-    monkeypatch.setattr("connector_codex.host.scopes.runner.MAX_IDLE", 1)
+    monkeypatch.setattr("connector_codex.host.scopes.loaded.MAX_IDLE", 1)
     peer = await team.peer(account_retry=600, retries=(600,), max_turns=2, start=False)
     people = [await team.person(f"p{number}") for number in range(8)]
     model.script = refusing((status, {}), bool)

@@ -10,7 +10,7 @@ from connector_codex.errors import SetupError
 from connector_codex.host.full_disk import DiskGuard
 from connector_codex.host.observers.dashboard import DashboardFeed
 from connector_codex.host.peer import serve
-from connector_codex.settings import Events
+from connector_codex.settings import EventPlaneMode
 from connector_codex.stand_in import responses
 from tests.host.test_approvals import question
 from tests.support.editor import Dashboard, editor_on, presence_of
@@ -25,7 +25,7 @@ PIXEL = (
 
 async def test_an_editor_drives_the_seat_and_the_dashboard_shows_it(team):
     peer = await team.peer(
-        events=Events.ON,
+        events=EventPlaneMode.ON,
         prompt="Look at\nthe heron.",
         allow_from=frozenset({"local.ada"}),  # The broker says who the owner is.
         rest=0.1,
@@ -80,7 +80,7 @@ async def test_an_editor_drives_the_seat_and_the_dashboard_shows_it(team):
 
 
 async def test_an_editors_images_reach_the_model(open_team):
-    peer = await open_team.peer(events=Events.ON, allow_from=frozenset({"local.ada"}))
+    peer = await open_team.peer(events=EventPlaneMode.ON, allow_from=frozenset({"local.ada"}))
     space = open_team.space
     async with editor_on(space, actor="ada") as editor, editor_on(space) as stranger:
         assert (await editor.finds(space, peer.principal))["agentEndpoint"]["images"]
@@ -97,7 +97,7 @@ async def test_an_editors_images_reach_the_model(open_team):
 
 
 async def test_private_turns_show_only_as_outlines_and_never_beside_the_seats(team):
-    peer = await team.peer(events=Events.ON, prompt="Plover?", channels=(">",), rest=0.1)
+    peer = await team.peer(events=EventPlaneMode.ON, prompt="Plover?", channels=(">",), rest=0.1)
     alice, bob = await team.person("alice"), await team.person("bob", channels=(">",))
     dashboard, model = Dashboard(team.space, peer.principal), team.model
     prompted = await model.asked("Plover")
@@ -135,7 +135,7 @@ async def test_private_turns_show_only_as_outlines_and_never_beside_the_seats(te
 
 
 async def test_private_work_neither_holds_an_editors_turn_open_nor_is_interrupted(team):
-    peer = await team.peer(events=Events.ON, rest=600)
+    peer = await team.peer(events=EventPlaneMode.ON, rest=600)
     alice, model = await team.person(), team.model
     dashboard = Dashboard(team.space, peer.principal)
     asked = await alice.says("Take your time.")
@@ -197,7 +197,7 @@ async def test_a_restart_ends_the_cut_run_and_finishes_its_turn_but_a_new_spawn_
 
 
 async def test_a_prompt_that_is_passed_again_in_mid_turn_runs_once(open_team):
-    peer = await open_team.peer(events=Events.ON, prompt="Count the jays.")
+    peer = await open_team.peer(events=EventPlaneMode.ON, prompt="Count the jays.")
     await open_team.model.asked("jays")
     await peer.restart()
     (await open_team.model.asked("jays")).says("Three.")
@@ -215,7 +215,7 @@ async def test_an_answer_that_a_stop_kept_from_the_plane_goes_only_to_its_own_se
     with monkeypatch.context() as patched:
         reached = hang(patched, DashboardFeed, "deliver")
         patched.setattr("mesh.Run.say", lambda *_: None)
-        peer = await open_team.peer(events=Events.ON, prompt="Count the rooks.")
+        peer = await open_team.peer(events=EventPlaneMode.ON, prompt="Count the rooks.")
         (await open_team.model.asked("rooks")).says("Nine.")
         await reached.wait()
         await peer.stop()
@@ -235,10 +235,10 @@ async def test_an_answer_that_a_stop_kept_from_the_plane_goes_only_to_its_own_se
 async def test_without_the_grant_events_are_off_unless_they_are_required(team):
     peer = await team.peer(start=False, may_post=["general"], prompt="Say hello.")
     with pytest.raises(SetupError, match="requires events"):
-        await serve(replace(peer.settings, events=Events.REQUIRED))
+        await serve(replace(peer.settings, events=EventPlaneMode.REQUIRED))
 
     shown = []
-    settings = replace(peer.settings, events=Events.ON)
+    settings = replace(peer.settings, events=EventPlaneMode.ON)
     await team.tasks.start(
         lambda task_status: serve(settings, show=shown.append, task_status=task_status)
     )
@@ -255,7 +255,7 @@ async def test_without_the_grant_events_are_off_unless_they_are_required(team):
 
 
 async def test_the_plane_shows_an_answer_once_and_without_the_operators_paths(open_team):
-    peer = await open_team.peer(events=Events.ON, prompt="Find the wren.")
+    peer = await open_team.peer(events=EventPlaneMode.ON, prompt="Find the wren.")
     (await open_team.model.asked("wren")).sends(
         responses.message(f"Looking in {peer.workspace}/nests.", "commentary"),
         responses.message(f"It is in [a nest]({peer.workspace}/nests/a.py).", "final_answer"),
@@ -274,7 +274,7 @@ async def test_a_prompt_runs_once_whenever_the_disk_fills(open_team, monkeypatch
     monkeypatch.setattr("connector_codex.system.disk.PAUSE", 0)
     peer, alice = await open_team.peer(prompt="Count the wrens."), await open_team.person()
     await model.asked("wrens")
-    await peer.restart(prompt="Count the owls.", events=Events.ON)
+    await peer.restart(prompt="Count the owls.", events=EventPlaneMode.ON)
     await model.asked("wrens")
 
     model.script = answering("Two.")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import mesh
 from connector_codex.host.access import AccessRules
 from connector_codex.host.inbound.parsing import MessageParser
-from connector_codex.host.request import Request, ScopeId, Signer
+from connector_codex.host.request import IdSigner, Request, ScopeId
 from connector_codex.host.scopes import prompt
 
 ANY_TEXT = st.text(st.characters() | st.sampled_from("[]\n\r\v\f\x1c\x85\u2028\u2029\ud800"))
@@ -43,4 +43,8 @@ def test_scopes_that_look_alike_get_their_own_folders():
 
 
 def test_nobody_without_the_secret_can_work_out_a_reply_id():
-    assert Signer("ours").sign("key") == Signer("ours").sign("key") != Signer("theirs").sign("key")
+    assert (
+        IdSigner("ours").sign("key")
+        == IdSigner("ours").sign("key")
+        != IdSigner("theirs").sign("key")
+    )

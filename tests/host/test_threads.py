@@ -43,7 +43,7 @@ def scopes_in_memory():
 @pytest.mark.parametrize("reason", ["time", "number"])
 async def test_an_idle_scope_unloads_and_resumes(team, model, monkeypatch, reason):
     if reason == "number":
-        monkeypatch.setattr("connector_codex.host.scopes.runner.MAX_IDLE", 0)
+        monkeypatch.setattr("connector_codex.host.scopes.loaded.MAX_IDLE", 0)
     peer = await team.peer(unload=0.1 if reason == "time" else 600)
     alice = await team.person()
     model.script = answering("I will.")

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import mesh
-from mesh.session import Session
+from mesh.session import BrokerSession
 from mesh.tasks import background, retry_until_done
 from mesh.transport import Transport
 from tests.mesh.helpers import events, joined, receive, say, sees, soon, texts
@@ -185,7 +185,7 @@ async def test_leaving_does_not_wait_for_a_broker_that_says_nothing(space, monke
 
 
 async def test_closing_a_connection_that_was_just_reset_raises_nothing(broker):
-    session = Session("ada")
+    session = BrokerSession("ada")
     await session.open(broker.url, access=mesh.Access((broker.url,), "main"))
     await suspend(psutil.Process(broker.process.pid))
     await session.send("unread", b"so that the socket is reset rather than closed")

@@ -9,18 +9,18 @@ from connector_codex.app_server import AgentMessage, TurnCompleted, UserMessage
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation.state import Idle, Stopping
-from connector_codex.host.request import OPERATOR, ByConsole, Sender
+from connector_codex.host.request import OPERATOR, Author, ByConsole
 from tests.host.test_conversation import ASKED, BEGUN, Scene, job
 
 ADA_IS_OVER = on.OverBudget("local.ada", "Spent.")
-STOPPED = (TurnCompleted("ours", "interrupted", None), on.Done())
+STOPPED = (TurnCompleted("ours", "interrupted", None), on.TeardownDone())
 PARTLY = " The work may be partly done."
 
 
 def typed(key):
     plain = job(key)
     asker = plain.request.asker.but(
-        sender=Sender(principal=OPERATOR, name="the operator"), route=ByConsole()
+        sender=Author(principal=OPERATOR, name="the operator"), route=ByConsole()
     )
     return replace(plain, request=plain.request.but(asker=asker))
 
@@ -65,5 +65,5 @@ def test_only_the_operator_steers_the_operators_turn():
 
 def test_an_owners_actors_share_a_budget_unless_the_owner_is_everyone():
     owner = f"u_{'a' * 26}"
-    payers = [Sender(principal=each, name="").payer for each in (f"{owner}.cli", "local.ada")]
+    payers = [Author(principal=each, name="").payer for each in (f"{owner}.cli", "local.ada")]
     assert payers == [owner, "local.ada"]

@@ -12,7 +12,7 @@ from connector_codex.errors import SetupError
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.names import ScopeNames
 from connector_codex.host.store.status import ScopeStatus, read_status, reading
-from connector_codex.runtime import Archive, Workspace
+from connector_codex.runtime import StoredConversations, Workspace
 from connector_codex.runtime.workspace import Applied, Workspaces, branch_of
 from connector_codex.settings import CodexSettings
 from connector_codex.text import counted, one_line
@@ -37,7 +37,7 @@ def run(named: str | None, flags: Sources[ApplyFlags]) -> ExitCode:
 async def apply(settings: CodexSettings, named: str | None) -> str:
     """Apply the work of a scope, channel, person, conversation or branch, and say what was done."""
     report = read_status(settings.state_dir)
-    workspaces = Archive(settings).workspaces()
+    workspaces = StoredConversations(settings).workspaces()
     scopes = (_Candidate(scope, ScopeId.parse(scope.scope).slug) for scope in report.scopes)
     candidates = [each for each in scopes if workspaces.has_task(each.slug)]
     meant = _called(named, candidates, settings) if named else candidates

@@ -22,7 +22,7 @@ def state_folder(access: Access, name: str, workspace: Path) -> Path:
     A folder that goes by the name alone, as 0.1.0 made them, is used if all its conversations are
     in this project.
     """
-    from connector_codex.host.store.projects import read_projects
+    from connector_codex.host.store.scope_projects import read_projects
 
     own, named = folders.launched_folder(access, name, workspace), folders.peer_folder(access, name)
     if own.exists():

@@ -28,7 +28,7 @@ from connector_codex.cli.config.material import LaunchMaterial, read_material
 from connector_codex.cli.config.sources import Sources
 from connector_codex.cli.config.values import channel_names
 from connector_codex.errors import SetupError
-from connector_codex.settings import ApprovalMode, CodexSettings, Events, Limits, Settings
+from connector_codex.settings import ApprovalMode, CodexSettings, EventPlaneMode, Limits, Settings
 from mesh import Access, Creds, Kind, Member, UserAuth
 
 log = structlog.get_logger()
@@ -104,7 +104,7 @@ def peer_settings(
             sender_tokens_per_day=merged.sender_tokens_per_day,
             prune_after=merged.prune_older_than,
         ),
-        events=Events.ON if merged.events else Events.OFF,
+        events=EventPlaneMode.ON if merged.events else EventPlaneMode.OFF,
         persona=persona.body,
         quiet=frozenset(persona.quiet),
         muted=frozenset(persona.muted),
@@ -242,17 +242,17 @@ def _credential_files(access: Access) -> tuple[list[Path], list[Path]]:
     return [], []
 
 
-def _events(flags: Sources[LimitFlags], material: LaunchMaterial) -> Events:
+def _events(flags: Sources[LimitFlags], material: LaunchMaterial) -> EventPlaneMode:
     wanted = flags.typed.events
     if material.events_required or variables.switch("COTAL_EVENTS_REQUIRED"):
         if wanted is False:
             raise SetupError("This mesh requires events. Drop --no-events.")
-        return Events.REQUIRED
+        return EventPlaneMode.REQUIRED
     if wanted is None and variables.text("COTAL_EVENTS"):
         wanted = variables.switch("COTAL_EVENTS")
     if wanted is None:
         wanted = flags.from_file.events
-    return Events.ON if wanted else Events.OFF
+    return EventPlaneMode.ON if wanted else EventPlaneMode.OFF
 
 
 def _check_launch(access: Access, persona: Persona) -> None:

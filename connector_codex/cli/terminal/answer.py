@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from connector_codex.cli.exits import complain, tell
 from connector_codex.client.ask import AskResult
 from connector_codex.client.schema import OutputSchema
-from connector_codex.protocol import Detail, Mark, Outcome, Step
+from connector_codex.protocol import Detail, Outcome, ReplyMark, Step
 from connector_codex.text import printable
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class AnswerPrinter:
             self._print_footer(answer.mark)
         return outcome
 
-    def _print_footer(self, mark: Mark) -> None:
+    def _print_footer(self, mark: ReplyMark) -> None:
         footer = self._stderr.footer(mark)
         if mark.changed and (name := mark.conversation):
             footer += self._stderr.quiet(
@@ -85,7 +85,7 @@ def _record(answer: AskResult, text: str, outcome: Outcome | None) -> dict[str, 
     return record
 
 
-def _print_text(text: str, mark: Mark) -> None:
+def _print_text(text: str, mark: ReplyMark) -> None:
     if sys.stdout.isatty():
         from connector_codex.cli.terminal.renderer import Renderer
 

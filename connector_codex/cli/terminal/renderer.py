@@ -9,7 +9,7 @@ from rich.text import Text
 
 from connector_codex.cli.terminal import markdown
 from connector_codex.client.questions import mark_of
-from connector_codex.protocol import Mark, Step
+from connector_codex.protocol import ReplyMark, Step
 from connector_codex.text import counted, one_line, printable
 from mesh import Channel, Delivery
 
@@ -58,7 +58,7 @@ class Renderer:
         self._last_step = None
         return gap
 
-    def body(self, text: str, mark: Mark) -> str:
+    def body(self, text: str, mark: ReplyMark) -> str:
         text = printable(text)
         # Of notices, only /diff is Markdown.
         if mark.type != "notice" or (mark.outcome == "completed" and text.startswith("```")):
@@ -68,7 +68,7 @@ class Renderer:
             return self._draw([Text(text, style)])  # An operator must see exactly what would run.
         return self._draw(self._prose(text, style))
 
-    def footer(self, mark: Mark) -> str:
+    def footer(self, mark: ReplyMark) -> str:
         if (summary := mark.summary) is None:
             return ""
         minutes, seconds = divmod(round(summary.seconds), 60)

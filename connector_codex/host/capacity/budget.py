@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from connector_codex.host.conversation.events import OverBudget
-from connector_codex.host.request import Sender
+from connector_codex.host.request import Author
 from connector_codex.host.store.database import DAY
 from connector_codex.host.store.ledger import TurnLedger
 from connector_codex.settings import Limits
@@ -35,10 +35,10 @@ class Budget:
     def resets_in(self) -> float:
         return DAY - self._ledger.now() % DAY
 
-    def exceeded(self, senders: Iterable[Sender]) -> set[OverBudget]:
+    def exceeded(self, senders: Iterable[Author]) -> set[OverBudget]:
         return {excess for sender in {*senders} if (excess := self.exceeded_by(sender))}
 
-    def exceeded_by(self, sender: Sender) -> OverBudget | None:
+    def exceeded_by(self, sender: Author) -> OverBudget | None:
         """Return why the sender can have no more work today, or None if they can."""
         shared, own = self._limits.tokens_per_day, self._limits.sender_tokens_per_day
         if shared and self.is_spent:

@@ -25,7 +25,7 @@ from connector_codex.host.capacity.slots import Slots
 from connector_codex.host.capacity.supervisor import Supervisor
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation.faults import Fault
-from connector_codex.host.request import ScopeId, Sender
+from connector_codex.host.request import Author, ScopeId
 from connector_codex.host.store.ledger import TurnLedger, Usage
 from connector_codex.runtime import Codex
 from connector_codex.settings import Limits, Timing
@@ -147,7 +147,7 @@ class Gate:
     def turn_began(
         self,
         scope: ScopeId,
-        senders: Iterable[Sender],
+        senders: Iterable[Author],
         model: str | None,
         turn: str,
         count: int | None,
@@ -156,7 +156,7 @@ class Gate:
         self._ledger.begin(scope, senders, model, turn, count, charged=scope in self._reserved)
         self._reserved.pop(scope, None)
 
-    def turn_joined(self, scope: ScopeId, senders: Iterable[Sender]) -> None:
+    def turn_joined(self, scope: ScopeId, senders: Iterable[Author]) -> None:
         self._ledger.join(scope, senders)
 
     def turn_spent(self, scope: ScopeId, tokens: int, model: str | None) -> None:

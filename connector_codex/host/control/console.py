@@ -15,19 +15,19 @@ from connector_codex.host.inbound.admission import Admission
 from connector_codex.host.outbound.routes import ConsoleSender
 from connector_codex.host.request import (
     OPERATOR,
+    Author,
     ByConsole,
     Reply,
     ReplyAddress,
     Request,
     ScopeId,
-    Sender,
     Text,
     framed_size,
 )
-from connector_codex.host.scopes.runner import ScopeRunner
+from connector_codex.host.scopes.loaded import LoadedScopes
 from connector_codex.host.store.database import Clock
 
-_OPERATOR = Sender(principal=OPERATOR, name="the operator")
+_OPERATOR = Author(principal=OPERATOR, name="the operator")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Console:
 
     admission: Admission
     replies: ConsoleSender
-    runner: ScopeRunner
+    runner: LoadedScopes
     now: Clock
 
     def ask(

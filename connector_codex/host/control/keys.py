@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 from uuid import UUID
 
-from connector_codex.host.request import ScopeId, Signer
+from connector_codex.host.request import IdSigner, ScopeId
 from connector_codex.state import StateFolder
 
 
@@ -15,11 +15,11 @@ from connector_codex.state import StateFolder
 class ControlKeys:
     """The keys to the control socket, derived from the secret in the state folder."""
 
-    _signer: Signer
+    _signer: IdSigner
 
     @classmethod
     def of(cls, folder: StateFolder) -> Self:
-        return cls(Signer(folder.identity().secret))
+        return cls(IdSigner(folder.identity().secret))
 
     @property
     def authorization(self) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from connector_codex.host.conversation.faults import Fault
 from connector_codex.host.conversation.repair_steps import RepairStep
-from connector_codex.host.conversation.state import Activity, Jobs
+from connector_codex.host.conversation.state import Jobs, PhaseLabel
 from connector_codex.host.request import Request
 from connector_codex.protocol import Outcome
 
@@ -39,7 +39,7 @@ class ShowStatus:
     """Answer a `/status`."""
 
     request: Request
-    activity: Activity
+    activity: PhaseLabel
     queued: int
 
 
@@ -116,14 +116,14 @@ class Interrupt:
 
 @dataclass(frozen=True)
 class EndProcesses:
-    """End everything that runs in the scope's sandbox. Results in `Done`."""
+    """End everything that runs in the scope's sandbox. Results in `TeardownDone`."""
 
     ticket: int
 
 
 @dataclass(frozen=True)
 class Unload:
-    """Let go of the thread and the workspace. Results in `Done`."""
+    """Let go of the thread and the workspace. Results in `TeardownDone`."""
 
     ticket: int
 

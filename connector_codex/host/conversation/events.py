@@ -27,7 +27,7 @@ class Cancelled:
 
 
 @dataclass(frozen=True)
-class CancelDated:
+class CancelTimeLearned:
     """The broker's dated copy has come of a channel's `/cancel`, which we first heard live."""
 
     at: float
@@ -156,7 +156,7 @@ class CommandNeedsModel:
 
 
 @dataclass(frozen=True)
-class Done:
+class TeardownDone:
     """The scope's processes have been ended, or it has been unloaded."""
 
     ended_commands: bool = False
@@ -184,7 +184,7 @@ Result = (
     | ChangesCollected
     | CommandDone
     | CommandNeedsModel
-    | Done
+    | TeardownDone
     | Failed
     | Alarm
 )
@@ -203,7 +203,7 @@ TurnEvent = TurnStarted | ItemProduced | PromptBlocked | TurnCompleted
 Event = (
     Arrived
     | Cancelled
-    | CancelDated
+    | CancelTimeLearned
     | StatusAsked
     | TurnEvent
     | CodexDied

@@ -19,7 +19,7 @@ class Severity(Enum):
     ACCOUNT = auto()
 
 
-class Rejection(Enum):
+class ThreadRejection(Enum):
     """Why the provider rejects a thread. Each later turn repeats the thread, so would fail too."""
 
     FULL = auto()
@@ -46,14 +46,14 @@ class Fault:
     """The wording for the sender. It is never the provider's, which can quote a key."""
     condition: str = "failed"
     """Cotal's presence code for it."""
-    rejection: Rejection | None = None
+    rejection: ThreadRejection | None = None
 
 
-def _refusal(what: str, rejection: Rejection | None, condition: str = "request") -> Fault:
+def _refusal(what: str, rejection: ThreadRejection | None, condition: str = "request") -> Fault:
     return Fault(Severity.PERMANENT, f"the model provider {what}", condition, rejection)
 
 
-def _trouble(what: str, condition: str, rejection: Rejection | None = None) -> Fault:
+def _trouble(what: str, condition: str, rejection: ThreadRejection | None = None) -> Fault:
     return Fault(Severity.PASSING, f"the model provider {what}", condition, rejection)
 
 
@@ -61,27 +61,27 @@ USAGE_LIMIT = Fault(Severity.ACCOUNT, "this peer's account has reached its usage
 _UNPAID = Fault(Severity.ACCOUNT, "this peer's account has reached its spending limit", "billing")
 _LOGIN = Fault(Severity.ACCOUNT, "the model provider refused this peer's login", "auth")
 
-_FULL = _refusal("found it too long for the model", Rejection.FULL, "context")
-_TOO_LONG = _refusal("found it too long for the model", Rejection.TOO_LONG, "context")
-_FLAGGED = _refusal("refused it under its content policy", Rejection.CONTENT)
-_FORBIDDEN = _refusal("forbade the request", Rejection.CONTENT)
-_IMAGE = _refusal("refused an image", Rejection.IMAGE)
-_LARGE_IMAGE = _refusal("found the request too large with its images", Rejection.IMAGE)
+_FULL = _refusal("found it too long for the model", ThreadRejection.FULL, "context")
+_TOO_LONG = _refusal("found it too long for the model", ThreadRejection.TOO_LONG, "context")
+_FLAGGED = _refusal("refused it under its content policy", ThreadRejection.CONTENT)
+_FORBIDDEN = _refusal("forbade the request", ThreadRejection.CONTENT)
+_IMAGE = _refusal("refused an image", ThreadRejection.IMAGE)
+_LARGE_IMAGE = _refusal("found the request too large with its images", ThreadRejection.IMAGE)
 _SCHEMA = _refusal(
     "refused the output schema. Each object in it must list all its properties as required, and "
     "set additionalProperties to false",
     None,
 )
-_REASONING = _refusal("refused the model's earlier reasoning", Rejection.REASONING)
-_NO_MODEL = _refusal("does not offer the model", Rejection.MODEL, "model")
-_NOT_FOUND = _refusal("does not know the model or the address", Rejection.MODEL, "model")
-_REFUSED = _refusal("refused the request", Rejection.UNEXPLAINED)
+_REASONING = _refusal("refused the model's earlier reasoning", ThreadRejection.REASONING)
+_NO_MODEL = _refusal("does not offer the model", ThreadRejection.MODEL, "model")
+_NOT_FOUND = _refusal("does not know the model or the address", ThreadRejection.MODEL, "model")
+_REFUSED = _refusal("refused the request", ThreadRejection.UNEXPLAINED)
 _OVER_BUDGET = Fault(Severity.PERMANENT, "this conversation has used up its budget", "request")
 _DENIED = Fault(Severity.PERMANENT, "too many of the model's actions were denied", "request")
 
 _RATE_LIMIT = _trouble("is limiting this peer's rate of requests", "rate_limit")
 _OVERLOADED = _trouble("is overloaded", "overloaded")
-_CRASHED = _trouble("had an internal error", "server", Rejection.CRASH)
+_CRASHED = _trouble("had an internal error", "server", ThreadRejection.CRASH)
 _UNREACHABLE = _trouble("is failing or cannot be reached", "server")
 
 _BY_CODE = {

@@ -10,7 +10,7 @@ from connector_codex import commands
 from connector_codex.app_server import PastTurn
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation.state import Conversation, Job, Jobs, LastAttempt, Running
-from connector_codex.host.conversation.transcript import Exchange, Transcript
+from connector_codex.host.conversation.transcript import Exchange, TurnTranscript
 from connector_codex.host.request import MAX_TEXT
 from connector_codex.protocol import MAX_ATTACHED, Outcome
 
@@ -108,7 +108,7 @@ def _without_no_reply(text: str) -> str:
 
 
 def exchanges_of(turn: PastTurn) -> tuple[Exchange, ...]:
-    transcript = reduce(Transcript.add, turn.items, Transcript())
+    transcript = reduce(TurnTranscript.add, turn.items, TurnTranscript())
     return transcript.exchanges(completed=turn.status == "completed")
 
 

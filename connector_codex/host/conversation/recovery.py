@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import queue as q
-from connector_codex.host.conversation.faults import Fault, Rejection, Severity
+from connector_codex.host.conversation.faults import Fault, Severity, ThreadRejection
 from connector_codex.host.conversation.phase_changes import Transition, enter, go_to_next_job
 from connector_codex.host.conversation.repair_steps import (
     FailedAttempt,
@@ -24,12 +24,12 @@ MAX_DEATHS = 5
 _RETRY = "Send it again, or /new if this conversation keeps failing."
 _DROPPED = "It has been taken out of the conversation, which can go on."
 _ADVICE = {
-    Rejection.FULL: f"{_DROPPED} Send less, or attach it as a file.",
-    Rejection.TOO_LONG: f"{_DROPPED} Send less, or attach it as a file.",
-    Rejection.CONTENT: _DROPPED,
-    Rejection.IMAGE: _DROPPED,
-    Rejection.MODEL: "Choose another with /model, or ask the operator.",
-    Rejection.UNEXPLAINED: f"{_DROPPED} The operator's log has the reason.",
+    ThreadRejection.FULL: f"{_DROPPED} Send less, or attach it as a file.",
+    ThreadRejection.TOO_LONG: f"{_DROPPED} Send less, or attach it as a file.",
+    ThreadRejection.CONTENT: _DROPPED,
+    ThreadRejection.IMAGE: _DROPPED,
+    ThreadRejection.MODEL: "Choose another with /model, or ask the operator.",
+    ThreadRejection.UNEXPLAINED: f"{_DROPPED} The operator's log has the reason.",
 }
 
 
@@ -38,8 +38,8 @@ def repair_thread(state: Conversation, running: Running, jobs: Jobs, fault: Faul
     rejection, seen = fault.rejection, running.transcript
     if rejection is None or any(job.command for job in jobs):
         return fail(state, jobs, fault)
-    must_drop_turns = rejection is not Rejection.CRASH or seen.saw_an_image
-    has_retries = rejection is Rejection.CRASH and any(
+    must_drop_turns = rejection is not ThreadRejection.CRASH or seen.saw_an_image
+    has_retries = rejection is ThreadRejection.CRASH and any(
         job.failures < len(state.timing.retries) for job in jobs
     )
     attempt = FailedAttempt(
@@ -62,7 +62,7 @@ def repair_thread(state: Conversation, running: Running, jobs: Jobs, fault: Faul
         )
     if must_drop_turns:
         repairs.append(do.DropFailedTurns())
-    if rejection is not Rejection.CRASH:
+    if rejection is not ThreadRejection.CRASH:
         repairs.append(do.RepairFailed())
     state, effects = fail(state, jobs, fault)
     return state, [*repairs, *effects]

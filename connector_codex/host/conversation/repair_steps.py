@@ -12,7 +12,7 @@ to a new thread with a `BRIEF` recap.
 from dataclasses import dataclass
 from enum import IntEnum, auto
 
-from connector_codex.host.conversation.faults import Rejection
+from connector_codex.host.conversation.faults import ThreadRejection
 
 CHARACTERS_PER_TOKEN = 4
 
@@ -73,27 +73,27 @@ class FailedAttempt:
     saw_an_image: bool
 
 
-def next_repair_step(rejection: Rejection, attempt: FailedAttempt) -> RepairStep | None:
+def next_repair_step(rejection: ThreadRejection, attempt: FailedAttempt) -> RepairStep | None:
     """Return the step on which to send the requests next, or None if none can help."""
     repair_step, history = attempt.repair_step, attempt.history
-    is_its_own = rejection is Rejection.CONTENT or (
-        rejection is Rejection.IMAGE and attempt.saw_an_image
+    is_its_own = rejection is ThreadRejection.CONTENT or (
+        rejection is ThreadRejection.IMAGE and attempt.saw_an_image
     )
     # What was refused for its own content is not sent again, unless the last request was too.
     earlier_failures = history.strikes - 1 if is_its_own else history.strikes
     step: RepairStep | None
     match rejection:
-        case Rejection.FULL | Rejection.TOO_LONG:
+        case ThreadRejection.FULL | ThreadRejection.TOO_LONG:
             step = _make_room(rejection, attempt)
-        case Rejection.CRASH:
+        case ThreadRejection.CRASH:
             step = RepairStep.RETOLD if history.fails_alone else None
-        case Rejection.MODEL | Rejection.REASONING:
+        case ThreadRejection.MODEL | ThreadRejection.REASONING:
             step = RepairStep.RETOLD
-        case Rejection.IMAGE if not is_its_own:
+        case ThreadRejection.IMAGE if not is_its_own:
             step = RepairStep.RETOLD
         case _ if attempt.requests > 1 and repair_step < RepairStep.ALONE:
             step = RepairStep.ALONE
-        case Rejection.UNEXPLAINED if attempt.acted and repair_step < RepairStep.CLEAN:
+        case ThreadRejection.UNEXPLAINED if attempt.acted and repair_step < RepairStep.CLEAN:
             step = RepairStep.CLEAN
         case _ if repair_step.is_a_trial:
             step = RepairStep.BLANK if earlier_failures > 0 else None
@@ -104,7 +104,7 @@ def next_repair_step(rejection: Rejection, attempt: FailedAttempt) -> RepairStep
     return None
 
 
-def _make_room(rejection: Rejection, attempt: FailedAttempt) -> RepairStep:
+def _make_room(rejection: ThreadRejection, attempt: FailedAttempt) -> RepairStep:
     repair_step, history = attempt.repair_step, attempt.history
     if repair_step >= RepairStep.BRIEF:
         return RepairStep.BLANK if history.strikes else RepairStep.BRIEF
@@ -114,7 +114,7 @@ def _make_room(rejection: Rejection, attempt: FailedAttempt) -> RepairStep:
     if request_outweighs_history and repair_step in (RepairStep.NONE, RepairStep.ALONE):
         # Compacting would lose more than it won.
         return RepairStep.ALONE if attempt.requests > 1 else RepairStep.BRIEF
-    if rejection is Rejection.FULL and repair_step is RepairStep.NONE:
+    if rejection is ThreadRejection.FULL and repair_step is RepairStep.NONE:
         return RepairStep.AGAIN
     if repair_step < RepairStep.CLEAN and (attempt.acted or repair_step is RepairStep.AGAIN):
         return RepairStep.CLEAN

@@ -11,7 +11,7 @@ from connector_codex import commands
 from connector_codex.app_server import TurnCompleted
 from connector_codex.host.conversation.faults import Fault
 from connector_codex.host.conversation.repair_steps import RepairStep, ThreadHistory
-from connector_codex.host.conversation.transcript import Transcript
+from connector_codex.host.conversation.transcript import TurnTranscript
 from connector_codex.host.request import ReplyAddress, Request
 from connector_codex.settings import Limits, Timing
 
@@ -144,7 +144,7 @@ class Running:
     """The turn's id, or None until Codex says which turn took the input."""
     early: tuple["TurnEvent", ...] = ()
     """What Codex reported while `turn` was None. It is replayed once the turn is known."""
-    transcript: Transcript = field(default_factory=Transcript)
+    transcript: TurnTranscript = field(default_factory=TurnTranscript)
     blocked: bool = False
     """Whether a hook has refused an input, which ends the turn wherever the model had got to."""
     overdrawn: bool = False
@@ -236,7 +236,7 @@ Phase = (
 )
 
 
-class Activity(Enum):
+class PhaseLabel(Enum):
     """A phase as `/status` and `watch` tell it. Each value is the wording that people see."""
 
     IDLE = "idle"
@@ -268,17 +268,17 @@ class Conversation:
     """The turn that Codex has announced on the thread and not ended, whoever started it."""
 
     @property
-    def activity(self) -> Activity:
+    def activity(self) -> PhaseLabel:
         match self.phase:
             case Idle() | Unloading() | Unloaded():
-                return Activity.IDLE
+                return PhaseLabel.IDLE
             case Waiting():
-                return Activity.WAITING
+                return PhaseLabel.WAITING
             case AwaitingRetry():
-                return Activity.AWAITING_RETRY
+                return PhaseLabel.AWAITING_RETRY
             case Stopping() | EndingProcesses():
-                return Activity.STOPPING
-        return Activity.WORKING
+                return PhaseLabel.STOPPING
+        return PhaseLabel.WORKING
 
     @property
     def can_unload(self) -> bool:

@@ -48,7 +48,7 @@ class Exchange:
 
 
 @dataclass(frozen=True)
-class Transcript:
+class TurnTranscript:
     """A turn's items so far, grouped into exchanges."""
 
     finished: tuple[Exchange, ...] = ()

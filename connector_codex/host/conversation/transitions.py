@@ -76,7 +76,7 @@ def step(state: Conversation, event: on.Event) -> Transition:
             return interrupt_for_operator(state, turn)
         case on.OverBudget():
             return enforce_budget(state, event)
-        case on.CancelDated(at) if at > state.cancelled_at:
+        case on.CancelTimeLearned(at) if at > state.cancelled_at:
             return _keep_unload_timer(replace(state, cancelled_at=at), do.SaveCancelTime(at))
         case on.StatusAsked(request):
             return _keep_unload_timer(
@@ -168,13 +168,13 @@ def _resolve(state: Conversation, result: on.Result) -> Transition:
 
         case Stopping(), on.Alarm():
             return state, [do.RestartCodex()]
-        case EndingProcesses(closings), on.Done(ended_commands=True):
+        case EndingProcesses(closings), on.TeardownDone(ended_commands=True):
             told = (
                 replace(each, ended_commands=True) if isinstance(each, do.CloseCancelled) else each
                 for each in closings
             )
             return go_to_next_job(state, *told)
-        case EndingProcesses(closings), on.Done() | on.Failed():
+        case EndingProcesses(closings), on.TeardownDone() | on.Failed():
             return go_to_next_job(state, *closings)
     return state, []
 

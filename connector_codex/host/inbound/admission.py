@@ -15,7 +15,7 @@ from connector_codex.host.outbound.approvals import Approvals
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import MAX_TEXT, AttachedImage, Request, ScopeId
-from connector_codex.host.scopes.runner import ScopeRunner
+from connector_codex.host.scopes.loaded import LoadedScopes
 from connector_codex.host.store.background import Background
 from connector_codex.host.store.requests import RequestProgress, Requests
 from connector_codex.host.store.uploads import Uploads
@@ -54,7 +54,7 @@ class Admission:
     people: AccessRules
     loop_guard: LoopGuard
     budget: Budget
-    runner: ScopeRunner
+    runner: LoadedScopes
 
     def knows(self, key: str) -> RequestProgress | None:
         return self.requests.find(key)
@@ -97,7 +97,7 @@ class Admission:
         is_a_post = request.command is commands.Cancel and request.asker.route.channel
         is_for_all = is_a_post and not request.spares_others
         if is_for_all and request.sent_at and known.outcome == "cancelled":
-            self.runner.post(request.scope, on.CancelDated(request.sent_at))
+            self.runner.post(request.scope, on.CancelTimeLearned(request.sent_at))
         if known.done:
             self.deliveries.settle([request.key], known.outcome)
         elif known.outcome:

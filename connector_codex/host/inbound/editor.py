@@ -12,14 +12,14 @@ from connector_codex import commands
 from connector_codex.commands import split_command
 from connector_codex.host.access import AccessRules
 from connector_codex.host.inbound.admission import Admission
-from connector_codex.host.observers.dashboard import DashboardFeed, EditorTurn
+from connector_codex.host.observers.dashboard import DashboardFeed, OpenEditorRequest
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import (
     AttachedImage,
+    Author,
     ByEditor,
     ReplyAddress,
     Request,
-    Sender,
     Text,
     clip,
     well_formed,
@@ -81,7 +81,7 @@ class EditorSource:
                 launch.prompt = None
                 await prompted.over.wait()
             async for turn in turns:
-                sender = Sender(
+                sender = Author(
                     principal=turn.caller, name=clip(well_formed(turn.caller_name), 128)
                 )
                 request = self._request(turn.text, sender, self._keep_images(turn))
@@ -89,10 +89,10 @@ class EditorSource:
                 await self._admit(request).over.wait()
 
     @property
-    def _launcher(self) -> Sender:
-        return Sender(principal=self.client.principal, name="owner")
+    def _launcher(self) -> Author:
+        return Author(principal=self.client.principal, name="owner")
 
-    def _admit(self, request: Request) -> EditorTurn:
+    def _admit(self, request: Request) -> OpenEditorRequest:
         turn = self.dashboard.begin(request.key)
         self.admission.admit(request)
         return turn
@@ -111,7 +111,7 @@ class EditorSource:
             images.append(AttachedImage(name=image.mime_type, upload=upload, size=len(image.data)))
         return images
 
-    def _request(self, text: str, sender: Sender, images: Sequence[AttachedImage] = ()) -> Request:
+    def _request(self, text: str, sender: Author, images: Sequence[AttachedImage] = ()) -> Request:
         seat = self.dashboard.seat
         command, argument = (None, "") if images else split_command(text, self.client.member.name)
         return Request(

@@ -10,6 +10,7 @@ from connector_codex.host.access import AccessRules, stable_principal
 from connector_codex.host.request import (
     AttachedFile,
     AttachedImage,
+    Author,
     ByMessage,
     Data,
     Incoming,
@@ -18,7 +19,6 @@ from connector_codex.host.request import (
     Request,
     Schema,
     ScopeId,
-    Sender,
     Text,
     clip,
     digest,
@@ -26,7 +26,7 @@ from connector_codex.host.request import (
     well_formed,
 )
 from connector_codex.host.store.database import Clock
-from connector_codex.protocol import OPTIONS_FIELD, Mark, RequestOptions
+from connector_codex.protocol import OPTIONS_FIELD, ReplyMark, RequestOptions
 from mesh import Channel, Delivery, Message, Role
 
 _ORIGIN = re.compile(r"[0-9]-[0-9a-f]{32}")
@@ -45,7 +45,7 @@ class MessageParser:
 
     def said(self, delivery: Delivery) -> Incoming:
         message, address = delivery.message, delivery.address
-        sender = Sender(
+        sender = Author(
             principal=delivery.sender,
             name=clip(well_formed(message.sender.name), 128),
             role=message.sender.role and clip(well_formed(message.sender.role), 128),
@@ -64,7 +64,7 @@ class MessageParser:
             sent_at=None if delivery.source == "live" else delivery.sent_at,
         )
 
-    def request(self, delivery: Delivery, mark: Mark | None) -> Request:
+    def request(self, delivery: Delivery, mark: ReplyMark | None) -> Request:
         said = self.said(delivery)
         command, argument = split_command(well_formed(delivery.message.text), self.our_name)
         if mark and command in (commands.Approve, commands.Deny):

@@ -23,7 +23,7 @@ from connector_codex.host.request import Request, digest
 from connector_codex.host.store.background import Background
 from connector_codex.host.store.requests import RequestProgress
 from connector_codex.host.store.uploads import Uploads
-from connector_codex.protocol import Mark, Piece, RequestOptions
+from connector_codex.protocol import Piece, ReplyMark, RequestOptions
 from mesh import ACK, Delivery
 
 
@@ -32,7 +32,7 @@ class ClassifiedMessage:
     """A delivery, with what the router has found out about it."""
 
     delivery: Delivery
-    mark: Mark | None
+    mark: ReplyMark | None
     request: Request
     """The message as a request, whether or not it turns out to be one."""
     known: RequestProgress | None
@@ -87,7 +87,7 @@ class Router:
                 self.uploads.add(sender, upload, piece.start, content)
 
     def _read(self, delivery: Delivery, *, backlog: bool) -> ClassifiedMessage:
-        mark = Mark.of(delivery.message)
+        mark = ReplyMark.of(delivery.message)
         request = self.parser.request(delivery, mark)
         channel, answers = request.asker.route.channel, self._answered(delivery, request, mark)
         if (mark and mark.type != "message") or channel in self.muted:
@@ -102,7 +102,7 @@ class Router:
         return ClassifiedMessage(delivery, mark, request, known, is_request, answers)
 
     def _answered(
-        self, delivery: Delivery, request: Request, mark: Mark | None
+        self, delivery: Delivery, request: Request, mark: ReplyMark | None
     ) -> AnswerTarget | None:
         reply_to, context_id = delivery.message.reply_to, delivery.message.context_id
         if mark and mark.type == "message":
@@ -113,7 +113,7 @@ class Router:
             request, [context_id, reply_to, *(mark.covers if mark else ())]
         )
 
-    def _may_be_stamped(self, request: Request, mark: Mark | None) -> bool:
+    def _may_be_stamped(self, request: Request, mark: ReplyMark | None) -> bool:
         """Whether the message may be an official agent's DM, which always looks like a reply."""
         asker = request.asker
         return not (mark or asker.route.channel or self.people.is_person(asker.sender.principal))

@@ -41,7 +41,7 @@ _IN_A_COPY = (
 
 
 @dataclass
-class EditorTurn:
+class OpenEditorRequest:
     """The seat's open request, and the run that shows it."""
 
     key: str
@@ -84,7 +84,7 @@ class DashboardFeed:
         rest: float,
     ) -> None:
         self.seat = seat
-        self.current: EditorTurn | None = None
+        self.current: OpenEditorRequest | None = None
         self.context: ContextUse | None = None
         self._plane = plane
         self._show = show
@@ -100,9 +100,11 @@ class DashboardFeed:
         """The seconds for which no work may show, lest an editor take it for part of its turn."""
         return 0 if self.current else max(0, self._rests_until - anyio.current_time())
 
-    def begin(self, key: str) -> EditorTurn:
+    def begin(self, key: str) -> OpenEditorRequest:
         thread = f"seat-{digest(self.seat.name)[:16]}"
-        self.current = EditorTurn(key, self._plane.start(thread, "human") if self._plane else None)
+        self.current = OpenEditorRequest(
+            key, self._plane.start(thread, "human") if self._plane else None
+        )
         self._changes.fire()
         return self.current
 
@@ -136,7 +138,7 @@ class DashboardFeed:
                 self._held.popleft().draw(self._plane.start(_OUTLINES, "channel"))
                 await self._plane.flush()
 
-    def _say(self, turn: EditorTurn, reply: Reply) -> None:
+    def _say(self, turn: OpenEditorRequest, reply: Reply) -> None:
         remarks = [_IN_A_COPY] if reply.changed_files else []
         if not (turn.run and self._plane and self._plane.is_on):
             self._show("\n\n".join([reply.text, *remarks]))
@@ -149,7 +151,7 @@ class DashboardFeed:
         for text in remarks:
             turn.run.say(text)
 
-    async def _end(self, turn: EditorTurn, outcome: Outcome) -> None:
+    async def _end(self, turn: OpenEditorRequest, outcome: Outcome) -> None:
         if turn.run and self._plane:
             turn.run.end(_ENDINGS[outcome])
             self._rests_until = anyio.current_time() + self._rest
@@ -175,7 +177,7 @@ class DashboardFeed:
                 self._held.append(self._running.pop(scope))
                 self._changes.fire()
 
-    def _follow(self, turn: EditorTurn, run: Run, event: codex.Event) -> None:
+    def _follow(self, turn: OpenEditorRequest, run: Run, event: codex.Event) -> None:
         match event:
             case codex.ItemStarted(item=codex.ToolUse(name=name) as action):
                 turn.calls[action.id] = run.call(name)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from connector_codex import app_server as codex
 from connector_codex.host.redaction import Redactor
 from connector_codex.host.request import ReplyAddress, ScopeId, clip, well_formed
-from connector_codex.protocol import Mark, Step, StepKind
+from connector_codex.protocol import ReplyMark, Step, StepKind
 from connector_codex.system.tasks import Signal
 from mesh import Client, Direct, MeshError
 
@@ -86,7 +86,9 @@ class LiveSteps:
                 await self._send(watcher, tuple(step for _, step in pairs))
 
     async def _send(self, to: _Watcher, steps: tuple[Step, ...]) -> None:
-        mark = Mark(type="progress", covers=to.covers, conversation=to.conversation, steps=steps)
+        mark = ReplyMark(
+            type="progress", covers=to.covers, conversation=to.conversation, steps=steps
+        )
         with suppress(MeshError):
             message = self._client.compose(Direct(to.principal), "", extra=mark.as_extra())
             await self._client.publish(message, now_or_never=True)

@@ -20,14 +20,14 @@ from connector_codex.host.access import stable_principal
 from connector_codex.host.request import (
     MAX_TEXT,
     ByMessage,
+    IdSigner,
     Incoming,
     ScopeId,
-    Signer,
     clip,
     digest,
 )
 from connector_codex.host.store.background import Background, SentMessages
-from connector_codex.protocol import Mark
+from connector_codex.protocol import ReplyMark
 from mesh import Address, Channel, Client, Direct, Message, Role
 
 
@@ -60,7 +60,7 @@ class Asks:
     """The messages that scopes have sent with tools, and the questions that turns wait on."""
 
     def __init__(
-        self, client: Client, sent: SentMessages, background: Background, signer: Signer
+        self, client: Client, sent: SentMessages, background: Background, signer: IdSigner
     ) -> None:
         self._client = client
         self._sent = sent
@@ -90,7 +90,7 @@ class Asks:
             mentions=mentions,
             reply_to=reply_to.id if reply_to else None,
             context_id=id if isinstance(to, Channel) else context_id,
-            extra=Mark(type="message", origin=self._signer.origin(scope, hops)).as_extra(),
+            extra=ReplyMark(type="message", origin=self._signer.origin(scope, hops)).as_extra(),
         )
 
     async def ask(
@@ -171,7 +171,7 @@ class Asks:
     def mark_read(self, pending: PendingAsk) -> None:
         self._background.mark_read(pending.scope, pending.keys)
 
-    def receive(self, asked: AnswerTarget, said: Incoming, mark: Mark | None) -> None:
+    def receive(self, asked: AnswerTarget, said: Incoming, mark: ReplyMark | None) -> None:
         """Give an answer to its scope as background, and to the turn that waits for it, if any."""
         # Kept as background first, so that it outlives a crash or a turn that stops waiting.
         is_new = self._background.keep(asked.scope, said)

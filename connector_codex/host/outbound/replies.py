@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from uuid import UUID, uuid4
 
-from connector_codex.host.request import Reply, ReplyAddress, Signer, Text
-from connector_codex.protocol import Mark, ReplyType
+from connector_codex.host.request import IdSigner, Reply, ReplyAddress, Text
+from connector_codex.protocol import ReplyMark, ReplyType
 from mesh import Channel, Client, Direct, Message, TooLarge
 
 MIN_ROOM = 64
@@ -80,7 +80,7 @@ class ReplyComposer:
     """Makes the mesh messages for a reply. Their ids are the same after a restart."""
 
     client: Client
-    signer: Signer
+    signer: IdSigner
 
     def part(self, reply: Reply, start: int) -> Message | None:
         """Return the longest message that goes on from `start`, or None if no text would fit."""
@@ -100,7 +100,7 @@ class ReplyComposer:
     def _message(self, reply: Reply, start: int, end: int) -> Message:
         askers = reply.askers
         last = askers[-1].route if askers else None
-        mark = Mark(
+        mark = ReplyMark(
             type=reply.type,
             covers=tuple(asker.route.id for asker in askers if asker.route.id),
             outcome=reply.outcome if end == len(reply.text) else None,

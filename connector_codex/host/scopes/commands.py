@@ -64,7 +64,7 @@ class CommandRunner:
             case commands.Diff(stat, path):
                 diffed = await self.thread.workspace.diff(stat=stat, path=path)
                 return CommandDone(work_commands.diffed(diffed, stat=stat))
-            case commands.Commit(branch, message):
+            case commands.CommitWork(branch, message):
                 result = await self.thread.workspace.commit(branch, message, person(request.asker))
                 is_refused = not result.published and (result.aside or result.leaves_changes)
                 return CommandDone(

@@ -18,14 +18,14 @@ from connector_codex.host.conversation.state import Job, Jobs, LastAttempt
 from connector_codex.host.request import (
     AttachedFile,
     AttachedImage,
+    Author,
     ByConsole,
     ByEditor,
     ByMessage,
-    Framed,
     Incoming,
     Schema,
     ScopeId,
-    Sender,
+    StoredModelInput,
     clip,
     counted,
     well_formed,
@@ -210,7 +210,7 @@ def scope_instructions(scope: ScopeId, our_name: str, persona: str) -> str:
 
 def entry(said: Incoming) -> str:
     """Return one message as the model reads it, under a heading that says who wrote and where."""
-    if isinstance(said.parts[0], Framed):
+    if isinstance(said.parts[0], StoredModelInput):
         return said.text
     sender, route = said.asker.sender, said.asker.route
     who = label(sender.name) or sender.principal
@@ -255,6 +255,6 @@ def _background(heard: Sequence[Incoming]) -> list[str]:
     return [heading, *latest(entries, MAX_BACKGROUND), ""] if entries else []
 
 
-def _sender(sender: Sender) -> str:
+def _sender(sender: Author) -> str:
     kind = "agent" if sender.is_agent else "person"
     return f"{json.dumps(label(sender.name), ensure_ascii=False)} ({kind}, {sender.principal})"

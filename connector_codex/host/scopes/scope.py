@@ -27,7 +27,7 @@ from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation.faults import USAGE_LIMIT, Fault
-from connector_codex.host.conversation.state import Activity, Conversation, Unloaded, askers_of
+from connector_codex.host.conversation.state import Conversation, PhaseLabel, Unloaded, askers_of
 from connector_codex.host.conversation.transitions import step
 from connector_codex.host.loop_guard import LoopGuard
 from connector_codex.host.observers.broadcast import Observers
@@ -57,7 +57,7 @@ from mesh.tasks import Signal
 
 
 @dataclass(frozen=True, kw_only=True)
-class Services:
+class HostServices:
     """The parts of the host that all scopes share."""
 
     settings: Settings
@@ -92,7 +92,7 @@ class ScopeActivity:
 class Scope:
     """The task of one loaded scope. It owns the conversation's state, thread, worker and turn."""
 
-    def __init__(self, name: ScopeId, services: Services) -> None:
+    def __init__(self, name: ScopeId, services: HostServices) -> None:
         settings, db, gate = services.settings, services.db, services.gate
         self.name = name
         self._services = services
@@ -139,7 +139,7 @@ class Scope:
     def activity(self) -> ScopeActivity | None:
         """What the scope is doing, or None if it is idle."""
         state, turn = self._state, self._current.turn
-        if state.activity is Activity.IDLE:
+        if state.activity is PhaseLabel.IDLE:
             return None
         serving = [*dict.fromkeys(asker.sender.name for asker in turn.askers)] if turn else []
         doing = self._describe(state.activity)
@@ -347,10 +347,10 @@ class Scope:
         text = await self._worker.status(asked.request, now, asked.queued)
         self._services.outbox.close([asked.request.asker], "completed", text)
 
-    def _describe(self, activity: Activity) -> str:
-        if activity is Activity.WAITING:
+    def _describe(self, activity: PhaseLabel) -> str:
+        if activity is PhaseLabel.WAITING:
             return f"waiting for {self._services.gate.waiting_for}"
-        if activity is Activity.WORKING and (turn := self._current.turn):
+        if activity is PhaseLabel.WORKING and (turn := self._current.turn):
             return f"working ({turn.doing})"
         return str(activity.value)
 

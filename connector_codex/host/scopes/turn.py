@@ -21,7 +21,7 @@ from connector_codex.host.observers.live import RemarkFinder, as_typed
 from connector_codex.host.outbound.approvals import Approvals
 from connector_codex.host.outbound.asks import Asks
 from connector_codex.host.outbound.outbox import Outbox
-from connector_codex.host.request import ReplyAddress, Request, ScopeId, Sender, clip
+from connector_codex.host.request import Author, ReplyAddress, Request, ScopeId, clip
 from connector_codex.host.scopes.tools import Toolbox
 from connector_codex.host.store.database import JournalError
 from connector_codex.settings import Timing
@@ -106,7 +106,7 @@ class RunningTurn:
             self._outbox.remark(self._people(), "notice", f"{who} is steering this work.")
         self._requests += requests
 
-    def heard(self, sender: Sender, text: Callable[[], str]) -> None:
+    def heard(self, sender: Author, text: Callable[[], str]) -> None:
         """Let a new message end the turn's waits, even if a queued command holds it back."""
         self._asks.heard_from(self._scope, sender.principal)
         if self._waiting_for and not sender.is_agent:
@@ -170,7 +170,7 @@ class RunningTurn:
                 too_large_notice = "The call failed through a fault in this peer."
                 failure = partial(event.respond, too_large_notice, success=False)
                 self._spawn(partial(self._toolbox.call, event), if_it_fails=failure)
-            case codex.Question():
+            case codex.UserInputRequest():
                 self._spawn(partial(self._put_question, event), if_it_fails=event.decline)
             case codex.TurnCompleted():
                 self._pass_on_asides()
@@ -257,7 +257,7 @@ class RunningTurn:
         self._hosts[host] = allowed
         self._changes.fire()
 
-    async def _put_question(self, question: codex.Question) -> None:
+    async def _put_question(self, question: codex.UserInputRequest) -> None:
         """Ask the turn's people Codex's question. Their next message answers it, and steers too."""
         if not (people := self._people()):
             question.decline()
@@ -305,7 +305,7 @@ class CurrentTurn:
     def observe(self, event: codex.Event) -> None:
         if self.turn:
             self.turn.observe(event)
-        elif isinstance(event, codex.ToolCall | codex.Question):
+        elif isinstance(event, codex.ToolCall | codex.UserInputRequest):
             event.decline()
 
     def tell_backlog(self, askers: Sequence[ReplyAddress]) -> list[str]:

@@ -159,15 +159,15 @@ class Worker:
 
     async def end_processes(self) -> on.Result:
         if not (workspace := self._thread.used_workspace):
-            return on.Done()
+            return on.TeardownDone()
         was_busy = workspace.sandbox.is_busy
         await workspace.stop([*map(person, self._usage.askers)])
         self._usage.note_files()
-        return on.Done(ended_commands=was_busy)
+        return on.TeardownDone(ended_commands=was_busy)
 
     async def unload(self) -> on.Result:
         await self._thread.unload()
-        return on.Done()
+        return on.TeardownDone()
 
     # Their failures
 

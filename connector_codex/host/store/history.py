@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from connector_codex.host.request import ScopeId, Sender, clip, well_formed
+from connector_codex.host.request import Author, ScopeId, clip, well_formed
 from connector_codex.host.store.database import DAY, Database
 
 MAX_ENTRY = 20_000
@@ -50,7 +50,7 @@ class TurnRecord:
     tokens: int
     commands: int
     files: list[str]
-    senders: list[Sender]
+    senders: list[Author]
 
 
 @dataclass(frozen=True)
@@ -110,5 +110,5 @@ class TurnHistory:
 
 def _turn(row: Any) -> TurnRecord:
     id, at, scope, model, outcome, tokens, commands, files, senders = row
-    who = [*map(Sender.model_validate, json.loads(senders))]
+    who = [*map(Author.model_validate, json.loads(senders))]
     return TurnRecord(id, at, scope, model, outcome, tokens, commands, json.loads(files), who)

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from connector_codex.host.request import ScopeId, Sender
+from connector_codex.host.request import Author, ScopeId
 from connector_codex.host.store.database import DAY, HOUR, Database
 
-_NOBODY = Sender(principal="", name="")
+_NOBODY = Author(principal="", name="")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class TurnLedger:
     def begin(
         self,
         scope: ScopeId,
-        senders: Iterable[Sender],
+        senders: Iterable[Author],
         model: str | None,
         turn: str,
         count: int | None,
@@ -45,12 +45,12 @@ class TurnLedger:
             *(_as_json(senders), model, turn, count),
         )
 
-    def join(self, scope: ScopeId, senders: Iterable[Sender]) -> None:
+    def join(self, scope: ScopeId, senders: Iterable[Author]) -> None:
         """Record all whom the running turn now serves."""
         statement = "UPDATE turns SET senders = ? WHERE scope = ? AND outcome IS NULL"
         self._db.write(statement, _as_json(senders), str(scope))
 
-    def spend(self, scope: ScopeId, tokens: int) -> list[Sender]:
+    def spend(self, scope: ScopeId, tokens: int) -> list[Author]:
         """Charge the scope's latest turn, whose senders pay in equal shares.
 
         Returns those senders.
@@ -58,7 +58,7 @@ class TurnLedger:
         latest = "SELECT id, senders FROM turns WHERE scope = ? ORDER BY id DESC LIMIT 1"
         if not (row := self._db.one(latest, str(scope))):
             return []
-        turn, senders = row[0], [*map(Sender.model_validate, json.loads(row[1]))] or [_NOBODY]
+        turn, senders = row[0], [*map(Author.model_validate, json.loads(row[1]))] or [_NOBODY]
         shares = (
             (self._today, each.payer, each.principal, turn, each.name, (tokens + n) // len(senders))
             for n, each in enumerate(senders)
@@ -104,7 +104,7 @@ class TurnLedger:
         return int(self._db.now() // DAY)
 
 
-def _as_json(senders: Iterable[Sender]) -> str:
+def _as_json(senders: Iterable[Author]) -> str:
     """Return the senders as JSON, with each principal once, under its latest name."""
     latest = {sender.principal: sender.model_dump() for sender in senders}
     return json.dumps([*latest.values()])

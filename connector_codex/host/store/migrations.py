@@ -7,15 +7,15 @@ from typing import Any
 
 from connector_codex.host.request import (
     OPERATOR,
+    Author,
     ByConsole,
     ByMessage,
-    Framed,
     Incoming,
     Reply,
     ReplyAddress,
     Request,
     ScopeId,
-    Sender,
+    StoredModelInput,
     Text,
 )
 
@@ -113,7 +113,7 @@ def _as_request(body: str, at: float) -> str:
     scope, text = ScopeId.parse(old["scope"]), old["text"]
     return Request(
         asker=_asker(old["asker"]),
-        parts=(Text(text=text) if old["command"] else Framed(text=text),),
+        parts=(Text(text=text) if old["command"] else StoredModelInput(text=text),),
         sent_at=None if old["live"] else old["sent_at"],
         scope=scope,
         command=old["command"],
@@ -133,9 +133,9 @@ def _as_talk(key: str, principal: str, text: str | None, at: float) -> str | Non
     if text is None:
         return None
     asker = ReplyAddress(
-        key=key, sender=Sender(principal=principal, name=""), route=ByMessage(id="")
+        key=key, sender=Author(principal=principal, name=""), route=ByMessage(id="")
     )
-    return Incoming(asker=asker, parts=(Framed(text=text),), sent_at=at).to_json()
+    return Incoming(asker=asker, parts=(StoredModelInput(text=text),), sent_at=at).to_json()
 
 
 def _asker(old: dict[str, Any]) -> ReplyAddress:
@@ -143,7 +143,7 @@ def _asker(old: dict[str, Any]) -> ReplyAddress:
     role = "" if old["anycast"] else None
     return ReplyAddress(
         key=old["key"],
-        sender=Sender(principal=old["principal"], name=old["name"], is_agent=old["is_agent"]),
+        sender=Author(principal=old["principal"], name=old["name"], is_agent=old["is_agent"]),
         route=ByMessage(
             id=old["id"], context_id=old["context_id"], channel=old["channel"], role=role
         ),

@@ -84,7 +84,7 @@ _REACHING_THE_MODEL = (
 
 
 @dataclass(frozen=True)
-class Cloud:
+class CloudCredentialSources:
     """Where a cloud's own library looks for credentials."""
 
     name: str
@@ -93,8 +93,8 @@ class Cloud:
     """The folder of credentials, in the operator's home."""
 
 
-AWS = Cloud("AWS", ("AWS_",), ".aws")
-GOOGLE = Cloud("Google Cloud", ("GOOGLE_", "CLOUDSDK_"), ".config/gcloud")
+AWS = CloudCredentialSources("AWS", ("AWS_",), ".aws")
+GOOGLE = CloudCredentialSources("Google Cloud", ("GOOGLE_", "CLOUDSDK_"), ".config/gcloud")
 CLOUDS = {"amazon-bedrock": AWS, "amazon-bedrock-runtime": AWS, "gcp": GOOGLE}
 
 
@@ -128,7 +128,7 @@ class Profile:
         return dict(self.config.get("model_providers", {}).get(self.provider_id, {}))
 
     @property
-    def cloud(self) -> Cloud | None:
+    def cloud(self) -> CloudCredentialSources | None:
         return AWS if "aws" in self.provider else CLOUDS.get(self.provider_id)
 
     @property

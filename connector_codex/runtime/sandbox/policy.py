@@ -16,8 +16,8 @@ from pathlib import Path
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.protected import Protected
+from connector_codex.runtime.sandbox.path_rules import rules_for
 from connector_codex.runtime.sandbox.plan import Launcher, Mount, Plan
-from connector_codex.runtime.sandbox.rules import rules_for
 from connector_codex.runtime.sandbox.toolchains import (
     SYSTEM,
     find_toolchains,

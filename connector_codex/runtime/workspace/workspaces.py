@@ -20,10 +20,10 @@ from connector_codex.runtime.faults import writing
 from connector_codex.runtime.git import Git
 from connector_codex.runtime.protected import Protected
 from connector_codex.runtime.sandbox.bubblewrap import Bubblewrap
+from connector_codex.runtime.sandbox.path_rules import access
 from connector_codex.runtime.sandbox.plan import Launcher
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.sandbox.pool import SandboxPool
-from connector_codex.runtime.sandbox.rules import access
 from connector_codex.runtime.sandbox.sandbox import TurnHooks
 from connector_codex.runtime.sandbox.seatbelt import Seatbelt
 from connector_codex.runtime.workspace.bases import Bases

@@ -8,17 +8,17 @@ import anyio
 
 from connector_codex.host.conversation import events as on
 from connector_codex.host.request import ScopeId
-from connector_codex.host.scopes.scope import Scope, ScopeActivity, Services
+from connector_codex.host.scopes.scope import HostServices, Scope, ScopeActivity
 from mesh.tasks import Signal
 
 MAX_IDLE = 64
 """Idle scopes that may stay loaded. Each one's thread costs Codex memory and file descriptors."""
 
 
-class ScopeRunner:
+class LoadedScopes:
     """The scopes that are in memory, each running as a task. All mail for a scope passes here."""
 
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: HostServices) -> None:
         self._services = services
         self._loaded: dict[ScopeId, Scope] = {}
         self._unloadable: dict[ScopeId, None] = {}

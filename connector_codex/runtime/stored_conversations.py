@@ -21,7 +21,7 @@ from connector_codex.system.paths import real
 
 
 @dataclass(frozen=True)
-class Archive:
+class StoredConversations:
     """A peer's Codex home and workspaces, for `prune` and `apply`, which may run without it."""
 
     settings: CodexSettings
