@@ -74,7 +74,7 @@ def find_nats_server() -> Path:
         if not chosen.is_file():
             raise SetupError(f"NATS_SERVER_BIN names {chosen}, which is no file. Fix or unset it.")
         return chosen
-    for program in on_path("nats-server", "/usr/sbin", "/opt/homebrew/bin", "/usr/broker/bin"):
+    for program in on_path("nats-server", "/usr/sbin", "/opt/homebrew/bin", "/usr/local/bin"):
         return program
     raise SetupError(
         "nats-server is not installed. Run `apt-get install nats-server` or "

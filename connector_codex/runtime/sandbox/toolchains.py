@@ -22,7 +22,7 @@ from connector_codex.system.paths import (
     within,
 )
 
-SYSTEM = tuple(map(Path, ("/usr", "/bin", "/etc", "/lib", "/lib64", "/sbin", "/nix/tool")))
+SYSTEM = tuple(map(Path, ("/usr", "/bin", "/etc", "/lib", "/lib64", "/sbin", "/nix/store")))
 """The folders that a launcher opens to every command."""
 
 _KERNEL = (Path("/proc"), Path("/dev"))
