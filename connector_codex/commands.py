@@ -16,6 +16,10 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import ClassVar, Self, get_args
 
+HOW_TO_SEND_AS_TEXT = (
+    "To send it to Codex as text, put a word or a quotation mark before the slash."
+)
+
 
 class UsageError(Exception):
     """A command's argument does not fit its usage. The message is for the sender."""
@@ -45,10 +49,7 @@ class SlashCommand:
 
     @classmethod
     def misused(cls, cause: str) -> UsageError:
-        return UsageError(
-            f"{cause} Nothing was done. Usage: {cls.usage()}\n"
-            "To send it to Codex as text, put a word or a quotation mark before the slash."
-        )
+        return UsageError(f"{cause} Nothing was done. Usage: {cls.usage()}\n{HOW_TO_SEND_AS_TEXT}")
 
 
 @dataclass(frozen=True)
@@ -115,8 +116,9 @@ class New(SlashCommand):
 
     @classmethod
     def parse(cls, argument: str) -> Self:
-        if named := re.fullmatch(r"--from(?:=|\s+)(\S+)", argument):
-            return cls(_unquoted(named[1]))
+        named = re.fullmatch(r"--from(?:=|\s+)(\S+)", argument)
+        if named and (base := _unquoted(named[1])):
+            return cls(base)
         if argument:
             raise cls.misused("/new takes only --from and a branch, tag or commit.")
         return cls()
@@ -197,9 +199,9 @@ class CommitWork(SlashCommand):
     @classmethod
     def parse(cls, argument: str) -> Self:
         name = r"""(["'][^\0]*?["']|[^\s\0-][^\s\0]*)"""
-        if named := re.fullmatch(rf"--branch(?:=|\s+){name}\s*(.*)", argument, re.DOTALL):
+        if named := re.fullmatch(rf"--branch(?:=|\s+){name}(?!\S)\s*(.*)", argument, re.DOTALL):
             return cls(_unquoted(named[1]), _unquoted(named[2]))
-        if re.match(r"--|-[bm]\b", argument) or re.search(r"\s--branch[= ]\S+$", argument):
+        if re.match(r"--|-[A-Za-z]+\b", argument) or re.search(r"\s--branch[= ]\S+$", argument):
             raise cls.misused("The only option of /commit is --branch NAME, before the message.")
         return cls(None, _unquoted(argument))
 
@@ -236,7 +238,9 @@ def split_command(text: str, our_name: str) -> tuple[type[AnyCommand] | None, st
 
 def parse_command(command: type[AnyCommand], argument: str) -> AnyCommand:
     """Parse what `split_command` returned. Raises `UsageError`."""
-    if command is not Cancel and re.match(r"[!?,:;]+(\s|$)", argument):
+    punctuation = re.match(r"[!?.,:;]+(?!\S)", argument)
+    is_a_path = command is Diff and punctuation and punctuation[0] == "."
+    if punctuation and command is not Cancel and not is_a_path:
         # `/commit? What is that?` is a question, and must not commit.
         raise command.misused(f"/{command.name} cannot be followed by punctuation.")
     return command.parse(argument)

@@ -15,7 +15,7 @@ from connector_codex.client import uploads
 from connector_codex.client.identity import ClientIdentity
 from connector_codex.client.questions import SentQuestion, address_of, mark_of, peer_for
 from connector_codex.client.uploads import LocalFile
-from connector_codex.commands import Cancel, misspelling, split_command
+from connector_codex.commands import HOW_TO_SEND_AS_TEXT, Cancel, misspelling, split_command
 from connector_codex.errors import SetupError
 from connector_codex.protocol import (
     Attachment,
@@ -141,15 +141,19 @@ class Chat:
 
     async def enter(self, line: str) -> bool:
         """Act on a typed line. False means that the person has left."""
-        match line.split():
-            case []:
-                pass
+        if not line.strip():
+            return True
+        first, *rest = line.split()
+        match [first.lower(), *rest]:
             case [word] if word in QUIT:
                 return False
             case ["/who"]:
                 await self._screen.show_roster(self.client.roster.peers())
-            case ["/apply", *words] if len(words) <= 1:
-                await self._screen.tell(await self._apply_work(*words))
+            case [word, *_] if word in ("/who", *QUIT):
+                self.outcomes.add("refused")
+                await self._screen.tell(f"{word} takes no argument. {HOW_TO_SEND_AS_TEXT}")
+            case ["/apply", *words]:
+                await self._screen.tell(await self._apply_work(" ".join(words)))
             case ["/to" | "/reply" | "/attach"]:
                 await self._screen.tell(HELP)
             case ["/to", *words]:
@@ -248,7 +252,7 @@ class Chat:
         self._forget([q for q in self._questions if q.message is receipt_request])
         raise SetupError("The attachment has not been received", "Send your line again.")
 
-    async def _apply_work(self, scope: str | None = None) -> str:
+    async def _apply_work(self, scope: str) -> str:
         if self._apply is None:
             raise SetupError("That is for the peer's operator, who can run `cotal-codex apply`.")
         on_a_channel = self.target.startswith("#")

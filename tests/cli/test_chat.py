@@ -274,6 +274,12 @@ async def test_a_misspelt_command_is_not_sent_and_a_huge_post_stops_nothing(chat
     assert (await codex.hears()).message.text == "hi"
 
 
+async def test_the_chats_own_commands_never_reach_the_model(chat, codex):
+    await chat.types("/who is there\r/quit now\r/Apply Ada Lovelace\rhi\r")
+    assert (await codex.hears()).message.text == "hi"
+    await chat.shows(r"(?s)/who takes no argument.*/quit takes no argument.*peer's operator")
+
+
 async def test_a_line_is_sent_though_it_is_not_utf_8_or_cannot_be_remembered(user, chat, codex):
     await chat.types(b"caf\xe9 au lait\r")
     assert (await codex.hears()).message.text.endswith(" au lait")
