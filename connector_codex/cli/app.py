@@ -281,6 +281,10 @@ def extension_path(
     print(write_package(config_root(), factory=factory))
 
 
+for name in COMMAND_FLAGS:
+    app[name].version_flags = ()  # Or `ask what is -V` would print the version, and exit 0.
+
+
 def run(args: Sequence[str]) -> NoReturn:
     """Run a command, and turn each fault that the user can mend into one last line."""
     if isinstance(sys.stdout, io.TextIOWrapper):

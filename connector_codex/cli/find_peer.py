@@ -65,6 +65,8 @@ def _as_join(flags: Sources[WhichPeerFlags]) -> Sources[JoinFlags]:
     """Return the flags of a `join` that has this config file, and this name and state folder."""
     typed, own = flags.typed, flags.from_file
     from_file = replace(flags.file.flags(JoinFlags), name=own.name, state_dir=own.state_dir)
+    # A `join` with approvals needs --creds and --operator, which may have been typed.
+    from_file = replace(from_file, approvals=None)
     return Sources(JoinFlags(name=typed.name, state_dir=typed.state_dir), from_file, flags.file)
 
 

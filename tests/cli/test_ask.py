@@ -407,3 +407,9 @@ def test_a_fence_among_other_text_is_no_answer(answer):
 async def test_a_mistyped_flag_is_refused_and_its_value_not_repeated(user, flags):
     result = await user.runs("ask", *flags, "--lnk=cotal://hunter2@127.0.0.1:1/main", "Hi.")
     assert (result.code, "--lnk" in result.err, "hunter2" in result.err) == (1, True, False)
+
+
+@pytest.mark.parametrize("words", [("--from", "", "hi"), ("what", "is", "-V"), ("hi", "--version")])
+async def test_a_flag_that_cannot_be_meant_is_refused(user, words):
+    result = await user.runs("ask", "--server", "nats://127.0.0.1:1", *words)
+    assert (result.code, result.err.endswith("See --help.\n")) == (1, True)

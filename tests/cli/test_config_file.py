@@ -3,8 +3,9 @@ from pathlib import Path
 import pytest
 
 from connector_codex.cli.config.destination import find_destination
-from connector_codex.cli.config.flags import MeshFlags
+from connector_codex.cli.config.flags import AskFlags, MeshFlags, WhichPeerFlags
 from connector_codex.cli.config.sources import Sources, with_config_file
+from connector_codex.cli.find_peer import saved_settings
 from connector_codex.settings import WorkspaceMode
 from mesh import Access, Token
 
@@ -148,3 +149,14 @@ def test_a_person_means_the_files_peer(config):
 def test_a_person_may_write_a_channel_as_the_chat_does():
     flags = Sources(MeshFlags(server=SERVER), MeshFlags())
     assert find_destination(flags, ["#a,b"]).channels == ("a", "b")
+
+
+def test_a_key_may_be_a_python_keyword(config):
+    typed = AskFlags(config=config('[ask]\nfrom = "main"'))
+    assert with_config_file("ask", typed).merged.from_ == "main"
+
+
+def test_an_operators_command_needs_none_of_the_flags_that_were_typed_for_join(join, config):
+    path = config(f'server = "{SERVER}"\nstate-dir = "state"\napprovals = "ask"')
+    settings = saved_settings(with_config_file("prune", WhichPeerFlags()))
+    assert settings.state_dir == path.with_name("state")

@@ -73,9 +73,9 @@ class ConfigFile:
         return self._parse(kind, entries) if entries else kind()
 
     def _parse(self, kind: type[F], entries: dict[str, Any]) -> F:
-        hints = get_type_hints(kind)
+        hints = {key_of(name): hint for name, hint in get_type_hints(kind).items()}
         for key, value in entries.items():
-            self._check_type(key, value, hints[key.replace("-", "_")])
+            self._check_type(key, value, hints[key])
         source = cyclopts.config.Dict(entries, source=str(self.path))
         parser = cyclopts.App(default_command=kind, default_parameter=COMMON, config=source)
         try:
@@ -145,8 +145,8 @@ class ConfigFile:
 
 
 def key_of(name: str) -> str:
-    """Spell a field or key as its flag is spelled: `allow_host` is `allow-host`."""
-    return name.replace("_", "-")
+    """Spell a field or key as its flag is: `allow_host` is `allow-host`, `from_` is `from`."""
+    return name.removesuffix("_").replace("_", "-")
 
 
 def keys_of(kind: type[Flags]) -> list[str]:

@@ -368,7 +368,9 @@ class AskFlags(MeshFlags):
     new: Annotated[bool | None, _switch(_OWN, "Ask in a conversation of its own.")] = None
     from_: Annotated[
         str | None,
-        _flag(_OWN, "REF", "Start the conversation afresh, on this branch, tag or commit."),
+        _flag(
+            _OWN, "REF", "Start the conversation afresh, on this branch, tag or commit.", values.ref
+        ),
     ] = None
     image: Annotated[
         list[Path] | None,

@@ -105,6 +105,12 @@ def word(text: str) -> str:
     return text
 
 
+def ref(text: str) -> str:
+    if not re.fullmatch(r"\S+", text):
+        raise ValueError(f"{text!r} is not a branch, tag or commit")
+    return text
+
+
 def conversation(text: str) -> str:
     from connector_codex.protocol import CONVERSATION
 
