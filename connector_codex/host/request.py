@@ -8,6 +8,7 @@ import hashlib
 import hmac
 import json
 import re
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -193,6 +194,10 @@ class ReplyRoute(StoredValue, frozen=True):
     announced_as: ClassVar[str | None] = None
     """What to call the sender, if the scope's own people are to be told that they stepped in."""
 
+    @abstractmethod
+    def heading(self, who: str, *, mentions_us: bool) -> str | None:
+        """Return the words that tell the model who wrote a message and where, if it needs any."""
+
 
 class ByMessage(ReplyRoute, frozen=True):
     """The route of a mesh message. Its reply goes on its channel if it has one, and else by DM."""
@@ -203,6 +208,11 @@ class ByMessage(ReplyRoute, frozen=True):
     channel: str | None = None
     role: str | None = None
     """For an anycast, the role from whose queue it came."""
+
+    def heading(self, who: str, *, mentions_us: bool) -> str | None:
+        if self.channel:
+            return f"#{self.channel} @you {who}" if mentions_us else f"#{self.channel} {who}"
+        return f"@{self.role} from {who}" if self.role else f"DM from {who}"
 
 
 class _WithoutMessage(ReplyRoute, frozen=True):
@@ -222,6 +232,9 @@ class ByEditor(_WithoutMessage, frozen=True):
     id: str
     """The name of the seat's scope."""
 
+    def heading(self, who: str, *, mentions_us: bool) -> str | None:
+        return None  # The seat has only one sender.
+
 
 class ByConsole(_WithoutMessage, frozen=True):
     """The route of what the operator sends through the control socket, by `attach` or `cancel`."""
@@ -232,6 +245,9 @@ class ByConsole(_WithoutMessage, frozen=True):
     id: ClassVar[str] = ""
 
     kind: Literal["console"] = "console"
+
+    def heading(self, who: str, *, mentions_us: bool) -> str | None:
+        return "this peer's operator, at its terminal"
 
 
 class ReplyAddress(StoredValue, frozen=True):

@@ -19,9 +19,6 @@ from connector_codex.host.request import (
     AttachedFile,
     AttachedImage,
     Author,
-    ByConsole,
-    ByEditor,
-    ByMessage,
     Incoming,
     Schema,
     ScopeId,
@@ -216,16 +213,8 @@ def entry(said: Incoming) -> str:
     who = label(sender.name) or sender.principal
     if sender.role:
         who += f"/{label(sender.role)}"
-    match route:
-        case ByEditor():
-            return said.text  # The seat has one sender, so its text needs no heading.
-        case ByConsole():
-            heading = "this peer's operator, at its terminal"
-        case ByMessage(channel=channel) if channel:
-            heading = f"#{channel} @you {who}" if said.mentions_us else f"#{channel} {who}"
-        case ByMessage(role=role):
-            heading = f"@{role} from {who}" if role else f"DM from {who}"
-    return f"[{heading}] {indent(said.text)}"
+    heading = route.heading(who, mentions_us=said.mentions_us)
+    return f"[{heading}] {indent(said.text)}" if heading else said.text
 
 
 def aside(text: str) -> str:
