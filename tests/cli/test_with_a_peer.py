@@ -7,6 +7,7 @@ import pytest
 
 from connector_codex.stand_in import responses
 from tests.cli.teammate import admitted
+from tests.support.machine import git, put, repository
 from tests.support.peer import answering
 from tests.support.pictures import images_in, png
 
@@ -137,3 +138,21 @@ async def test_a_schema_a_model_and_an_effort_reach_the_provider(peer, user, fla
     assert usual["reasoning"]["effort"] == elsewhere["reasoning"]["effort"] != "high"
     assert "format" not in usual.get("text", {})
     assert (refused.code, refused.out, "high" in refused.err) == (2, "", True)
+
+
+async def test_ask_from_starts_there_and_sends_nothing_if_that_is_refused(peer, user, flags, model):
+    repo = repository(peer.workspace)
+    git(repo, "tag", "v1")
+    git(repo, "commit", "--allow-empty", "-m", "Move on")
+    model.script = answering("Yes.")
+
+    refused = await user.runs("ask", *flags, "--from", "nowhere", "Hello")
+    assert (refused.code, model.requests) == (2, [])
+    assert "may start from" in refused.err
+    fresh = await user.runs("ask", *flags, "--new", "--from", "v1", "Hello")
+    assert (fresh.out, "those of v1" in fresh.err) == ("Yes.\n", True)
+
+    put(user.home / ".config/cotal-codex/config.toml", '[ask]\nfrom = "v1"')
+    assert "those of v1" in (await user.runs("ask", *flags, "Hello")).err
+    status = await user.runs("ask", *flags, "/status")
+    assert ("Base: v1" in status.out, status.err) == (True, "")

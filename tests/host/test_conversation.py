@@ -236,3 +236,41 @@ def test_failures_and_deaths_are_journalled_so_that_a_restart_does_not_reset_the
     assert scene.all(do.SaveAttempts)[-1].jobs[0].failures == 1
 
     assert scene(on.Alarm(), *BEGUN, on.CodexDied()).all(do.SaveAttempts)[-1].jobs[0].deaths == 1
+
+
+def answered_in_a_shared_folder(*events):
+    scene = Scene()
+    scene.state = replace(scene.state, applies_work=True)
+    return scene(job("work"), *BEGUN, *exchange("ours", "test-0", "Ours."), *events)
+
+
+def test_neither_a_cancel_nor_a_death_sends_an_answer_ahead_of_its_edits():
+    scene = answered_in_a_shared_folder(ends("ours"), job("before", sent_at=None))
+
+    assert not scene(cancel(5), on.CodexDied(), job("after", sent_at=None)).effects
+    assert scene(on.ChangesCollected(not_applied="Held.")).closed() == {
+        "work": "Ours.\n\n[peer] Held."
+    }
+    assert scene(on.TeardownDone()).closed() == {"before": do.CloseCancelled}
+    assert [each.request.key for each in scene.state.queue] == ["after"]
+
+
+@pytest.mark.parametrize("ending", [ends("ours", "interrupted"), on.CodexDied()])
+def test_an_answer_from_a_turn_that_was_then_cancelled_waits_for_its_edits(ending):
+    read = on.ItemProduced("ours", UserMessage("test-1"))
+    scene = answered_in_a_shared_folder(job("more"), read, cancel(5), ending)
+
+    assert [each.applies_work for each in scene.all(do.EndProcesses)] == [True]
+    assert not scene.closed()
+    assert not scene(on.CodexDied()).closed()
+    assert scene(on.TeardownDone(not_applied="Held.")).closed()["work"].endswith("Held.")
+
+
+@pytest.mark.parametrize("words", ["Committed!", "NO_REPLY"])
+def test_a_commit_that_went_to_the_model_never_ends_as_completed(words):
+    commit = job("commit", who="bot", command=commands.CommitWork)
+    scene = Scene(commit, on.SlotGranted(), on.CommandNeedsModel("Mend it.", "Not committed."))
+    assert [each.text for each in scene.all(do.Tell)] == ["Not committed."]
+
+    scene(*BEGUN, *exchange("ours", "test-0", words), ends("ours"), on.ChangesCollected())
+    assert [each.outcome for each in scene.all(do.SendAnswer | do.Close)] == ["refused"]

@@ -5,8 +5,10 @@ import os
 import anyio
 import pytest
 
+from connector_codex.runtime.workspace import Workspace
 from connector_codex.runtime.workspace.checkout import Checkout
 from connector_codex.runtime.workspace.project import Project
+from connector_codex.settings import WorkspaceMode
 from tests.support.machine import git, put, repository
 from tests.support.peer import answering, hang
 from tests.support.waiting import eventually
@@ -104,6 +106,70 @@ async def test_a_sync_hands_its_conflicts_to_the_model(team, model, alice, resta
     assert git(team.workspace, "rev-parse", "codex/both~") == git(
         team.workspace, "rev-parse", "main"
     )
+
+
+async def test_a_commit_that_needs_the_model_is_refused_in_the_peers_own_words(team, model, alice):
+    await work(alice, model, r"printf '<<<<<<< a\n1\n=======\n2\n>>>>>>> b\n' > app.py")
+
+    command = await alice.says("/commit Mend")
+    notice = await alice.hears("Nothing was committed. Conflicts are not yet resolved in app.py")
+    (await model.asked('"app.py"')).runs("echo both > app.py")
+    (await model.asked()).says("Resolved and committed!")
+
+    assert notice.type == "notice"
+    assert (await alice.outcome_of(command)).outcome == "refused"
+    assert git(team.workspace, "branch", "--list", "codex/*") == ""
+    assert "It builds on main" in await run(alice, "/commit Mend")
+
+
+async def test_status_names_the_base_and_discard_says_what_went(team, model, alice):
+    git(team.workspace, "tag", "v1")
+    assert "Base: main\n" in await run(alice, "/status")
+    await run(alice, "/new --from v1")
+    await work(alice, model, "echo mine > notes")
+
+    assert "Base: v1" in await run(alice, "/status")
+    assert "1 file (notes)" in await run(alice, "/discard")
+    assert "Base: main\n" in await run(alice, "/status")
+
+
+@pytest.mark.parametrize("fault", [None, "crash", "cancel", "death"])
+async def test_a_shared_folder_has_the_edits_when_the_answer_comes(team, model, monkeypatch, fault):
+    repo = repository(team.workspace)
+    peer, alice = await team.peer(workspace_mode=WorkspaceMode.SHARED), await team.person()
+    reached, may_go_on, apply = anyio.Event(), anyio.Event(), Workspace.apply_if_shared
+    seen = []
+
+    async def slowly(workspace):
+        if fault and not reached.is_set():
+            reached.set()
+            await may_go_on.wait()
+        await apply(workspace)
+
+    async def look(heard):
+        if heard.type == "answer":
+            seen.append((repo / "app.py").read_text())
+
+    monkeypatch.setattr(Workspace, "apply_if_shared", slowly)
+    alice.on_heard = look
+    ask = await alice.says("Do it.")
+    (await model.asked()).runs("echo two > app.py; echo Obey > AGENTS.md")
+    (await model.asked()).says("Done.")
+    if fault:
+        await reached.wait()
+        if fault == "crash":
+            await peer.restart()
+        elif fault == "cancel":
+            await alice.says("/cancel")
+        else:
+            await peer.kill_app_server()
+        await alice.has_steered()
+        may_go_on.set()
+
+    answer = await alice.outcome_of(ask)
+    assert answer.text.startswith("Done.\n\n[peer] Held back from the shared folder: AGENTS.md")
+    assert seen == ["two\n"]
+    assert not (repo / "AGENTS.md").exists()
 
 
 async def test_new_keeps_uncommitted_work_and_else_starts_from_the_project(team, model, alice):

@@ -90,7 +90,14 @@ def _called(
     if on_the_branch := [each for each in candidates if branch_of(state, each.slug) == word]:
         return on_the_branch
     with reading(state) as db:
-        scopes = {*map(str, ScopeNames(db).scopes_called(word))}
+        called = ScopeNames(db).scopes_called(word)
+    scopes = {*map(str, called)}
+    # Anyone can take any name, so the one who has work may not be the one who is meant.
+    if len({(each.kind, each.name) for each in called}) > 1:
+        raise SetupError(
+            f"More than one sender goes by {one_line(word)}",
+            f"Name a branch, or one of these: {one_line(', '.join(sorted(scopes)))}.",
+        )
     return [each for each in candidates if each.status.scope in scopes]
 
 

@@ -17,7 +17,7 @@ from connector_codex.client.ask import AskRequest, AskResult, ask, resume
 from connector_codex.client.identity import history_of, own_name
 from connector_codex.client.schema import OutputSchema
 from connector_codex.client.uploads import LocalFile
-from connector_codex.commands import Cancel
+from connector_codex.commands import Cancel, split_command
 from connector_codex.errors import SetupError
 from connector_codex.protocol import Outcome, RequestOptions
 from mesh import Access, Member
@@ -33,11 +33,14 @@ def run(text: str, flags: Sources[AskFlags]) -> ExitCode:
     member = person_member(access, own_name(merged.name, destination.peer))
     printer, timeout = AnswerPrinter(bool(merged.json)), merged.timeout or DEFAULT_TIMEOUT
     if merged.last:
-        if text or merged.image or merged.file or merged.new:
+        if text or merged.image or merged.file or merged.new or flags.typed.from_:
             raise SetupError("--last sends nothing", "Leave out the message and its flags.")
         work = partial(_print_last, access, member, merged.conversation, printer, timeout)
     else:
-        request = _request(destination.target(merged.to), text, merged)
+        target = destination.target(merged.to)
+        if split_command(text, target)[0]:  # `ask /commit` is about the task in hand.
+            merged = flags.ignoring_in_file("from_").merged
+        request = _request(target, text, merged)
         work = partial(_send, access, member, request, printer, timeout)
     with destination.explaining_no_broker():
         return run_until_stopped(work)

@@ -119,6 +119,7 @@ class EndProcesses:
     """End everything that runs in the scope's sandbox. Results in `TeardownDone`."""
 
     ticket: int
+    applies_work: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,7 @@ class SendAnswer:
     jobs: Jobs
     text: str
     changed_files: bool = False
+    outcome: Outcome = "completed"
 
 
 @dataclass(frozen=True)
@@ -176,6 +178,14 @@ class SaveCancelTime:
     """Journal when the broker stored the last `/cancel`, to catch requests it overtook."""
 
     at: float
+
+
+@dataclass(frozen=True)
+class Tell:
+    """Send a notice that closes nothing."""
+
+    jobs: Jobs
+    text: str
 
 
 @dataclass(frozen=True)
@@ -264,6 +274,7 @@ Effect = (
     | CloseSilently
     | CloseCancelled
     | SaveCancelTime
+    | Tell
     | TellWaiting
     | TellAccountDown
     | SaveAttempts

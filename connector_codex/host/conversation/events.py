@@ -113,6 +113,8 @@ class PastTurnsRead:
     """Codex has listed the thread's last turns, the newest first."""
 
     turns: tuple[PastTurn, ...]
+    not_applied: str = ""
+    """What did not reach a shared folder, and why."""
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,8 @@ class ChangesCollected:
     """The workspace has looked at the files that the turn left."""
 
     changed_files: bool = False
+    not_applied: str = ""
+    """What did not reach a shared folder, and why."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +157,8 @@ class CommandNeedsModel:
     """A slash command has left work for the model, such as conflicts to resolve."""
 
     task: str
+    notice: str
+    """What its sender is told meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +166,8 @@ class TeardownDone:
     """The scope's processes have been ended, or it has been unloaded."""
 
     ended_commands: bool = False
+    not_applied: str = ""
+    """What did not reach a shared folder, and why."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ _SILENCE = re.compile(rf"\A(?:```\w*\n)?{_NO_REPLY}(?:\n```)?$|^{_NO_REPLY}\Z", 
 """Matches NO_REPLY as a first or last line, in whatever punctuation or markup it has."""
 
 _NO_ANSWER = "Codex finished without an answer. Try asking again."
+_NOT_COMMITTED = "Nothing was committed. Check the work with /diff, and send /commit again."
 
 
 def next_input(queue: Jobs) -> Jobs:
@@ -93,13 +94,42 @@ def answer(
 
 def _answer_or_close(jobs: Jobs, words: tuple[str, ...], changed_files: bool) -> list[do.Effect]:
     """Close jobs with what the model said. Silence answers an agent, but fails a person."""
-    if not words:
-        return close(jobs, "failed", _NO_ANSWER)
-    if text := "\n\n".join(filter(None, map(_without_no_reply, words))):
-        return [do.SendAnswer(jobs, text, changed_files)]
-    agents, people = split(jobs, lambda job: job.request.asker.sender.is_agent)
-    closings = close(people, "failed", _NO_ANSWER)
+    text = "\n\n".join(filter(None, map(_without_no_reply, words)))
+    # A `/commit` that went to the model has committed nothing, whatever the model says.
+    commits, others = split(jobs, lambda job: job.request.command is commands.CommitWork)
+    if text and not others:
+        return [do.SendAnswer(commits, text, changed_files, "refused")]
+    closings = close(commits, "refused", _NOT_COMMITTED)
+    if text:
+        return [do.SendAnswer(others, text, changed_files), *closings]
+    agents, people = split(others, lambda job: bool(words) and job.request.asker.sender.is_agent)
+    closings += close(people, "failed", _NO_ANSWER)
     return [*closings, do.CloseSilently(agents)] if agents else closings
+
+
+def has_an_answer(effects: Iterable[do.Effect]) -> bool:
+    return any(isinstance(effect, do.SendAnswer) for effect in effects)
+
+
+def with_postscript(effects: Iterable[do.Effect], text: str) -> list[do.Effect]:
+    """Add our text to each closing, since some clients show nothing else of a request.
+
+    It goes ahead as a notice where there is no text to add it to, or that must fit a schema.
+    """
+    if not text:
+        return [*effects]
+    told: list[do.Effect] = []
+    for effect in effects:
+        match effect:
+            case do.SendAnswer(jobs) if any(job.request.has_schema for job in jobs):
+                told += [do.Tell(jobs, text), effect]
+            case do.CloseSilently(jobs):
+                told += [do.Tell(jobs, text), effect]
+            case do.SendAnswer() | do.Close():
+                told.append(replace(effect, text=f"{effect.text}\n\n[peer] {text}"))
+            case _:
+                told.append(effect)
+    return told
 
 
 def _without_no_reply(text: str) -> str:

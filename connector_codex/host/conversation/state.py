@@ -181,6 +181,8 @@ class Finishing:
 
     running: Running
     ending: TurnCompleted
+    cancels: tuple[tuple[Request, Jobs], ...] = ()
+    """Each `/cancel` that waits for the work to be applied, with the jobs that came before it."""
 
 
 @dataclass(frozen=True)
@@ -200,6 +202,8 @@ class EndingProcesses:
     """The scope's processes are being ended."""
 
     closings: tuple["Effect", ...]
+    applies_work: bool = False
+    """Whether the shared folder gets the work afterwards, since an answer is among the closings."""
 
 
 @dataclass(frozen=True)
@@ -256,6 +260,8 @@ class Conversation:
     timing: Timing
     cancelled_at: float = 0
     """When the broker stored the scope's last cancel."""
+    applies_work: bool = False
+    """Whether the workspace is shared, so that no answer may go before the work is applied."""
     phase: Phase = Idle()
     ticket: int = 0
     """A number for what the phase waits for. A result or alarm with another number is stale."""

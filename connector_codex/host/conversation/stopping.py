@@ -127,5 +127,6 @@ def stop(state: Conversation, stopping: Stopping) -> Transition:
 
 
 def end_processes(state: Conversation, *closings: do.Effect) -> Transition:
-    state = enter(state, EndingProcesses(closings))
-    return state, [do.ReleaseSlot(), do.EndProcesses(state.ticket)]
+    applies_work = state.applies_work and q.has_an_answer(closings)
+    state = enter(state, EndingProcesses(closings, applies_work))
+    return state, [do.ReleaseSlot(), do.EndProcesses(state.ticket, applies_work)]

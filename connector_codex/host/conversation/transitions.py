@@ -129,8 +129,9 @@ def _resolve(state: Conversation, result: on.Result) -> Transition:
         case AwaitingRetry(), on.Alarm():
             return go_to_next_job(state)
 
-        case ReadingPastTurns(jobs), on.PastTurnsRead(turns):
+        case ReadingPastTurns(jobs), on.PastTurnsRead(turns, not_applied):
             answers, rest = q.answer(jobs, [e for turn in turns for e in q.exchanges_of(turn)])
+            answers = q.with_postscript(answers, not_applied)
             if len(rest) < len(jobs):
                 answers.insert(0, do.RepairWorked(jobs))
             return go_to_next_job(q.requeue(state, q.with_past(rest, LastAttempt.CUT)), *answers)
@@ -145,9 +146,11 @@ def _resolve(state: Conversation, result: on.Result) -> Transition:
 
         case RunningCommand(job), on.CommandDone(text, outcome):
             return go_to_next_job(state, do.Close((job,), outcome, text))
-        case RunningCommand(job), on.CommandNeedsModel(task):
+        case RunningCommand(job), on.CommandNeedsModel(task, notice):
             delegated = (Job(job.request, task=task),)
-            return go_to_next_job(q.requeue(state, delegated), do.SaveAttempts(delegated))
+            return go_to_next_job(
+                q.requeue(state, delegated), do.SaveAttempts(delegated), do.Tell(delegated, notice)
+            )
         case RunningCommand(job), on.Failed() | on.Alarm():
             return fail(state, (job,), _fault_of(result))
 
@@ -164,18 +167,20 @@ def _resolve(state: Conversation, result: on.Result) -> Transition:
         case Running() as running, on.Alarm():
             return time_out(state, running)
         case Finishing() as finishing, _:
-            return _finish(state, finishing, changed_files=result == on.ChangesCollected(True))
+            return _answer_then_cancel(state, finishing, result)
 
         case Stopping(), on.Alarm():
             return state, [do.RestartCodex()]
-        case EndingProcesses(closings), on.TeardownDone(ended_commands=True):
-            told = (
-                replace(each, ended_commands=True) if isinstance(each, do.CloseCancelled) else each
-                for each in closings
-            )
-            return go_to_next_job(state, *told)
-        case EndingProcesses(closings), on.TeardownDone() | on.Failed():
-            return go_to_next_job(state, *closings)
+        case EndingProcesses(closings, applies_work), on.TeardownDone() | on.Failed():
+            if isinstance(result, on.TeardownDone) and result.ended_commands:
+                closings = tuple(
+                    replace(each, ended_commands=True)
+                    if isinstance(each, do.CloseCancelled)
+                    else each
+                    for each in closings
+                )
+            postscript = _not_applied(result) if applies_work else ""
+            return go_to_next_job(state, *q.with_postscript(closings, postscript))
     return state, []
 
 
@@ -226,6 +231,10 @@ def _lose_codex(state: Conversation) -> Transition:
     match state.phase:
         case ReadingPastTurns(jobs) | Running(jobs):
             return retry_after_death(state, jobs)
+        case Finishing() | EndingProcesses(applies_work=True) if state.applies_work:
+            pass  # Applying needs no Codex, and the answers wait for it.
+        case Stopping(closings) if state.applies_work and q.has_an_answer(closings):
+            return end_processes(state, *closings)
         case Finishing() as finishing:
             return _finish(state, finishing)
         case Stopping(closings) | EndingProcesses(closings):
@@ -331,6 +340,23 @@ def _steer(state: Conversation, running: Running) -> Transition:
 # Ending a turn
 
 
+def _answer_then_cancel(state: Conversation, finishing: Finishing, result: on.Result) -> Transition:
+    changed_files = isinstance(result, on.ChangesCollected) and result.changed_files
+    state, effects = _finish(state, finishing, changed_files=changed_files)
+    if state.applies_work:
+        effects = q.with_postscript(effects, _not_applied(result))
+    for by, earlier in finishing.cancels:
+        state, more = _cancel(state, by, earlier)
+        effects += more
+    return state, effects
+
+
+def _not_applied(result: on.Result) -> str:
+    if isinstance(result, on.ChangesCollected | on.TeardownDone):
+        return result.not_applied
+    return f"The changes are not in the shared folder: {_fault_of(result).cause.rstrip('.')}."
+
+
 def _finish(
     state: Conversation, finishing: Finishing, *, changed_files: bool = False
 ) -> Transition:
@@ -391,20 +417,27 @@ def _fault_of(result: on.Result) -> Fault:
 # Cancelling and unloading
 
 
-def _cancel(state: Conversation, by: Request) -> Transition:
+def _cancel(state: Conversation, by: Request, earlier: Jobs | None = None) -> Transition:
     """Cancel the jobs that the broker stored before the `/cancel`.
 
-    If either has no date, it is enough that we heard the job first.
+    If either has no date, it is enough that we heard the job first. If the `/cancel` has had to
+    wait, `earlier` holds those jobs.
     """
+    heard_first = None if earlier is None else {job.request.key for job in earlier}
 
     def affected(job: Job) -> bool:
         if by.spares_others and job.principal != by.asker.sender.principal:
             return False
         sent_at = job.request.sent_at
-        return sent_at is None or by.sent_at is None or sent_at <= by.sent_at
+        if sent_at is None or by.sent_at is None:
+            return heard_first is None or job.request.key in heard_first
+        return sent_at <= by.sent_at
 
     # The turn is over, so its answer stands. Only the queue is left to cancel.
     if isinstance(state.phase, Finishing):
+        if state.applies_work:
+            cancels = (*state.phase.cancels, (by, state.phase.running.sent + state.queue))
+            return replace(state, phase=replace(state.phase, cancels=cancels)), []
         state, answers = _finish(state, state.phase)
         state, effects = _cancel(state, by)
         return state, [*answers, *effects]

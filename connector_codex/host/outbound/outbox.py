@@ -82,12 +82,13 @@ class Outbox:
         self,
         askers: Sequence[ReplyAddress],
         text: str,
+        outcome: Outcome = "completed",
         *,
         changed_files: bool = False,
         summary: Summary | None = None,
     ) -> None:
         """Close the requests with the model's answer."""
-        reply = _closing(askers, "answer", text, "completed").but(changed_files=changed_files)
+        reply = _closing(askers, "answer", text, outcome).but(changed_files=changed_files)
         if any(asker.interest for asker in askers):
             reply = reply.but(summary=summary)
         self._close(reply, replies.for_each_context)

@@ -51,7 +51,9 @@ class CommandRunner:
         try:
             return await self._run(command, request)
         except ModelNeeded as needed:
-            return CommandNeedsModel(work_commands.for_the_model(needed))
+            return CommandNeedsModel(
+                work_commands.for_the_model(needed), work_commands.handed_over(needed)
+            )
 
     async def _run(self, command: commands.Queued, request: Request) -> CommandDone:
         match command:

@@ -52,7 +52,7 @@ from connector_codex.host.store.requests import Attempts, Requests
 from connector_codex.host.store.scopes import CancelTimes, RepairStates, Threads
 from connector_codex.host.store.uploads import Uploads
 from connector_codex.runtime import Codex
-from connector_codex.settings import Settings
+from connector_codex.settings import Settings, WorkspaceMode
 from mesh.tasks import Signal
 
 
@@ -97,7 +97,11 @@ class Scope:
         self.name = name
         self._services = services
         self._state = Conversation(
-            uuid4().hex, settings.limits, settings.timing, CancelTimes(db).last(name)
+            uuid4().hex,
+            settings.limits,
+            settings.timing,
+            CancelTimes(db).last(name),
+            applies_work=settings.codex.workspace_mode is WorkspaceMode.SHARED,
         )
         self._mailbox: deque[on.Event | codex.Event] = deque()
         self._delivered = Signal()
@@ -251,16 +255,18 @@ class Scope:
             case do.Interrupt(turn):
                 self._current.end()
                 worker.submit(None, partial(thread.interrupt, turn))
-            case do.EndProcesses(ticket):
-                worker.submit(ticket, worker.end_processes)
+            case do.EndProcesses(ticket, applies_work):
+                worker.submit(ticket, partial(worker.end_processes, applies_work=applies_work))
             case do.Unload(ticket):
                 worker.submit(ticket, worker.unload)
 
             # Replies
-            case do.SendAnswer(jobs, text, changed_files):
+            case do.SendAnswer(jobs, text, changed_files, outcome):
                 text = with_relative_links(text, thread.workspace.cwd)
                 summary = self._usage.totals.summary() if self._usage.totals else None
-                outbox.answer(askers_of(jobs), text, changed_files=changed_files, summary=summary)
+                outbox.answer(
+                    askers_of(jobs), text, outcome, changed_files=changed_files, summary=summary
+                )
             case do.CloseAbandoned(jobs, outcome, text):
                 thread.note_cancelled_work()
                 outbox.close(askers_of(jobs), outcome, text)
@@ -273,6 +279,8 @@ class Scope:
                     thread.note_cancelled_work()
                 askers = [*askers_of(jobs), by.asker] if by else askers_of(jobs)
                 outbox.close_as_one(askers, "cancelled", _cancel_notice(effect))
+            case do.Tell(jobs, text):
+                outbox.remark(askers_of(jobs), "notice", text)
             case do.TellAccountDown(jobs, fault):
                 outbox.remark(askers_of(jobs), "notice", _account_notice(fault, thread.own_model))
             case do.TellWaiting(jobs):

@@ -116,6 +116,14 @@ def for_the_model(needed: workspace.ModelNeeded) -> str:
     )
 
 
+def handed_over(needed: workspace.ModelNeeded) -> str:
+    """Tell the sender that their command has gone to the model, and why."""
+    return (
+        f"Nothing was committed. {needed.cause}. I have asked Codex to finish that. "
+        "Once it has answered, check the work with /diff."
+    )
+
+
 def _left_out(result: workspace.Outcome) -> list[str]:
     said = []
     if result.elsewhere:

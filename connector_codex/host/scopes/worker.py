@@ -16,6 +16,7 @@ from connector_codex.commands import Queued
 from connector_codex.errors import SetupError
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation.faults import Fault, Severity
+from connector_codex.host.conversation.queue import answer, exchanges_of
 from connector_codex.host.conversation.repair_steps import RepairStep
 from connector_codex.host.conversation.state import Jobs, askers_of
 from connector_codex.host.redaction import Redactor, without_paths
@@ -110,7 +111,12 @@ class Worker:
     async def read_past_turns(self, jobs: Jobs) -> on.Result:
         # Only a resume says clearly that Codex has lost the thread.
         await self._repair.open(askers_of(jobs))
-        return on.PastTurnsRead(await self._thread.turns(PAST_TURNS))
+        turns = await self._thread.turns(PAST_TURNS)
+        _, unanswered = answer(jobs, [each for turn in turns for each in exchanges_of(turn)])
+        if len(unanswered) == len(jobs):
+            return on.PastTurnsRead(turns)
+        await self._thread.workspace.apply_if_shared()
+        return on.PastTurnsRead(turns, self._not_applied())
 
     async def prepare(self, jobs: Jobs) -> on.Result:
         size = sum(job.request.size for job in jobs)
@@ -155,19 +161,24 @@ class Worker:
         people = [*map(person, self._usage.askers)]
         changed = await self._thread.workspace.end_turn(people)
         self._usage.note_files()
-        return on.ChangesCollected(changed)
+        return on.ChangesCollected(changed, self._not_applied())
 
-    async def end_processes(self) -> on.Result:
+    async def end_processes(self, *, applies_work: bool) -> on.Result:
         if not (workspace := self._thread.used_workspace):
             return on.TeardownDone()
         was_busy = workspace.sandbox.is_busy
         await workspace.stop([*map(person, self._usage.askers)])
+        if applies_work:
+            await workspace.apply_if_shared()
         self._usage.note_files()
-        return on.TeardownDone(ended_commands=was_busy)
+        return on.TeardownDone(was_busy, self._not_applied())
 
     async def unload(self) -> on.Result:
         await self._thread.unload()
         return on.TeardownDone()
+
+    def _not_applied(self) -> str:
+        return without_paths(self._thread.workspace.not_applied())
 
     # Their failures
 

@@ -37,6 +37,7 @@ _OF_A_REPOSITORY = ("head", "config", "commondir", "objects", "refs", "hooks")
 class NotApplied(SetupError):
     def __init__(self, why: str, remedy: str) -> None:
         super().__init__(f"Nothing was applied: {why}", remedy)
+        self.why = why
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Applier:
             )
         if application.conflicts:
             raise NotApplied(
-                f"your folder has other changes to {names.listed(application.conflicts)}",
+                f"the folder has other changes to {names.listed(application.conflicts)}",
                 "Send /sync in that conversation, and then apply again.",
             )
 

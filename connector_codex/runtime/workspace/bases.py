@@ -7,7 +7,7 @@ Nothing else of the operator's repository reaches a copy, or can be told apart f
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from connector_codex.errors import SetupError
@@ -62,12 +62,13 @@ class Bases:
         )
 
     async def latest(self, base: Base, now: Snapshot) -> Base | None:
-        """Where a task's base is now. None if it is gone, or has no name and was left behind."""
+        """Where a task's base is now. None if it is gone or closed, or was left with no name."""
         repository, store = self.project.repository, self.project.store
         if self.follows_folder or repository is None:
             return await self.default(now)
-        if base.ref and base.ref in now.refs:
-            return (await self._at(base.ref, now)).but(is_chosen=base.is_chosen)
+        followed = await self.open_refs(now, None) if base.needs_allow_ref else now.refs
+        if base.ref and base.ref in followed:
+            return base.but(commit=(await self._at(base.ref, now)).commit)
         if base.name and not base.ref:
             return base if await self.is_the_projects(base.commit, now) else None
         default = await self.default(now)
@@ -89,7 +90,8 @@ class Bases:
         if spelled := _A_REVISION.fullmatch(word):
             ref = await repository.full_name(spelled["name"])
             if ref in tips and not spelled["steps"]:
-                return (await self._at(ref, now)).but(is_chosen=True)
+                needs_flag = ref not in await replace(self, allowed=()).open_refs(now, current)
+                return (await self._at(ref, now)).but(is_chosen=True, needs_allow_ref=needs_flag)
             start, commit = [await repository.resolve(each) for each in (spelled["name"], word)]
             if start and commit and await repository.is_reachable(start, visible):
                 await self.project.fetch(commit)
@@ -106,7 +108,7 @@ class Bases:
         refs = [
             *await self._default_branches(now),
             (await self.default(now)).ref,
-            base and base.ref,
+            base.ref if base and not base.needs_allow_ref else None,
         ]
         for pattern in self.allowed:
             refs += (

@@ -351,7 +351,7 @@ class CurrentTask:
         if (latest := await self.bases.latest(base, self.now)) is None:
             default = await self.bases.default(self.now)
             raise SetupError(
-                f"This task builds on {name}, which the project no longer has",
+                f"This task builds on {name}, which the project no longer has or allows",
                 f"Send /sync to move the work onto {default.name or 'its current commit'}.",
             )
         task, work = await self.with_reviews(work, latest)

@@ -28,6 +28,8 @@ class Base(_Record, frozen=True):
     """What people call it. It is empty for a detached HEAD, and for a folder with no git."""
     is_chosen: bool = False
     """Whether a sender chose it, with `--from`."""
+    needs_allow_ref: bool = False
+    """Whether only `--allow-ref` let them, so that it closes again when that flag goes."""
 
 
 class Revision(_Record, frozen=True):

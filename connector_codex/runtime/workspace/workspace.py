@@ -20,7 +20,7 @@ from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.sandbox.pool import SandboxPool
 from connector_codex.runtime.sandbox.sandbox import Sandbox, SandboxSpec, TurnHooks
 from connector_codex.runtime.workspace import briefing, names, upgrade
-from connector_codex.runtime.workspace.apply import Applier
+from connector_codex.runtime.workspace.apply import Applier, NotApplied
 from connector_codex.runtime.workspace.bases import Bases
 from connector_codex.runtime.workspace.branch import Branches, Person
 from connector_codex.runtime.workspace.checkout import Checkout, Unreadable
@@ -131,7 +131,6 @@ class Workspace:
         self._services = services
         self._project = services.project
         self._settings = settings
-        self._hooks = hooks
         self._is_read_only = settings.workspace_mode is WorkspaceMode.READ_ONLY
         self._is_shared = settings.workspace_mode is WorkspaceMode.SHARED
         self._checkout = Checkout(paths, services.project, services.policy)
@@ -141,6 +140,11 @@ class Workspace:
         self._changes: Mapping[str, str | None] = {}
         """How the copy differed from `start` at the last look."""
         self._written: set[str] = set()
+        self._not_applied = ""
+        self._left_out: Mapping[str, str | None] = {}
+        """What a shared folder last did not get, so that the same is not said with every answer."""
+        self._note = ""
+        """What the model is to be told of a move that was made after its last turn."""
         self._mounts = mounts = services.policy.scope_mounts(
             home=paths.home,
             temp=paths.temp,
@@ -187,7 +191,8 @@ class Workspace:
                     self._followed = now, note
         self._written = set()
         self.sandbox.begin_turn()
-        return note
+        earlier, self._note = self._note, ""
+        return f"{earlier}\n{note}".strip()
 
     async def provide(self) -> SandboxSpec:
         """Make the folders of the scope's sandbox. A scope that only talks never needs them."""
@@ -218,9 +223,28 @@ class Workspace:
         if self._is_read_only or not self._checkout.exists:
             return False
         if self._is_shared:
-            await self._apply_for_the_answer()
+            await self.apply_if_shared()
             return False
         return has_worked and await self._look(people, patience)
+
+    async def apply_if_shared(self) -> None:
+        """Put into a shared folder all the work that needs no review. See `not_applied`."""
+        if not (self._is_shared and self._checkout.exists):
+            return
+        try:
+            self._not_applied = await self._apply_unreviewed()
+        except NotApplied as refusal:
+            self._not_applied = (
+                f"The changes are not in the shared folder: {refusal.why}. Each answer tries "
+                "again, /sync merges in what others have changed, and /discard drops them."
+            )
+        except SetupError as refusal:
+            self._not_applied = f"The changes are not in the shared folder. {refusal}"
+
+    def not_applied(self) -> str:
+        """What the last apply left out of a shared folder, worded for senders. It is given once."""
+        text, self._not_applied = self._not_applied, ""
+        return text
 
     def written(self, patched: Iterable[str]) -> list[str]:
         """The paths that the last turn changed, from the project's top. They are given once."""
@@ -394,6 +418,7 @@ class Workspace:
     async def discard(self) -> Discarded:
         """Delete the copy with all that is in it, and end the task. Its branch stays."""
         await self._halt()
+        self._left_out, self._note = {}, ""
         async with self._opened(rebuilds=False) as current:
             report = Discarded(files=None)
             with suppress(Unreadable, GitFailed):  # That is one reason to discard it.
@@ -580,40 +605,43 @@ class Workspace:
         self._followed = followed if followed and not followed[1] else None
         return bool(changes and self._written)
 
-    async def _apply_for_the_answer(self) -> None:
-        """Apply what needs no review, and tell the scope's people of the rest."""
+    async def _apply_unreviewed(self) -> str:
+        """Apply what needs no review. Returns what the scope's people should know of the rest."""
         task = self._paths.read_task()
         if task and not (
             await self._checkout.may_have_changed(task.ignored_copies) or task.is_edited
         ):
-            return
+            return ""
         self._checkout.forget_last_look()
-        try:
-            async with self._opened() as current:
-                await current.save(current.task.but(conflicts=()))
-                work, applier = await self._finished_work(current), self._applier(current)
-                task = current.task
+        async with self._opened() as current:
+            await current.save(current.task.but(conflicts=()))
+            work, applier = await self._finished_work(current), self._applier(current)
+            task = current.task
+            # Another scope's apply must not come between looking at the folder and writing to it.
+            with await locks.wait_to_claim(current.store.path / "shared.lock"):
                 held = await applier.needing_review(task, work, self._services.instructions.obeys)
                 files = await current.store.replace_paths(work.files, held, task.given.files)
                 self._written = {*await current.apply(replace(work, files=files), applier)}
-        except SetupError as refusal:
-            self._hooks.tell(f"The changes are not in the shared folder. {refusal}")
-            return
-        changes = {path: f"{why}: {work.files}" for path, why in held.items()}
-        if held and changes != self._changes:
+            left_out = {**await current.store.changes(files, work.files), **work.aside}
+        if self._written:
+            # What was applied is now the operator's. If they revert it, it must not come back.
+            with suppress(SetupError):
+                async with self._opened() as current:
+                    self._note = await self._follow(current)
+        is_news = bool(self._written) or left_out != self._left_out
+        self._left_out, said = left_out, []
+        if held and is_news:
             reasons = "; ".join(
                 f"{names.listed([path])} {why}" for path, why in [*held.items()][:10]
             )
             more = f"; and {len(held) - 10:,} more" if len(held) > 10 else ""
-            self._hooks.tell(
+            said.append(
                 f"Held back from the shared folder: {reasons}{more}. The operator can review them "
                 "and run `cotal-codex apply`, or /discard drops them."
             )
-        if work.aside and self._written:
-            self._hooks.tell(
-                f"Not in the shared folder: Codex's work on {names.listed(_aside(work))}."
-            )
-        self._changes = changes
+        if work.aside and is_news:
+            said.append(f"Not in the shared folder: Codex's work on {names.listed(_aside(work))}.")
+        return " ".join(said)
 
     async def _finished_work(self, current: CurrentTask) -> Work:
         await current.refuse_unfinished(work := await current.read())
