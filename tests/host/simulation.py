@@ -186,8 +186,8 @@ class Files:
     folder = cwd = Path("/project")
     is_busy = False
 
-    def __init__(self, chance):
-        self.chance = chance
+    def __init__(self, scope, chance, witness):
+        self.scope, self.chance, self.witness = scope, chance, witness
         self.sandbox = self
 
     def instructions(self):
@@ -224,7 +224,16 @@ class Files:
         await self._work()
         return workspace.Started()
 
-    begin_turn = end_turn = _work
+    async def end_turn(self, *_):
+        await self._work()
+        self.witness.applied(self.scope)
+        return False
+
+    def not_applied(self):
+        return ""
+
+    begin_turn = _work
+    apply_if_shared = end_turn
     stop = close = _stop
 
 
@@ -252,9 +261,7 @@ class Codex:
         return False
 
     def workspace(self, scope, saved, minder):
-        files = Files(self.chance)
-        files.scope = scope
-        return files
+        return Files(scope, self.chance, self.witness)
 
     async def open_thread(self, server, workspace, *, thread_id, instructions, **_):
         await server.call(rare=10)

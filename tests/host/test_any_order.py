@@ -2,7 +2,8 @@
 
 import json
 import random
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
@@ -18,7 +19,7 @@ from connector_codex.host.store.database import open_database
 from connector_codex.host.store.ledger import TurnLedger
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.scopes import Threads
-from connector_codex.settings import CodexSettings, Limits, Settings, Timing
+from connector_codex.settings import CodexSettings, Limits, Settings, Timing, WorkspaceMode
 from tests.host.simulation import US, Broker, Chance, Codex, HastyLoop
 
 PEOPLE = ("ada", "bob", "cy")
@@ -42,8 +43,14 @@ class World:
         self.answered = set()
         self.life = self.console = None
         self.stopped = set()
+        self.is_shared = seed % 2 == 1
+        self.in_copy, self.in_folder = defaultdict(set), set()
+
+    def applied(self, scope):
+        self.in_folder |= self.in_copy[scope]
 
     def submitted(self, scope, ids):
+        self.in_copy[scope].update(ids)
         for id in ids:
             sender = self.broker.requests[id].message.sender.id
             assert scope == ScopeId("dm", sender).slug, "text reached another scope's thread"
@@ -55,6 +62,8 @@ class World:
         return digest(f"dm:{sender}", sender, id)
 
     async def live(self, life, over):
+        mode = WorkspaceMode.SHARED if self.is_shared else WorkspaceMode.COPY
+        settings = replace(SETTINGS, codex=replace(SETTINGS.codex, workspace_mode=mode))
         with life:
             async with anyio.create_task_group() as tasks:
                 self.gate = gate = Gate(
@@ -63,7 +72,7 @@ class World:
                 tasks.start_soon(gate.run)
                 await gate.supervisor.started.wait()
                 self.console = peer.start(
-                    SETTINGS, self.db, self.codex, gate, self.broker, IdSigner("secret"), tasks
+                    settings, self.db, self.codex, gate, self.broker, IdSigner("secret"), tasks
                 )
         over.set()
 
@@ -143,6 +152,7 @@ class World:
             assert reply.to == sender
             if mark["type"] == "answer" and stored.message.text != "/sync":
                 assert id in json.loads(reply.text), "answered without being read"
+                assert id in self.in_folder or not self.is_shared, "answered but never applied"
             if reply.text.startswith("The operator"):
                 assert sender in self.stopped
             elif mark["outcome"] == "cancelled":
