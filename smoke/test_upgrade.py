@@ -1,12 +1,11 @@
-"""A state folder that the first release left behind, killed in mid-turn, opens whole.
+"""A state folder that an earlier release left behind, killed in mid-turn, opens whole.
 
-These run that release, from the repository's history, so they are left out unless asked for:
+These run each release, from the repository's history, so they are left out unless asked for:
 `scripts/test -m released`. With SAVE_SAMPLE=FILE, they also write its journal as SQL.
 """
 
 import os
 import sqlite3
-import subprocess
 from contextlib import closing
 from pathlib import Path
 
@@ -14,23 +13,19 @@ import psutil
 import pytest
 
 from connector_codex.host.request import ScopeId
+from smoke.releases import FORMATS, unpack
 from tests.cli.teammate import admitted
 from tests.operator.conftest import Operator
 from tests.support.machine import git, names_in, repository
-from tests.support.peer import ROOT, answering
+from tests.support.peer import answering
 from tests.support.waiting import eventually, suspend
-
-FIRST_RELEASE = "ca3175c"
 
 pytestmark = pytest.mark.released
 
 
-@pytest.fixture
-def released(folder):
-    tree = subprocess.check_output(["git", "archive", FIRST_RELEASE], cwd=ROOT)
-    (folder / "released").mkdir()
-    subprocess.run(["tar", "-x"], input=tree, cwd=folder / "released", check=True)
-    return folder / "released"
+@pytest.fixture(params=FORMATS)
+def released(folder, request):
+    return unpack(request.param, folder / request.param)
 
 
 async def run(person, text):
@@ -64,7 +59,8 @@ async def test_nothing_is_lost_in_an_upgrade(open_team, model, released, mode, t
         await run(alice, "/commit First")
     await work(alice, model, "echo uncommitted > second")
     await bob.posts("The seal has escaped.")
-    await eventually(lambda: rows(peer, "SELECT 1 FROM context"))
+    is_first = FORMATS[released.name] == 1
+    await eventually(lambda: rows(peer, f"SELECT 1 FROM {'context' if is_first else 'background'}"))
     cut, unsent = await alice.says("Go on."), await bob.says("Answer me.")
     (await model.asked("Go on.")).runs("sleep 1020")
     answer = await model.asked("Answer me.")
@@ -75,7 +71,7 @@ async def test_nothing_is_lost_in_an_upgrade(open_team, model, released, mode, t
     await peer.kill()
     if sample := os.environ.get("SAVE_SAMPLE"):
         with closing(sqlite3.connect(peer.state_dir / "journal.sqlite")) as db:
-            dump = "\n".join([*db.iterdump(), "PRAGMA user_version=1;\n"])
+            dump = "\n".join([*db.iterdump(), f"PRAGMA user_version={FORMATS[released.name]};\n"])
         Path(sample).write_text(dump.replace(str(team.folder), "/example"))
     broker.resume()
 
@@ -93,11 +89,11 @@ async def test_nothing_is_lost_in_an_upgrade(open_team, model, released, mode, t
     assert [heard.text for heard in bob.about(unsent)] == ["Unsent."]
     await peer.has_settled_all()
     if mode == "isolated":
-        branch = f"codex/{ScopeId('dm', alice.principal).slug}"
+        branch = f"codex/{ScopeId('dm', alice.principal).slug if is_first else 'first'}"
         assert branch in await run(alice, "/commit Second")
         files = git(team.workspace, "ls-tree", "--name-only", branch)
         assert files.split() == ["app.py", "first", "second"]
-    shared = ["first", "second"] * (mode == "shared")
+    shared = ["first", "second"] if mode == "shared" else []
     assert names_in(team.workspace) == [".git", "app.py", *shared]
 
 
