@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -29,7 +30,24 @@ def launched_folder(access: "Access", name: str, workspace: Path) -> Path:
 
 
 def up_folder(workspace: Path) -> Path:
-    return state_root() / "up" / label(workspace.name, str(workspace))
+    link = _up_link(workspace)
+    return state_root() / "up" / (link.readlink() if link.is_symlink() else link).name
+
+
+def hand_over_up_folder(old: Path, new: Path) -> None:
+    """Give `new` the state folder of `old`, and keep a later project at `old` out of it.
+
+    The folder is not renamed, because Codex finds a thread's history by its absolute path.
+    """
+    name = up_folder(old).name
+    for workspace, target in ((new, name), (old, label(old.name, secrets.token_hex()))):
+        (link := _up_link(workspace)).parent.mkdir(exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(f"../up/{target}")
+
+
+def _up_link(workspace: Path) -> Path:
+    return state_root() / "moved" / label(workspace.name, str(workspace))
 
 
 def all_state_folders() -> list[Path]:

@@ -169,3 +169,9 @@ def write_whole(path: Path, content: str | bytes, *, durably: bool = False) -> N
             file.flush()
             os.fsync(file.fileno())
     draft.replace(path)
+    if durably:  # The rename is safe only once the folder is flushed.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

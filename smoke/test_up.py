@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from tests.support.broker import nats_server
-from tests.support.machine import program
+from tests.support.machine import program, repository
+from tests.support.peer import answering
 from tests.support.waiting import eventually
 
 LINK = r"cotal://(\w+)@\S+"
@@ -40,6 +41,31 @@ async def test_the_conversation_and_the_link_outlast_a_restart(user, model):
     assert "heron" in model.requests[-1].everything
     status = json.loads((await user.runs("status", "--json")).out)
     assert (status["running"], [scope["turns"] for scope in status["scopes"]]) == (False, [2])
+
+
+async def test_the_conversation_and_its_work_follow_a_project_that_is_moved(user, model):
+    repository(user.workspace)
+    up = ("up", "--codex-home", model.profile(user.home))
+    async with user.starts(*up) as first:
+        await first.types("The word is heron\n")
+        (await model.asked("heron")).runs("echo precious > work")
+        (await model.asked("Process exited")).says("Noted")
+        await first.shows("Noted")
+        await first.process.stdin.aclose()
+        await first.ends()
+    moved = user.workspace.rename(user.home / "moved")
+
+    model.script = answering("Still here")
+    second = await user.runs(*up, input="Which word?\n/diff\n", cwd=moved)
+    assert "have followed it" in second.err
+    assert "heron" in model.requests[-1].everything
+    assert "+precious" in second.out
+    await user.runs("apply", cwd=moved)
+    assert (moved / "work").read_text() == "precious\n"
+
+    repository(user.workspace, {"other.py": ""})
+    await user.runs(*up, input="Who is there?\n")
+    assert "heron" not in model.requests[-1].everything
 
 
 async def test_other_commands_find_a_running_up_from_anywhere(user, space):

@@ -22,7 +22,7 @@ from connector_codex.host.store.positions import ReadPositions
 from connector_codex.host.store.scope_projects import projects_in
 from connector_codex.host.wiring import start, start_maintenance
 from connector_codex.protocol import OPTIONS_FIELD
-from connector_codex.runtime import Codex, check_workspace
+from connector_codex.runtime import Codex, check_workspace, has_moved
 from connector_codex.settings import CodexSettings, EventPlaneMode, Settings
 from connector_codex.state import PeerIdentity, StateFolder
 
@@ -100,6 +100,8 @@ async def _run(
 def _log_other_projects(db: Database, codex: CodexSettings) -> None:
     projects = {} if codex.workspace_given else projects_in(db, codex.state_dir)
     for project in projects.keys() - {codex.workspace}:
+        if has_moved(codex.state_dir, project, codex.workspace):
+            continue
         remedy = "Give --workspace to move them, or another --state-dir to start afresh."
         count = projects[project]
         log.warning("threads.work_elsewhere", folder=str(project), count=count, remedy=remedy)

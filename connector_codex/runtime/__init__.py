@@ -7,7 +7,13 @@ from connector_codex.runtime.faults import LoggedOut
 from connector_codex.runtime.sandbox.sandbox import TurnHooks
 from connector_codex.runtime.stored_conversations import StoredConversations, drop_leftovers
 from connector_codex.runtime.threads import Thread
-from connector_codex.runtime.workspace import Person, Workspace, check_workspace, project_of
+from connector_codex.runtime.workspace import (
+    Person,
+    Workspace,
+    check_workspace,
+    has_moved,
+    project_of,
+)
 
 __all__ = [
     "Check",
@@ -21,6 +27,7 @@ __all__ = [
     "check_workspace",
     "diagnose",
     "drop_leftovers",
+    "has_moved",
     "login_command",
     "project_of",
 ]

@@ -15,6 +15,7 @@ from anyio.abc import TaskStatus
 import mesh
 from connector_codex import folders
 from connector_codex.broker.listener import Listener, address
+from connector_codex.broker.record import parse_record, record_path
 from connector_codex.broker.server import run_broker
 from connector_codex.broker.tls import Certificate
 from connector_codex.cli.commands.apply import apply
@@ -34,11 +35,12 @@ from connector_codex.client.identity import open_identity, own_name
 from connector_codex.errors import SetupError
 from connector_codex.host.peer import OnlinePeer, serve
 from connector_codex.host.store.status import waiting_askers
-from connector_codex.runtime import LoggedOut, check_workspace
+from connector_codex.runtime import LoggedOut, check_workspace, has_moved
 from connector_codex.runtime.config.profile import STAND_IN
 from connector_codex.settings import CodexSettings, Settings
 from connector_codex.state import StateFolder
 from connector_codex.system import disk
+from connector_codex.system.paths import read_plain_file
 from connector_codex.text import one_line
 from mesh import Link
 
@@ -90,6 +92,8 @@ async def _up(flags: Sources[UpFlags]) -> ExitCode:
     persona = replace(persona, subscribe=channels)
     state_dir = (merged.state_dir or folders.up_folder(workspace)).resolve()
     check_workspace(workspace, state_dir)
+    if not (merged.state_dir or state_dir.exists()):
+        state_dir = _folder_before_move(workspace) or state_dir
     StateFolder(state_dir).create()
     if disk.free_space(state_dir) < disk.ENOUGH:  # A peer would wait, but its broker cannot.
         raise SetupError(f"The disk of {state_dir} is full", "Free some space.")
@@ -106,6 +110,25 @@ async def _up(flags: Sources[UpFlags]) -> ExitCode:
         with (state_dir / "peer.log").open("w", encoding="utf-8") as log:
             log_to(log, merged.log_format)
             return await _chat_with_peer(settings, banner)
+
+
+def _folder_before_move(workspace: Path) -> Path | None:
+    """Take over the state folder that this project had at its last path, if it has been moved."""
+    for folder in folders.all_state_folders():
+        if not (record := parse_record(read_plain_file(record_path(folder), 2**16))):
+            continue
+        old = Path(record.workspace)
+        if folder != folders.up_folder(old):
+            continue
+        if has_moved(folder, old, workspace):
+            if StateFolder(folder).in_use():
+                raise SetupError(f"`up` still runs for this project's old path, {old}", "Stop it.")
+            folders.hand_over_up_folder(old, workspace)
+            tell(f"This project was at {old}. Its conversations and their work have followed it.")
+            return folder
+        if not old.exists() and any(folder.glob("copies/*")):
+            tell(f"{old} is gone. Any work that its conversations left is in {folder}/copies.")
+    return None
 
 
 def _listener(flags: UpFlags) -> Listener | None:

@@ -218,7 +218,7 @@ class Checkout:
             (root / ".git").mkdir(parents=True)
             self._root = root
             try:
-                await self._set_ignores(task, now)
+                await self.set_ignores(task, now)
                 (self._notes / "index").unlink(missing_ok=True)
                 await self._files_git(folder)("read-tree", "--reset", "-u", task.pending.after)
                 await self._write_history(task, now, within, index=self._notes / "index")
@@ -239,7 +239,7 @@ class Checkout:
         """Make the task's pending move, and put the changed files safely on the disk."""
         assert task.pending
         await self.write_files(task.pending.before, task.pending.after)
-        await self._set_ignores(task, now)
+        await self.set_ignores(task, now)
         with anyio.fail_after(PATIENCE):
             await self._write_history(task, now, within)
 
@@ -338,7 +338,7 @@ class Checkout:
     async def renew_ignored(self, task: Task, now: Snapshot, path: str) -> int:
         """Replace one such path. Returns the bytes by which the copy has grown."""
         disk.require_spare_space(self._paths.state)
-        await self._set_ignores(task, now)
+        await self.set_ignores(task, now)
         return await self._copy_ignored(path)
 
     async def remove(self) -> None:
@@ -422,7 +422,7 @@ class Checkout:
         files = (Path(at, name) for at, _, found in os.walk(self._root / path) for name in found)
         return any(not names.is_cache(str(file.relative_to(self._root))) for file in files)
 
-    async def _set_ignores(self, task: Task, now: Snapshot) -> None:
+    async def set_ignores(self, task: Task, now: Snapshot) -> None:
         store, start = self._store, task.start
         tracked = await store.git.fields("ls-tree", "-r", "--name-only", start.files)
         unstored = (
@@ -500,6 +500,8 @@ class Checkout:
             repository = self._project.repository
             source = store.git_reading(repository.common / "objects") if repository else None
             await store.pack({move.head, task.start.commit, *refs.values()}, known, packs, source)
+            if known and now.is_partial:  # The copy may have got a commit without its files.
+                await store.pack([await store.tree_of(move.head)], [move.before], packs)
             self._add_empty_files_for_withheld(folder / "git")
             for name, file in (("shallow", store.path / "shallow"), ("index", index)):
                 if file and file.exists():

@@ -171,13 +171,18 @@ class ObjectStore:
         git = git or self.git
         withheld = await self.present(self.withheld(), git)
         revisions = terminated([*wanted, *(f"^{each}" for each in (*known, *withheld))], "\n")
-        options = ("pack-objects", "-q", "--revs", "--delta-base-offset", "--missing=allow-any")
-        if isinstance(to, Path):
-            for name in (await git(*options, "--non-empty", to / "pack", stdin=revisions)).split():
-                (to / f"pack-{name}.promisor").touch()
-        else:
-            await git(*options, "--stdout", stdin=revisions, stdout=to)
-            to.seek(0)
+        pack = ("pack-objects", "-q", "--delta-base-offset")
+        with self.temp_file() as listing:
+            # `pack-objects --revs` would die at a tree that a partial clone lacks.
+            walk = ("rev-list", "--objects", "--missing=allow-any", "--stdin")
+            await git(*walk, stdin=revisions, stdout=listing)
+            listing.seek(0)
+            if isinstance(to, Path):
+                for name in (await git(*pack, "--non-empty", to / "pack", stdin=listing)).split():
+                    (to / f"pack-{name}.promisor").touch()
+            else:
+                await git(*pack, "--stdout", stdin=listing, stdout=to)
+                to.seek(0)
 
     async def present(self, objects: Collection[str], git: Git | None = None) -> set[str]:
         """Those that exist. `cat-file -e` would read every pack to explain one that does not."""
@@ -357,19 +362,27 @@ class ObjectStore:
     async def _repair(self) -> None:
         """Delete the empty files that a power cut leaves, and let go of whatever needed them.
 
-        Git takes an object's file for the object, and would never write it again.
+        Git takes an object's file for the object, and would never write it again. A ref that
+        names no object goes too, since it would fail every scope's commands.
         """
 
         def empty_files() -> list[Path]:
-            files = [*self.path.glob("objects/*/*"), *self.path.glob("refs/heads/*")]
+            files = self.path.glob("objects/*/*")
             return [f for f in files if f.suffix != ".promisor" and not f.stat().st_size]
 
-        if not (empty := await anyio.to_thread.run_sync(empty_files)):
-            return
-        log.warning("store.damaged", empty_files=len(empty))
+        empty = await anyio.to_thread.run_sync(empty_files)
         for file in empty:
             for part in file.parent.glob(f"{file.stem}.*") if file.suffix else [file]:
-                part.unlink()
+                part.unlink(missing_ok=True)
+        refs = {ref: self.kept(ref.name) or "" for ref in self.path.glob("refs/heads/*")}
+        ids = [each for each in refs.values() if re.fullmatch("[0-9a-f]{40,64}", each)]
+        present = await self.present(ids)
+        for ref in [ref for ref, commit in refs.items() if commit not in present]:
+            log.warning("store.damaged", ref=ref.name)
+            ref.unlink(missing_ok=True)
+        if not empty:
+            return
+        log.warning("store.damaged", empty_files=len(empty))
         (self.path / "index").unlink(missing_ok=True)
         lost = {f"?{file.parent.name}{file.name}" for file in empty}
         for ref in [*self.path.glob("refs/heads/*")]:

@@ -42,6 +42,14 @@ CLOCK_TICK = 2.0
 _FALSE = ("false", "no", "off", "0", "")
 
 
+class NotFetched(SetupError):
+    def __init__(self, commit: CommitId) -> None:
+        super().__init__(
+            f"The operator's partial clone lacks the files of the commit {commit[:7]}",
+            "Ask them to check it out once, which fetches them.",
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
     head: CommitId
@@ -60,6 +68,11 @@ class Snapshot:
     ignored_copies: Mapping[str, str]
     """What a copy gets of that, such as dependencies, each with a fingerprint of its state."""
     private_ignores: str
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the repository is a partial clone, which may get a commit's files later."""
+        return _is_partial(self.settings)
 
     def is_on(self, setting: str, *, default: bool = False) -> bool:
         return self.settings[setting].lower() not in _FALSE if setting in self.settings else default
@@ -146,6 +159,7 @@ class Project:
     async def revision_of(self, commit: CommitId, now: Snapshot) -> Revision:
         """The commit with its files, filled in as far as the operator's folder allows."""
         store, repository = self.store, self.repository
+        await self._fetch_trees(commit, now.settings)
         differing = await store.changes(now.folder.commit, commit)
         entries = {p: e for p, e in now.substitutions.items() if not beneath(p, differing)}
         entries |= dict.fromkeys(filter(self.is_withheld, differing))
@@ -154,10 +168,7 @@ class Project:
             await self._release(others)
             for path in await self._absent(others, now.settings):
                 if now.substitutions.get(path, "") is not None and (self.top / path).exists():
-                    raise SetupError(
-                        f"The operator's partial clone lacks the files of the commit {commit[:7]}",
-                        "Ask them to check it out once, which fetches them.",
-                    )
+                    raise NotFetched(commit)
                 entries[path] = None
                 del others[path]
         if repository and self._gives_uncommitted and (repository.common / "lfs").exists():
@@ -213,6 +224,7 @@ class Project:
         await self._withhold_from_history()
         if head:
             await self.fetch(head)
+            await self._fetch_trees(head, settings)
         committed = await store.entries(head) if head else {}
         listing = _Listing()
         if self._roots:
@@ -300,13 +312,26 @@ class Project:
 
     async def _absent(self, entries: Mapping[str, str], settings: Mapping[str, str]) -> list[str]:
         """The paths whose content a partial clone has not fetched."""
-        if not any(key.endswith((".promisor", ".partialclone")) for key in settings):
+        if not _is_partial(settings):
             return []
         blobs = {path: e.split()[1] for path, e in entries.items() if not e.startswith(GITLINK)}
         wanted = {*blobs.values()}
         absent = wanted - await self.store.present(wanted)
         absent -= await self._fetch_blobs(absent)
         return [path for path, blob in blobs.items() if blob in absent]
+
+    async def _fetch_trees(self, commit: CommitId, settings: Mapping[str, str]) -> None:
+        """A partial clone may get a commit's trees later than the commit, or never."""
+        if not (self.repository and _is_partial(settings)):
+            return
+        store, listing = self.store, ("ls-tree", "-r", "-d", commit)
+        if not await store.git.succeeds(*listing):
+            git = store.git_reading(self.repository.common / "objects")
+            if not await git.succeeds(*listing):
+                raise NotFetched(commit)
+            tree = await git("rev-parse", f"{commit}^{{tree}}")
+            await store.withhold(await versions_of(self.is_withheld, tree, store, git))
+            await store.pack([tree], [], store.path / "objects/pack", git)
 
     async def _fetch_blobs(self, blobs: Collection[str]) -> set[str]:
         if not self.repository:
@@ -451,6 +476,10 @@ def with_known_modes(
         if mode.startswith("100") and known != GITLINK and setting in distrusted:
             files[path] = f"{known} {blob}"
     return files
+
+
+def _is_partial(settings: Mapping[str, str]) -> bool:
+    return any(key.endswith((".promisor", ".partialclone")) for key in settings)
 
 
 def _difference(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:

@@ -12,12 +12,18 @@ what the project has of them goes into the merge's ancestor.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from connector_codex.runtime.git import EMAIL, terminated
+from connector_codex.runtime.git import EMAIL, GitFailed, terminated
 from connector_codex.runtime.workspace.names import beneath
 from connector_codex.runtime.workspace.objects import Commit, CommitId, Merged, TreeId, Treeish
-from connector_codex.runtime.workspace.project import Project, Snapshot, with_uncommitted
+from connector_codex.runtime.workspace.project import (
+    NotFetched,
+    Project,
+    Snapshot,
+    with_uncommitted,
+)
 from connector_codex.runtime.workspace.task import Base, Branch, Revision, Task
 from connector_codex.runtime.workspace.work import Work, carry
 
@@ -170,15 +176,16 @@ class Rebaser:
         paths = {path for each in states for path in await store.changes(given, each)}
         paths = {path for path in paths if "\n" not in path}
         question = terminated([commit, f"^{base}", "--", *sorted(paths)[:1000]], "\n")
-        touching = (
-            await store.git("rev-list", "--first-parent", "--reverse", "--stdin", stdin=question)
-        ).split()
+        walk = ("rev-list", "--first-parent", "--reverse", "--stdin")
+        try:
+            touching = (await store.git(*walk, stdin=question)).split()
+        except GitFailed:  # A partial clone may lack the trees of the commits between.
+            touching = [commit]
         searched = [CommitId(each) for each in touching[:MAX_SEARCHED] if paths]
-        trees = [
-            await self._given_at(task, each)
-            for each in dict.fromkeys([*searched, commit])
-            if searched
-        ]
+        trees = []
+        for at in dict.fromkeys([*searched, commit] if searched else []):
+            with suppress(NotFetched):
+                trees.append(await self._given_at(task, at))
 
         async def was_had(state: TreeId) -> bool:
             for tree in trees:

@@ -69,6 +69,11 @@ class Repository:
         own, common, object_format = _ask(git, "rev-parse", *places, "--show-object-format")
         return cls(git, Path(own), Path(common), object_format)
 
+    def check(self) -> None:
+        """Raise `SetupError` if git cannot read the index or the branches. It blocks."""
+        _ask(self.git, "ls-files", "--", ".git")
+        _ask(self.git, "rev-list", "--max-count=1", "--branches")
+
     def has(self, name: str) -> bool:
         """Whether the name is a commit's. It blocks, so it is for start-up."""
         with suppress(SetupError):
@@ -165,6 +170,14 @@ class Repository:
             return True
         folders = [self.common, *self.common.glob("worktrees/*")]
         return ref in map(self.branch_being_rebased, folders)
+
+
+def holds_most_files(folder: Path, store: Git) -> bool:
+    """Whether over half of the files of the store's snapshot are there, unchanged. It blocks."""
+    git = store.using(folder, GIT_WORK_TREE=folder)
+    with suppress(SetupError):
+        return 2 * len(_ask(git, "ls-files", "--modified")) < len(_ask(git, "ls-files"))
+    return False
 
 
 async def versions_of(

@@ -22,7 +22,7 @@ import structlog
 from connector_codex.runtime.git import EMAIL, GitFailed
 from connector_codex.runtime.workspace.checkout import Unreadable
 from connector_codex.runtime.workspace.current import CurrentTask
-from connector_codex.runtime.workspace.objects import PEER_EMAIL, CommitId
+from connector_codex.runtime.workspace.objects import PEER_EMAIL, CommitId, ObjectStore
 from connector_codex.runtime.workspace.project import with_uncommitted
 from connector_codex.runtime.workspace.repository import PREFIX, short
 from connector_codex.runtime.workspace.task import Base, Branch, Revision, ScopePaths, Task
@@ -36,19 +36,15 @@ async def open_task(current: CurrentTask) -> None:
     """Leave the scope with a whole task, or with none if it has neither a copy nor a branch."""
     store, paths = current.store, current.paths
     anchor = store.kept(paths.store_ref)
-    if current.saved and anchor:
-        return None
-    record = released_record(paths)
-    if anchor and not record:
-        with suppress(ValueError):
-            (commit,) = await store.log(anchor, since=[], most=1)
-            return await current.save(Task.model_validate(json.loads(commit.message)))
-    if anchor and record.get("footing"):
-        await _from_format_2(current, record)
-    else:
-        await _from_history(current, record)
+    if not (current.saved and anchor):
+        record = released_record(paths)
+        if anchor and record.get("footing"):
+            await _from_format_2(current, record)
+        elif anchor and (spare := await _spare(store, anchor)):
+            await _from_spare(current, spare)
+        else:
+            await _from_history(current, record)
     (paths.records / "record.json").unlink(missing_ok=True)
-    return None
 
 
 def released_record(paths: ScopePaths) -> dict[str, Any]:
@@ -91,6 +87,26 @@ def remove_placeholders(folder: Path) -> None:
                     Path(entry).unlink()
 
 
+async def _spare(store: ObjectStore, anchor: CommitId) -> Task | None:
+    with suppress(ValueError):
+        (commit,) = await store.log(anchor, since=[], most=1)
+        return Task.model_validate(json.loads(commit.message))
+    return None
+
+
+async def _from_spare(current: CurrentTask, spare: Task) -> None:
+    """The spare is written only when the task's objects change, so the rest may be out of date."""
+    copies = dict.fromkeys(current.now.ignored_copies, "") | spare.ignored_copies
+    folder = str(current.project.folder)
+    await _save(current, spare.but(folder=folder, is_edited=True, ignored_copies=copies))
+
+
+async def _save(current: CurrentTask, task: Task) -> None:
+    """Write the copy's ignore rules too, or what they hid would pass for work."""
+    await current.checkout.set_ignores(task, current.now)
+    await current.save(task)
+
+
 async def _from_format_2(current: CurrentTask, record: dict[str, Any]) -> None:
     """In 0.2.0 the operator's uncommitted work was in a copy's files, and not in its HEAD."""
     store, checkout, footing = current.store, current.checkout, record["footing"]
@@ -126,7 +142,7 @@ async def _from_format_2(current: CurrentTask, record: dict[str, Any]) -> None:
         as_it_was = Revision(commit=move["had"] if move else committed, files=task.start.files)
         work = await read_work(task.but(start=as_it_was), checkout, store)
     if not (work and checkout.exists) or work.history.unfinished or work.files != work.on_disk:
-        return await current.save(task)
+        return await _save(current, task)
     # A stash or a clean may have taken the operator's work out, which was no change of the task's.
     bare = await store.replace_paths(committed, quiet, task.start.files)
     restored = await store.merge_taking_theirs(bare, task.start.files, work.files)
@@ -189,7 +205,8 @@ async def _from_history(current: CurrentTask, record: dict[str, Any]) -> None:
     opened = [*(await current.bases.open_refs(now, base)).values()]
     await current.project.fetch(*opened)
     shown = [start.commit, committed, *(each.id for each in uncommitted), *opened]
-    await current.save(
+    await _save(
+        current,
         task.but(
             given=given,
             committed=committed,
@@ -201,7 +218,7 @@ async def _from_history(current: CurrentTask, record: dict[str, Any]) -> None:
             ignored_copies=dict.fromkeys(now.ignored_copies, "")
             | (lost.ignored_copies if lost else {}),
             size=lost.size if lost else 0,
-        )
+        ),
     )
     return None
 

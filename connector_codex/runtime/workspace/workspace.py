@@ -545,6 +545,8 @@ class Workspace:
             found.elsewhere and found.history.on and not self._is_shared
         ):
             return behind
+        if found.aside and base == task.base and not (self._is_shared or task.has_commits):
+            return behind  # Such a copy keeps each version of the uncommitted work that it gets.
         task, work = await current.with_reviews(found, base)
         onto = await current.compare(task, work, base)
         if onto.is_all_landed:

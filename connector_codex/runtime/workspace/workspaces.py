@@ -31,7 +31,7 @@ from connector_codex.runtime.workspace.branch import Branches
 from connector_codex.runtime.workspace.instructions import USUAL, Instructions
 from connector_codex.runtime.workspace.objects import ObjectStore
 from connector_codex.runtime.workspace.project import Project
-from connector_codex.runtime.workspace.repository import Repository, short, top_of
+from connector_codex.runtime.workspace.repository import Repository, holds_most_files, short, top_of
 from connector_codex.runtime.workspace.task import ScopePaths
 from connector_codex.runtime.workspace.upgrade import released_record
 from connector_codex.runtime.workspace.workspace import Services, Workspace
@@ -161,14 +161,16 @@ class Workspaces:
         return self._services[folder]
 
     def _store_of(self, folder: Path) -> Path:
-        """A project that has moved takes its store with it."""
+        """A project that has moved takes its store with it, and leaves a link in its place."""
         store = self.state / "stores" / _store_name(folder)
+        if store.is_symlink() and folder.exists():  # It is back, or this is another project.
+            store.unlink()
         for task in () if store.exists() else self.state.glob("records/*"):
             old = _recorded_folder(ScopePaths(self.state, task.name))
             if old and has_moved(self.state, old, folder):
                 with writing(self.state):
-                    store.with_name(_store_name(old)).rename(store)
-                    store.with_name(_store_name(old)).symlink_to(store.name)
+                    (was := real(store.with_name(_store_name(old)))).rename(store)
+                    was.symlink_to(store.name)
                 break
         return store
 
@@ -221,13 +223,14 @@ def branch_of(state: Path, scope: str) -> str | None:
 
 
 def has_moved(state: Path, old: Path, new: Path) -> bool:
-    """Whether the folder `old` is gone, and `new` has the commit that this peer last saw there."""
+    """Whether the folder `old` is gone, and `new` has the commits or files last seen there."""
     store = state / "stores" / _store_name(old)
-    if old == new or old.exists() or store.is_symlink() or not store.exists():
+    if old == new or old.exists() or not store.exists():
         return False
     git = Git.find(outside=new)
     repository = Repository.find(git, top_of(new, git))
-    return repository is not None and repository.shares_history_with(git.using(GIT_DIR=store))
+    git = git.using(GIT_DIR=store)
+    return repository.shares_history_with(git) if repository else holds_most_files(new, git)
 
 
 def check_workspace(folder: Path, state_dir: Path) -> None:
@@ -249,7 +252,9 @@ def check_folders(settings: CodexSettings) -> None:
     check_workspace(folder, settings.state_dir)
     git = Git.find(outside=folder)
     repository = Repository.find(git, top := top_of(folder, git))
-    if mode is WorkspaceMode.ISOLATED and not repository:
+    if repository:
+        repository.check()
+    elif mode is WorkspaceMode.ISOLATED:
         raise SetupError(
             f"--workspace-mode isolated copies what is committed, but {folder} has no .git",
             "Name a git repository with --workspace, or leave the mode out.",
