@@ -18,6 +18,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from connector_codex.errors import SetupError
+from connector_codex.runtime.git import EMAIL
 from connector_codex.runtime.workspace import filters
 from connector_codex.runtime.workspace.checkout import Checkout, History
 from connector_codex.runtime.workspace.names import beneath
@@ -28,6 +29,8 @@ from connector_codex.runtime.workspace.task import Revision, Task
 MAX_COMMITS = 500
 """If the model has made more, they are delivered as one."""
 MAX_ASIDE = 20
+
+_KEPT_BY_AMEND = ("parents", "email", "date")
 
 
 class ModelNeeded(SetupError):
@@ -103,6 +106,8 @@ async def _from_fork(
     fork = commits[0].parents[0] if commits else head
     if not await store.contains(fork, start.commit) and await store.contains(head, start.commit):
         fork, commits = start.commit, []  # It merged the task into a branch from elsewhere.
+    elif commits and work.history.on == task.on:
+        fork = await _amended(commits[0], task, store) or fork
     commits = [await _with_merged(each, task, store) for each in commits[: MAX_COMMITS + 1]]
     commits = commits if len(commits) <= MAX_COMMITS else []
     if fork == start.commit:
@@ -123,6 +128,15 @@ async def _from_fork(
         commits=await carry(commits, old, new, store),
         elsewhere=fork if is_elsewhere or (merged.conflicts and not is_the_tasks) else None,
     )
+
+
+async def _amended(commit: Commit, task: Task, store: ObjectStore) -> CommitId | None:
+    """The given commit that this one is an amended form of. Codex's own are not looked for."""
+    for each in await store.log(task.start.commit, since=[*commit.parents[:1]], most=MAX_COMMITS):
+        is_alike = all(getattr(each, part) == getattr(commit, part) for part in _KEPT_BY_AMEND)
+        if is_alike and each.email != EMAIL:
+            return each.id
+    return None
 
 
 async def carry(

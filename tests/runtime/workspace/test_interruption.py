@@ -1,7 +1,7 @@
 """A copy, a move or a commit that is cut short, at any step, loses nothing."""
 
 import shutil
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 
 import pytest
@@ -19,32 +19,45 @@ class Killed(BaseException):
     """Nothing catches it, so what follows finds what a kill or a cancel would leave."""
 
 
-async def cut_at_each_step(machine, monkeypatch, action):
-    """Yields a restarted scope after each cut: before each step that leaves a trace."""
-    saved, real, left = machine.folder / "saved", Git._run, [0]
+class Cutter:
+    """Raises `Killed` before a chosen one of the steps that leave a trace."""
 
-    write_task = ScopePaths.write_task
+    def __init__(self, monkeypatch):
+        self._left = 0
+        run, write_task = Git._run, ScopePaths.write_task
 
-    def step():
-        left[0] -= 1
-        if left[0] == 0:
+        async def counted_run(git, verb, *rest):
+            if verb in _LASTING:
+                self._step()
+            return await run(git, verb, *rest)
+
+        def counted_write(*arguments):
+            self._step()
+            write_task(*arguments)
+
+        monkeypatch.setattr(Git, "_run", counted_run)
+        monkeypatch.setattr(ScopePaths, "write_task", counted_write)
+
+    @contextmanager
+    def at(self, step):
+        self._left = step
+        try:
+            yield
+        finally:
+            self._left = 0
+
+    def _step(self):
+        self._left -= 1
+        if self._left == 0:
             raise Killed
 
-    async def run(git, verb, *rest):
-        if verb in _LASTING:
-            step()
-        return await real(git, verb, *rest)
 
-    def write(*arguments):
-        step()
-        write_task(*arguments)
-
-    monkeypatch.setattr(Git, "_run", run)
-    monkeypatch.setattr(ScopePaths, "write_task", write)
+async def cut_at_each_step(machine, monkeypatch, action):
+    """Yields a restarted scope after each cut: before each step that leaves a trace."""
+    saved, cutter = machine.folder / "saved", Cutter(monkeypatch)
     sh(machine.folder, f"cp -a home {saved}")
     for steps in count(1):
-        left[0] = steps
-        with suppress(Killed):
+        with suppress(Killed), cutter.at(steps):
             await action(Desk(machine.prepare()))
             assert steps > 3
             return

@@ -1,0 +1,69 @@
+"""Work that has gone home once is neither brought twice nor taken for there when it is not."""
+
+import pytest
+
+from connector_codex.errors import SetupError
+from tests.runtime.workspace.desk import LINES, changes, commit, desk, edit, sh
+from tests.support.machine import repository
+
+
+async def test_work_that_was_thrown_away_is_not_taken_for_an_edit_beside_it(machine):
+    repo = repository(machine.workspace, {"app.py": LINES})
+    alice = await desk(machine, "sed -i 's/line 1$/first/; s/line 20/last/' app.py")
+    await alice.apply()
+    sh(repo, "git checkout -q .")
+    edit(repo / "app.py", "line 2", "second")
+    with pytest.raises(SetupError, match=r"other changes to app\.py"):
+        await alice.apply()
+
+
+async def test_applied_work_that_was_committed_with_a_touch_has_landed(machine):
+    repo = repository(machine.workspace, {"app.py": LINES})
+    alice = await desk(machine, "sed -i 's/line 1$/return 42/' app.py")
+    await alice.apply()
+    commit(repo, {"app.py": LINES.replace("line 1\n", "return 42  # Checked.\n")})
+    await alice.sync()
+    assert await alice.diff() == "No changes."
+
+
+async def test_what_the_project_took_and_then_reverted_stays_out(machine):
+    repo = repository(machine.workspace)
+    alice = await desk(machine, "echo a > a")
+    await alice.apply()
+    sh(repo, "git add a; git commit -qm Taken; git revert --no-edit HEAD")
+    for name in "bc":
+        await alice.turn(f"echo {name} > {name}")
+        assert await alice.apply() == [name]
+
+
+async def test_undoing_what_the_project_took_is_work_even_once_it_is_applied(machine):
+    repo = repository(machine.workspace)
+    alice = await desk(machine, "echo a > a")
+    await alice.apply()
+    sh(repo, "git add a; git commit -qm Taken")
+    alice.sh("rm a")
+    assert await alice.apply() == ["a"]
+    sh(repo, "git checkout -q .")
+    assert await alice.apply() == ["a"]
+    await alice.sync()
+    await alice.commit()
+    assert changes(repo, "codex/work") == ["D\ta"]
+
+
+async def test_undoing_what_the_project_took_is_something_to_commit(machine):
+    repo = repository(machine.workspace)
+    alice = await desk(machine, "echo a > a")
+    await alice.apply()
+    sh(repo, "git add a; git commit -qm Taken")
+    alice.sh("rm a; echo b > b")
+    await alice.commit()
+    assert changes(repo, "codex/work") == ["D\ta", "A\tb"]
+
+
+@pytest.mark.parametrize("keeping", ["git commit -qam Debug", "true"])
+async def test_amending_a_commit_that_the_copy_was_given_hides_no_removal(machine, keeping):
+    repo = repository(machine.workspace, {"app.py": LINES})
+    sh(repo, f"echo debug >> app.py; {keeping}")
+    alice = await desk(machine, "sed -i /debug/d app.py; git commit -qa --amend --allow-empty -m M")
+    await alice.apply()
+    assert (repo / "app.py").read_text() == LINES
