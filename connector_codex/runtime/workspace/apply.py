@@ -45,6 +45,8 @@ class Application:
     """What an `apply` would do to the operator's folder as it was just read."""
 
     result: TreeId
+    landed: TreeId
+    """The task's `given` files, with what the project's history has had of the task."""
     changes: Entries
     conflicts: tuple[str, ...]
     seen: Mapping[str, object]
@@ -82,7 +84,9 @@ class Applier:
         ancestor = await rebaser.held_by(folder_now, task, work, landed.files)
         merged = await store.merge(ancestor, work.files, folder_now)
         changes = await store.changes(folder_now, merged.tree)
-        return Application(merged.tree, changes, merged.conflicts, seen, theirs.keys())
+        return Application(
+            merged.tree, landed.files, changes, merged.conflicts, seen, theirs.keys()
+        )
 
     def check(self, application: Application) -> None:
         """Raise `NotApplied` unless every change can be made."""

@@ -16,7 +16,7 @@ from connector_codex.runtime.workspace.branch import OR_APPLY, Branches, Committ
 from connector_codex.runtime.workspace.checkout import Checkout
 from connector_codex.runtime.workspace.objects import CommitId, ObjectStore
 from connector_codex.runtime.workspace.project import Project, Snapshot
-from connector_codex.runtime.workspace.rebase import Comparison, Rebaser
+from connector_codex.runtime.workspace.rebase import Comparison, Landed, Rebaser
 from connector_codex.runtime.workspace.repository import PREFIX, short
 from connector_codex.runtime.workspace.task import Base, Branch, Move, ScopePaths, Task, as_json
 from connector_codex.runtime.workspace.work import ModelNeeded, Work, marked_files, read_work
@@ -335,11 +335,13 @@ class CurrentTask:
             begun = (*(earlier or [self.task.given.files]), work.files)
             await self.save(self.task.but(applied=tuple(dict.fromkeys(begun))))
             await applier.write(application)
-        await self.save(self.task.but(applied=(work.files,)))
+        # An earlier `apply` that the operator committed must still be found in their history.
+        landed = {application.landed} - {work.files, self.task.given.files}
+        await self.save(self.task.but(applied=(work.files, *landed)))
         return sorted(application.changes)
 
     async def _ready_to_commit(self, work: Work) -> Work:
-        """Catch up with the branch, and with a base that has dropped or taken some commits."""
+        """Catch up with the branch, and with a base that has dropped commits or taken work."""
         base = self.task.base
         name = base.name or base.commit[:7]
         if work.elsewhere and work.files != self.task.start.files:
@@ -358,8 +360,8 @@ class CurrentTask:
         is_dropped = latest.ref != base.ref or not await self.store.contains(
             latest.commit, task.base.commit
         )
-        if is_dropped or (
-            task.has_commits and (await self.rebaser.landed(task, work, latest.commit)).commit
+        if is_dropped or await self.rebaser.landed(task, work, latest.commit) != Landed(
+            task.given.files
         ):
             task, work = await self.rebaser.rebase(
                 task, work, await self.compare(task, work, latest)

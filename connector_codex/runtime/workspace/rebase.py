@@ -11,6 +11,7 @@ has since undone it. So each earlier *state* of the task's files is compared wit
 what the project has of them goes into the merge's ancestor.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -206,22 +207,44 @@ class Rebaser:
             if is_merged or (state != given and await was_had(state)):
                 files, newest = state, each.id
                 break
-        for state in states:
-            if state not in (files, task.start.files) and await was_had(state):
-                files = await store.merge_taking_theirs(given, files, state)
-        if trees:
-            files = await self._adding_held(trees[-1], given, states, files)
+        for tree in trees:
+            files = await self.held_by(tree, task, work, files)
         return Landed(files, newest)
 
-    async def held_by(self, folder: TreeId, task: Task, work: Work, landed: TreeId) -> TreeId:
-        """`landed`, with what else the operator's folder has of the task's changes."""
-        store, given = self._store, task.given.files
+    async def held_by(self, tree: TreeId, task: Task, work: Work, landed: TreeId) -> TreeId:
+        """`landed`, with what else a folder or a commit of the project's has of the task."""
+        store, given, found = self._store, task.given.files, landed
         for applied in task.applied[:1]:
-            # If they kept all the rest, a change to the same lines is their touch on the work.
-            merged = await store.merge(given, applied, folder)
-            if {*await store.changes(folder, merged.tree)} <= {*merged.conflicts}:
-                landed = await store.merge_taking_theirs(given, applied, landed)
-        return await self._adding_held(folder, given, self._states(task, work), landed)
+            if await self._is_kept(tree, given, applied):
+                found = await store.merge_taking_theirs(given, applied, landed)
+        found = await self._adding_held(tree, given, self._states(task, work), found)
+        if landed in (given, work.files):
+            return found
+        # Undoing what has landed is a change too, though not from `given`.
+        return await self._adding_held(tree, landed, [work.files], found)
+
+    async def _is_kept(self, tree: TreeId, given: TreeId, applied: TreeId) -> bool:
+        """Whether the tree has all the applied work, perhaps with the operator's touches on it.
+
+        A file that conflicts was touched if it is nearer to the work than to what the work
+        replaced. Otherwise the work may have been thrown away, and the file edited afresh.
+        """
+        merged = await self._store.merge(given, applied, tree)
+        if {*await self._store.changes(tree, merged.tree)} - {*merged.conflicts}:
+            return False
+        for path in merged.conflicts:
+            if await self._distance(applied, tree, path) >= await self._distance(given, tree, path):
+                return False
+        return True
+
+    async def _distance(self, old: TreeId, new: TreeId, path: str) -> int:
+        """How many words of the file differ."""
+        options = ("--word-diff=porcelain", "--word-diff-regex=[[:alnum:]]+", "-U0", "-r")
+        patch = await self._store.git("diff-tree", *options, old, new, "--", path)
+        changed = (
+            line for line in patch.partition("\n@@")[2].split("\n") if line.startswith(("+", "-"))
+        )
+        return sum(len(re.findall(r"[^\W_]+", line)) for line in changed)
 
     def _states(self, task: Task, work: Work) -> list[TreeId]:
         states = dict.fromkeys([task.start.files, *task.applied, work.files])

@@ -90,7 +90,7 @@ class Task(_Record, frozen=True):
     is_published: bool = True
     """Whether the last `/commit` got as far as the operator's repository."""
     applied: tuple[TreeId, ...] = ()
-    """The files that `apply` last merged into the operator's folder, then any that it began on."""
+    """The files that `apply` last merged into the operator's folder, then others they may have."""
     conflicts: tuple[str, ...] = ()
     """The conflicts that have no markers, such as in a binary file, until the model's next turn."""
     pending: Move | None = None

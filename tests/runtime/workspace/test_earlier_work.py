@@ -32,7 +32,7 @@ async def test_what_the_project_took_and_then_reverted_stays_out(machine):
     await alice.apply()
     sh(repo, "git add a; git commit -qm Taken; git revert --no-edit HEAD")
     for name in "bc":
-        await alice.turn(f"echo {name} > {name}")
+        alice.sh(f"echo {name} > {name}")
         assert await alice.apply() == [name]
 
 
