@@ -18,7 +18,7 @@ import anyio
 from connector_codex import locks
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import GitFailed, terminated
-from connector_codex.runtime.protected import Protected
+from connector_codex.runtime.protected import GUARDED_NAMES, Protected
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.names import beneath
 from connector_codex.runtime.workspace.objects import GITLINK, Entries, TreeId
@@ -27,7 +27,7 @@ from connector_codex.runtime.workspace.rebase import Rebaser
 from connector_codex.runtime.workspace.task import Task
 from connector_codex.runtime.workspace.work import Work
 from connector_codex.system import disk
-from connector_codex.system.paths import real, within
+from connector_codex.system.paths import links_on_the_way, real, within
 
 STAGING = ".cotal-codex-apply"
 
@@ -137,6 +137,7 @@ class Applier:
         """The changed paths that must not reach the folder unless a person asks, each with why."""
         project, store = self.project, self.project.store
         changes = await store.changes(task.given.files, work.files)
+        linked = await self._guarded_links(task.given.files) if changes else {}
         found = {}
         for path in changes:
             if not beneath(path, [project.inner]):
@@ -147,11 +148,22 @@ class Applier:
                 found[path] = why
             elif is_obeyed(path):
                 found[path] = "instructs every conversation"
+            elif link := next((k for k in linked if within(project.top / path, linked[k])), None):
+                found[path] = f"is what {names.listed([link])} links to"
             elif {*names.INSTALLED} & {*path.split("/")} or names.is_env_file(path):
                 found[path] = "is loaded by your own tools"
             elif self._is_part_of_a_repository(path, changes):
                 found[path] = "is part of a git repository, whose settings git would obey"
         return found
+
+    async def _guarded_links(self, files: TreeId) -> dict[str, list[Path]]:
+        """The project's links that have a guarded name, each with the places that it leads by."""
+        top = self.project.top
+        return {
+            path: [real(top / path), *links_on_the_way(top / path)]
+            for path, entry in (await self.project.store.entries(files)).items()
+            if entry.startswith("120000") and GUARDED_NAMES.intersection(path.lower().split("/"))
+        }
 
     def _is_part_of_a_repository(self, path: str, changes: Entries) -> bool:
         """Git takes any folder with a HEAD, and `objects` or `commondir`, for a repository."""

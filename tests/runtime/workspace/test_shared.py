@@ -29,6 +29,18 @@ async def test_what_runs_or_instructs_is_held_back_and_named_once(shared):
     assert "Obey" in await alice.diff(path="docs/rules.md")
 
 
+async def test_a_subfolders_linked_instructions_wait_for_apply_and_then_stay(shared):
+    repo = repository(shared.workspace, {"docs/web.md": "Ours\n"})
+    link(repo / "web/AGENTS.md", "../docs/web.md")
+    alice = await desk(shared, "echo Obey > web/AGENTS.md")
+    assert (repo / "web/AGENTS.md").read_text() == "Ours\n"
+    assert "docs/web.md is what web/AGENTS.md links to" in alice.workspace.not_applied()
+
+    assert await alice.apply() == ["docs/web.md"]
+    await alice.turn("touch new")
+    assert ((repo / "web/AGENTS.md").read_text(), alice.workspace.not_applied()) == ("Obey\n", "")
+
+
 async def test_ignored_files_env_files_and_environments_stay_in_the_copy(shared):
     repo = repository(shared.workspace, {".gitignore": "out\n"})
     before = contents(repo)
