@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from connector_codex.client.history import ChatHistory
 from connector_codex.host.request import ScopeId
 from smoke.releases import FORMATS, unpack
 from tests.cli.teammate import admitted
@@ -121,3 +122,28 @@ async def test_the_operator_can_reach_the_conversation_that_ask_has_left(
         await tui.shows("Remember the walrus.")
         await tui.enters("And now?")
         assert "walrus" in (await model.asked("And now?")).everything
+
+
+@pytest.mark.parametrize("released", ["856b97e"], indirect=True)
+async def test_up_keeps_its_link_a_persons_chat_and_a_shared_folders_stash(model, released, user):
+    repository(user.workspace)
+    up = ("up", "--workspace-mode=shared", "--codex-home", model.profile(user.home))
+    async with user.starts(*up, env={"PYTHONPATH": str(released)}) as old:
+        link = (await old.shows(r"cotal://\S+"))[0]
+        await old.types("Remember the walrus.\n")
+        (await model.asked("walrus")).runs("echo stashed > app.py; git stash; echo kept > new")
+        (await model.asked("Process exited")).says("Noted.")
+        await old.shows("Noted.")
+        await old.process.stdin.aclose()
+        await old.ends()
+    (chat,) = user.home.rglob("cotal-codex/chats/*")
+
+    model.script = answering("Still here.")
+    new = await user.runs(*up, input="And now?\n")
+    assert link in new.err
+    assert "walrus" in model.requests[-1].everything
+    said = [each.message.text for each in ChatHistory(chat).messages(None)]
+    assert said == ["Remember the walrus.", "Noted.", "And now?", "Still here."]
+    assert names_in(user.workspace) == [".git", "app.py", "new"]
+    (history,) = user.home.rglob("histories/*/*")
+    assert git(history, "show", "stash:app.py") == "stashed"

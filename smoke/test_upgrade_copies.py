@@ -245,6 +245,14 @@ async def test_a_task_stays_on_the_branch_that_it_began_on(repo, after):
     assert subjects(repo, "feature..codex/work") == ["Work"]
 
 
+async def test_a_record_that_a_power_cut_emptied_loses_no_work(machine, repo, after):
+    alice = await after(DRAFT, "model: echo a > a; git add a; git commit -qm Model; echo b > b")
+    put(machine.state / "records/alice/record.json")
+    await alice.commit()
+    assert subjects(repo, "main..codex/work") == ["Work", "Model"]
+    assert lines_on(repo, "codex/work") == ["+a", "+b"]
+
+
 async def test_a_branch_whose_copy_was_deleted_goes_on(repo, after):
     alice = await after(DRAFT, f"model: {FIX}", "/commit First")
     shutil.rmtree(alice.copy)

@@ -103,7 +103,7 @@ class Workspaces:
 
     async def clear_temp(self) -> None:
         """Clear up after a crash. Nothing else may be using the state folder."""
-        await remove(*self.temp.glob("*"), self.state / "histories")
+        await remove(*self.temp.glob("*"))
 
     async def clear_scratch(self, scope: str) -> None:
         """Drop a scope's HOME and /tmp, with the files that senders attached. Its copy stays.
@@ -115,7 +115,8 @@ class Workspaces:
         for folder in (paths.home, paths.temp):
             with suppress(OSError):
                 renamed.append(folder.rename(folder.with_name(gone)))
-        await remove(*renamed, paths.records / "attachment")
+        # In 0.2.0's shared mode the scope had a `.git` there, whose stash may still be wanted.
+        await remove(*renamed, paths.records / "attachment", self.state / "histories" / scope)
 
     async def tidy(self) -> None:
         half_deleted = (
