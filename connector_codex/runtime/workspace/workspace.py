@@ -555,7 +555,8 @@ class Workspace:
             note = briefing.RETURNED if found.elsewhere and not is_current else ""
         elif self._is_shared and not task.conflicts:
             task, work = await current.rebaser.rebase(task, work, onto)
-            await current.move(task, work)
+            # Unless it starts fresh, a copy keeps each version of the folder that it was given.
+            await current.move(task, work, is_fresh=not (work.aside or work.commits))
             note = (
                 f"The shared folder has changed. {briefing.how_to_resolve(work.conflicts)}"
                 if work.conflicts

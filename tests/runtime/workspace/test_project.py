@@ -42,7 +42,12 @@ with open("app.db", "r+b", buffering=0) as file:
 
 @pytest.mark.parametrize(
     ("mode", "script"),
-    [("copy", ""), ("copy", "echo s > app.py; git stash -q"), ("shared", "date +%N > a")],
+    [
+        ("copy", ""),
+        ("copy", "echo s > app.py; git stash -q"),
+        ("shared", "date +%N > a"),
+        ("shared", "echo held > AGENTS.md"),
+    ],
 )
 async def test_a_database_that_is_being_written_takes_bounded_room(
     machine, monkeypatch, mode, script
