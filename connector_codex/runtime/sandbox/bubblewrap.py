@@ -68,7 +68,7 @@ class Bubblewrap:
             for link, target in plan.links.items():
                 options += ["--symlink", target, link]
             sealed = [Path("/dev"), Path("/")]
-            for mount in _in_order(plan.mounts):
+            for mount in _in_order(plan):
                 if mount.access != "deny":
                     kind = "--bind" if mount.access == "write" else "--ro-bind"
                     options += [kind, mount.source, mount.target]
@@ -79,6 +79,8 @@ class Bubblewrap:
                     options += ["--perms", "0444", "--ro-bind-data", data(b""), mount.target]
             options += [word for folder in sealed for word in ("--remount-ro", folder)]
             command = [self._program, *options, "--chdir", plan.cwd, "--", *_prlimit(plan), *argv]
+            if plan.namespace:
+                command = [*plan.namespace.entry, *command]
             yield Invocation(command, plan.env, descriptors=descriptors, tethered=True)
 
 
@@ -111,14 +113,14 @@ def _prlimit(plan: Plan) -> list[str | Path]:
     return [*utility("prlimit", *limits).argv]
 
 
-def _in_order(mounts: Sequence[Mount]) -> list[Mount]:
+def _in_order(plan: Plan) -> list[Mount]:
     """Sort the mounts outermost first, and see to it that no mount point is a link.
 
     Bubblewrap follows links as it makes a mount point, out into the host's files. In a scope's own
     folders we make the point ourselves, which is safe because nothing of the scope runs meanwhile
     to put a link back. In the host's folders we change nothing, and refuse instead.
     """
-    ordered = sorted({m.target: m for m in mounts}.values(), key=lambda mount: mount.target)
+    ordered = sorted({m.target: m for m in plan.mounts}.values(), key=lambda mount: mount.target)
     above: list[Mount] = []
     for mount in ordered:
         while above and not within(mount.target, [above[-1].target]):
@@ -127,7 +129,8 @@ def _in_order(mounts: Sequence[Mount]) -> list[Mount]:
             outer = above[-1]
             point = outer.source / mount.target.relative_to(outer.target)
             if outer.source != outer.target:
-                _make_mount_point(outer.source, point, is_folder=mount.source.is_dir())
+                view = plan.namespace.view_of if plan.namespace else Path
+                _make_mount_point(view(outer.source), view(point), is_folder=mount.source.is_dir())
             elif real(point) != point:
                 raise SetupError(f"{point} has become a link", "Put the real thing in its place.")
         above.append(mount)

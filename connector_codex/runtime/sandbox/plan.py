@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
+from connector_codex.runtime.sandbox.overlay import MountNamespace
 from connector_codex.system.processes import Invocation
 
 Access = Literal["read", "write", "deny"]
@@ -36,6 +37,8 @@ class Plan:
     """The hosts that commands may reach without `network`."""
     max_file: int | None = None
     """The most bytes that a command may write to one file."""
+    namespace: MountNamespace | None = None
+    """Where the mounts' sources are looked up, if some of them are overlays."""
 
 
 class Launcher(Protocol):

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.protected import Protected
+from connector_codex.runtime.sandbox.overlay import MountNamespace
 from connector_codex.runtime.sandbox.path_rules import rules_for
 from connector_codex.runtime.sandbox.plan import Launcher, Mount, Plan
 from connector_codex.runtime.sandbox.toolchains import (
@@ -95,10 +96,11 @@ class Policy:
             cwd=project.target / self._folder.relative_to(self._top),
         )
 
-    def plan(self, own: ScopeMounts) -> Plan:
+    def plan(self, own: ScopeMounts, namespace: MountNamespace | None = None) -> Plan:
         """Write the plan of a scope's sandbox. Its copy must exist."""
         settings = self._settings
-        venv = self._virtual_environment(own.project)
+        files = namespace.view_of(own.project.source) if namespace else own.project.source
+        venv = self._virtual_environment(files)
         interpreter = self._interpreter(venv) if venv else []
         var_tmp = self.launcher.mount(own.temp.source, Path("/var/tmp"), "write")
         mounts = [
@@ -131,10 +133,15 @@ class Policy:
             env=environment,
             network=settings.network,
             hosts=settings.allow_hosts,
+            namespace=namespace,
         )
 
     def confine(
-        self, mounts: Sequence[Mount], max_file: int | None, command: Invocation
+        self,
+        mounts: Sequence[Mount],
+        max_file: int | None,
+        command: Invocation,
+        namespace: MountNamespace | None = None,
     ) -> AbstractContextManager[Invocation]:
         """Wrap a program of ours that must look at a sender's files.
 
@@ -152,6 +159,7 @@ class Policy:
             cwd=command.cwd,
             env=command.env,
             max_file=max_file,
+            namespace=namespace,
         )
         return self.launcher.wrap(plan, command.argv)
 
@@ -167,11 +175,11 @@ class Policy:
                 found.append((mount.target, mount.target.lstat().st_ino))
         return found
 
-    def _virtual_environment(self, project: Mount) -> Path | None:
+    def _virtual_environment(self, files: Path) -> Path | None:
         """Find the operator's nearest virtual environment, if the scope's copy has it too."""
         above = (self._folder, *self._folder.parents)
         venv = virtual_environment(folder for folder in above if within(folder, [self._top]))
-        is_there = venv and os.path.lexists(project.source / venv.relative_to(self._top))
+        is_there = venv and os.path.lexists(files / venv.relative_to(self._top))
         return venv if is_there else None
 
     def _interpreter(self, venv: Path) -> list[Path]:
