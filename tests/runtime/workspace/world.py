@@ -1,12 +1,11 @@
 """An operator, a reviewer and two scopes on one real repository, with every outcome checked.
 
-A *step* is a method that is named in `MODEL`, `TEAM` or `COMMANDS`. To add one, write the method,
+A *step* is a method that is named in one of the lists below. To add one, write the method,
 have it tell the scope's `Ledger` what it meant to change, and name it there. A name that stands
 twice is drawn twice as often.
 """
 
 import re
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -26,9 +25,12 @@ MODEL = [
     *["branches_off", "commits_aside", "stashes", "pops", "checks_out_v1", "only_talks"],
 ]
 TEAM = [
-    *["operator_edits", "operator_commits", "operator_pulls", "operator_merges"] * 2,
-    *["operator_squashes", "operator_squashes", "operator_amends", "operator_throws_away"],
-    *["operator_switches", "operator_tries_a_branch", "reviewer_commits", "reviewer_amends"],
+    *["operator_edits", "operator_commits", "operator_pulls"] * 2,
+    *["operator_amends", "operator_throws_away", "operator_switches"],
+]
+TEAM_ON_A_BRANCH = [
+    *["operator_merges", "operator_squashes", "reviewer_commits", "reviewer_amends"] * 2,
+    "operator_tries_a_branch",
 ]
 COMMANDS = [
     *["commit", "apply"] * 4,
@@ -51,33 +53,37 @@ class Scope:
 
 
 class World:
-    def __init__(self, machine, cutter, tally=None):
+    def __init__(self, machine, cutter, tally, seed):
         self.machine, self.repo, self.cutter = machine, machine.workspace, cutter
-        self.tally = Counter() if tally is None else tally
+        self.tally = tally
         """How often each command was done, and how often it was refused."""
-        self.dice, self.numbers = Random(0), count()
+        self.dice, self.numbers = Random(seed), count()
         self.bases = {}
         """The base of each `codex/` branch that is not merged."""
         machine.use(allow_refs=("release",))
-        for _ in range(3):
+        for _ in range(self.dice.choice([1, 2, 3])):
             self.new_file(self.repo, "first", lines=9)
         sh(self.repo, "git init -qb main; git add .; git commit -qm Begin")
         for then in ("git tag v1", "git branch release", "true"):
             self.edit(self.repo, "first")
-            sh(self.repo, f"git commit -qam More; {then}")
+            sh(self.repo, f"git commit -qam More --allow-empty; {then}")
         codex = machine.prepare()
         self.scopes = {name: Scope(name, Desk(codex, name)) for name in ("alice", "bob")}
 
-    async def play(self, who, model, team, command, cut, seed):
+    async def play(self):
         """One round: a turn, then the team's steps, then a command, perhaps cut short at first."""
-        self.dice.seed(f"{seed} {next(self.numbers)}")
-        scope = self.scopes[who]
-        if model or not scope.desk.copy.exists():
-            await self.turn(scope, getattr(self, model or "edits"), cut if command == "diff" else 0)
-        for step in team:
-            self.team_step(scope, step)
-        await self.command(scope, command, cut)
+        dice = self.dice
+        scope = self.scopes[dice.choice(["alice"] * 4 + ["bob"])]
+        if dice.random() < 0.85 or not scope.desk.copy.exists():
+            await self.turn(scope, getattr(self, dice.choice(MODEL)), self.draw_cut())
+        for _ in range(dice.randrange(4)):
+            self.team_step(scope, dice.choice(TEAM + TEAM_ON_A_BRANCH if self.bases else TEAM))
+        await self.command(scope, dice.choice(COMMANDS), self.draw_cut())
         self.tally["rounds"] += 1
+
+    def draw_cut(self):
+        """The step before which the peer is to be killed. Mostly it is 0, for none."""
+        return self.dice.randint(1, 5) if self.dice.random() < 0.2 else 0
 
     def say(self, text):
         print(text)  # Pytest shows it for a run that fails.
@@ -119,13 +125,15 @@ class World:
 
     # The model
 
-    async def turn(self, scope, step, cut=0):
-        desk, folder = scope.desk, facts_in(self.repo)
-        if cut:
-            await self.cut_short(cut, lambda: scope.desk.turn())
-        desk, had_copy = scope.desk, desk.copy.exists()
-        note = await desk.workspace.begin_turn()
-        await desk.workspace.provide()
+    async def turn(self, scope, step, cut):
+        had_copy, folder = scope.desk.copy.exists(), facts_in(self.repo)
+
+        async def begin():
+            note = await scope.desk.workspace.begin_turn()
+            await scope.desk.workspace.provide()
+            return note
+
+        note, desk = await self.despite_a_crash(cut, begin), scope.desk
         self.say(f"{scope.name}: Codex {step.__name__}. {note[:40]}")
         await self.note_base(scope)
         if scope.returns_to:
@@ -309,14 +317,13 @@ class World:
 
     async def command(self, scope, name, cut):
         folder, refs = facts_in(self.repo), self.refs()
-        self.say(f"{scope.name}: {name}" + (f", cut at step {cut}" if cut else ""))
+        self.say(f"{scope.name}: {name}")
 
         async def call(method, *arguments, **options):
             def run():
                 return getattr(scope.desk.workspace, method)(*arguments, **options)
 
-            finished = await self.cut_short(cut, run) if cut else []
-            outcome = finished[0] if finished else await run()
+            outcome = await self.despite_a_crash(cut, run)
             self.say(f"    {str(outcome)[:200]}")
             return outcome
 
@@ -338,15 +345,16 @@ class World:
         for place, facts in scope.aside.items():
             assert facts <= facts_at(scope.desk.copy, place), f"{place} has lost work"
 
-    async def cut_short(self, steps, action):
-        """Returns the action's result in a list, or else nothing, with the peer started again."""
-        with suppress(Killed), self.cutter.at(steps):
-            return [await action()]
+    async def despite_a_crash(self, cut, action):
+        """If the action gets as far as that step, start the peer afresh and do it again."""
+        with suppress(Killed), self.cutter.at(cut):
+            return await action()
+        self.say("    killed")
         self.tally["crashes"] += 1
         codex = self.machine.prepare()
         for scope in self.scopes.values():
             scope.desk = Desk(codex, scope.name)
-        return []
+        return await action()
 
     def refs(self):
         listing = sh(self.repo, "git for-each-ref --format='%(refname:short) %(objectname)'")
