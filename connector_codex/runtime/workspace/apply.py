@@ -101,7 +101,8 @@ class Applier:
         if application.conflicts:
             raise NotApplied(
                 f"the folder has other changes to {names.listed(application.conflicts)}",
-                "Send /sync in that conversation, and then apply again.",
+                "Send /sync in that conversation, and then apply again. If those changes are to "
+                "work that was applied before, commit them first.",
             )
 
     async def write(self, application: Application) -> None:

@@ -199,11 +199,7 @@ class Rebaser:
             is_merged = await store.contains(commit, each.id)
             if not (is_merged or trees):
                 continue
-            state = (
-                task.start.files
-                if each.id == task.committed
-                else await self._given_at(task, each.id)
-            )
+            state = await self._given_at(task, each.id)
             if is_merged or (state != given and await was_had(state)):
                 files, newest = state, each.id
                 break
@@ -262,9 +258,16 @@ class Rebaser:
                 Merged(state) if whole.tree == tree else await store.merge(whole.tree, state, tree)
             )
             unsure = [*whole.conflicts, *held.conflicts]
-            found = await store.merge_taking_theirs(
-                given, found, await store.replace_paths(held.tree, unsure, given)
-            )
+            wanted = await store.changes(given, state)
+            # A renamed file conflicts under one name, and may leave the tree's own under the other.
+            sure = {
+                path: entry
+                for path, entry in (await store.changes(given, held.tree)).items()
+                if path in wanted
+                and bool(entry) == bool(wanted[path])
+                and not beneath(path, unsure)
+            }
+            found = await store.merge_taking_theirs(given, found, await store.write(sure, given))
         return found
 
     async def _given_at(self, task: Task, commit: CommitId) -> TreeId:

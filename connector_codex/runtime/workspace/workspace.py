@@ -478,9 +478,11 @@ class Workspace:
                 return None
             if not await current.is_delivered(work):
                 # With no note of an earlier `apply`, only the work itself counts as being there.
-                application = await self._applier(current).plan(task.but(applied=()), work)
-                if application.changes or application.conflicts:
-                    return None
+                # With it, the undoing of applied work counts as work.
+                for each in dict.fromkeys([(), task.applied]):
+                    application = await self._applier(current).plan(task.but(applied=each), work)
+                    if application.changes or application.conflicts:
+                        return None
             ignored = await self._checkout.ignored_results(task) if self._checkout.exists else []
             if not dry_run:
                 await current.remove()

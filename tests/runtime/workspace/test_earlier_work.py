@@ -3,7 +3,7 @@
 import pytest
 
 from connector_codex.errors import SetupError
-from tests.runtime.workspace.desk import LINES, changes, commit, desk, edit, sh
+from tests.runtime.workspace.desk import LINES, changes, commit, conflicts, desk, edit, sh
 from tests.support.machine import repository
 
 
@@ -67,3 +67,29 @@ async def test_amending_a_commit_that_the_copy_was_given_hides_no_removal(machin
     alice = await desk(machine, "sed -i /debug/d app.py; git commit -qa --amend --allow-empty -m M")
     await alice.apply()
     assert (repo / "app.py").read_text() == LINES
+
+
+async def test_a_merge_does_not_deliver_the_removal_of_an_uncommitted_line(machine):
+    repo = repository(machine.workspace, {"app.py": LINES})
+    sh(repo, "echo debug >> app.py")
+    alice = await desk(machine, "sed -i /debug/d app.py; echo a > a")
+    await alice.commit()
+    sh(repo, "git merge codex/work")
+    await alice.turn()
+    assert await alice.apply() == ["app.py"]
+
+
+async def test_a_copy_is_not_pruned_while_it_has_applied_work_to_undo(machine):
+    repository(machine.workspace)
+    alice = await desk(machine, "echo a > a")
+    await alice.apply()
+    alice.sh("rm a")
+    assert await alice.workspace.remove_if_delivered(dry_run=False) is None
+
+
+async def test_renaming_a_file_does_not_drop_the_projects_change_to_the_same_line(machine):
+    repo = repository(machine.workspace, {"app.py": LINES})
+    alice = await desk(machine, "sed -i 's/line 1$/mine/' app.py; mv app.py new.py")
+    commit(repo, {"app.py": LINES.replace("line 1\n", "theirs\n")})
+    assert await conflicts(alice.sync()) == ["new.py"]
+    assert "mine\n=======\ntheirs\n" in alice.read("new.py")
