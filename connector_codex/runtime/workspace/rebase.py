@@ -257,16 +257,13 @@ class Rebaser:
             held = (
                 Merged(state) if whole.tree == tree else await store.merge(whole.tree, state, tree)
             )
-            unsure = [*whole.conflicts, *held.conflicts]
-            wanted = await store.changes(given, state)
-            # A renamed file conflicts under one name, and may leave the tree's own under the other.
-            sure = {
-                path: entry
-                for path, entry in (await store.changes(given, held.tree)).items()
-                if path in wanted
-                and bool(entry) == bool(wanted[path])
-                and not beneath(path, unsure)
-            }
+            unsure = {*whole.conflicts, *held.conflicts}
+            wanted, undone = await store.changes(given, state), await store.changes(state, given)
+            if any(undone.get(path, "") is None for path in unsure):
+                # A renamed file conflicts only under its new name. Any deleted one may be its old.
+                unsure |= {path for path, entry in wanted.items() if not entry}
+            changes = await store.changes(given, held.tree)
+            sure = {p: e for p, e in changes.items() if p in wanted and not beneath(p, unsure)}
             found = await store.merge_taking_theirs(given, found, await store.write(sure, given))
         return found
 

@@ -93,3 +93,10 @@ async def test_renaming_a_file_does_not_drop_the_projects_change_to_the_same_lin
     commit(repo, {"app.py": LINES.replace("line 1\n", "theirs\n")})
     assert await conflicts(alice.sync()) == ["new.py"]
     assert "mine\n=======\ntheirs\n" in alice.read("new.py")
+
+
+async def test_renaming_a_file_that_the_project_deleted_is_a_conflict(machine):
+    repo = repository(machine.workspace, {"app.py": LINES, "other": ""})
+    alice = await desk(machine, "mv app.py new.py")
+    sh(repo, "git rm -q app.py; git commit -qm Gone")
+    assert await conflicts(alice.sync()) == ["new.py"]
