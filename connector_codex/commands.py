@@ -63,8 +63,12 @@ class Cancel(SlashCommand):
 
     @classmethod
     def parse(cls, argument: str) -> Self:
-        """Accept any words, since someone who types `/stop now!` must not be refused."""
-        return cls(only_mine="mine" in re.findall(r"\w+", argument.lower()))
+        """Accept any words, since someone who types `/stop now!` must not be refused.
+
+        Only a bare `mine` narrows it: `/stop it, that is not mine` asks for the opposite.
+        """
+        words = {*re.findall(r"\w+", argument.lower())}
+        return cls(only_mine=words - {"only", "just", "please", "now"} == {"mine"})
 
 
 @dataclass(frozen=True)
