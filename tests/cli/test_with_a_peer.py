@@ -156,3 +156,9 @@ async def test_ask_from_starts_there_and_sends_nothing_if_that_is_refused(peer, 
     assert "those of v1" in (await user.runs("ask", *flags, "Hello")).err
     status = await user.runs("ask", *flags, "/status")
     assert ("Base: v1" in status.out, status.err) == (True, "")
+
+    put(user.home / ".config/cotal-codex/config.toml", '[ask]\nconversation = "a"')
+    fresh = await user.runs("ask", *flags, "--new", "--json", "Hello")
+    assert '"new-' in fresh.out
+    put(user.home / ".config/cotal-codex/config.toml", "[ask]\nnew = true")
+    assert (await user.runs("ask", *flags, "--conversation", "a", "Hello")).out == "Yes.\n"

@@ -28,6 +28,10 @@ _GOES_ON = "The work may go on. `ask --last` waits for its answer, and `ask /can
 
 
 def run(text: str, flags: Sources[AskFlags]) -> ExitCode:
+    if flags.typed.new:
+        flags = flags.ignoring_in_file("conversation")
+    if flags.typed.conversation or flags.typed.last:
+        flags = flags.ignoring_in_file("new")
     merged, destination = flags.merged, find_destination(flags)
     access = destination.access
     member = person_member(access, own_name(merged.name, destination.peer))
