@@ -15,6 +15,8 @@ def status(task: workspace.TaskStatus) -> str:
         text = "committed" if task.branch else "as the project has them"
     if task.branch:
         text += f" to {task.branch}"
+    if task.is_branch_deleted:
+        text += ", which has since been deleted"
     return f"{text}. The project has moved on since; /sync catches up" if task.is_behind else text
 
 

@@ -8,7 +8,7 @@ from connector_codex.settings import CodexSettings, WorkspaceMode
 _COPY = (
     "The working folder is this conversation's own copy of the team's project. It has no remote. "
     "Work on the branch that is checked out, and come back to it after looking at another: other "
-    "branches and stashes are not delivered. "
+    "branches, stashes and worktrees are not delivered. "
 )
 _UNCOMMITTED = "The operator's uncommitted work, if any, is the top commit; leave it in place. "
 _COMMIT = (

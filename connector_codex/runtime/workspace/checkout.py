@@ -43,7 +43,7 @@ from connector_codex.runtime.workspace.watch import Watch
 from connector_codex.settings import spell_size
 from connector_codex.state import write_whole
 from connector_codex.system import disk
-from connector_codex.system.paths import real
+from connector_codex.system.paths import read_plain_file, real
 from connector_codex.system.processes import run, utility
 
 log = structlog.get_logger()
@@ -80,6 +80,10 @@ head=$(git rev-parse -q --verify 'HEAD^{{commit}}' 2>/dev/null) || head=
 [ -n "$known" ] || {{ [ $# = 0 ] && [ -n "$head" ]; }} || exit 0
 tips=$(
     git for-each-ref --format='%(objectname) %(refname)' refs/heads refs/stash
+    for folder in .git/worktrees/*; do
+        commit=$(git rev-parse -q --verify "${{folder#.git/}}/HEAD") &&
+            echo "$commit ${{folder#.git/}}"
+    done 2>/dev/null
     git reflog --format=%gs 2>/dev/null |
         sed -n 's/^checkout: moving from \([0-9a-f]\{{40,\}}\) to .*/\1 \1/p'
 )
@@ -178,7 +182,7 @@ class History:
     on: str | None = None
     """The branch that is checked out."""
     tips: Mapping[str, CommitId] = field(default_factory=dict)
-    """Its branches, its stash, and the commits that it left behind on a detached HEAD."""
+    """Its branches, stash and other worktrees, and the commits left behind on a detached HEAD."""
     unfinished: str = ""
     """What git is in the middle of, such as "a rebase"."""
     staged: Mapping[str, bool] = field(default_factory=dict)
@@ -402,7 +406,13 @@ class Checkout:
             others = await git.fields("ls-files", "--others", "--exclude-standard")
         if decoys:
             await git("update-index", "-z", "--force-remove", "--stdin", stdin=terminated(decoys))
-        return [path for path in others if not path.endswith("/")]
+        # Git takes a worktree for a plain folder here, since its link is to the sandbox's path.
+        worktrees = {
+            folder
+            for folder in names.folders_of(others)
+            if "/worktrees/" in read_plain_file(real(self._root) / folder / ".git")
+        }
+        return [path for path in others if not (path.endswith("/") or beneath(path, worktrees))]
 
     def _sizes(self, paths: Collection[str]) -> dict[str, int]:
         """The size of each path that git can store, with no link on the way to it."""

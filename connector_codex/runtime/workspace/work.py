@@ -157,6 +157,9 @@ async def _with_merged(commit: Commit, task: Task, store: ObjectStore) -> Commit
 async def _aside(task: Task, work: Work, store: ObjectStore) -> dict[str, CommitId]:
     head, found = work.history.head, dict[str, CommitId]()
     for name, tip in work.history.tips.items():
+        if name.startswith("worktrees/") and len(found) < MAX_ASIDE:
+            found[name] = tip  # Its files may have edits, and may be outside the copy.
+            continue
         if tip in (head, task.start.commit) or tip in found.values() or len(found) == MAX_ASIDE:
             continue
         if not await store.present([tip]):  # The reflog can name a commit that is gone.

@@ -52,6 +52,7 @@ class TaskStatus:
     base: str
     """Its name. A folder with no git has none."""
     branch: str | None = None
+    is_branch_deleted: bool = False
     is_edited: bool = False
     is_behind: bool = False
     operators_branch: str | None = None
@@ -293,9 +294,11 @@ class Workspace:
         base, is_edited = task.base, task.is_edited and self._checkout.exists
         tip = await repository.resolve(base.ref) if repository and base.ref else base.commit
         has_moved = tip != base.commit or bool(self._followed and self._followed[1])
+        branch = task.branch.ref if task.branch and task.branch.tip else None
         return TaskStatus(
             base=base.name,
-            branch=short(task.branch.ref) if task.branch and task.branch.tip else None,
+            branch=short(branch) if branch else None,
+            is_branch_deleted=bool(branch and repository and not await repository.resolve(branch)),
             is_edited=is_edited or not task.is_published,
             is_behind=has_moved and (is_edited or task.has_commits),
             operators_branch=short(on) if on and on != base.ref and not self._is_shared else None,
@@ -399,10 +402,7 @@ class Workspace:
                 elif named and not (
                     branch.ref == (earlier and earlier.ref) if branch else is_same_base
                 ):
-                    raise SetupError(
-                        "This conversation has work that is on no branch, so nothing was changed",
-                        "Send /commit to keep it or /discard to drop it, and then this again.",
-                    )
+                    raise _in_the_way(work)
                 return Started(base=current.task.base.name, aside=_aside(work), keeps_work=True)
             if branch:
                 owners = [*current.branches.owners(branch.ref), self._paths.scope]
@@ -671,10 +671,26 @@ class Workspace:
         await self.sandbox.stop()
 
 
+def _in_the_way(work: Work) -> SetupError:
+    """Refuse another base. `/commit` is no way out for work that it would leave behind."""
+    if work.aside:
+        return SetupError(
+            f"Codex has left work on {names.listed(_aside(work))}, so nothing was changed",
+            "Ask it to delete that, or to bring it onto the branch that is checked out for "
+            "/commit. Or send /discard to drop all that is not committed. Then send this again.",
+        )
+    return SetupError(
+        "This conversation has work that is on no branch, so nothing was changed",
+        "Send /commit to keep it or /discard to drop it, and then this again.",
+    )
+
+
 def _aside(work: Work) -> list[str]:
     def described(name: str) -> str:
         if name.startswith("refs/heads/"):
             return f"the branch {short(name)}"
+        if name.startswith("worktrees/"):
+            return f"the worktree {name.removeprefix('worktrees/')}"
         return "the stash" if name == "refs/stash" else f"the commit {name[:7]}"
 
     return [*map(described, work.aside)]

@@ -248,3 +248,33 @@ async def test_a_malformed_commit_of_the_copys_does_not_enter_the_store(machine,
     )
     with pytest.raises(SetupError, match="is damaged"):
         await alice.commit()
+
+
+@pytest.mark.parametrize("place", ["side", "../side"])
+async def test_a_worktree_of_the_models_is_named_and_never_delivered(machine, repo, place):
+    # Its link is to a path that only the model's sandbox has.
+    alice = await desk(
+        machine,
+        f"{FIX}; git worktree add -q --detach {place}; echo more >> {place}/newer; "
+        f"echo 'gitdir: /project/.git/worktrees/side' > {place}/.git",
+    )
+    assert "Not included: what Codex left on the worktree side" in await alice.commit("fix")
+    assert changes(repo, "codex/fix") == ["M\tapp.py"]
+    with pytest.raises(SetupError, match="the worktree side"):
+        await alice.new("v1")
+
+    await alice.turn(f"rm -r {place}; git worktree prune")
+    assert "those of v1" in await alice.new("v1")
+
+
+async def test_new_from_does_not_advise_a_commit_that_would_leave_the_stash(machine, repo):
+    alice = await desk(machine, f"{FIX}; git stash -q")
+    with pytest.raises(SetupError, match=r"on the stash.*Ask it to"):
+        await alice.new("v1")
+
+
+async def test_status_says_that_the_branch_was_deleted(machine, repo):
+    alice = await desk(machine, FIX)
+    await alice.commit("fix")
+    git(repo, "branch", "-D", "codex/fix")
+    assert await alice.status() == "committed to codex/fix, which has since been deleted"
