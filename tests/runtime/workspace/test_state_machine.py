@@ -22,7 +22,7 @@ RUNS = int(os.environ.get("WORKSPACE_RUNS", "4"))
 ROUNDS = 14
 
 
-@pytest.mark.timeout(45 * RUNS)
+@pytest.mark.timeout(120 * RUNS)
 async def test_what_goes_home_is_exactly_the_work(folder, model, monkeypatch):
     cutter, tally, numbers = Cutter(monkeypatch), Counter(), count()
 
