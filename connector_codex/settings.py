@@ -72,7 +72,7 @@ class CodexSettings:
     env: tuple[str, ...] = ()
     network: bool = False
     allow_hosts: tuple[str, ...] = ()
-    """Host names in lower case. `*.example.com` stands for every name beneath that one."""
+    """Each is a `Destination`, as that spells itself."""
     allow_read: tuple[Path, ...] = ()
     allow_write: tuple[Path, ...] = ()
     approvals: ApprovalMode = ApprovalMode.NEVER
@@ -86,6 +86,11 @@ class CodexSettings:
     """Files that no command may change, such as the agent file and the bearer command."""
     stand_in_url: str | None = None
     """The stand-in model's address, which replaces the profile's account and model."""
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether commands can reach no host, not even by an operator's approval."""
+        return not (self.network or self.allow_hosts or self.approvals is ApprovalMode.ASK)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -218,12 +218,16 @@ def test_a_bad_variable_gets_one_line(refusal, variables, cause):
 @pytest.mark.parametrize(
     ("flag", "value"),
     [
-        *(("--allow-host", host) for host in ("*", "https://a.test", "a.test:443", "a.*.test", "")),
+        *(("--allow-host", host) for host in ("*", "https://a.test", "a.test:0", "a.*.test", "")),
         *(("--max-disk", size) for size in ("10", "1K", "-1G", "lots")),
     ],
 )
 def test_a_bad_host_or_size_gets_one_line(refusal, flag, value):
     assert "such as" in refusal(f"{flag}={value}")
+
+
+def test_this_machine_cannot_be_listed_as_a_host(refusal):
+    assert "only --network opens" in refusal("--allow-host=127.0.0.1:8080")
 
 
 def test_a_password_in_a_server_url_is_refused_and_not_repeated(refusal):

@@ -184,7 +184,7 @@ class CodexFlags(Flags):
     ] = None
     allow_host: Annotated[
         list[str] | None,
-        _flag(_SANDBOX, "NAME", "Allow HTTPS to it, or to `*.NAME`. Repeatable.", values.host),
+        _flag(_SANDBOX, "HOST[:PORT]", "Let commands reach it. Repeatable.", values.host),
     ] = None
     network: Annotated[
         bool | None, _switch(_SANDBOX, "Let commands use the whole network.", "--no-network")

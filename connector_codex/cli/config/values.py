@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from connector_codex.destinations import Destination
 from connector_codex.settings import SIZE_UNITS, spell_size
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
@@ -76,13 +77,16 @@ def size(text: str) -> int:
 
 
 def host(text: str) -> str:
-    name = text.strip().lower().removesuffix(".")
-    if not re.fullmatch(r"(\*\.)?([a-z0-9_-]+\.)*[a-z0-9_-]+", name):
+    try:
+        destination = Destination.parse(text.strip())
+    except ValueError:
         raise ValueError(
-            f"{text!r} is not a host's name such as example.com or *.example.com, with no port or "
-            "path. For every host, use --network"
-        )
-    return name
+            f"{text!r} is not a host such as example.com, *.example.com, 10.1.2.3:8443 or "
+            "[fd00::1]:8443, with no scheme or path. For every host, use --network"
+        ) from None
+    if destination.is_never_open():
+        raise ValueError(f"{text!r} is this machine or link-local, which only --network opens")
+    return str(destination)
 
 
 @dataclass(frozen=True)

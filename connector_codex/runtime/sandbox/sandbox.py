@@ -25,6 +25,7 @@ import psutil
 import structlog
 
 from connector_codex.app_server import Json
+from connector_codex.destinations import Destination
 from connector_codex.errors import SetupError
 from connector_codex.runtime.sandbox import executor, limits, proxy
 from connector_codex.runtime.sandbox.bridge import ExecConnection
@@ -262,10 +263,13 @@ class Sandbox:
         spec = await self._take_slot_and_prepare(stack)
         stack.enter_context(limits.reserved_space(self._settings.state_dir))
         disk = await self._start_disk_meter(spec)
-        plan = replace(spec.plan, max_file=disk.largest_file)
-        needs_proxy = self._launcher.has_own_loopback and not plan.network
+        needs_proxy = self._launcher.has_own_loopback and not spec.plan.network
+        env, is_offline = spec.plan.env, self._settings.is_offline
+        if is_offline:
+            env = {**proxy.OFFLINE, **env}
         if needs_proxy:
-            plan = replace(plan, env=proxy.VARIABLES | dict(plan.env))
+            env = proxy.pointing_at_us(env, is_offline=is_offline)
+        plan = replace(spec.plan, env=env, max_file=disk.largest_file)
         starting = executor.start(self._launcher, plan, before=_SURVIVE_A_FULL_FILE)
         process = await stack.enter_async_context(starting)
         helpers = process.helpers()
@@ -273,7 +277,8 @@ class Sandbox:
         if needs_proxy:
             listener = await proxy.listen_inside(helpers[-1].pid)
             tasks = await stack.enter_async_context(background())
-            tasks.start_soon(proxy.serve, listener, self._allows, self._pool.tunnel_limit)
+            rules = proxy.Rules([*map(Destination.parse, plan.hosts)], self.hooks.may_reach)
+            tasks.start_soon(proxy.serve, listener, rules, self._pool.tunnel_limit)
         self._running = _Running(process, len(helpers), disk)
         stack.callback(setattr, self, "_running", None)
         return self._running
@@ -310,11 +315,6 @@ class Sandbox:
         if self.disk_full:
             self._report_full_disk()
         return disk
-
-    async def _allows(self, host: str) -> bool:
-        if proxy.is_listed(host, self._settings.allow_hosts):
-            return True
-        return await self.hooks.may_reach(host)
 
     async def _watch(self, running: _Running) -> None:
         """Return when a limit is passed. A sandbox with nothing running in it costs nothing."""

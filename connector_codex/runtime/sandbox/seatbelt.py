@@ -13,6 +13,7 @@ from pathlib import Path
 import tomli_w
 
 from connector_codex.app_server import Json
+from connector_codex.destinations import Destination
 from connector_codex.runtime.config.binary import Binary
 from connector_codex.runtime.sandbox.plan import Access, Mount, Plan
 from connector_codex.system.processes import Invocation
@@ -61,7 +62,7 @@ class Seatbelt:
         filtered = not plan.network and (bool(plan.hosts) or sys.platform == "linux")
         network: Json = {"enabled": plan.network or filtered}
         if filtered:
-            network["domains"] = dict.fromkeys(plan.hosts, "allow")
+            network["domains"] = {Destination.parse(each).host: "allow" for each in plan.hosts}
         return {
             # Without this Codex ignores `domains`, and opens the whole network.
             "features": {"network_proxy": filtered},

@@ -6,7 +6,8 @@ import shutil
 import ssl
 import tarfile
 import zipfile
-from contextlib import asynccontextmanager
+from base64 import b64encode
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio
@@ -14,7 +15,8 @@ import psutil
 from aiohttp import web
 
 from connector_codex.runtime.sandbox import proxy
-from tests.runtime.sandbox.apart import LAN, OUTSIDE, apart
+from connector_codex.system.tasks import background
+from tests.runtime.sandbox.apart import LAN, OUTSIDE, OWN, apart
 from tests.runtime.sandbox.watching import works
 from tests.support.machine import git, put, repository
 from tests.support.waiting import eventually
@@ -27,6 +29,14 @@ for request in sys.argv[1:]:
     with socket.create_connection(("127.0.0.1", {proxy.PORT})) as line:
         line.sendall(request.encode() + b" HTTP/1.1\\r\\n\\r\\n")
         print(request[:60], "=>", line.makefile().readline().strip())
+"""
+
+JAVA = """
+class Fetch {
+    public static void main(String[] urls) throws Exception {
+        new java.net.URL(urls[0]).openStream().transferTo(System.out);
+    }
+}
 """
 
 HOARD = f"""
@@ -123,7 +133,7 @@ async def test_pip_npm_and_git_install_from_a_listed_host(machine):
 
 
 @apart
-async def test_only_https_to_a_listed_name_with_an_outside_address_gets_through(machine):
+async def test_only_a_listed_name_and_port_with_an_outside_address_gets_through(machine):
     put(machine.workspace / "ask.py", ASK)
     listed = ("files.test", "*.wild.test", "*.inward.test")
     async with outside_world(machine), machine.running(allow_hosts=listed) as peer:
@@ -142,15 +152,15 @@ async def test_only_https_to_a_listed_name_with_an_outside_address_gets_through(
         ]
         assert talk.minder.refused == unlisted
 
-        for near in ("lan", "loopback", "own", "neighbour", "translated"):
+        for near in ("loopback", "own"):
+            assert "never opens" in (await connect(f"{near}.inward.test"))[0]
+        for near in ("lan", "neighbour", "translated"):
             (answer,) = await connect(f"{near}.inward.test")
             assert answer.startswith(f"403 {near}.inward.test is on the operator's own network")
         assert await connect("absent.wild.test") == ["502 absent.wild.test has no address"]
 
-        others = ("CONNECT files.test:8443", "CONNECT files.test", "GET http://files.test/hello")
-        assert set(await answers(talk, *others, "GET https://files.test:443/hello")) == {
-            "403 --allow-host files.test opens only HTTPS on port 443"
-        }
+        others = await answers(talk, "CONNECT files.test:8443", "GET http://files.test/hello")
+        assert [answer.split()[-1] for answer in others] == ["files.test:8443", "files.test:80"]
 
         for address in (OUTSIDE, LAN, "127.0.0.1"):
             dial = f"socket.create_connection(('{address}', 443))"
@@ -159,10 +169,70 @@ async def test_only_https_to_a_listed_name_with_an_outside_address_gets_through(
         async def approve(host):
             return True
 
+        await talk.workspace.stop()
         talk.minder.may_reach = approve
         approved, inward = await connect("unlisted.test", LAN)
         assert approved == "200 Connected"
         assert "own network" in inward
+
+
+@apart
+async def test_ports_private_addresses_java_and_the_operators_own_proxy(machine):
+    put(machine.workspace / "Fetch.java", JAVA)
+    heads = []
+
+    async def operators_proxy(client):
+        async def copy(source, sink):
+            with suppress(anyio.BrokenResourceError, OSError):
+                async for chunk in source:
+                    await sink.send(chunk)
+                await sink.send_eof()
+
+        async with client:
+            heads.append(head := (await client.receive()).decode())
+            if "denied" in head:
+                await client.send(b"HTTP/1.1 407 Who is that\r\n\r\n")
+                return
+            await client.send(b"HTTP/1.1 200 OK\r\n\r\n")
+            port = int(head.split()[1].rpartition(":")[2])
+            async with await anyio.connect_tcp(OUTSIDE, port) as server, background() as tasks:
+                tasks.start_soon(copy, client, server)
+                await copy(server, client)
+
+    listener = await anyio.create_tcp_listener(local_host="127.0.0.1", local_port=3128)
+    url = "http://me:pass%40word@127.0.0.1:3128"
+    machine.export(HTTPS_PROXY=url, http_proxy=url, NO_PROXY="127.0.0.1,10.0.0.0/8,.inward.test")
+    listed = ("files.test", "*.wild.test:80", f"{LAN}:8443", "*.inward.test:8443", f"{OWN}:8443")
+    async with (
+        listener,
+        background() as tasks,
+        outside_world(machine),
+        machine.running(allow_hosts=listed) as peer,
+    ):
+        tasks.start_soon(listener.serve, operators_proxy)
+        talk = await peer.open()
+        for command in (f"curl -sS http://{LAN}:8443/hello", "curl lan.inward.test:8443/hello"):
+            assert "greetings" in await talk.run(command)
+        assert "never opens" in await talk.run(f"curl -sS http://{OWN}:8443/hello")
+        assert "own network" in await talk.run(f"curl -sS http://{LAN}/hello")
+        assert heads == []
+
+        assert "greetings" in await talk.run("curl -sS https://files.test/hello")
+        assert "greetings" in await talk.run("java Fetch.java http://no-dns.wild.test/hello")
+        assert [head.split()[1] for head in heads] == ["files.test:443", "no-dns.wild.test:80"]
+        assert f"Basic {b64encode(b'me:pass@word').decode()}" in heads[0]
+        output = await talk.run("curl -sS http://denied.wild.test/; env")
+        assert "The operator's proxy answered 407 for denied.wild.test:80" in output
+        assert "pass%40word" not in output
+        assert "OFFLINE" not in output
+
+
+async def test_with_no_host_allowed_tools_do_not_try_the_network(machine):
+    machine.put_on_path(Path(TOOLS["node"]).parent, Path(TOOLS["npm"]).parent)
+    async with machine.running() as peer:
+        talk = await peer.open()
+        output = await talk.run("npm install --registry https://files.test/ pad")
+        assert ("ENOTCACHED" in output, talk.minder.refused) == (True, []), output
 
 
 @apart
@@ -195,11 +265,12 @@ async def test_junk_is_refused_without_asking_anyone_and_the_proxy_serves_on(mac
     put(machine.workspace / "ask.py", ASK)
     junk = ["", "CONNECT é.test:443", "CONNECT a.test:port", "CONNECT [:443", "GET /"]
     junk += ["CONNECT a$b.test:443", f"CONNECT {'a' * 300}.test:443", "CONNECT :443"]
+    junk += ["CONNECT *.test:443", "GET https://a.test/"]
     hang_up = f"printf CONN >/dev/tcp/127.0.0.1/{proxy.PORT}"
     endless = f"head -c 9M /dev/zero >/dev/tcp/127.0.0.1/{proxy.PORT} || echo cut-$((1 + 1))"
     async with machine.running() as peer:
         talk = await peer.open()
-        assert {answer[:3] for answer in await answers(talk, *junk)} == {"400", "403"}
+        assert {answer[:3] for answer in await answers(talk, *junk)} == {"400"}
         assert "cut-2" in await talk.run(hang_up, endless)
         assert talk.minder.refused == []
         (answer,) = await answers(talk, "CONNECT files.test:443")
