@@ -192,7 +192,7 @@ class Running:
             self.server,
             workspace,
             thread_id=resume and resume.thread.id,
-            instructions=f"{instructions}\n\n{workspace.instructions()}",
+            instructions=f"{instructions}\n\n{await workspace.instructions()}",
             tools=tools,
             model=model,
         )

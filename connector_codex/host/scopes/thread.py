@@ -288,7 +288,7 @@ class ScopeThread:
             server,
             self.workspace,
             thread_id=before.id,
-            instructions=self._instructions(),
+            instructions=await self._instructions(),
             tools=on_offer,
             model=before.chosen_model,
         )
@@ -309,12 +309,12 @@ class ScopeThread:
         log.info("thread.opened", scope=str(self._scope), thread=thread.id, resumed=bool(before.id))
         return _Loaded(server, thread, thread.model, is_new=before.id is None)
 
-    def _instructions(self) -> str:
-        return f"{self._briefing}\n\n{self.workspace.instructions()}"
+    async def _instructions(self) -> str:
+        return f"{self._briefing}\n\n{await self.workspace.instructions()}"
 
     async def _renew_instructions(self, loaded: _Loaded) -> None:
         """Add changed instructions to the history. A begun thread sees them in no other way."""
-        instructions = self._instructions()
+        instructions = await self._instructions()
         if digest(instructions) != self.saved.instructions:
             await loaded.server.add_instructions(loaded.thread.id, f"{_RENEWED}\n\n{instructions}")
             self._save(replace(self.saved, instructions=digest(instructions)))

@@ -17,6 +17,7 @@ import anyio
 
 from connector_codex import locks
 from connector_codex.errors import SetupError
+from connector_codex.runtime import secret_files
 from connector_codex.runtime.git import GitFailed, terminated
 from connector_codex.runtime.protected import GUARDED_NAMES, Protected
 from connector_codex.runtime.workspace import names
@@ -151,8 +152,10 @@ class Applier:
                 found[path] = "instructs every conversation"
             elif link := next((k for k in linked if within(project.top / path, linked[k])), None):
                 found[path] = f"is what {names.listed([link])} links to"
-            elif {*names.INSTALLED} & {*path.split("/")} or names.is_env_file(path):
+            elif {*names.INSTALLED} & {*path.split("/")} or secret_files.is_settings(path):
                 found[path] = "is loaded by your own tools"
+            elif secret_files.is_secret(path):
+                found[path] = "has the name of a credential"
             elif self._is_part_of_a_repository(path, changes):
                 found[path] = "is part of a git repository, whose settings git would obey"
         return found

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import anyio
 
-from connector_codex.runtime.git import terminated
+from connector_codex.runtime.git import Git, terminated
 from connector_codex.runtime.workspace.objects import ObjectStore, Treeish
 from connector_codex.runtime.workspace.repository import Repository
 
@@ -20,6 +20,27 @@ LFS = "lfs"
 
 _POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n"
 _A_POINTER = re.compile(rb"version https://git-lfs\S+\noid sha256:([0-9a-f]{64})\n")
+_HIDES_NOTHING = re.compile(r"lfs|annex|.*(nbstrip|nbdev|jupyter|ipynb|notebook).*", re.IGNORECASE)
+
+
+async def concealed(paths: Collection[str], git: Git, store: ObjectStore) -> set[str]:
+    """The paths whose content a filter may keep out of git, as git-crypt's does by encrypting it.
+
+    What is committed counts too, since a change to `.gitattributes` decrypts nothing.
+    """
+    setting = ("config", "--name-only", "--get-regexp", r"^filter\.")
+    keys = (await git(*setting, ok=(0, 1))).splitlines()
+    defined = {key.removeprefix("filter.").rpartition(".")[0] for key in keys}
+    hiding = {name for name in defined if not _HIDES_NOTHING.fullmatch(name)}
+    if not (hiding and paths):
+        return set()
+    question, stdin = ("--stdin", "filter"), terminated(paths)
+    fields = await git.fields("check-attr", *question, stdin=stdin)
+    async with store.temp_dir() as folder:
+        git = git.using(GIT_INDEX_FILE=folder / "index").configured({"core.splitIndex": "false"})
+        if await git.succeeds("read-tree", "HEAD"):
+            fields += await git.fields("check-attr", "--cached", *question, stdin=stdin)
+    return {path for path, name in zip(fields[::3], fields[2::3], strict=True) if name in hiding}
 
 
 async def attribute(

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from connector_codex.errors import SetupError
 from connector_codex.runtime.config.skills import HEAD, skill_files, summary
-from connector_codex.runtime.workspace import names
-from connector_codex.runtime.workspace.project import Project
+from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.system.paths import links_on_the_way, read_plain_file, real, within
 
 USUAL = ("AGENTS.override.md", "AGENTS.md")
@@ -36,16 +36,17 @@ class Instructions:
         folder = self.project.folder
         return [p for p in (*reversed(folder.parents), folder) if within(p, [self.project.top])]
 
-    def read(self) -> str:
+    async def read(self) -> str:
+        now = await self._snapshot_if_linked()
         parts, budget = [], self.max_bytes
         for folder in self.folders:
             present = (folder / name for name in self.file_names if os.path.isfile(folder / name))  # noqa: PTH113
             if path := next(present, None):
-                text = self._text(path, budget)
+                text = self._text(path, budget, now)
                 budget = max(0, budget - len(text.encode()))
                 if text:
                     parts.append(f"The project's {self.project.relative(path)}:\n\n{text}")
-        skills = filter(None, map(self._summary, self._skill_files()))
+        skills = filter(None, (self._summary(each, now) for each in self._skill_files()))
         if listed := [*islice(skills, MAX_SKILLS), *self.more_skills]:
             parts.append("\n".join([_SKILLS, *listed]))
         return "\n\n".join(parts)
@@ -71,14 +72,26 @@ class Instructions:
                 with suppress(OSError, RecursionError):
                     yield from skill_files(skills)
 
-    def _summary(self, skill: Path) -> str | None:
-        return summary(self._text(skill, HEAD), os.path.relpath(skill, self.project.folder))
+    def _summary(self, skill: Path, now: Snapshot | None) -> str | None:
+        return summary(self._text(skill, HEAD, now), os.path.relpath(skill, self.project.folder))
 
-    def _text(self, path: Path, limit: int) -> str:
+    async def _snapshot_if_linked(self) -> Snapshot | None:
+        """Only a snapshot tells whether senders may read what a link leads to."""
+        files = [folder / name for folder in self.folders for name in self.file_names]
+        if any(real(file) != file for file in (*files, *self._skill_files())):
+            with suppress(SetupError):
+                async with self.project.store_in_use():
+                    return await self.project.snapshot()
+        return None
+
+    def _text(self, path: Path, limit: int, now: Snapshot | None) -> str:
         """A link counts if it leads to a file of the project's that senders may read."""
         source, project = real(path), self.project
         if not within(source, [project.top]):
             return ""
         inner = project.relative(source)
-        hidden = project.is_withheld(inner) or ".git" in inner.split("/")
-        return "" if hidden or names.is_env_file(inner) else read_plain_file(source, limit)
+        if project.is_withheld(inner) or not (
+            source == path or (now and project.may_be_read(inner, now))
+        ):
+            return ""
+        return read_plain_file(source, limit)

@@ -13,6 +13,13 @@ _DEPENDENCIES = {
     *(".venv", "__pypackages__", ".pixi", "vendor", "deps", "Pods", ".dart_tool", "elm-stuff"),
 }
 _ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
+_GENERATED = re.compile(
+    r"_version\.pyi?|next-env\.d\.ts|.+\.egg-info|__generated__|.+\.(so|pyd|dylib|node)"
+    r"|.+_pb2(_grpc)?\.pyi?|.+_pb\.(js|ts|d\.ts|rb)|.+\.pb(\.gw)?\.(go|h|cc|dart|swift)"
+    r"|.+\.(g|freezed)\.dart|.+_templ\.go|zz_generated.+\.go|routeTree\.gen\.ts"
+)
+_MADE_FROM_SETTINGS = re.compile(r"(env|secret|config|setting|credential|key).*\.g\.dart")
+_FOR_GENERATED = ("gen", "generated", "_generated", "proto", "protos", "pb")
 _CACHE = re.compile(r"__pycache__|\.\w+[_-]cache|\.hypothesis|.*\.py[co]")
 
 
@@ -38,10 +45,6 @@ def folders_of(paths: Iterable[str]) -> set[str]:
     return found
 
 
-def is_env_file(path: str) -> bool:
-    return path.rpartition("/")[2].startswith(".env")
-
-
 def is_cotals(path: str) -> bool:
     return ".cotal" in path.split("/")
 
@@ -56,6 +59,20 @@ def is_dependency(top: Path, ignored: str) -> bool:
     if name in _DEPENDENCIES or above[-1:] in ([".yarn"], ["vendor"]):
         return True
     return any(os.access(top / ignored / mark, os.F_OK) for mark in _ENVIRONMENTS)
+
+
+def is_generated(place: Path) -> bool:
+    """Whether something that git ignores is plainly code that a build made, and others import."""
+    name = place.name
+    if name in _FOR_GENERATED and place.is_dir() and not place.is_symlink():
+        files = (Path(at, each) for at, _, found in os.walk(place) for each in found)
+        code = [file for file in files if file.name != "__init__.py" and not is_cache(file.name)]
+        return bool(code) and all(map(is_generated, code))
+    if not _GENERATED.fullmatch(name) or _MADE_FROM_SETTINGS.search(name):
+        return False
+    # Python would load a compiled module in place of the source beside it, however that is edited.
+    source = place.with_name(f"{name.partition('.')[0]}.py")
+    return not (name.endswith((".so", ".pyd")) and os.path.lexists(source))
 
 
 def environments_among(untracked: Iterable[str], tracked: Iterable[str]) -> set[str]:

@@ -18,6 +18,7 @@ import anyio
 
 from connector_codex import locks
 from connector_codex.errors import SetupError
+from connector_codex.runtime import secret_files
 from connector_codex.runtime.git import Git, GitFailed, terminated
 from connector_codex.runtime.workspace import filters, names
 from connector_codex.runtime.workspace.names import beneath
@@ -28,6 +29,7 @@ from connector_codex.runtime.workspace.objects import (
     ObjectStore,
     TreeId,
 )
+from connector_codex.runtime.workspace.once_ignored import once_ignored
 from connector_codex.runtime.workspace.repository import Repository, operators_git, versions_of
 from connector_codex.runtime.workspace.task import Revision
 from connector_codex.runtime.workspace.watch import Watch
@@ -68,6 +70,8 @@ class Snapshot:
     ignored_copies: Mapping[str, str]
     """What a copy gets of that, such as dependencies, each with a fingerprint of its state."""
     private_ignores: str
+    secret: Sequence[str]
+    """The secret files that git does not ignore. A copy has them only as they are committed."""
 
     @property
     def is_partial(self) -> bool:
@@ -84,6 +88,7 @@ class _Listing:
     modes: dict[str, str] = field(default_factory=dict)
     """The mode in the index of each tracked file."""
     ignored: list[str] = field(default_factory=list)
+    secret: set[str] = field(default_factory=set)
     as_committed: set[str] = field(default_factory=set)
     """Tracked, but git is told not to look at them, or the submodule is not checked out."""
     submodules: dict[str, str] = field(default_factory=dict)
@@ -122,6 +127,22 @@ class Project:
 
     def is_withheld(self, path: str) -> bool:
         return names.is_cotals(path) or beneath(path, self.withheld)
+
+    def is_private(self, path: str, copied: str) -> bool:
+        """Whether a file is left out of the ignored folder `copied`, which a copy gets."""
+        if self.is_withheld(path) or path in self._includes:
+            return self.is_withheld(path)
+        if beneath(path, self._includes):
+            return secret_files.is_settings(path)
+        inner = path.removeprefix(f"{copied}/")
+        return secret_files.is_settings(path) or secret_files.is_secret_in_installation(inner)
+
+    def may_be_read(self, path: str, now: Snapshot) -> bool:
+        """Whether senders may know what the folder has at this path."""
+        if self.is_withheld(path) or ".git" in path.split("/") or path in now.secret:
+            return False
+        copied = next((each for each in now.ignored_copies if beneath(path, [each])), None)
+        return not (self.is_private(path, copied) if copied else beneath(path, {*now.ignored}))
 
     def store_in_use(self) -> AbstractAsyncContextManager[None]:
         """Every other method that reads or writes objects is called within this block."""
@@ -227,8 +248,8 @@ class Project:
             await self._fetch_trees(head, settings)
         committed = await store.entries(head) if head else {}
         listing = _Listing()
-        if self._roots:
-            await self._list("", listing)
+        await self._list("", listing)
+        await self._set_secrets_apart(listing)
         index = store.path / "index.new"
         files = await self._read_listing(listing, head, settings, index)
         kept = await anyio.to_thread.run_sync(self._still_as_committed, committed, files, listing)
@@ -258,6 +279,7 @@ class Project:
             ignored=_innermost(listing.ignored),
             ignored_copies=await self._prints(self._to_copy(listing.ignored)),
             private_ignores=await repository.private_ignores() if repository else "",
+            secret=sorted(listing.secret),
         )
         return snapshot, anchor
 
@@ -267,7 +289,8 @@ class Project:
         git = self.git_on_folder(settings).using(GIT_INDEX_FILE=index)
         for leftover in (index, Path(f"{index}.lock")):
             leftover.unlink(missing_ok=True)
-        if not (wanted := [*filter(self._is_wanted, listing.files)]):
+        wanted = [p for p in listing.files if p not in listing.secret and self._is_wanted(p)]
+        if not wanted:
             return {}
         with suppress(FileNotFoundError):
             shutil.copy2(self.store.path / "index", index)
@@ -367,8 +390,35 @@ class Project:
         ignored = await git.fields("ls-files", *others, "--ignored", "--directory")
         ignored = [path for path in ignored if not beneath(path, environments)]
         listing.ignored += [prefix + path.rstrip("/") for path in (*ignored, *environments)]
+        if prefix or self.repository:
+            concealed = await filters.concealed([*tracked, *untracked], git, self.store)
+            listing.secret |= {prefix + path for path in concealed}
         for path in inner:
             await self._list_inner(path, listing)
+
+    async def _set_secrets_apart(self, listing: _Listing) -> None:
+        """Find the listed files that are secret, or that git ignored until its rules changed."""
+        untracked = {path for path in listing.files if path not in listing.modes}
+        ignored = _innermost(listing.ignored)
+        if found := await once_ignored(untracked, ignored, self.store, self.repository):
+            hidden = {path for path in untracked if beneath(path, found)}
+            in_use = names.folders_of(listing.modes)
+            whole = found - in_use
+            listing.ignored += sorted(whole | {p for p in hidden if not beneath(p, whole)})
+            listing.files = [path for path in listing.files if path not in hidden]
+            untracked -= hidden
+
+        def search() -> set[str]:
+            keys = (path for path in untracked if secret_files.holds_private_key(self.top / path))
+            return {*keys, *filter(secret_files.is_secret, listing.files)}
+
+        suspects = listing.secret | await anyio.to_thread.run_sync(search, abandon_on_cancel=True)
+        listing.secret = {path for path in suspects if not self._is_opened(path)}
+
+    def _is_opened(self, path: str) -> bool:
+        """Whether the operator has named the file, or a folder above it unless it is settings."""
+        in_named_folder = beneath(path, self._includes) and not secret_files.is_settings(path)
+        return path in self._includes or in_named_folder
 
     async def _list_inner(self, path: str, listing: _Listing) -> None:
         place = self.top / path
@@ -386,12 +436,8 @@ class Project:
         await self._list(f"{path}/", listing)
 
     def _is_wanted(self, path: str) -> bool:
-        """Whether a copy gets the path as it is in the folder, rather than as it is committed."""
-        if self.is_withheld(path):
-            return False
-        return path in self._includes or (
-            beneath(path, self._roots) and not names.is_env_file(path)
-        )
+        """Whether a copy gets the path as it is in the folder, unless it is a secret file."""
+        return beneath(path, self._roots) and not self.is_withheld(path)
 
     def _readable(self, paths: Iterable[str]) -> dict[str, tuple[int, ...]]:
         """The mode, size and date of each path that is a file or a link, and not behind a link."""
@@ -411,7 +457,7 @@ class Project:
         """The committed entries that the folder was not read for, and has not lost or replaced."""
 
         def stays(path: str) -> bool:
-            if not self._is_wanted(path):
+            if path in listing.secret or not self._is_wanted(path):
                 return not self.is_withheld(path)
             if path in listing.as_committed:
                 return True
@@ -425,16 +471,18 @@ class Project:
         return {path: e for path, e in committed.items() if path not in files and stays(path)}
 
     def _to_copy(self, ignored: Sequence[str]) -> list[str]:
-        """What a copy gets of the ignored paths: dependencies, and whatever is included."""
+        """What a copy gets of the ignored paths: dependencies, generated code, and includes."""
 
         def is_needed(path: str) -> bool:
             above = beneath(self.inner, [names.parent(path)])
             near = above or beneath(path, [self.inner]) or path.endswith("node_modules")
-            return self._gives_uncommitted and near and names.is_dependency(self.top, path)
+            if not (self._gives_uncommitted and near):
+                return False
+            return names.is_dependency(self.top, path) or names.is_generated(self.top / path)
 
         innermost = {*_innermost(ignored)}
         found = {path for path in ignored if is_needed(path)}
-        found |= {p for p in innermost if beneath(p, self._includes) and not names.is_env_file(p)}
+        found |= {p for p in innermost if self._is_opened(p)}
         found |= {path for path in self._includes if beneath(path, innermost)}
         outermost = (path for path in found if not beneath(names.parent(path), found))
         return sorted(path for path in outermost if not self.is_withheld(path))

@@ -166,10 +166,9 @@ class Workspace:
 
     # Around a turn
 
-    def instructions(self) -> str:
-        return (
-            f"{briefing.briefing(self._settings)}\n\n{self._services.instructions.read()}".strip()
-        )
+    async def instructions(self) -> str:
+        projects = await self._services.instructions.read()
+        return f"{briefing.briefing(self._settings)}\n\n{projects}".strip()
 
     async def begin_turn(self) -> str:
         """Bring the files up to date. Returns what the model should know of them, if anything."""

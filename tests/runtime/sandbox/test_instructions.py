@@ -48,12 +48,13 @@ async def test_a_file_from_windows_reads_like_any_other_and_an_edit_shows_at_onc
         talk = await peer.open()
         assert "\n\nUse tabs.\nBe brief." in (await talk.chat()).instructions
         put(machine.workspace / "AGENTS.md", "Use spaces.")
-        assert talk.workspace.instructions().endswith("Use spaces.")
+        assert (await talk.workspace.instructions()).endswith("Use spaces.")
 
 
-@pytest.mark.parametrize("target", ["../secret", ".env", ".cotal/seed", "peer.creds"])
+@pytest.mark.parametrize("target", ["../secret", ".env", ".cotal/seed", "peer.creds", "notes/a"])
 async def test_a_link_to_what_senders_cannot_read_shows_nothing(machine, target):
     put(machine.workspace / target, "CANARY")
+    put(machine.workspace / ".gitignore", "notes\n")
     link(machine.workspace / "AGENTS.md", target)
     await machine.run(f"cat AGENTS.md {target}", secrets=(machine.workspace / "peer.creds",))
     assert "CANARY" not in machine.model.requests[-1].everything
