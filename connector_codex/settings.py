@@ -79,6 +79,8 @@ class CodexSettings:
     max_disk: int = 10 * 2**30
     """Bytes that a scope may add to its copy, HOME and /tmp."""
     max_memory: int = 4 * 2**30
+    max_total_memory: int | None = None
+    """Bytes for all scopes together. None is three quarters of the machine's."""
     max_sandboxes: int = 32
     secrets: tuple[Path, ...] = ()
     """Files that no command may read, such as the mesh credentials."""

@@ -26,7 +26,7 @@ from connector_codex.system.tasks import background, poll_until
 FULL = 4 * 2**20
 """Free bytes below which any write of ours, of git's or of Codex's may have failed."""
 ENOUGH = 12 * 2**20
-"""Free bytes that a start needs. Stopping a sandbox frees more: see `limits.reserved_space`."""
+"""Free bytes that a start needs. Stopping a sandbox frees more: see `limits.DiskReserve`."""
 RESERVE = 2**30
 """Bytes that are kept for the journal and Codex. On a small disk it is a tenth of the whole."""
 PAUSE = 0.5
@@ -89,17 +89,26 @@ async def sparing_the_reserve(folder: Path) -> AsyncIterator[None]:
 
 async def size_of(folders: Sequence[Path]) -> int:
     """The bytes that these folders take on the disk. One that does not exist takes none."""
+    return 1024 * await _add_up("-k", folders)
+
+
+async def files_in(folders: Sequence[Path]) -> int:
+    """The inodes that these folders take. It is 0 on macOS, whose disks do not run out of them."""
+    return await _add_up("--inodes", folders)
+
+
+async def _add_up(unit: str, folders: Sequence[Path]) -> int:
     present = [folder for folder in folders if folder.exists()]
     if not present:
         return 0
-    count = utility("du", "-skx", *present)
+    count = utility("du", "-sx", unit, *present)
     done = await run(count)
     if "Permission denied" in done.complaint:
         # As the root of a user namespace we can read whatever is ours, and need change no mode.
         with suppress(SetupError):
             again = await run(replace(count, argv=utility("unshare", "-r", *count.argv).argv))
             done = again if again.out else done
-    return 1024 * sum(int(line.split()[0]) for line in done.out.splitlines() if line[:1].isdigit())
+    return sum(int(line.split()[0]) for line in done.out.splitlines() if line[:1].isdigit())
 
 
 async def flush(folder: Path, paths: Collection[str]) -> None:

@@ -209,6 +209,10 @@ class CodexFlags(Flags):
             spell_size(CodexSettings.max_memory),
         ),
     ] = None
+    max_total_memory: Annotated[
+        int | None,
+        _flag(_SANDBOX, "SIZE", "For all conversations.", values.size, "3/4 of the machine's"),
+    ] = None
     allow_read: Annotated[
         list[Path] | None, _flag(_SANDBOX, "PATH", "Let commands read it. Repeatable.", absolute)
     ] = None

@@ -217,6 +217,7 @@ def _codex_settings(
         network=bool(flags.network),
         max_disk=flags.max_disk or CodexSettings.max_disk,
         max_memory=flags.max_memory or CodexSettings.max_memory,
+        max_total_memory=flags.max_total_memory,
         allow_read=tuple(flags.allow_read or ()),
         allow_write=tuple(flags.allow_write or ()),
         secrets=(*secrets, *_config_files(sources.file.path)),

@@ -1,4 +1,4 @@
-"""Measuring what a scope holds of the machine: memory, processes and disk.
+"""The limits on what scopes hold of the machine, and the meters of their use of the disk.
 
 An ordinary user has no cgroup or quota to set, so the peer looks at each active sandbox several
 times a second, and stops one that has passed a limit. The kernel bounds only the number of
@@ -6,98 +6,107 @@ processes and the size of one file.
 """
 
 import os
-import shutil
-import stat
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import anyio
 import psutil
 
-from connector_codex.system.disk import size_of, spare_space
-from connector_codex.system.processes import descendants_of
+from connector_codex.system.disk import files_in, size_of, spare_space
 
 MAX_TASKS = 1024
 """The most processes and threads that the kernel allows one sandbox. It does not bind root."""
 TOO_MANY_TASKS = 1000
 """Our own limit is lower, so that we stop a sandbox in which no more commands could start."""
 RESERVED_SPACE = 16 * 2**20
+RESERVED_FILES = 64
+"""The reserve is in this many files, so that it also frees the inodes which a start needs."""
+SPINNING = 5
+"""Seconds of processor time, with no rest, after which a scope's commands give way to others."""
+FILE_SLACK = 100
+"""The files that a scope which has too many may still add, as git does in order to delete."""
 SLACK = 2**20
 """Bytes by which a measure of the disk may be off. With less than this left, a scope is full."""
 
 
-@dataclass(frozen=True)
-class Load:
-    processes: int = 0
-    tasks: int = 0
-    memory: int = 0
+def memory_for_all_scopes() -> int:
+    """Return three quarters of the machine's memory, or of what the peer's cgroup allows."""
+    sizes = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip())
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # A group with no limit says "max".
+                sizes.append(int(Path(f"/sys/fs/cgroup{group}/memory.max").read_text()))
+    return min(sizes) * 3 // 4
 
 
-def load_of(pid: int, *, memory_limit: int) -> Load:
-    """Measure a process's descendants. Memory is overstated while it is within the limit."""
-    tree = descendants_of(pid)
-    tasks = resident = 0
-    for process in tree:
-        with suppress(psutil.Error), process.oneshot():
-            tasks += process.num_threads()
-            resident += process.memory_info().rss
-    files = _files_in_memory(tree)
-    memory = resident + files
-    for _ in range(2):  # Twice, since a child seems to hold its parent's memory until it execs.
-        if memory > memory_limit:
-            own, shared = map(sum, zip((0, 0), *map(_memory_of, tree), strict=True))
-            memory = own + max(shared, files)  # A file that is mapped is in both.
-    return Load(len(tree), tasks, memory)
+class DiskReserve:
+    """Disk space that is held while any sandbox runs.
 
-
-def _memory_of(process: psutil.Process) -> tuple[int, int]:
-    """Return a process's share of private and of shared pages, leaving out mapped files."""
-    with suppress(OSError, KeyError):
-        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
-        sizes = {name: 1024 * int(size) for name, size, _ in map(str.split, lines)}
-        return sizes["Pss_Anon:"] + sizes["SwapPss:"], sizes["Pss_Shmem:"]
-    with suppress(psutil.Error):
-        return process.memory_info().rss, 0
-    return 0, 0
-
-
-def _files_in_memory(tree: Sequence[psutil.Process]) -> int:
-    """Return the bytes in the sandbox's own /dev/shm. The launcher's helpers see the host's."""
-    for process in tree:
-        with suppress(OSError):
-            folder = Path(f"/proc/{process.pid}/root/dev/shm")
-            if not folder.samefile("/dev/shm"):
-                return shutil.disk_usage(folder).used
-    return 0
-
-
-def deleted_files(pid: int, beside: Path) -> int:
-    """Count the bytes of deleted files that descendants hold open on the disk of `beside`."""
-    device, sizes = beside.stat().st_dev, {}
-    for process in descendants_of(pid):
-        with suppress(OSError):
-            for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
-                with suppress(OSError):
-                    file = descriptor.stat()
-                    if stat.S_ISREG(file.st_mode) and (file.st_dev, file.st_nlink) == (device, 0):
-                        sizes[file.st_ino] = 512 * file.st_blocks
-    return sum(sizes.values())
-
-
-@contextmanager
-def reserved_space(folder: Path) -> Iterator[None]:
-    """Hold some disk space for the block.
-
-    It comes free when the sandbox ends, even if a command filled the disk between two looks.
+    It comes free when a sandbox ends on a full disk, which a command can fill between two looks.
+    The files have no names, so it also comes free if the peer is killed.
     """
-    with tempfile.TemporaryFile(dir=folder) as file:
-        if hasattr(os, "posix_fallocate") and spare_space(folder) > 2 * RESERVED_SPACE:
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: ExitStack | None = None
+
+    def hold(self) -> None:
+        """Take the space, unless it is held already or the disk cannot spare it."""
+        if self._files or not hasattr(os, "posix_fallocate"):
+            return
+        if spare_space(self._folder) > 2 * RESERVED_SPACE:
+            self._files = ExitStack()
             with suppress(OSError):
-                os.posix_fallocate(file.fileno(), 0, RESERVED_SPACE)
-        yield
+                for _ in range(RESERVED_FILES):
+                    file = self._files.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
+                    os.posix_fallocate(file.fileno(), 0, RESERVED_SPACE // RESERVED_FILES)
+
+    def release_if_needed(self) -> None:
+        with suppress(OSError):
+            if spare_space(self._folder) < SLACK:
+                self.release()
+
+    def release(self) -> None:
+        if self._files:
+            self._files.close()
+            self._files = None
+
+
+class InodeMeter:
+    """Whether one scope has more files than the disk has free inodes, and so more than its half.
+
+    Empty files take no space, and stopping their maker frees none of them. So a scope is stopped
+    while the others still have as many inodes as it has taken. Counting is slow, so the meter
+    supposes that every inode in use is this scope's, and counts only when that would be too many.
+    """
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._folders = folders
+        disk = os.statvfs(folders[0])
+        self._free = disk.f_favail
+        self._counted = self._baseline = 0
+        self._uncounted = disk.f_files - disk.f_ffree
+
+    async def start(self) -> None:
+        """Note what the scope has already. With too many it may still run, in order to delete."""
+        await self.is_overrun()
+        self._baseline = self._counted
+
+    async def is_overrun(self) -> bool:
+        disk = os.statvfs(self._folders[0])
+        if not disk.f_files:  # Such a file system makes inodes as it needs them.
+            return False
+        self._uncounted += max(0, self._free - disk.f_favail)
+        self._free = free = disk.f_favail
+        if self._uncounted > FILE_SLACK and self._counted + self._uncounted > free:
+            self._uncounted = 0
+            self._counted = await files_in(self._folders)
+            if self._counted <= free or self._counted < self._baseline:
+                self._baseline = self._counted
+        return self._counted > self._baseline + FILE_SLACK
 
 
 class DiskMeter:

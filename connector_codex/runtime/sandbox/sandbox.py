@@ -23,6 +23,7 @@ from typing import Protocol
 import anyio
 import psutil
 import structlog
+from anyio.to_thread import run_sync
 
 from connector_codex.app_server import Json
 from connector_codex.destinations import Destination
@@ -32,15 +33,17 @@ from connector_codex.runtime.sandbox.bridge import ExecConnection
 from connector_codex.runtime.sandbox.executor import Executor
 from connector_codex.runtime.sandbox.plan import Launcher, Plan
 from connector_codex.runtime.sandbox.pool import SandboxPool
+from connector_codex.runtime.sandbox.processes import Load, Processes, root_of
 from connector_codex.settings import CodexSettings, spell_size
 from connector_codex.system.disk import NoSpace, spare_space, wait_for_space
-from connector_codex.system.processes import descendants_of
 from connector_codex.system.tasks import Signal, background
 
 log = structlog.get_logger()
 
 TICK = 0.2
-"""Seconds between looks at a sandbox that has something running."""
+"""Seconds between looks at a sandbox whose commands are at work."""
+SLOW_TICK = 1
+"""Seconds between looks at one whose commands all sleep, as a server does."""
 RECONNECT_TIMEOUT = 1
 """Seconds within which a living Codex reconnects after we have closed its connection."""
 
@@ -50,6 +53,14 @@ _SURVIVE_A_FULL_FILE = ("/bin/sh", "-c", 'trap "" XFSZ; exec "$@"', "sh")
 _DISK_FULL = (
     "This conversation has filled its disk space ({why}), so its commands were stopped. They "
     "can now only read and delete. Once there is room, writing works from the next message on."
+)
+_TOO_MANY_FILES = (
+    "This conversation has more files than the peer's disk has inodes left, so its commands were "
+    "stopped. They can delete files, but will be stopped again if they add many."
+)
+_MOST_MEMORY = (
+    "This conversation's commands were stopped, because all conversations together passed {limit} "
+    "of memory (--max-total-memory), and this one held the most."
 )
 _NO_SPACE = (
     "The peer's disk has no room for this conversation's copy of the project. The work goes on "
@@ -96,9 +107,9 @@ class SpecProvider(Protocol):
 @dataclass(frozen=True)
 class _Running:
     executor: Executor
-    idle_processes: int
-    """The number of processes in the sandbox when no command is running."""
+    processes: Processes
     disk: limits.DiskMeter
+    inodes: limits.InodeMeter
 
 
 class Sandbox:
@@ -119,6 +130,8 @@ class Sandbox:
         self.has_worked = False
         """Whether the current turn has used the sandbox."""
         self.last_used = 0.0
+        self.memory = 0
+        """The bytes that its processes held at the last look, which may be overstated."""
         self.disk_full = False
         """Whether the sandbox started with no space to write, so that it can only clear up."""
         self._scope = scope
@@ -142,11 +155,7 @@ class Sandbox:
     @property
     def is_busy(self) -> bool:
         """Whether any process of a sender's is left in the sandbox."""
-        running = self._running
-        return (
-            running is not None
-            and len(descendants_of(running.executor.pid)) > running.idle_processes
-        )
+        return self._running is not None and self._running.processes.is_busy()
 
     async def stop(self) -> None:
         """End every process, and any copy that is being made. The next command starts it again."""
@@ -159,9 +168,20 @@ class Sandbox:
 
     async def evict(self) -> None:
         """Stop, so that another scope can have the slot. The people hear if that ends anything."""
-        if self.is_busy and not any(scope.cancel_called for scope in self._working):
+        if self.is_busy and not self._is_stopping:
             self.hooks.tell(_EVICTED)
         await self.stop()
+
+    async def measure_memory(self) -> None:
+        if self._running:
+            await self._look(self._running, exact_above=0)
+
+    def stop_for_memory(self) -> None:
+        if not self._is_stopping:
+            self._report(_MOST_MEMORY.format(limit=spell_size(self._pool.max_memory)))
+        self.memory = 0
+        for scope in self._working:
+            scope.cancel()
 
     async def close(self) -> None:
         """Stop for good. Codex may reconnect, but its requests start nothing."""
@@ -181,7 +201,7 @@ class Sandbox:
         """Check the disk once more, and return whether the turn used the sandbox."""
         has_worked, self.has_worked = self.has_worked, False
         self.release()
-        if has_worked and self._running and await self._has_overrun(self._running.disk):
+        if has_worked and self._running and await self._has_overrun(self._running):
             await self.stop()
         return has_worked
 
@@ -206,6 +226,10 @@ class Sandbox:
                 self._working.discard(scope)
                 self._closed_connections += 1
                 self._changes.fire()
+
+    @property
+    def _is_stopping(self) -> bool:
+        return any(scope.cancel_called for scope in self._working)
 
     async def _close_connections(self, connections: set[anyio.CancelScope]) -> None:
         ending = {*connections}
@@ -261,7 +285,9 @@ class Sandbox:
 
     async def _start(self, stack: AsyncExitStack) -> _Running:
         spec = await self._take_slot_and_prepare(stack)
-        stack.enter_context(limits.reserved_space(self._settings.state_dir))
+        self._pool.reserve.hold()
+        inodes = limits.InodeMeter(spec.folders)
+        await inodes.start()
         disk = await self._start_disk_meter(spec)
         needs_proxy = self._launcher.has_own_loopback and not spec.plan.network
         env, is_offline = spec.plan.env, self._settings.is_offline
@@ -279,7 +305,11 @@ class Sandbox:
             tasks = await stack.enter_async_context(background())
             rules = proxy.Rules([*map(Destination.parse, plan.hosts)], self.hooks.may_reach)
             tasks.start_soon(proxy.serve, listener, rules, self._pool.tunnel_limit)
-        self._running = _Running(process, len(helpers), disk)
+        root = None
+        if self._launcher.has_own_loopback:  # Then it has all its namespaces.
+            root = stack.enter_context(root_of(helpers[-1].pid))
+        self._running = _Running(process, Processes(process.pid, root, helpers), disk, inodes)
+        stack.callback(setattr, self, "memory", 0)
         stack.callback(setattr, self, "_running", None)
         return self._running
 
@@ -301,9 +331,8 @@ class Sandbox:
     async def _start_disk_meter(self, spec: SandboxSpec) -> limits.DiskMeter:
         def deleted_files() -> int:
             running = self._running
-            return limits.deleted_files(running.executor.pid, state) if running else 0
+            return running.processes.deleted_files() if running else 0
 
-        state = self._settings.state_dir
         disk = limits.DiskMeter(
             spec.folders,
             free_of_charge=spec.free_of_charge,
@@ -318,32 +347,51 @@ class Sandbox:
 
     async def _watch(self, running: _Running) -> None:
         """Return when a limit is passed. A sandbox with nothing running in it costs nothing."""
-        disk = running.disk
-        look = partial(limits.load_of, running.executor.pid, memory_limit=self._settings.max_memory)
+        disk, before, spun = running.disk, Load(), 0.0
         while True:
             active_at = self._active_at
             await anyio.sleep(TICK)
-            load = await anyio.to_thread.run_sync(look)
+            allowed = min(self._settings.max_memory, self.memory + self._pool.free_memory)
+            load = await self._look(running, exact_above=allowed)
             if excess := self._exceeded_limit(load):
                 self._report(f"This conversation's commands were stopped for {excess}.")
                 return
-            if load.processes > running.idle_processes:
+            await self._pool.keep_within_memory()
+            has_commands = load.processes > running.processes.when_idle
+            if has_commands and (load.processes, load.cpu) != (before.processes, before.cpu):
                 self._note_activity()
+                spun += max(0, load.cpu - before.cpu)
+            else:
+                spun = 0
+            before = load
+            if spun > limits.SPINNING and await run_sync(running.processes.give_way):
+                spun = 0
             is_stale = self._active_at > disk.measured_at
             due_in = disk.due_at - anyio.current_time() if is_stale else math.inf
-            if await self._has_overrun(disk, is_due=due_in <= 0):
+            if await self._has_overrun(running, is_due=due_in <= 0):
                 return
+            self._pool.reserve.hold()
             if active_at == self._active_at:
-                await self._changes.wait(due_in)
+                await self._changes.wait(min(due_in, SLOW_TICK - TICK) if has_commands else due_in)
 
-    def _exceeded_limit(self, load: limits.Load) -> str | None:
+    async def _look(self, running: _Running, *, exact_above: int) -> Load:
+        load = await run_sync(partial(running.processes.load, exact_above=exact_above))
+        if self._running is running:
+            self.memory = 0 if self._is_stopping else load.memory
+        return load
+
+    def _exceeded_limit(self, load: Load) -> str | None:
         if load.memory > (most := self._settings.max_memory):
             return f"using more than {spell_size(most)} of memory (--max-memory)"
         if load.tasks > limits.TOO_MANY_TASKS:
             return f"starting more than {limits.TOO_MANY_TASKS:,} processes and threads"
         return None
 
-    async def _has_overrun(self, disk: limits.DiskMeter, *, is_due: bool = False) -> bool:
+    async def _has_overrun(self, running: _Running, *, is_due: bool = False) -> bool:
+        if await running.inodes.is_overrun():
+            self._report(_TOO_MANY_FILES)
+            return True
+        disk = running.disk
         if disk.might_be_overrun() or is_due:
             await disk.measure()
         if disk.is_overrun:

@@ -62,7 +62,7 @@ class Workspaces:
         self._protected = protected.adding(installed=(binary.install, *binary.launchers))
         self._hooks = hooks
         self._launcher = launcher_for(binary, self.temp)
-        self._pool = SandboxPool(settings.max_sandboxes)
+        self._pool = SandboxPool(settings)
         self._services: dict[Path, Services] = {}
         self.usual = self._services_for(real(settings.workspace))
 

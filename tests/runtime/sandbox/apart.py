@@ -11,7 +11,7 @@ import pytest
 from tests.support.machine import put
 
 SMALL_DISK = Path(os.environ.get("TEST_SMALL_DISK", "/nonexistent"))
-"""100 MB that nothing else writes to."""
+"""100 MB and 20,000 inodes that nothing else writes to."""
 OUTSIDE, LAN, OWN, NEIGHBOUR = "203.0.113.5", "10.1.2.3", "198.51.100.7", "198.51.100.8"
 
 _HOSTS = f"""
@@ -31,7 +31,7 @@ ip route add local {LAN} dev lo
 ip address add {OWN}/24 dev lo
 echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start
 mount --bind "$0" /etc/hosts
-mount -t tmpfs -o size=100m none "$TEST_SMALL_DISK"
+mount -t tmpfs -o size=100m,nr_inodes=20000 none "$TEST_SMALL_DISK"
 exec unshare --map-user=1000 --map-group=1000 "$@"
 """
 

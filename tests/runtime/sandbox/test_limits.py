@@ -2,10 +2,15 @@
 
 import os
 import shutil
+from pathlib import Path
 
+import psutil
 import pytest
 
 from connector_codex.runtime.sandbox import limits, sandbox
+from connector_codex.runtime.sandbox.overlay import MountNamespace, Overlay
+from connector_codex.runtime.sandbox.processes import Processes
+from connector_codex.system.processes import Invocation, spawn
 from tests.runtime.sandbox.apart import SMALL_DISK, apart
 from tests.runtime.sandbox.watching import alive, attempt, leave_running, told, works
 from tests.support.machine import put
@@ -57,6 +62,79 @@ async def test_too_much_memory_stops_that_scopes_commands_and_no_others(machine,
         await eventually(lambda: not alive(hers))
         assert await works(alice)
         assert (set(alive(his)), bob.minder.told) == (his, [])
+
+
+async def test_past_the_memory_for_all_scopes_the_largest_is_stopped_whoever_grew_last(machine):
+    def holding(size):
+        return f"""python3 -c 'import time; held = b"x" * {size * MB}; time.sleep(600)'"""
+
+    async with machine.running(max_total_memory=150 * MB) as peer:
+        alice, bob = await peer.open("alice"), await peer.open("bob")
+        for talk, size in ((alice, 100), (bob, 60)):
+            assert alice.minder.told == []
+            (await talk.ask()).runs(holding(size), yield_time_ms=250)
+            await talk.finish(await talk.model.asked())
+        await told(alice, "together passed 150 MB of memory (--max-total-memory)")
+        await eventually(lambda: not alice.workspace.sandbox.is_busy)
+        assert (bob.workspace.sandbox.is_busy, bob.minder.told) == (True, [])
+        assert await works(alice)
+
+
+async def test_a_command_that_spins_gives_way_and_later_ones_do_not(machine):
+    machine.monkeypatch.setattr(limits, "SPINNING", 0.1)
+    async with machine.running() as peer:
+        talk = await peer.open()
+        spin = "until [ $(nice) = 19 ] && ! grep -qsv ' 19$' /proc/self/autogroup; do :; done"
+        assert "gave-way" in await talk.run(f"{spin}; echo gave-way")
+        machine.monkeypatch.setattr(limits, "SPINNING", 600)
+        assert f"nice={min(19, os.nice(0) + 5)}" in await talk.run("echo nice=$(nice)")
+
+
+async def test_sleeping_servers_share_one_reserve_and_a_look_reads_only_their_own_proc(machine):
+    def reserved():
+        ours = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+        held = [path.stat() for path in ours if path.readlink().parent == machine.state]
+        return sum(file.st_size for file in held if not file.st_nlink)
+
+    async with machine.running() as peer:
+        alice, bob = await peer.open("alice"), await peer.open("bob")
+        await leave_running(alice), await leave_running(bob)
+        with machine.monkeypatch.context() as patch:
+            patch.delattr(psutil.Process, "children")
+            alice.workspace.sandbox.memory = 0
+            await eventually(lambda: alice.workspace.sandbox.memory)
+        assert reserved() == limits.RESERVED_SPACE
+        await alice.workspace.stop()
+        assert reserved() == limits.RESERVED_SPACE
+        await bob.workspace.stop()
+        assert reserved() == 0
+
+
+async def test_a_deleted_file_on_an_overlay_counts_while_it_is_open(folder):
+    overlay = Overlay(folder / "lower", folder / "upper", folder / "work")
+    overlay.lower.mkdir(), overlay.upper.mkdir()
+    namespace = await MountNamespace.create([overlay])
+    script = f"cd $0; exec 4>a; rm a; {fill('&4')}; echo; sleep 600; true"
+    command = Invocation([*namespace.entry, "sh", "-c", script, overlay.upper], os.environ)
+    async with spawn(command) as process:
+        await process.stdout.receive()
+        await eventually(lambda: Processes(process.pid, None, ()).deleted_files() == 4 * MB)
+    namespace.close()
+
+
+@apart
+async def test_a_scope_that_takes_the_inodes_is_stopped_while_others_can_still_write(machine):
+    state = SMALL_DISK / "state"
+    async with machine.running(state_dir=state) as peer:
+        alice, bob = await peer.open("alice"), await peer.open("bob")
+        await leave_running(bob)
+        litter = "for n in $(seq 99); do seq -f /tmp/$n-%g 500 | xargs touch; sleep 0.05; done"
+        await attempt(alice, f"{litter}; {WAIT}")
+        await told(alice, "more files than the peer's disk has inodes left")
+        assert "made" in await bob.run("seq 500 | xargs touch && echo made")
+        assert (bob.workspace.sandbox.is_busy, bob.minder.told) == (True, [])
+        assert "made" in await alice.run("find /tmp -type f -delete; touch a && echo made")
+        assert len(alice.minder.told) == 1
 
 
 async def test_a_build_that_forks_much_and_shares_its_pages_is_left_alone(machine):

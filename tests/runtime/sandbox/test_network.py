@@ -240,7 +240,7 @@ async def test_scopes_that_hoard_connections_leave_the_peer_descriptors_to_work_
     put(machine.workspace / "hoard.py", HOARD)
     put(machine.workspace / "ask.py", ASK)
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (480, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (720, hard))
 
     def tunnels():
         lines = psutil.Process().net_connections()
@@ -253,9 +253,9 @@ async def test_scopes_that_hoard_connections_leave_the_peer_descriptors_to_work_
         assert await answers(bob, "CONNECT files.test:443") == ["200 Connected"]
         for talk in (bob, carol):
             await talk.run("python3 hoard.py")
-        await eventually(lambda: tunnels() >= 480 // 4)
+        await eventually(lambda: tunnels() >= 720 // 4)
         assert await works(dave)
-        assert tunnels() == 480 // 4
+        assert tunnels() == 720 // 4
         for talk in (alice, bob, carol):
             await talk.workspace.stop()
         assert await answers(dave, "CONNECT files.test:443") == ["200 Connected"]
