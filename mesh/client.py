@@ -194,6 +194,11 @@ class Client:
             if mailbox:
                 await mailbox.reclaim()
 
+    async def check_inbox(self) -> None:
+        """Raise `MeshError` unless the broker answers for our inbox now."""
+        if self._inbox:
+            await self._inbox.check()
+
     async def next_anycast(self) -> Delivery:
         """Wait for one request to our role. None is asked for, or kept, outside this call."""
         if self._anycasts is None:

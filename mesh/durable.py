@@ -65,6 +65,9 @@ class Durable(ABC):
         await self._resume(session, info)
         self._bound_on = session
 
+    async def check(self) -> None:
+        await self._info(self._connection.latest)
+
     async def keep_settling(self) -> None:
         """Send renewals and verdicts as they fall due."""
 

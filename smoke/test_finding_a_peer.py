@@ -29,7 +29,7 @@ async def test_a_name_means_that_peer_and_no_other(user):
     await user.runs("up", "--name", "other", cwd=put(user.home / "third/file", "").parent)
     ambiguous = await user.runs(*PRUNE, "--name", "other")
     assert (ambiguous.code, status["state_dir"] in ambiguous.err) == (1, True)
-    assert (await user.runs("status", "--name", "other", cwd=elsewhere)).code == 0
+    assert (await user.runs("status", "--name", "other", cwd=elsewhere)).code == 5  # Stopped.
 
 
 async def test_apply_and_prune_run_the_codex_that_the_peer_was_given(user):

@@ -59,6 +59,10 @@ def record_path(state_dir: Path) -> Path:
     return state_dir / "mesh" / "record.json"
 
 
+def store_path(state_dir: Path) -> Path:
+    return state_dir / "mesh" / "store"
+
+
 def parse_record(text: str) -> BrokerRecord | None:
     try:
         return BrokerRecord(**json.loads(text))

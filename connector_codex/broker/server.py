@@ -1,4 +1,7 @@
-"""Starting and stopping the nats-server of `up`."""
+"""Starting and stopping the nats-server of `up`, and starting it again after a full disk.
+
+Once a write has failed, the server stays up but stores nothing until it is restarted.
+"""
 
 import json
 import re
@@ -13,7 +16,8 @@ from pathlib import Path
 from typing import TextIO
 
 import anyio
-from anyio.abc import Process
+import structlog
+from anyio.abc import Process, TaskStatus
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from connector_codex import locks
@@ -26,13 +30,21 @@ from connector_codex.broker.record import (
     record_path,
 )
 from connector_codex.broker.tls import Certificate
-from connector_codex.errors import SetupError
+from connector_codex.errors import SetupError, ungrouped
 from connector_codex.state import write_whole
-from connector_codex.system.processes import Invocation, spawn
+from connector_codex.system import disk
+from connector_codex.system.processes import Invocation, run, spawn
+from connector_codex.system.tasks import background
+
+log = structlog.get_logger()
 
 START_TIMEOUT = 60
 STOP_TIMEOUT = 1
 RENEWAL_CHECK = 60
+SYNCS_ON_REQUEST = (2, 10)
+"""The first version that has `sync_interval`. An earlier one refuses to start with that key."""
+
+_STORE_FAILED = re.compile(r"no space left on device|disk quota exceeded|will be DISABLED")
 
 
 @asynccontextmanager
@@ -64,6 +76,18 @@ async def run_broker(
                 yield local
 
 
+@asynccontextmanager
+async def open_store(program: Path, state_dir: Path) -> AsyncIterator[BrokerRecord]:
+    """Run a server for this process alone, on the store of an `up` that is stopped."""
+    path = record_path(state_dir)
+    if not (record := locks.claim(path)):
+        raise SetupError("`up` is starting or stopping here", "Try again.")
+    with record:
+        private = BrokerRecord(_free_port(0), secrets.token_hex(16), "", "", ())
+        async with _serving(program, path.parent, private, record, None):
+            yield private
+
+
 def _free_port(preferred: int) -> int:
     with suppress(OSError), socket.create_server((LOOPBACK, preferred)) as probe:
         return int(probe.getsockname()[1])
@@ -75,10 +99,13 @@ def _free_port(preferred: int) -> int:
 async def _serving(
     program: Path, folder: Path, local: BrokerRecord, record: TextIO, listener: Listener | None
 ) -> AsyncIterator[None]:
+    jetstream = {"store_dir": "store"}
+    if await _version(program) >= SYNCS_ON_REQUEST:
+        jetstream["sync_interval"] = "1s"  # With "always", each reply would wait for the disk.
     config = {
         "listen": address(listener.host if listener else LOOPBACK, local.port),
         "authorization": {"token": local.token},
-        "jetstream": {"store_dir": "store"},
+        "jetstream": jetstream,
         "logtime": False,
     }
     if tls := listener and listener.tls:
@@ -96,15 +123,44 @@ async def _serving(
         tethered=True,
         grace=STOP_TIMEOUT,
     )
-    async with spawn(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as server:
-        log = _log_lines(server)
-        await _until_ready(log)
+    # The server has a task of its own, but must outlast the clean-up of the block's clients.
+    life = anyio.CancelScope()
+    with ungrouped():
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(_watch, log)
-            if tls:
-                tasks.start_soon(_follow_renewals, server, tls, folder)
-            yield
-            tasks.cancel_scope.cancel()
+            await tasks.start(_keep_running, command, listener.tls if listener else None, life)
+            try:
+                yield
+            finally:
+                life.cancel()
+
+
+async def _version(program: Path) -> tuple[int, ...]:
+    said = await run(Invocation([program, "--version"], env={}, tethered=True))
+    return tuple(map(int, re.findall(rb"\d+", said.out)[:2]))
+
+
+async def _keep_running(
+    command: Invocation,
+    tls: Certificate | None,
+    life: anyio.CancelScope,
+    *,
+    task_status: TaskStatus[None],
+) -> None:
+    with life:
+        while True:
+            starting = spawn(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+            async with starting as server, background() as tasks:
+                lines = _log_lines(server)
+                await _until_ready(lines)
+                if not life.shield:
+                    life.shield = True
+                    task_status.started()
+                if tls:
+                    tasks.start_soon(_follow_renewals, server, tls, command.cwd)
+                await _until_store_fails(lines)
+            log.error("broker.disk_full", remedy="Free some space. It then starts again by itself.")
+            await anyio.sleep(disk.PAUSE)  # A quota can refuse writes while the disk shows room.
+            await disk.wait_for_space(lambda: disk.free_space(command.cwd), at_least=disk.ENOUGH)
 
 
 async def _log_lines(server: Process) -> AsyncIterator[str]:
@@ -116,18 +172,19 @@ async def _log_lines(server: Process) -> AsyncIterator[str]:
             yield re.sub(r"^\[\d+\] \[\w+\] ", "", line.decode(errors="replace"))
 
 
-async def _until_ready(log: AsyncIterator[str]) -> None:
+async def _until_ready(lines: AsyncIterator[str]) -> None:
     line = "it printed nothing"
     with anyio.move_on_after(START_TIMEOUT):
-        async for line in log:
+        async for line in lines:
             if line == "Server is ready":
                 return
     raise SetupError(f"nats-server did not start: {line}")
 
 
-async def _watch(log: AsyncIterator[str]) -> None:
-    async for _ in log:
-        pass
+async def _until_store_fails(lines: AsyncIterator[str]) -> None:
+    async for line in lines:
+        if _STORE_FAILED.search(line):
+            return
     raise SetupError("nats-server has stopped. Run `up` again; the conversation is kept.")
 
 

@@ -85,7 +85,7 @@ async def _run(
                 async with client.present():  # An editor looks for us before it reads our runs.
                     signer = IdSigner(identity.secret)
                     console = start(settings, db, codex, gate, client, signer, tasks, plane, launch)
-                    control = start_maintenance(settings, db, codex, gate, console, tasks)
+                    control = start_maintenance(settings, db, codex, gate, client, console, tasks)
                     async with control.listening(folder):
                         online = OnlinePeer(
                             client.principal, codex.account.description, codex.model

@@ -164,7 +164,13 @@ def _places(settings: CodexSettings) -> dict[Path, str]:
 
 
 def start_maintenance(
-    settings: Settings, db: Database, codex: Codex, gate: Gate, console: Console, tasks: TaskGroup
+    settings: Settings,
+    db: Database,
+    codex: Codex,
+    gate: Gate,
+    client: mesh.Client,
+    console: Console,
+    tasks: TaskGroup,
 ) -> ControlServer:
     """Start the clean-up schedule. Returns the server that the operator's commands talk to."""
     pruner = ConversationPruner(
@@ -180,4 +186,4 @@ def start_maintenance(
         prune_after=settings.limits.prune_after,
     )
     tasks.start_soon(schedule.run)
-    return ControlServer(db, gate, console, pruner)
+    return ControlServer(db, gate, console, pruner, client)

@@ -75,3 +75,17 @@ async def test_the_operator_cancels_while_the_broker_is_away(team, model, operat
     assert await operator.runs("cancel", "alice") == "The operator cancelled 1 request.\n"
     await work.dropped()
     team.space.broker.start()
+
+
+async def test_status_fails_while_a_running_peer_cannot_serve(team, model, operator):
+    await team.peer(tokens_per_day=100)
+    alice = await team.person()
+    ask = await alice.says("Spend it.")
+    (await model.asked()).says("Spent.")
+    await alice.outcome_of(ask)
+    spent = await operator.tries("status")
+    team.space.broker.stop()
+    cut_off = await operator.tries("status")
+
+    assert (spent.code, "cannot serve: this peer has used its tokens" in spent.out) == (5, True)
+    assert (cut_off.code, "cannot serve: its broker" in cut_off.out) == (5, True)

@@ -1,8 +1,15 @@
 """`prune`: remove old conversations, whether or not the peer is running."""
 
 import time
+from contextlib import AsyncExitStack
 from functools import partial
+from pathlib import Path
 
+from connector_codex import locks
+from connector_codex.broker.erasing import open_eraser
+from connector_codex.broker.record import parse_record, record_path, store_path
+from connector_codex.broker.server import open_store
+from connector_codex.cli.commands.up import find_nats_server
 from connector_codex.cli.config.flags import JoinFlags, PruneFlags
 from connector_codex.cli.config.sources import Sources
 from connector_codex.cli.control import call
@@ -12,7 +19,7 @@ from connector_codex.cli.find_peer import saved_settings
 from connector_codex.cli.scopes import label
 from connector_codex.errors import SetupError
 from connector_codex.host.cleanup import Pruned, prune_at_rest
-from connector_codex.host.store.status import read_status
+from connector_codex.host.store.status import posts_read_to, read_status
 from connector_codex.settings import CodexSettings
 from connector_codex.text import counted, one_line
 
@@ -31,6 +38,7 @@ async def _prune(settings: CodexSettings, *, age: float, dry_run: bool) -> None:
         pruned = Pruned(**await call(settings.state_dir, "/prune", before=before, dry_run=dry_run))
     else:
         pruned = await prune_at_rest(settings, before=before, dry_run=dry_run)
+    messages = await _erase_messages(settings.state_dir, before=before, dry_run=dry_run)
     labels = {each.scope: label(each) for each in status.scopes}
     removed, keeps = ("Would remove", "Would keep") if dry_run else ("Removed", "Kept")
     lines = [
@@ -43,7 +51,21 @@ async def _prune(settings: CodexSettings, *, age: float, dry_run: bool) -> None:
         lines.append(f"{removed} {counted(count, 'abandoned thread')}.")
     if count := pruned.turns:
         lines.append(f"{removed} the text of {counted(count, 'turn')} from the history.")
+    if messages:
+        lines.append(f"{removed} {counted(messages, 'message')} from the broker.")
     lines += [
         f"{keeps} the copy of {labels.get(each, each)}. {why}" for each, why in pruned.kept.items()
     ]
     print("\n".join(map(one_line, lines)) or "Nothing is that old.")
+
+
+async def _erase_messages(state_dir: Path, *, before: float, dry_run: bool) -> int:
+    """Erase old messages if the broker is that of `up`, and return how many they were."""
+    if not store_path(state_dir).exists():
+        return 0
+    async with AsyncExitStack() as stack:
+        if not (broker := parse_record(locks.read_claimed(record_path(state_dir)) or "")):
+            broker = await stack.enter_async_context(open_store(find_nats_server(), state_dir))
+        eraser = await stack.enter_async_context(open_eraser(broker.access, state_dir))
+        read_to = posts_read_to(state_dir)
+        return await eraser.prune(before=before, posts_read_to=read_to, dry_run=dry_run)

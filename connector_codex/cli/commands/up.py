@@ -14,6 +14,7 @@ from anyio.abc import TaskStatus
 
 import mesh
 from connector_codex import folders
+from connector_codex.broker.erasing import erasing
 from connector_codex.broker.listener import Listener, address
 from connector_codex.broker.record import parse_record, record_path
 from connector_codex.broker.server import run_broker
@@ -34,7 +35,7 @@ from connector_codex.cli.tables import table
 from connector_codex.client.identity import open_identity, own_name
 from connector_codex.errors import SetupError
 from connector_codex.host.peer import OnlinePeer, serve
-from connector_codex.host.store.status import waiting_askers
+from connector_codex.host.store.status import posts_read_to, waiting_askers
 from connector_codex.runtime import LoggedOut, check_workspace, has_moved
 from connector_codex.runtime.config.profile import STAND_IN
 from connector_codex.settings import CodexSettings, Settings
@@ -104,12 +105,14 @@ async def _up(flags: Sources[UpFlags]) -> ExitCode:
         settings = peer_settings(broker.access, persona, flags, state_dir)
         settings = _protecting_broker(settings, program, listener)
         banner = partial(_banner, settings, flags, listener, version)
-        if merged.headless:
-            log_to(sys.stderr, merged.log_format)
-            return await _serve_headless(settings, banner)
-        with (state_dir / "peer.log").open("w", encoding="utf-8") as log:
-            log_to(log, merged.log_format)
-            return await _chat_with_peer(settings, banner)
+        read_to = partial(posts_read_to, state_dir)
+        async with erasing(broker.access, state_dir, settings.limits.prune_after, read_to):
+            if merged.headless:
+                log_to(sys.stderr, merged.log_format)
+                return await _serve_headless(settings, banner)
+            with (state_dir / "peer.log").open("w", encoding="utf-8") as log:
+                log_to(log, merged.log_format)
+                return await _chat_with_peer(settings, banner)
 
 
 def _folder_before_move(workspace: Path) -> Path | None:

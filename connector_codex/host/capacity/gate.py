@@ -86,13 +86,20 @@ class Gate:
         return max(current, key=lambda window: window.used_percent, default=None)
 
     @property
-    def condition(self) -> Condition | None:
+    def obstacle(self) -> Condition | None:
+        """What keeps every scope from working, if anything does."""
         if self._server is None and self.supervisor.deaths > 1:
             return Condition(code="failed", message="Codex keeps dying; starting it again")
         if outage := self.outages.general:
             return Condition(code=outage.fault.condition, message=outage.fault.cause)
         if self.budget.is_spent:
             return Condition(code="billing", message="this peer has used its tokens for today")
+        return None
+
+    @property
+    def condition(self) -> Condition | None:
+        if obstacle := self.obstacle:
+            return obstacle
         # A provider's own words can quote the conversation, and everyone reads presence.
         fault = self.outages.last_fault
         return Condition(code=fault.condition) if fault else None

@@ -9,6 +9,7 @@ from hmac import compare_digest
 import anyio
 from aiohttp import web
 
+import mesh
 from connector_codex.app_server import Gone
 from connector_codex.errors import SetupError
 from connector_codex.host.capacity.gate import Gate
@@ -25,12 +26,13 @@ from connector_codex.state import StateFolder
 
 @dataclass(frozen=True)
 class ControlServer:
-    """Serves `watch`, `cancel` and `prune` by HTTP, and `attach` by WebSocket."""
+    """Serves `status`, `watch`, `cancel` and `prune` by HTTP, and `attach` by WebSocket."""
 
     db: Database
     gate: Gate
     console: Console
     pruner: ConversationPruner
+    client: mesh.Client
 
     @asynccontextmanager
     async def listening(self, folder: StateFolder) -> AsyncIterator[None]:
@@ -67,6 +69,8 @@ class ControlServer:
 
     async def _answer(self, path: str, body: object) -> object:
         match path, body:
+            case "/health", _:
+                return {"fault": await self._fault()}
             case "/work", _:
                 return {
                     "scopes": [*map(asdict, self.console.runner.activities())],
@@ -78,3 +82,11 @@ class ControlServer:
             case "/prune", {"before": float(before), "dry_run": bool(dry_run)}:
                 return (await self.pruner.prune(before=before, dry_run=dry_run)).model_dump()
         raise SetupError("The running peer is of another release", "Restart it.")
+
+    async def _fault(self) -> str | None:
+        """Return why a request that came now would not be served, or None if it would."""
+        try:
+            await self.client.check_inbox()
+        except mesh.MeshError as error:
+            return f"its broker is out of service ({error})"
+        return self.gate.obstacle.message if self.gate.obstacle else None

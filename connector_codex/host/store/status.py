@@ -69,6 +69,12 @@ def read_status(state_dir: Path) -> Status:
         return Status(StateFolder(state_dir).in_use(), *ReadPositions(db).peer(), scopes)
 
 
+def posts_read_to(state_dir: Path) -> int:
+    """Return the sequence up to which the peer has read the posts of all its channels."""
+    with reading(state_dir) as db:
+        return min((at.sequence for at in ReadPositions(db).cursors().values()), default=0)
+
+
 def waiting_askers(state_dir: Path) -> list[ReplyAddress]:
     """Return who is waiting on each request that has no outcome yet."""
     with open_database(StateFolder(state_dir).journal, read_only=True) as db:
