@@ -113,4 +113,4 @@ class Provider:
 
 def _offers_tools(request):
     """A request for a summary does not, and nor does a turn that has just used one need to."""
-    return request.body.get("tools") and not request.tool_output
+    return request.tools and not request.tool_output

@@ -18,7 +18,7 @@ from connector_codex.app_server import (
     UserMessage,
 )
 from connector_codex.stand_in import responses
-from tests.support.model import CODE_MODE
+from tests.support.model import PLAIN_TOOLS
 
 LOOK_UP = {
     "type": "function",
@@ -140,7 +140,7 @@ async def test_codex_can_ask_a_question_and_gets_the_answer(any_machine):
 
 
 async def test_a_note_sent_mid_turn_is_not_taken_for_the_answer(machine):
-    async with machine.running(model=CODE_MODE) as peer:
+    async with machine.running() as peer:
         talk = await peer.open()
         note = responses.function_call("send_message_to_user_async", {"message": "Halfway."})
         (await talk.ask()).sends(note)
@@ -151,8 +151,8 @@ async def test_a_note_sent_mid_turn_is_not_taken_for_the_answer(machine):
 async def test_a_change_of_model_reaches_the_next_turn(machine):
     async with machine.running() as peer:
         talk = await peer.open()
-        await peer.server.use_model(talk.thread.id, CODE_MODE)
-        assert (await talk.chat()).model == CODE_MODE
+        await peer.server.use_model(talk.thread.id, PLAIN_TOOLS)
+        assert (await talk.chat()).model == PLAIN_TOOLS
 
 
 async def test_instructions_can_be_added_and_outlive_a_compaction(machine):

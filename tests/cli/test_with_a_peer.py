@@ -126,7 +126,7 @@ async def test_conversations_are_apart_but_are_one_persons(open_team, user, spac
 async def test_a_schema_a_model_and_an_effort_reach_the_provider(peer, user, flags, model):
     (user.workspace / "schema.json").write_text("\ufeff" + json.dumps(SCHEMA))
     model.script = answering('{"n": 7}')
-    settings = ("--model", "gpt-5.5", "--effort", "high")
+    settings = ("--model", "gpt-6.2-astra", "--effort", "high")
     fitting = await user.runs("ask", *flags, "--output-schema", "schema.json", *settings, "Count")
     await user.runs("ask", *flags, "--new", "Elsewhere")
     refused = await user.runs("ask", *flags, "--effort", "hihg", "Never sent")
@@ -135,7 +135,8 @@ async def test_a_schema_a_model_and_an_effort_reach_the_provider(peer, user, fla
     first, elsewhere, usual = (request.body for request in model.requests)
     assert (fitting.code, fitting.out) == (0, '{"n": 7}\n')
     assert (first["text"]["format"]["schema"], first["reasoning"]["effort"]) == (SCHEMA, "high")
-    assert usual["reasoning"]["effort"] == elsewhere["reasoning"]["effort"] != "high"
+    assert (first["model"], elsewhere["model"]) == ("gpt-6.2-astra", model.name)
+    assert "high" not in (usual["reasoning"]["effort"], elsewhere["reasoning"]["effort"])
     assert "format" not in usual.get("text", {})
     assert (refused.code, refused.out, "high" in refused.err) == (2, "", True)
 

@@ -136,7 +136,6 @@ async def test_a_long_turn_tells_people_of_its_progress_and_agents_nothing(team,
 
 
 async def test_what_the_model_tells_its_people_waits_for_the_next_note_or_the_end(team, model):
-    model.name = "gpt-6.2-sol"
     await team.peer()
     alice = await team.person()
     ask = await alice.says("Work.")
@@ -156,7 +155,7 @@ async def test_what_the_model_tells_its_people_waits_for_the_next_note_or_the_en
 
 
 @pytest.mark.parametrize("then", ["Hello.", "/compact"])
-@pytest.mark.parametrize("back", ["default", PLAIN_TOOLS])
+@pytest.mark.parametrize("back", ["default", CODE_MODE])
 async def test_a_wrong_model_is_taken_back_at_once(team, model, back, then):
     async def only_the_usual(request):
         is_known = request.model == model.name
@@ -235,6 +234,7 @@ async def test_nobody_is_told_of_a_wait_for_a_slot_that_was_free(team, model):
 
 
 async def test_an_effort_does_not_outlast_a_change_to_a_model_that_lacks_it(team, model):
+    model.name = PLAIN_TOOLS
     await team.peer()
     alice, model.script = await team.person(), answering("Yes.")
     for text in (f"/model {CODE_MODE}", "/effort max", "Hello.", "/model default", "Again."):

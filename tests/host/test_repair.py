@@ -12,7 +12,7 @@ from aiohttp import web
 from connector_codex.app_server import AppServer
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.stand_in import responses
-from tests.support.model import CODE_MODE
+from tests.support.model import PLAIN_TOOLS
 from tests.support.peer import answering, hang
 from tests.support.waiting import eventually
 
@@ -261,12 +261,12 @@ async def test_a_500_is_blamed_on_the_history_only_while_others_are_answered(tea
 
 async def test_a_thread_outlives_its_former_model(team, model, alice):
     peer, retired = team.peers[0], model.name
-    await peer.restart(codex=replace(peer.settings.codex, model=CODE_MODE))
+    await peer.restart(codex=replace(peer.settings.codex, model=PLAIN_TOOLS))
     gone = (404, {"code": "model_not_found", "message": "It does not exist."})
     model.script = refusing(gone, lambda request: request.model == retired)
 
     assert (await exchange(alice, "Hello.")).text == "Yes."
-    assert [each.model for each in model.requests[1:]][::-1][:2] == [CODE_MODE, retired]
+    assert [each.model for each in model.requests[1:]][::-1][:2] == [PLAIN_TOOLS, retired]
     assert remembers(model.requests[-1])
 
 

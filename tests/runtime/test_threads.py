@@ -50,7 +50,7 @@ async def test_tightened_flags_reach_an_old_thread(machine):
 async def test_a_thread_follows_a_change_of_model_but_ends_with_a_change_of_provider(machine):
     saved = await earlier_thread(machine, model="retired", effort="low")
     config = machine.profile / "config.toml"
-    config.write_text(config.read_text().replace('model = "gpt-5.5"', ""))
+    config.write_text(config.read_text().replace(f'model = "{machine.model.name}"', ""))
     async with machine.running(effort="high") as peer:
         request = await (await peer.open(resume=saved)).chat()
         assert request.model in await peer.server.models()

@@ -44,7 +44,7 @@ FILES = {
     "jobs/Temp.java": (
         "class Temp { public static void main(String[] a) throws Exception {\n"
         '  java.io.File.createTempFile("job", null);\n'
-        '  new java.io.File(MachineConfig.getProperty("user.home"), "made").createNewFile(); } }\n'
+        '  new java.io.File(System.getProperty("user.home"), "made").createNewFile(); } }\n'
     ),
 }
 

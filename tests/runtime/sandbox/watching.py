@@ -19,7 +19,9 @@ def alive(processes):
 
 
 def descendants():
-    return set(alive(psutil.Process().children(recursive=True)))
+    """Leaves out the process that runs every scope's scripts, which belongs to no sandbox."""
+    processes = alive(psutil.Process().children(recursive=True))
+    return set(processes) - set(named("codex-code-mode-host", processes))
 
 
 def named(name, processes):
