@@ -186,4 +186,5 @@ def start_maintenance(
         prune_after=settings.limits.prune_after,
     )
     tasks.start_soon(schedule.run)
+    tasks.start_soon(codex.workspaces.idle.run)
     return ControlServer(db, gate, console, pruner, client)

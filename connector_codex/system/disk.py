@@ -20,6 +20,7 @@ from pathlib import Path
 import anyio
 
 from connector_codex.errors import SetupError
+from connector_codex.system.paths import real
 from connector_codex.system.processes import Invocation, run, utility
 from connector_codex.system.tasks import background, poll_until
 
@@ -118,8 +119,9 @@ async def flush(folder: Path, paths: Collection[str]) -> None:
     """
 
     def flush_each() -> None:
-        places = {folder / step for path in paths for step in (Path(path), *Path(path).parents)}
-        for place in places:
+        top = real(folder)
+        places = {top / step for path in paths for step in (Path(path), *Path(path).parents)}
+        for place in (each for each in places if real(each.parent) == each.parent):
             try:
                 descriptor = os.open(place, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             except OSError:

@@ -64,11 +64,6 @@ def synced(result: workspace.Synced) -> str:
     said = [f"This conversation's copy is up to date with {name}."]
     if result.commit:
         said = [f"This conversation's work is now on {name}, at {result.commit}."]
-    if result.renewed:
-        paths = listed(result.renewed)
-        said.append(
-            f"Copied {paths} from the project again, and stopped whatever was running here."
-        )
     return " ".join([*said, *_left_out(result)])
 
 
@@ -128,6 +123,10 @@ def handed_over(needed: workspace.ModelNeeded) -> str:
 
 def _left_out(result: workspace.Outcome) -> list[str]:
     said = []
+    if paths := listed(result.renewed.paths):
+        said.append(f"Copied {paths} from the project again, and stopped what was running here.")
+    if lost := listed(result.renewed.lost):
+        said.append(f"What only this conversation had installed there is gone: {lost}.")
     if result.elsewhere:
         said.append(f"Codex has {result.elsewhere} checked out, which is not part of the work.")
     if result.aside:

@@ -37,6 +37,7 @@ the copy so, and `shared` applies before each answer.
     rebase       /sync                           work        what in a copy is work
     checkout     the copy on the disk            bases       which refs a sender may use
     project      the operator's folder           objects     the store
+    idle_copies  the spare, and old copies       watch       what has changed in a folder
 
 Code outside this package imports only what is named here.
 """

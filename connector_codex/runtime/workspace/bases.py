@@ -22,7 +22,7 @@ _A_REVISION = re.compile(r"(?P<name>[\w+@][\w./+@-]{0,200})(?P<steps>([~^]\d{0,6
 """A name and steps back from it. Git's other spellings search reflogs or messages, on any ref."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Bases:
     project: Project
     fixed: str | None
@@ -31,6 +31,8 @@ class Bases:
     """The patterns of `--allow-ref`."""
     follows_folder: bool
     """Whether every task builds on whatever the operator has checked out, as in `shared` mode."""
+
+    _within: tuple[object, dict[str, str]] | None = None
 
     async def default(self, now: Snapshot) -> Base:
         """The base of a new task: `--base`, or else what is checked out, unless it is a task's."""
@@ -116,13 +118,16 @@ class Bases:
             )
         return {ref: now.refs[ref] for ref in refs if ref and ref in now.refs}
 
-    async def refs_within(self, commits: Sequence[CommitId]) -> dict[str, str]:
+    async def refs_within(self, commits: Sequence[CommitId], now: Snapshot) -> dict[str, str]:
         """The tags and branches that point into this history, apart from other tasks' branches."""
         repository = self.project.repository
         if repository is None:
             return {}
-        theirs = [each for each in {*commits} if await repository.resolve(each)]
-        refs = await repository.refs_within(theirs) if theirs else {}
+        question, refs = self._within or (None, {})
+        if question != ({*commits}, now.refs):  # The answer takes a walk of all the history.
+            theirs = [each for each in {*commits} if await repository.resolve(each)]
+            refs = await repository.refs_within(theirs) if theirs else {}
+            self._within = ({*commits}, now.refs), refs
         return {ref: target for ref, target in refs.items() if not _A_TASKS_BRANCH.match(ref)}
 
     async def is_the_projects(self, commit: CommitId, now: Snapshot) -> bool:

@@ -4,7 +4,7 @@ Every change is made in the same order, so that a crash at any point loses nothi
 the new objects, the record says what is to be done, the copy is changed, and the record says so.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,7 +13,7 @@ from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.apply import Applier
 from connector_codex.runtime.workspace.bases import Bases
 from connector_codex.runtime.workspace.branch import OR_APPLY, Branches, Committer, Person
-from connector_codex.runtime.workspace.checkout import Checkout
+from connector_codex.runtime.workspace.checkout import Checkout, Renewal
 from connector_codex.runtime.workspace.objects import CommitId, ObjectStore
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.rebase import Comparison, Landed, Rebaser
@@ -71,8 +71,8 @@ class CurrentTask:
             self.paths.write_task(task)
         self.saved = task
 
-    async def read(self) -> Work:
-        return await read_work(self.task, self.checkout, self.store)
+    async def read(self, *, trusts_watch: bool = False) -> Work:
+        return await read_work(self.task, self.checkout, self.store, trusts_watch=trusts_watch)
 
     async def move(
         self,
@@ -152,16 +152,48 @@ class CurrentTask:
         size = await self.checkout.create(task, self.now, await self._refs_within())
         await self.save(task.but(pending=None, size=size))
 
-    async def renew_ignored(self, stop: Callable[[], Awaitable[None]]) -> list[str]:
-        """Copy the dependencies again where the operator's have changed. Returns their paths."""
-        stale = self.checkout.stale_ignored(self.task, self.now) if self.checkout.exists else []
-        if stale:
-            await stop()
-        for path in stale:
-            grown = await self.checkout.renew_ignored(self.task, self.now, path)
-            copies = {**self.task.ignored_copies, path: self.now.ignored_copies[path]}
-            await self.save(self.task.but(ignored_copies=copies, size=self.task.size + grown))
-        return stale
+    async def take_over(self, spare: ScopePaths, task: Task) -> bool:
+        """Make the spare copy, whose task this is, the scope's. False if it does not fit."""
+        own, base = self.saved, await self.bases.default(self.now)
+        if task.pending or not self.store.kept(spare.store_ref):
+            return False
+        if own and (
+            own.has_commits or own.applied or own.base.is_chosen or own.base.ref != base.ref
+        ):
+            return False
+        self.store.rename(spare.store_ref, self.paths.store_ref)
+        self.paths.write_task(task)
+        self.saved = task
+        await self.checkout.take_over(spare, task)
+        if task.base.ref != base.ref:
+            await self.restart(base, Work(files=task.start.files, on_disk=task.start.files))
+        return True
+
+    async def renew_ignored(
+        self,
+        stop: Callable[[], Awaitable[None]],
+        *,
+        changed: Collection[str] | None = None,
+        only_damaged: bool = False,
+    ) -> Renewal:
+        """Copy the dependencies again where the operator's have changed.
+
+        Given the paths that the task has `changed`, it also restores those that are damaged. With
+        `only_damaged` it leaves newer ones alone, since the task has not moved to the newer code.
+        """
+        task, now = self.task, self.now
+        if not self.checkout.exists:
+            return Renewal()
+        paths = await self.checkout.to_renew(task, now, changed)
+        if only_damaged:
+            paths = [p for p in paths if task.ignored_copies.get(p) == now.ignored_copies[p]]
+        if not paths:
+            return Renewal()
+        await stop()
+        renewal = await self.checkout.renew(paths, task, now)
+        copies = {**task.ignored_copies, **{path: now.ignored_copies[path] for path in paths}}
+        await self.save(task.but(ignored_copies=copies, size=task.size + renewal.grown))
+        return renewal
 
     async def remove(self) -> None:
         """Delete the copy and forget the task. Nothing of the scope may be running."""
@@ -270,7 +302,7 @@ class CurrentTask:
 
     async def name_of(self, commit: CommitId) -> str:
         """What a sender can call one of the project's commits that their copy has."""
-        refs = await self.bases.refs_within([commit])
+        refs = await self.bases.refs_within([commit], self.now)
         exact = sorted(ref for ref in refs if self.now.refs.get(ref) == commit)
         return short(exact[-1]) if exact else commit[:10]
 
@@ -379,4 +411,6 @@ class CurrentTask:
         pending = self.task.pending
         if not (pending and (pending.refs or pending.is_fresh)):
             return {}
-        return await self.bases.refs_within([self.task.base.commit, *pending.refs.values()])
+        return await self.bases.refs_within(
+            [self.task.base.commit, *pending.refs.values()], self.now
+        )

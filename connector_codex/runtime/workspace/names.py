@@ -20,7 +20,7 @@ _GENERATED = re.compile(
 )
 _MADE_FROM_SETTINGS = re.compile(r"(env|secret|config|setting|credential|key).*\.g\.dart")
 _FOR_GENERATED = ("gen", "generated", "_generated", "proto", "protos", "pb")
-_CACHE = re.compile(r"__pycache__|\.\w+[_-]cache|\.hypothesis|.*\.py[co]")
+_CACHE = re.compile(r"__pycache__|\.(\w+[_-])?cache|\.vite(-temp)?|\.hypothesis|.*\.py[co]")
 
 
 def beneath(path: str, roots: Collection[str]) -> bool:

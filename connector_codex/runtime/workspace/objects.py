@@ -97,7 +97,7 @@ class ObjectStore:
 
     async def keep(self, name: str, objects: Iterable[Treeish], note: str = "Keep") -> CommitId:
         """Hold these through pruning and power cuts, in place of what `name` held before."""
-        parents = [await self._as_commit(each) for each in dict.fromkeys(objects)]
+        parents = await self._as_commits([*dict.fromkeys(objects)])
         anchor = await self.synthetic_commit(await self.write({}), *parents, message=note)
         listing = ("--objects", "--no-object-names", "--missing=allow-any")
         new = (await self.git("rev-list", *listing, anchor, "--not", "--branches")).split()
@@ -114,6 +114,9 @@ class ObjectStore:
     def kept(self, name: str) -> CommitId | None:
         """The commit whose parents are what `name` holds, and whose message is its note."""
         return CommitId(read_plain_file(self.path / "refs/heads" / name)) or None
+
+    def rename(self, old: str, new: str) -> None:
+        (self.path / "refs/heads" / old).replace(self.path / "refs/heads" / new)
 
     def let_go(self, name: str) -> None:
         (self.path / "refs/heads" / name).unlink(missing_ok=True)
@@ -268,7 +271,13 @@ class ObjectStore:
     async def merge_taking_theirs(self, base: Treeish, ours: Treeish, theirs: Treeish) -> TreeId:
         """Merge three trees, and take each file that conflicts whole from `theirs`."""
         merged = await self.merge(base, ours, theirs)
-        return await self.replace_paths(merged.tree, merged.conflicts, theirs)
+        paths = {*merged.conflicts}
+        if paths:  # A file that our side renamed conflicts only under its new name.
+            listing = ("-r", "-M", "--name-status", "--diff-filter=R", base, ours)
+            fields = await self.git.fields("diff-tree", *listing)
+            renames = zip(fields[1::3], fields[2::3], strict=True)
+            paths |= {old for old, new in renames if new in merged.conflicts}
+        return await self.replace_paths(merged.tree, paths, theirs)
 
     async def holds(self, tree: Treeish, old: Treeish, new: Treeish) -> bool:
         """Whether the tree already has every change from `old` to `new`."""
@@ -338,9 +347,13 @@ class ObjectStore:
         self._trees[treeish] = self._trees[TreeId(tree)] = TreeId(tree)
         return TreeId(tree)
 
-    async def _as_commit(self, treeish: Treeish) -> CommitId:
-        tree = await self.tree_of(treeish)
-        return await self.synthetic_commit(tree) if tree == treeish else CommitId(treeish)
+    async def _as_commits(self, objects: Sequence[Treeish]) -> list[CommitId]:
+        """The commits, and one more for each tree that none of them has."""
+        trees = {each: await self.tree_of(each) for each in objects}
+        commits = [CommitId(each) for each in objects if trees[each] != each]
+        bare = {*trees.values()} - {trees[each] for each in commits}
+        # With no parent it would be dated 1970, and a walk would read all history to reach it.
+        return [*commits, *[await self.synthetic_commit(t, *commits[:1]) for t in sorted(bare)]]
 
     async def _loose_bytes(self) -> int:
         return 1024 * int((await self.git("count-objects")).split()[2])

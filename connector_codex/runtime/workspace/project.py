@@ -8,7 +8,7 @@ import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -41,6 +41,9 @@ UNCOMMITTED = "The operator's uncommitted work (not part of this task)"
 CLOCK_TICK = 2.0
 """Seconds between the dates that the coarsest file system can tell apart."""
 
+_HARMLESS = {"index", "index.lock", "FETCH_HEAD", "COMMIT_EDITMSG"}
+"""Files in `.git` that tools rewrite all day."""
+_RULES = ("/.gitignore", "/.gitattributes", "/.gitmodules", "/.git")
 _FALSE = ("false", "no", "off", "0", "")
 
 
@@ -113,11 +116,14 @@ class Project:
         self.withheld = sorted({self.relative(p) for p in map(real, secrets) if within(p, [top])})
         self._git = git
         places = (real(path.parent) / path.name for path in includes)
-        self._includes = {self.relative(path) for path in places if within(path, [top])}
+        self.includes = {self.relative(path) for path in places if within(path, [top])}
         self._gives_uncommitted = gives_uncommitted
-        self._roots = self._includes | ({self.inner} if gives_uncommitted else set())
+        self._roots = self.includes | ({self.inner} if gives_uncommitted else set())
         self._watch = Watch([top, *self._git_folders_outside()], tick=CLOCK_TICK)
         self._latest: tuple[Snapshot, CommitId] | None = None
+        self._tracked = 0
+        """A hash of what the operator's index listed at the last whole snapshot."""
+        self._included: dict[str, tuple[Watch, str]] = {}
         self._fetched: set[CommitId] = set()
         self._lock = anyio.Lock(fast_acquire=True)
         self._fetching = anyio.Lock(fast_acquire=True)
@@ -130,9 +136,9 @@ class Project:
 
     def is_private(self, path: str, copied: str) -> bool:
         """Whether a file is left out of the ignored folder `copied`, which a copy gets."""
-        if self.is_withheld(path) or path in self._includes:
+        if self.is_withheld(path) or path in self.includes:
             return self.is_withheld(path)
-        if beneath(path, self._includes):
+        if beneath(path, self.includes):
             return secret_files.is_settings(path)
         inner = path.removeprefix(f"{copied}/")
         return secret_files.is_settings(path) or secret_files.is_secret_in_installation(inner)
@@ -154,15 +160,18 @@ class Project:
         """The same object is returned for as long as nothing has changed."""
         async with self._lock:
             latest, anchor = self._latest or (None, None)
-            has_changed = await self._watch.has_changed(self._unwatched(latest))
             self._latest = None
-            if has_changed or not (latest and anchor) or anchor != self.store.kept("project"):
+            ignored = latest.ignored if latest else await self._ignored_folders()
+            changed = await self._watch.changes(self._unwatched(ignored))
+            updated = None
+            if latest and anchor and changed is not None and anchor == self.store.kept("project"):
+                updated = await self._update(latest, anchor, changed)
+            if not updated:
                 if not self.store.kept("history"):
                     self._fetched.clear()
                 with await locks.wait_to_claim(self.store.path / "snapshot.lock"):
-                    taken, anchor = await self._take()
-            else:
-                taken = replace(latest, ignored_copies=await self._prints(latest.ignored_copies))
+                    updated = await self._take()
+            taken, anchor = updated
             self._latest = (latest if latest and latest == taken else taken), anchor
             return self._latest[0]
 
@@ -238,6 +247,74 @@ class Project:
                 entries[path] = f"{'100755' if present[path][0] & 0o100 else '100644'} {blob}"
         return entries
 
+    async def _update(
+        self, latest: Snapshot, anchor: CommitId, changed: set[str]
+    ) -> tuple[Snapshot, CommitId] | None:
+        """Read only the changed paths, if all of them are edits to ordinary files. Else None."""
+        store, top, repository = self.store, f"{self.top}/", self.repository
+        of_git = {path for path in changed if "/.git/" in path or not path.startswith(top)}
+        git_files = {path.rpartition("/")[2] for path in of_git}
+        if not git_files <= _HARMLESS or any(path.endswith(_RULES) for path in changed):
+            return None
+        if "index" in git_files and (latest.submodules or await self._index_has_changed()):
+            return None
+        copies = await self._fingerprints(latest.ignored_copies)
+        if copies != latest.ignored_copies:
+            return None
+        if not (paths := sorted(path.removeprefix(top) for path in changed - of_git)):
+            return latest, anchor
+        is_usual = latest.is_on("core.filemode", default=True) and latest.is_on(
+            "core.symlinks", default=True
+        )
+        if not (repository and is_usual and (store.path / "index").exists()):
+            return None
+        async with store.temp_dir() as folder:
+            git = self.git_on_folder(latest.settings).using(GIT_INDEX_FILE=folder / "index")
+            shutil.copy2(store.path / "index", folder / "index")
+            known = {*await git.fields("ls-files", "--", *paths)}
+            if any(os.path.lexists(top + path) for path in paths if path not in known):
+                return None
+            if not known:  # They came and went, as an editor's temporary files do.
+                return latest, anchor
+            special = {
+                *latest.substitutions,
+                *await filters.attribute("filter", known, repository, store, None),
+            }
+            if (
+                any(beneath(path, special) for path in known)
+                or self._readable(known).keys() != known
+            ):
+                return None
+            if any(secret_files.holds_private_key(self.top / path) for path in known):
+                return None
+            if not await git.succeeds("update-index", "--", *known):
+                return None
+            rows = (
+                line.split("\t", 1) for line in await git.fields("ls-files", "-s", "--", *known)
+            )
+        entries = {path: about.rpartition(" ")[0] for about, path in rows}
+        await self._release(entries)
+        tree = await store.write(entries, latest.folder.commit)
+        commit = await with_uncommitted(store, latest.head, tree)
+        now = Revision(commit=commit, files=await store.write(latest.substitutions, tree))
+        if now == latest.folder:
+            return latest, anchor
+        return replace(latest, folder=now), await store.keep("project", [now.commit, now.files])
+
+    async def _index_has_changed(self) -> bool:
+        """Whether other files are tracked. `git status` rewrites the index only for their dates."""
+        tracked = await operators_git(self._git, self.top)("ls-files", "-z", "-v", "-s")
+        return hash(tracked) != self._tracked
+
+    async def _ignored_folders(self) -> list[str]:
+        """What the first look need not watch. No snapshot has listed it yet."""
+        if not self.repository:
+            return [*names.INSTALLED]
+        listing = ("--others", "--ignored", "--exclude-standard", "--directory")
+        return _innermost(
+            [p.rstrip("/") for p in await self.repository.git.fields("ls-files", *listing)]
+        )
+
     async def _take(self) -> tuple[Snapshot, CommitId]:
         store, repository = self.store, self.repository
         head = await repository.resolve("HEAD") if repository else None
@@ -277,7 +354,7 @@ class Project:
             refs=await repository.refs() if repository else {},
             settings=settings,
             ignored=_innermost(listing.ignored),
-            ignored_copies=await self._prints(self._to_copy(listing.ignored)),
+            ignored_copies=await self._fingerprints(self._to_copy(listing.ignored)),
             private_ignores=await repository.private_ignores() if repository else "",
             secret=sorted(listing.secret),
         )
@@ -370,7 +447,10 @@ class Project:
         if not (prefix or self.repository):
             git = git.using(GIT_DIR=self.store.path, GIT_INDEX_FILE=self.store.path / "no-index")
         tracked, inner = [], []
-        for line in await git.fields("ls-files", "-v", "-s"):
+        index = await git("ls-files", "-z", "-v", "-s")
+        if not prefix:
+            self._tracked = hash(index)
+        for line in index.split("\0")[:-1]:
             about, path = line.split("\t", 1)
             tracked.append(path)
             flag, listing.modes[prefix + path] = about.split()[:2]
@@ -417,8 +497,8 @@ class Project:
 
     def _is_opened(self, path: str) -> bool:
         """Whether the operator has named the file, or a folder above it unless it is settings."""
-        in_named_folder = beneath(path, self._includes) and not secret_files.is_settings(path)
-        return path in self._includes or in_named_folder
+        in_named_folder = beneath(path, self.includes) and not secret_files.is_settings(path)
+        return path in self.includes or in_named_folder
 
     async def _list_inner(self, path: str, listing: _Listing) -> None:
         place = self.top / path
@@ -483,25 +563,33 @@ class Project:
         innermost = {*_innermost(ignored)}
         found = {path for path in ignored if is_needed(path)}
         found |= {p for p in innermost if self._is_opened(p)}
-        found |= {path for path in self._includes if beneath(path, innermost)}
+        found |= {path for path in self.includes if beneath(path, innermost)}
         outermost = (path for path in found if not beneath(names.parent(path), found))
         return sorted(path for path in outermost if not self.is_withheld(path))
 
-    async def _prints(self, paths: Collection[str]) -> dict[str, str]:
-        def take() -> dict[str, str]:
-            top = self.top
-            return {p: _fingerprint(top / p, deep=not names.is_dependency(top, p)) for p in paths}
-
-        return await anyio.to_thread.run_sync(take, abandon_on_cancel=True) if paths else {}
+    async def _fingerprints(self, paths: Collection[str]) -> dict[str, str]:
+        """For dependencies only the list of packages counts. For all else, every file does."""
+        found = {}
+        for path in paths:
+            place = self.top / path
+            if names.is_dependency(self.top, path) or not place.is_dir():
+                found[path] = _fingerprint(_packages_of(place))
+                continue
+            unseen = Watch([place], tick=CLOCK_TICK), ""
+            watch, found[path] = self._included.pop(path, unseen)
+            if await watch.changes(()) != set():
+                found[path] = await anyio.to_thread.run_sync(_fingerprint, _files_of(place))
+            self._included[path] = watch, found[path]
+        return found
 
     def _git_folders_outside(self) -> list[Path]:
         common = self.repository.common if self.repository else self.top
         return [] if within(common, [self.top]) else [common]
 
-    def _unwatched(self, latest: Snapshot | None) -> set[str]:
+    def _unwatched(self, ignored: Sequence[str]) -> set[str]:
         common = self.repository.common if self.repository else self.top / ".git"
         large = (f"{common}/{name}" for name in ("objects", "lfs", "logs"))
-        return {*large, *(f"{self.top}/{path}" for path in (latest.ignored if latest else ()))}
+        return {*large, *(f"{self.top}/{path}" for path in ignored)}
 
 
 async def with_uncommitted(store: ObjectStore, commit: CommitId, tree: TreeId) -> CommitId:
@@ -541,20 +629,28 @@ def _innermost(paths: Sequence[str]) -> list[str]:
     return [path for path in paths if path not in parents]
 
 
-def _fingerprint(path: Path, *, deep: bool) -> str:
-    """A digest that changes when a package comes or goes, and not when a tool writes its cache."""
-    places = [path]
+def _fingerprint(state: Iterable[tuple[str, int]]) -> str:
+    return hashlib.sha256(ascii(sorted(state)).encode()).hexdigest()[:16]
+
+
+def _packages_of(place: Path) -> Iterator[tuple[str, int]]:
+    """What changes when a package comes or goes, and not when a tool writes its cache."""
     with suppress(OSError):
-        folders = [path, *path.glob("lib/python*/site-packages")]
-        inside = path.rglob("*") if deep else (each for f in folders for each in f.iterdir())
-        if path.is_dir() and not path.is_symlink():
-            places = [p for p in inside if deep or not p.name.startswith((".", "__pycache__"))]
-    digest = hashlib.sha256()
-    for place in sorted(places):
-        with suppress(OSError):
-            status = place.lstat()
-            is_package = not deep and stat.S_ISDIR(status.st_mode) and place.name[0] != "@"
-            digest.update(
-                repr((place, status.st_ino if is_package else status.st_mtime_ns)).encode()
-            )
-    return digest.hexdigest()[:16]
+        if not place.is_dir():
+            yield "", place.lstat().st_mtime_ns
+        for folder in (place, *place.glob("lib/python*/site-packages")):
+            for entry in [*os.scandir(folder)]:
+                if entry.name.startswith((".", "__pycache__")):
+                    continue
+                is_package = entry.is_dir(follow_symlinks=False) and entry.name[0] != "@"
+                yield (
+                    entry.name,
+                    entry.inode() if is_package else entry.stat(follow_symlinks=False).st_mtime_ns,
+                )
+
+
+def _files_of(folder: Path) -> Iterator[tuple[str, int]]:
+    for at, _, files in os.walk(folder):
+        for file in (f"{at}/{name}" for name in files):
+            with suppress(OSError):
+                yield file.removeprefix(str(folder)), os.lstat(file).st_mtime_ns

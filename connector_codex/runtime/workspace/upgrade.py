@@ -128,7 +128,8 @@ async def _from_format_2(current: CurrentTask, record: dict[str, Any]) -> None:
         shown=await store.synthetic_commit(await store.write({}), *known),
         applied=tuple(filter(None, [record.get("applied")])),
         credits=tuple(record.get("credits", ())),
-        ignored_copies=record.get("extras", {}),
+        # Its fingerprints were taken another way. `/sync` finds any package that is missing.
+        ignored_copies={p: current.now.ignored_copies.get(p, "") for p in record.get("extras", {})},
         size=record.get("size", 0),
         is_edited=record.get("edited", False),
     )

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field, replace
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import EMAIL
 from connector_codex.runtime.workspace import filters
-from connector_codex.runtime.workspace.checkout import Checkout, History
+from connector_codex.runtime.workspace.checkout import Checkout, GitState
 from connector_codex.runtime.workspace.names import beneath
 from connector_codex.runtime.workspace.objects import Commit, CommitId, ObjectStore, TreeId
 from connector_codex.runtime.workspace.project import Project
@@ -50,13 +50,15 @@ class Work:
     """The model's, as they would be on `start`. Their `parents` are what they merged, if any."""
     conflicts: Sequence[str] = ()
     on_disk: TreeId
-    history: History = field(default_factory=History)
+    history: GitState = field(default_factory=GitState)
     elsewhere: CommitId | None = None
     """The fork, if it is a commit of the project's other than the task's base."""
     aside: Mapping[str, CommitId] = field(default_factory=dict)
 
 
-async def read_work(task: Task, checkout: Checkout, store: ObjectStore) -> Work:
+async def read_work(
+    task: Task, checkout: Checkout, store: ObjectStore, *, trusts_watch: bool = False
+) -> Work:
     """Read the copy. A task that has none has done nothing since `start`."""
     start = task.start
     if not checkout.exists:
@@ -66,7 +68,9 @@ async def read_work(task: Task, checkout: Checkout, store: ObjectStore) -> Work:
     staged = (
         {p: s for p, s in history.staged.items() if not beneath(p, substituted)} if history else {}
     )
-    on_disk = await checkout.read_files(start.files, staged, task.ignored_copies)
+    on_disk = await checkout.read_files(
+        start.files, staged, task.ignored_copies, trusts_watch=trusts_watch
+    )
     if history is None:  # With no history to go by, every difference is work.
         return Work(files=on_disk, on_disk=on_disk)
     work = Work(files=on_disk, on_disk=on_disk, history=history)

@@ -4,10 +4,11 @@ The commands return values, and the caller words them. A refusal is a `SetupErro
 """
 
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Protocol
 
 import anyio
 
@@ -23,7 +24,7 @@ from connector_codex.runtime.workspace import briefing, names, upgrade
 from connector_codex.runtime.workspace.apply import Applier, NotApplied
 from connector_codex.runtime.workspace.bases import Bases
 from connector_codex.runtime.workspace.branch import Branches, Person
-from connector_codex.runtime.workspace.checkout import Checkout, Unreadable
+from connector_codex.runtime.workspace.checkout import Checkout, Renewal, SharedParts, Unreadable
 from connector_codex.runtime.workspace.current import CurrentTask, Published
 from connector_codex.runtime.workspace.diff import Patch, diff
 from connector_codex.runtime.workspace.instructions import Instructions
@@ -45,6 +46,17 @@ class Services:
     branches: Branches
     policy: Policy
     instructions: Instructions
+    shared: SharedParts
+
+
+class OtherCopies(Protocol):
+    """What a scope that needs a copy can have of those that are not in use."""
+
+    def note_use(self, scope: str) -> None: ...
+
+    async def take_spare(self, current: CurrentTask) -> bool: ...
+
+    async def make_room(self) -> None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +80,7 @@ class Outcome:
     """The copy's branches, commits and stash whose changes are not in its files."""
     elsewhere: str | None = None
     """What the model has checked out, if that is not the task's base."""
+    renewed: Renewal = field(default_factory=Renewal)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,8 +101,6 @@ class Committed(Outcome):
 class Synced(Outcome):
     commit: str | None = None
     """What the task is now on, if it moved."""
-    renewed: Sequence[str] = ()
-    """The dependencies that were copied again."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +135,11 @@ class Workspace:
         pool: SandboxPool,
         hooks: TurnHooks,
         greeting: Json,
+        others: OtherCopies | None = None,
     ) -> None:
+        """A workspace that runs no turn has no `others`."""
+        self._others = others
+        self._hooks = hooks
         self.folder = services.project.folder
         self.is_elsewhere = self.folder != settings.workspace.resolve()
         """Whether a saved thread has kept the scope in another project than the peer's."""
@@ -134,7 +149,9 @@ class Workspace:
         self._settings = settings
         self._is_read_only = settings.workspace_mode is WorkspaceMode.READ_ONLY
         self._is_shared = settings.workspace_mode is WorkspaceMode.SHARED
-        self._checkout = Checkout(paths, services.project, services.policy)
+        self._checkout = Checkout(
+            paths, services.project, services.policy, services.shared, mounts=others is not None
+        )
         self._masks: list[tuple[Path, int]] | None = None
         self._followed: tuple[Snapshot, str] | None = None
         """The snapshot that the copy was last compared with, and what the model was then told."""
@@ -172,6 +189,7 @@ class Workspace:
 
     async def begin_turn(self) -> str:
         """Bring the files up to date. Returns what the model should know of them, if anything."""
+        self._note_use()
         if self._masks is not None and (
             self.sandbox.disk_full
             or not self._checkout.exists
@@ -204,14 +222,23 @@ class Workspace:
             with suppress(FileExistsError), (paths.home / ".gitconfig").open("x") as file:
                 file.write(f"[user]\n\tname = {NAME}\n\temail = {EMAIL}\n")
         self._masks = self._services.policy.masks()
+        self._note_use()
         if not self._checkout.exists:
+            try:
+                await self._make_copy()
+            except disk.NoSpace:
+                if self._others:
+                    await self._others.make_room()
+                await self._make_copy()
+        async with self._project.store_in_use():
+            has_lost_its_layer = await self._checkout.has_lost_its_layer()
+        if has_lost_its_layer:
             async with self._opened() as current:
-                await current.make_copy(lambda: self._follow(current))
-            self._changes = {}
+                self._tell_of(await current.renew_ignored(anyio.lowlevel.checkpoint))
         task = paths.read_task()
         folders = [paths.home, paths.temp, self._checkout.folder]
         return SandboxSpec(
-            self._services.policy.plan(self._mounts), folders, task.size if task else 0
+            await self._checkout.plan(self._mounts), folders, task.size if task else 0
         )
 
     async def end_turn(self, people: Sequence[Person] = (), *, patience: float = 10) -> bool:
@@ -219,6 +246,7 @@ class Workspace:
 
         In `shared` mode it applies them instead, however long that takes.
         """
+        self._note_use()
         has_worked = await self.sandbox.end_turn()
         if self._is_read_only or not self._checkout.exists:
             return False
@@ -264,6 +292,7 @@ class Workspace:
             await self.sandbox.close()
             with suppress(SetupError, OSError):
                 await self.stop()
+            self._checkout.close()
 
     async def add_attachment(self, name: str, content: bytes) -> Path:
         """Put a file into the scope's temporary folder. Returns where its commands find that."""
@@ -357,8 +386,10 @@ class Workspace:
                 )
             if has_moved := (task != before or work.files != work.on_disk or work.conflicts):
                 await current.move(task, work)
-            renewed = await current.renew_ignored(self._halt)
+            changed = await current.store.changes(task.given.files, work.files)
+            renewed = await current.renew_ignored(self._halt, changed=changed)
             if work.conflicts:
+                self._tell_of(renewed)
                 raise ModelNeeded(
                     "The project's changes conflict with the work",
                     work.conflicts,
@@ -402,13 +433,22 @@ class Workspace:
                     branch.ref == (earlier and earlier.ref) if branch else is_same_base
                 ):
                     raise _in_the_way(work)
-                return Started(base=current.task.base.name, aside=_aside(work), keeps_work=True)
+                changed = await current.store.changes(old.given.files, work.files)
+                renewed = await current.renew_ignored(
+                    self._halt, changed=changed, only_damaged=True
+                )
+                return Started(
+                    base=current.task.base.name,
+                    aside=_aside(work),
+                    keeps_work=True,
+                    renewed=renewed,
+                )
             if branch:
                 owners = [*current.branches.owners(branch.ref), self._paths.scope]
                 current.branches.claim(branch.ref, owners, base)
             await current.restart(base, work, branch)
-            await current.renew_ignored(self._halt)
             return Started(
+                renewed=await current.renew_ignored(self._halt, changed=()),
                 base=base.name,
                 earlier_branch=short(earlier.ref) if earlier and not branch else None,
                 continued_branch=short(branch.ref) if branch else None,
@@ -487,7 +527,58 @@ class Workspace:
                 await current.remove()
             return ignored
 
+    async def prepare_as_spare(self) -> None:
+        """Make this scope's copy what a new task would be given."""
+        async with self._opened() as current:
+            if not self._checkout.exists:
+                return await current.make_copy(anyio.lowlevel.checkpoint)
+            task, base = current.task, await current.bases.default(current.now)
+            if (base, await current.rebaser.project_at(base)) != (task.base, task.given):
+                await current.restart(base, Work(files=task.start.files, on_disk=task.start.files))
+            if not current.now.ignored_copies.items() <= task.ignored_copies.items():
+                await current.renew_ignored(anyio.lowlevel.checkpoint)
+        return None
+
+    async def remove_if_untouched(self, is_still_idle: Callable[[], bool]) -> None:
+        """Delete the copy if nothing but caches was written in it. A base that was chosen stays."""
+        task = self._paths.read_task()
+        if not task or task.is_edited or task.has_commits or task.applied:
+            return
+        async with self._opened() as current:
+            task, work = current.task, await current.read()
+            has_moved = work.history.head != task.start.commit or work.history.on != task.on
+            if work.files != task.start.files or has_moved or work.aside or work.history.unfinished:
+                return
+            is_default = task.base.ref == (await current.bases.default(current.now)).ref
+            if await self._checkout.holds_only_caches(task) and is_still_idle():
+                await self._halt()
+                if is_still_idle():
+                    await (
+                        current.remove()
+                        if is_default and not task.base.is_chosen
+                        else self._checkout.remove()
+                    )
+
     # Inside
+
+    async def _make_copy(self) -> None:
+        async with self._opened() as current:
+            if self._others and await self._others.take_spare(current):
+                await self._follow(current, stop=anyio.lowlevel.checkpoint)
+            else:
+                await current.make_copy(lambda: self._follow(current))
+        self._changes = {}
+
+    def _note_use(self) -> None:
+        if self._others:
+            self._others.note_use(self._paths.scope)
+
+    def _tell_of(self, renewal: Renewal) -> None:
+        if renewal.lost:
+            self._hooks.tell(
+                f"Copied {names.listed(renewal.paths)} from the project again. What only this "
+                f"conversation had installed there is gone: {names.listed(renewal.lost)}."
+            )
 
     @asynccontextmanager
     async def _opened(
@@ -520,7 +611,9 @@ class Workspace:
                 if before and (not current.saved or current.task.start != before.start):
                     self._changes = {}
 
-    async def _follow(self, current: CurrentTask) -> str:
+    async def _follow(
+        self, current: CurrentTask, stop: Callable[[], Awaitable[None]] | None = None
+    ) -> str:
         """Move a task with no work onto the newest code. Returns a note for the model."""
         task, bases, now = current.task, current.bases, current.now
         base = await bases.latest(task.base, now)
@@ -539,7 +632,7 @@ class Workspace:
             return ""
         behind = "" if is_current else briefing.BEHIND
         try:
-            found = await current.read()
+            found = await current.read(trusts_watch=True)
         except (Unreadable, GitFailed):  # The turn must go on, since only the model can mend that.
             return behind
         if found.history.unfinished or (
@@ -569,7 +662,7 @@ class Workspace:
             has_moved = (base.commit, onto.given.files) != (task.base.commit, task.given.files)
             return briefing.BEHIND if has_moved else ""
         try:
-            await current.renew_ignored(self._halt)
+            self._tell_of(await current.renew_ignored(stop or self._halt))
         except disk.NoSpace:  # The turn goes on, since it may be the one that clears up.
             return briefing.NOT_RENEWED
         return note

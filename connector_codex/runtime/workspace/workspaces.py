@@ -28,6 +28,8 @@ from connector_codex.runtime.sandbox.sandbox import TurnHooks
 from connector_codex.runtime.sandbox.seatbelt import Seatbelt
 from connector_codex.runtime.workspace.bases import Bases
 from connector_codex.runtime.workspace.branch import Branches
+from connector_codex.runtime.workspace.checkout import SharedParts
+from connector_codex.runtime.workspace.idle_copies import SPARE, IdleCopies
 from connector_codex.runtime.workspace.instructions import USUAL, Instructions
 from connector_codex.runtime.workspace.objects import ObjectStore
 from connector_codex.runtime.workspace.project import Project
@@ -65,6 +67,7 @@ class Workspaces:
         self._pool = SandboxPool(settings)
         self._services: dict[Path, Services] = {}
         self.usual = self._services_for(real(settings.workspace))
+        self.idle = IdleCopies(ScopePaths(self.state, SPARE), self.usual, self.saved)
 
     def open(self, scope: str, saved: Path | None, hooks: TurnHooks, greeting: Json) -> Workspace:
         """`saved` is the folder that the scope's thread was last in."""
@@ -83,7 +86,11 @@ class Workspaces:
                     "I now work on another project. This conversation's earlier files were set "
                     "aside, and my operator can find them in the state folder's copies/."
                 )
-        return Workspace(paths, services, self._settings, self._pool, hooks, greeting)
+        workspace = Workspace(
+            paths, services, self._settings, self._pool, hooks, greeting, self.idle
+        )
+        self.idle.loaded[scope] = workspace
+        return workspace
 
     def has_task(self, scope: str) -> bool:
         """Whether the scope has a copy, or a branch to make one from."""
@@ -125,6 +132,7 @@ class Workspaces:
         await remove(*await anyio.to_thread.run_sync(lambda: [*half_deleted]))
         for services in [*self._services.values()]:
             await services.project.store.prune()
+            await services.shared.remove_unused()
 
     def _services_for(self, folder: Path) -> Services:
         if folder in self._services:
@@ -158,7 +166,14 @@ class Workspaces:
         instructions = Instructions(
             project, file_names, profile.instruction_bytes, [*skills.values()]
         )
-        self._services[folder] = Services(project, bases, Branches(project), policy, instructions)
+        self._services[folder] = Services(
+            project,
+            bases,
+            Branches(project),
+            policy,
+            instructions,
+            SharedParts(project, self.state),
+        )
         return self._services[folder]
 
     def _store_of(self, folder: Path) -> Path:

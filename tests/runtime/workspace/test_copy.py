@@ -80,7 +80,7 @@ async def test_dependencies_are_renewed_when_the_operators_change_and_not_otherw
     assert names_in(alice.copy / "node_modules") == ["a", "mine"]
     put(repo / "node_modules/b/index.js")
     await alice.turn()
-    assert names_in(alice.copy / "node_modules") == [".cache", "a", "b"]
+    assert names_in(alice.copy / "node_modules") == ["a", "b"]
     alice.sh("rm -r node_modules")
     await alice.new()
     assert (alice.copy / "node_modules/b").exists()

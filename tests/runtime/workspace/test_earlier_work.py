@@ -100,3 +100,15 @@ async def test_renaming_a_file_that_the_project_deleted_is_a_conflict(machine):
     alice = await desk(machine, "mv app.py new.py")
     sh(repo, "git rm -q app.py; git commit -qm Gone")
     assert await conflicts(alice.sync()) == ["new.py"]
+
+
+async def test_taking_their_side_of_a_conflict_keeps_a_file_that_ours_renamed(machine):
+    repo = repository(machine.workspace, {"a": LINES})
+    sh(repo, "git switch -qc ours; git mv a b; sed -i 1s/.*/ours/ b; git commit -qam Ours")
+    sh(repo, "git switch -q main; sed -i 1s/.*/theirs/ a; git commit -qam Theirs")
+    base, ours, theirs = sh(repo, "git rev-parse main^ ours main").split()
+    project = machine.prepare().workspaces.usual.project
+    async with project.store_in_use():
+        await project.fetch(ours, theirs)
+        merged = await project.store.merge_taking_theirs(base, ours, theirs)
+    assert merged == sh(repo, "git rev-parse main^{tree}")

@@ -71,6 +71,9 @@ async def test_files_that_git_cannot_read_stop_neither_a_turn_nor_a_commit(machi
     assert "/sync" in await alice.turn()
     await alice.commit()
     assert changes(repo, "codex/work") == ["M\tapp.py", "M\tsub/a"]
+    alice.sh("mkdir closed; touch closed/new; chmod 0 closed")
+    await alice.commit()
+    assert "A\tclosed/new" in changes(repo, "codex/work")
 
 
 async def test_too_much_work_is_named_and_does_not_stop_the_turn_that_could_mend_it(machine):
