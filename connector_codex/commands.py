@@ -78,6 +78,21 @@ class AskStatus(SlashCommand):
 
 
 @dataclass(frozen=True)
+class ListConversations(SlashCommand):
+    name = "list"
+    arguments = "[NAME]"
+    help = "your conversations, or a channel's: subject, branch, state of work and last use"
+
+    conversation: str | None = None
+
+    @classmethod
+    def parse(cls, argument: str) -> Self:
+        if not re.fullmatch(r"[\w.-]{0,64}", argument, re.ASCII):
+            raise cls.misused("/list takes only the name of a conversation.")
+        return cls(argument or None)
+
+
+@dataclass(frozen=True)
 class Help(SlashCommand):
     name = "help"
     help = "list these commands"
@@ -192,6 +207,25 @@ class Diff(SlashCommand):
 
 
 @dataclass(frozen=True)
+class Get(SlashCommand):
+    name = "get"
+    arguments = "PATH | --patch"
+    help = "fetch a file, or all the work as a patch for `git apply`"
+
+    path: str | None = None
+    """None asks for the patch."""
+
+    @classmethod
+    def parse(cls, argument: str) -> Self:
+        if argument == "--patch":
+            return cls()
+        words = _words(argument)
+        if len(words) != 1 or argument.startswith("-") or not _unquoted(argument):
+            raise cls.misused("/get takes --patch or one path, quoted if it has spaces.")
+        return cls(_unquoted(argument))
+
+
+@dataclass(frozen=True)
 class CommitWork(SlashCommand):
     name = "commit"
     arguments = "[--branch NAME] [message]"
@@ -202,6 +236,8 @@ class CommitWork(SlashCommand):
 
     @classmethod
     def parse(cls, argument: str) -> Self:
+        if verbatim := re.fullmatch(r"--\s+(.*)", argument, re.DOTALL):
+            return cls(None, verbatim[1])
         name = r"""(["'][^\0]*?["']|[^\s\0-][^\s\0]*)"""
         if named := re.fullmatch(rf"--branch(?:=|\s+){name}(?!\S)\s*(.*)", argument, re.DOTALL):
             return cls(_unquoted(named[1]), _unquoted(named[2]))
@@ -216,10 +252,10 @@ class Sync(SlashCommand):
     help = "move that work onto the newest commit of its base"
 
 
-Immediate = Cancel | AskStatus | Help | Approve | Deny
+Immediate = Cancel | AskStatus | ListConversations | Help | Approve | Deny
 """Commands about the work in hand, which cannot wait behind it. `Admission` matches on these."""
 
-Queued = New | ChooseModel | ChooseEffort | Diff | CommitWork | Sync | Discard
+Queued = New | ChooseModel | ChooseEffort | Diff | Get | CommitWork | Sync | Discard
 """Commands that keep their place among a scope's messages. `CommandRunner` matches on these."""
 
 AnyCommand = Immediate | Compact | Queued

@@ -20,6 +20,11 @@ def config_root() -> Path:
     return platformdirs.user_config_path("cotal-codex")
 
 
+def downloads() -> Path:
+    """Return where a chat saves the files that come with answers."""
+    return platformdirs.user_downloads_path() / "cotal-codex"
+
+
 def peer_folder(access: "Access", name: str) -> Path:
     return state_root() / "peers" / label(name, access.space, *sorted(access.servers))
 

@@ -17,10 +17,15 @@ from mesh import Message
 MARK_FIELD = "x-codex"
 OPTIONS_FIELD = "x-codex-wishes"
 """The field for `RequestOptions`. A peer that reads it also has this key in its card's `meta`."""
+CHANNELS_FIELD = "x-codex-channels"
+"""The key in a peer's `meta` for the patterns of the channels that it reads, split by commas."""
 
 MAX_ATTACHMENTS = 10
 MAX_ATTACHED = 20_000_000
 """Bytes in all the attachments of one message."""
+ATTACHMENT_LIMIT = f"{MAX_ATTACHMENTS} attachments, of {MAX_ATTACHED // 10**6} MB in all"
+MAX_PIECE = 192 * 1024
+"""The most bytes of a file in one DM. It is small, since a reader pulls dozens at a time."""
 MAX_SCHEMA = 100_000
 """The most characters in an output schema."""
 CONVERSATION = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
@@ -31,6 +36,8 @@ ReplyType = Literal["answer", "progress", "notice"]
 StepKind = Literal["remark", "plan", "command", "exit", "file", "tool"]
 Detail = Literal["summary", "live"]
 """How much a client wants to be told of a turn: its summary, or each step as well."""
+FilesWanted = Literal["names", "content"]
+"""What a client wants of the files that come with a reply."""
 
 
 class Step(BaseModel, frozen=True, defer_build=True):
@@ -52,6 +59,32 @@ class Summary(BaseModel, frozen=True, defer_build=True):
     """The number of changed files that there was no room to name."""
 
 
+class Piece(BaseModel, frozen=True, defer_build=True):
+    """A part of an upload, small enough for the broker. Its message is no request.
+
+    A client's upload is one attachment. A peer's is all the files of one reply, end to end, and its
+    id is that of the request.
+    """
+
+    upload: str
+    start: int = Field(ge=0, le=MAX_ATTACHED)
+    base64: str
+
+
+def piece_size(room: int) -> int:
+    """Return how many bytes a piece takes, in a message that has this much room when empty."""
+    return min(MAX_PIECE, max(1, room // 4) * 3)
+
+
+class ReplyFile(BaseModel, frozen=True, defer_build=True):
+    """A file that comes with a reply. Its bytes go ahead by DM, to each asker who wants them."""
+
+    path: str
+    """What `/get` calls the file in its scope. A client never uses it as a path."""
+    size: int = Field(ge=0, le=MAX_ATTACHED)
+    sha256: str
+
+
 class ReplyMark(BaseModel, frozen=True, defer_build=True):
     """The field on a peer's message that says what it is, and which requests it closes."""
 
@@ -71,6 +104,11 @@ class ReplyMark(BaseModel, frozen=True, defer_build=True):
     summary: Summary | None = None
     approval: str | None = None
     """On a notice that asks an operator for approval: the code to give `/approve` or `/deny`."""
+    branch: str | None = None
+    """On the reply to `/commit`: the branch that has the work."""
+    files: Annotated[tuple[ReplyFile, ...], Field(max_length=MAX_ATTACHMENTS)] | None = None
+    piece: Piece | None = None
+    """On `progress`: bytes of the `files` that the closing reply will list."""
 
     @classmethod
     def of(cls, message: Message) -> Self | None:
@@ -92,14 +130,6 @@ class Attachment(BaseModel, frozen=True, defer_build=True):
     upload: str
     """The id that its pieces carried."""
     size: int = Field(ge=0)
-
-
-class Piece(BaseModel, frozen=True, defer_build=True):
-    """A part of an attachment, small enough for the broker. Its message is no request."""
-
-    upload: str
-    start: int = Field(ge=0, le=MAX_ATTACHED)
-    base64: str
 
 
 def _json_object(text: str) -> str:
@@ -124,6 +154,7 @@ class RequestOptions(BaseModel, frozen=True, defer_build=True):
     output_schema: _Schema | None = None
     attachments: tuple[Attachment, ...] = ()
     piece: Piece | None = None
+    files: FilesWanted | None = None
 
     @classmethod
     def of(cls, message: Message) -> Self | None:
@@ -153,5 +184,4 @@ def over_the_limit(sizes: list[int]) -> str | None:
     """Return why attachments of these sizes are too much for one message, or None if they fit."""
     if len(sizes) <= MAX_ATTACHMENTS and sum(sizes) <= MAX_ATTACHED:
         return None
-    limit = f"{MAX_ATTACHMENTS} attachments, of {MAX_ATTACHED // 10**6} MB in all"
-    return f"A message takes at most {limit}. Send fewer, or smaller ones."
+    return f"A message takes at most {ATTACHMENT_LIMIT}. Send fewer, or smaller ones."

@@ -1,32 +1,46 @@
 """A person's side of a conversation: what a typed line does, and what is still unanswered."""
 
 import os
+import re
 import shlex
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 import anyio
 
 import mesh
+from connector_codex import folders
 from connector_codex.client import uploads
+from connector_codex.client.downloads import Downloads, not_fetched
 from connector_codex.client.identity import ClientIdentity
-from connector_codex.client.questions import SentQuestion, address_of, mark_of, peer_for
+from connector_codex.client.questions import (
+    SentQuestion,
+    address_of,
+    agents_named,
+    conversation_at,
+    mark_of,
+    peer_for,
+    why_unheard,
+)
 from connector_codex.client.uploads import LocalFile
 from connector_codex.commands import HOW_TO_SEND_AS_TEXT, Cancel, misspelling, split_command
 from connector_codex.errors import SetupError
 from connector_codex.protocol import (
+    CONVERSATION,
     Attachment,
     Detail,
     Outcome,
+    ReplyMark,
     RequestOptions,
 )
 from connector_codex.system.tasks import Signal
+from connector_codex.text import one_line
 from mesh import (
     Address,
-    Card,
     Channel,
     Client,
     Delivery,
@@ -39,6 +53,7 @@ from mesh import (
 
 HELP = """\
 /to WHOM         choose where lines go: a NAME, #CHANNEL or role:ROLE
+/switch [NAME]   move to a conversation that /list shows; --new NAME starts one
 /attach PATH     send an image or a file with your next line
 /reply TEXT      answer what a teammate has just written to you
 /apply [SCOPE]   put the work into your folder (in the chat of `up`)
@@ -47,7 +62,7 @@ HELP = """\
 Tab completes. Alt-Enter starts a new line. On a channel, @NAME asks someone."""
 
 QUIT = ("/quit", "/exit")
-OWN_COMMANDS = ("apply", "attach", "exit", "quit", "reply", "to", "who")
+OWN_COMMANDS = ("apply", "attach", "exit", "quit", "reply", "switch", "to", "who")
 TAIL = 6
 """The number of earlier messages that a chat shows when it opens."""
 RECEIPT_TIMEOUT = 60
@@ -68,6 +83,9 @@ class Screen(Protocol):
     async def show(self, delivery: Delivery, *, is_reply: bool) -> None: ...
 
     async def show_roster(self, peers: Sequence[Presence]) -> None: ...
+
+    async def show_earlier(self, messages: Sequence[Delivery]) -> None:
+        """Show the end of a conversation that the chat has opened or moved to."""
 
     async def tell(self, text: str) -> None:
         """Show a remark that comes from the chat itself, and not from a teammate."""
@@ -91,6 +109,7 @@ class Chat:
         self.attached: list[LocalFile] = []
         """The files that go with the next message."""
         self._identity = identity
+        self._downloads = Downloads(identity.history, client.principal)
         self._screen = screen
         self._questions: list[SentQuestion] = []
         self._last_asked = [peer]
@@ -102,20 +121,25 @@ class Chat:
         self._watched: deque[str] = deque(maxlen=100)
         """The ids of messages whose work we have seen step by step."""
         self._closed: deque[str] = deque(maxlen=100)
-        self._receipt_requests: deque[str] = deque(maxlen=100)
+        self._own_requests: deque[str] = deque(maxlen=100)
+        """The ids of commands that the chat has sent by itself, whose replies are not shown."""
+        self._own_reply: Message | None = None
         self._closed_one = Signal()
         self._to_answer: Delivery | None = None
 
     @property
+    def conversation(self) -> str | None:
+        return self._identity.conversation
+
+    @property
     def open_here(self) -> list[SentQuestion]:
         """The questions that the next line would add to, or cancel."""
-        return [q for q in self._questions if q.message.address == self._address]
+        here = self._address, conversation_at(self._address, self.conversation)
+        return [q for q in self._questions if (q.message.address, q.conversation) == here]
 
     def tail(self) -> list[Delivery]:
         """Return the last messages of the channel or conversation that lines now go to."""
-        place = (
-            Channel(self.target[1:]) if self.target.startswith("#") else self._identity.conversation
-        )
+        place = self.conversation if self._is_direct else Channel(self.target[1:])
         return [*self._identity.history.messages(place)][-TAIL:]
 
     @asynccontextmanager
@@ -159,6 +183,8 @@ class Chat:
             case ["/to", *words]:
                 target = " ".join(words)
                 self._address, self.target = address_of(self.client, target), target
+            case ["/switch", *words]:
+                await self._switch(words)
             case ["/reply", *_]:
                 await self._reply(line.split(maxsplit=1)[1])
             case ["/attach", *_]:
@@ -185,9 +211,15 @@ class Chat:
         attachments = uploads.announced(attached)
         asked: list[Direct | Role]
         if isinstance(to, Channel):
-            agents = self._agents_named(mentions)
+            agents = agents_named(self.client, mentions)
             self._last_asked = [agent.name for agent in agents] or self._last_asked
-            asked = [Direct(agent.id) for agent in agents]
+            asked = []
+            for agent in agents:
+                if reason := why_unheard(agent, to):
+                    self.outcomes.add("refused")
+                    await self._screen.tell(reason)
+                else:
+                    asked.append(Direct(agent.id))
         else:
             if attached:  # Its pieces, and so all that follows, must reach one holder of a role.
                 to = self._address = peer_for(self.client, to)
@@ -195,9 +227,10 @@ class Chat:
         if attached:
             await self._upload(attachments, asked)
         options = RequestOptions(
-            conversation=self._identity.conversation,
+            conversation=conversation_at(to, self.conversation),
             interest=self._screen.detail,
             attachments=attachments,
+            files="content",
         )
         message = self.client.compose(to, text, mentions=mentions, extra=options.as_extra())
         self._identity.save_sent(message, self.client.broker_time())
@@ -242,23 +275,67 @@ class Chat:
 
         A peer reads DMs in order and answers /help at once, so that answer is a receipt.
         """
-        options = RequestOptions(conversation=self._identity.conversation)
-        receipt_request = self.client.compose(peer, "/help", extra=options.as_extra())
-        self._receipt_requests.append(receipt_request.id)
-        await self._publish(receipt_request, [peer])
+        if await self._run_quietly("/help", peer, peer) is None:
+            raise SetupError("The attachment has not been received", "Send your line again.")
+
+    async def _run_quietly(self, command: str, to: Address, peer: Direct) -> Message | None:
+        """Send a command that a peer answers at once. Returns its reply, or None if none comes."""
+        options = RequestOptions(conversation=conversation_at(to, self.conversation))
+        mentions = self._last_asked if isinstance(to, Channel) else ()
+        request = self.client.compose(to, command, mentions=mentions, extra=options.as_extra())
+        self._own_requests.append(request.id)
+        await self._publish(request, [peer])
         with anyio.move_on_after(RECEIPT_TIMEOUT):
-            await self._closed_one.until(lambda: receipt_request.id in self._closed)
-            return
-        self._forget([q for q in self._questions if q.message is receipt_request])
-        raise SetupError("The attachment has not been received", "Send your line again.")
+            await self._closed_one.until(lambda: request.id in self._closed)
+            return self._own_reply
+        self._forget([q for q in self._questions if q.message is request])
+        return None
+
+    async def _switch(self, words: Sequence[str]) -> None:
+        """Move to another conversation. The connection stays, and its inbox gets all our DMs."""
+        is_new = [*words[:1]] == ["--new"]
+        name = " ".join(words[1:] if is_new else words)
+        if name in ("", "(unnamed)") and not is_new:
+            name = ""
+        elif not re.fullmatch(CONVERSATION, name):
+            remedy = "Usage: /switch [--new] NAME, with up to 64 letters, digits and . _ -"
+            raise SetupError("That is not a conversation's name", remedy)
+        elif not is_new:
+            await self._check_exists(name)
+        self._identity = replace(self._identity, conversation=name or None)
+        self._seen += map(_key_of, self._identity.history.messages(self.conversation))
+        await self._screen.show_earlier(self.tail() if self._is_direct else [])
+        await self._screen.tell(
+            f"This is {f'the conversation {name}' if name else 'the unnamed conversation'}."
+        )
+
+    async def _check_exists(self, name: str) -> None:
+        """Ask the peer, since the conversation may have been started on another machine."""
+        to = self._address or address_of(self.client, self.target)
+        if isinstance(to, Channel):
+            agents = agents_named(self.client, self._last_asked)
+            if not agents or why_unheard(agents[0], to):
+                raise SetupError("No peer here can say whether that exists", "Use /switch --new.")
+            peer = peer_for(self.client, Direct(agents[0].id))
+        else:
+            to = peer = peer_for(self.client, to)
+        if (reply := await self._run_quietly(f"/list {name}", to, peer)) is None:
+            raise SetupError("The peer has not said whether that exists", "Try again.")
+        if mark_of(reply).outcome != "completed":
+            raise SetupError(one_line(f"{reply.text} To start it, type /switch --new {name}"))
+
+    @property
+    def _is_direct(self) -> bool:
+        return not self.target.startswith("#")
 
     async def _apply_work(self, scope: str) -> str:
         if self._apply is None:
             raise SetupError("That is for the peer's operator, who can run `cotal-codex apply`.")
-        on_a_channel = self.target.startswith("#")
-        ours = "#".join(filter(None, [self.client.principal, self._identity.conversation]))
-        here = f"channel:{self.target[1:]}" if on_a_channel else f"dm:{ours}"
-        return await self._apply(scope or here)
+        place, name = f"dm:{self.client.principal}", self.conversation
+        if not self._is_direct:
+            channel = Channel(self.target[1:])
+            place, name = f"channel:{channel.name}", conversation_at(channel, name)
+        return await self._apply(scope or "#".join(filter(None, [place, name])))
 
     def _how_to_take_changes(self) -> str:
         if self._apply:
@@ -281,20 +358,14 @@ class Chat:
             return self._last_asked
         return list(mesh.mentions_in(text, (peer.card.name for peer in self.client.roster.peers())))
 
-    def _agents_named(self, mentions: list[str]) -> list[Card]:
-        return [
-            peer.card
-            for peer in self.client.roster.peers()
-            if peer.card.kind == "agent"
-            and peer.status != "offline"
-            and peer.card.name.lower() in map(str.lower, mentions)
-        ]
-
     async def _read(self, deliveries: AsyncIterator[Delivery]) -> None:
         async for delivery in deliveries:
             replied = [q for q in self._questions if q.is_replied_to_by(delivery)]
             is_news = not delivery.message.id or _key_of(delivery) not in self._seen
-            if is_news and not any(q.message.id in self._receipt_requests for q in replied):
+            if any(q.message.id in self._own_requests for q in replied):
+                self._seen.append(_key_of(delivery))
+                self._own_reply = delivery.message
+            elif is_news and not self._downloads.keep_piece(delivery, is_reply=bool(replied)):
                 self._seen.append(_key_of(delivery))
                 await self._show_and_save(delivery, is_reply=bool(replied))
             # Before the questions close, since a piped chat ends with its last one.
@@ -316,13 +387,33 @@ class Chat:
             return
         if mark.type == "progress" and not self._is_worth_showing(delivery, is_reply=is_reply):
             return
+        if is_elsewhere and isinstance(delivery.address, Direct) and self._has_left(mark):
+            if mark.type == "progress":
+                return
+            await self._screen.tell(f"From the conversation {mark.conversation or '(unnamed)'}:")
         await self._screen.show(delivery, is_reply=is_reply)
         self._identity.save(delivery)
+        if mark.files:
+            await self._save_files(delivery, is_reply=is_reply)
         if is_reply and mark.changed and mark.outcome:
             await self._screen.tell(self._how_to_take_changes())
         if not is_reply and _invites_a_reply(delivery):
             self._to_answer = delivery
             await self._screen.tell("Answer that with /reply TEXT.")
+
+    def _has_left(self, mark: ReplyMark) -> bool:
+        """Say whether a reply is to a DM that was sent before a `/switch`."""
+        asked = (q.message for q in self._questions if q.message.id in mark.covers)
+        return not any(isinstance(each.address, Channel) for each in asked)
+
+    async def _save_files(self, reply: Delivery, *, is_reply: bool) -> None:
+        if not (is_reply or self._downloads.is_for_us(reply)):
+            await self._screen.tell(not_fetched(mark_of(reply.message)))
+            return
+        downloads = await self._downloads.save(reply, folders.downloads())
+        if any(each.problem for each in downloads):
+            self.outcomes.add("failed")
+        await self._screen.tell("\n".join(map(str, downloads)))
 
     def _is_worth_showing(self, note: Delivery, *, is_reply: bool) -> bool:
         mark = mark_of(note.message)

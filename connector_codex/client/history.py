@@ -47,6 +47,11 @@ class ChatHistory:
     def knows(self, place: Place) -> bool:
         return self._folder_of(place).exists()
 
+    def find(self, sender: str, message_id: str) -> Message | None:
+        """Return this message, from whichever channel or conversation has it."""
+        record = next(self._newest(f"*/*-{label('', sender, message_id)}.json"), None)
+        return Message.from_wire(record["message"]) if record else None
+
     def messages(self, place: Place) -> Iterator[Delivery]:
         """Yield the saved messages of a channel or conversation, the oldest first."""
         for record in filter(None, map(_read, sorted(self._folder_of(place).glob("*.json")))):

@@ -1,10 +1,13 @@
 """A message that a person has sent, and how its replies are told from all other traffic."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import mesh
 from connector_codex.errors import SetupError
-from connector_codex.protocol import OPTIONS_FIELD, ReplyMark
+from connector_codex.protocol import CHANNELS_FIELD, OPTIONS_FIELD, ReplyMark, RequestOptions
+from connector_codex.text import one_line
 from mesh import Address, Card, Channel, Client, Delivery, Direct, Message, Role
 
 
@@ -14,6 +17,10 @@ class SentQuestion:
     asked: Direct | Role
     asked_at: float
     """The time of sending by the broker's clock, which also dates the replies."""
+
+    @property
+    def conversation(self) -> str | None:
+        return (RequestOptions.of(self.message) or RequestOptions()).conversation
 
     def is_replied_to_by(self, delivery: Delivery) -> bool:
         reply = delivery.message
@@ -49,6 +56,43 @@ def mark_of(message: Message) -> ReplyMark:
 def is_result(mark: ReplyMark) -> bool:
     """Say whether a reply holds the result of a request, and not a remark about it."""
     return mark.type in ("answer", "message") or mark.outcome == "completed"
+
+
+def conversation_at(address: Address | None, conversation: str | None) -> str | None:
+    """Return the conversation to name in a message to this address.
+
+    On a channel a name makes a topic, which all who give that name share. So one that was only
+    drawn to keep a person's commands apart, such as `ask` or `chat-2`, is left out there.
+    """
+    is_drawn = re.fullmatch(r"ask|(ask|chat)-\d+", conversation or "")
+    return None if is_drawn and isinstance(address, Channel) else conversation
+
+
+def agents_named(client: Client, names: Iterable[str]) -> list[Card]:
+    """Return the agents on the roster that have one of these names, and are not offline."""
+    wanted = {name.lower() for name in names}
+    return [
+        peer.card
+        for peer in client.roster.peers()
+        if peer.card.kind == "agent"
+        and peer.status != "offline"
+        and peer.card.name.lower() in wanted
+    ]
+
+
+def why_unheard(agent: Card, channel: Channel) -> str | None:
+    """Return why a mention there would not reach the agent. Only our peers say what they read."""
+    listed = agent.meta.get(CHANNELS_FIELD)
+    if not isinstance(listed, str):
+        return None
+    patterns = [each for each in listed.split(",") if each]
+    if any(mesh.channel_matches(each, channel.name) for each in patterns):
+        return None
+    reads = ", ".join(f"#{each}" for each in patterns) or "no channel"
+    return one_line(
+        f"{agent.name} does not read #{channel.name}, so it will not answer there. It reads "
+        f"{reads}. Write to it directly, or have its operator add --channel {channel.name}."
+    )
 
 
 def address_of(client: Client, target: str) -> Address:

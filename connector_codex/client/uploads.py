@@ -17,12 +17,10 @@ from connector_codex.protocol import (
     RequestOptions,
     image_type,
     over_the_limit,
+    piece_size,
 )
 from connector_codex.text import one_line
 from mesh import Address, Client, Message
-
-MAX_PIECE = 192 * 1024
-"""The most bytes of a file in one DM. It is small, since a peer pulls dozens at a time."""
 
 Kind = Literal["image", "file"]
 
@@ -78,7 +76,7 @@ async def upload(
 
     for attachment, file in zip(attachments, files, strict=True):
         room = client.spare(carrying(attachment.upload, MAX_ATTACHED, b""))
-        size = min(MAX_PIECE, max(1, room // 4) * 3)
+        size = piece_size(room)
         for start in range(0, attachment.size, size):
             part = file.content[start : start + size]
             await client.publish(carrying(attachment.upload, start, part))

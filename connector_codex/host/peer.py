@@ -21,7 +21,7 @@ from connector_codex.host.store.ledger import TurnLedger
 from connector_codex.host.store.positions import ReadPositions
 from connector_codex.host.store.scope_projects import projects_in
 from connector_codex.host.wiring import start, start_maintenance
-from connector_codex.protocol import OPTIONS_FIELD
+from connector_codex.protocol import CHANNELS_FIELD, OPTIONS_FIELD
 from connector_codex.runtime import Codex, check_workspace, has_moved
 from connector_codex.settings import CodexSettings, EventPlaneMode, Settings
 from connector_codex.state import PeerIdentity, StateFolder
@@ -126,6 +126,7 @@ def _member(
     meta = {"connector": "codex-app-server", OPTIONS_FIELD: "1"} | (
         {"model": codex.model} if codex.model else {}
     )
+    meta[CHANNELS_FIELD] = ",".join(each for each in member.channels if each not in settings.muted)
     member = replace(member, meta={**member.meta, **meta}, attention="dnd", inbox_expiry=None)
     if settings.access.authenticated:
         return member

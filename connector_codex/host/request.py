@@ -10,12 +10,13 @@ import json
 import re
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, PlainSerializer
 
 from connector_codex import commands
-from connector_codex.protocol import Detail, Outcome, ReplyType, Summary
+from connector_codex.protocol import Detail, FilesWanted, Outcome, ReplyType, Summary
 
 MAX_TEXT = 1_000_000
 """The most characters of messages in one input. Codex takes 1,048,576, with all framing."""
@@ -58,17 +59,15 @@ class ScopeId:
     name: str
     """The principal, the channel, or for the seat the lifecycle uid that we were spawned with."""
     origin: str | None = None
-    """A subdivision of a sender's scope: a conversation's name, or another peer's scope."""
+    """A subdivision of the scope: a conversation's name, or in DMs another peer's scope."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
         kind, _, rest = text.partition(":")
-        if kind == "channel":
-            return cls("channel", rest)
         if kind == "seat":
             return cls("seat", rest)
         name, _, origin = rest.partition("#")
-        return cls("dm", name, origin or None)
+        return cls("channel" if kind == "channel" else "dm", name, origin or None)
 
     def __str__(self) -> str:
         return f"{self.kind}:{self.name}{f'#{self.origin}' if self.origin else ''}"
@@ -193,6 +192,8 @@ class ReplyRoute(StoredValue, frozen=True):
     """Whether a turn that the request starts is closed to requests that came by other routes."""
     announced_as: ClassVar[str | None] = None
     """What to call the sender, if the scope's own people are to be told that they stepped in."""
+    carries_files: ClassVar[bool] = False
+    """Whether files can go with a reply, to a client that takes them."""
 
     @abstractmethod
     def heading(self, who: str, *, mentions_us: bool) -> str | None:
@@ -201,6 +202,8 @@ class ReplyRoute(StoredValue, frozen=True):
 
 class ByMessage(ReplyRoute, frozen=True):
     """The route of a mesh message. Its reply goes on its channel if it has one, and else by DM."""
+
+    carries_files = True
 
     kind: Literal["message"] = "message"
     id: str
@@ -259,6 +262,7 @@ class ReplyAddress(StoredValue, frozen=True):
     route: Annotated[ByMessage | ByEditor | ByConsole, Field(discriminator="kind")]
     conversation: str | None = None
     interest: Detail | None = None
+    files: FilesWanted | None = None
 
     @property
     def is_anycast(self) -> bool:
@@ -350,7 +354,41 @@ class ApprovalCode(StoredValue, frozen=True):
     code: str
 
 
-ReplyPart = Annotated[Text | ApprovalCode, Field(discriminator="kind")]
+class BranchName(StoredValue, frozen=True):
+    """A part that names the branch on which `/commit` has put the work."""
+
+    kind: Literal["branch"] = "branch"
+    name: str
+
+
+class EnclosedFile(StoredValue, frozen=True):
+    """A part that names a file. The journal has its bytes if an asker wants them."""
+
+    kind: Literal["file"] = "file"
+    path: str
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class FileContent:
+    """A file on its way into the outbox, where it becomes an `EnclosedFile`."""
+
+    path: str
+    content: bytes = field(repr=False)
+
+    @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+    def as_part(self) -> EnclosedFile:
+        return EnclosedFile(path=well_formed(self.path), size=len(self.content), sha256=self.sha256)
+
+
+Enclosure = FileContent | BranchName
+"""What a reply can have besides its text."""
+
+ReplyPart = Annotated[Text | ApprovalCode | BranchName | EnclosedFile, Field(discriminator="kind")]
 
 
 class Reply(StoredValue, frozen=True):
@@ -378,6 +416,14 @@ class Reply(StoredValue, frozen=True):
     @property
     def approval_code(self) -> str | None:
         return next((part.code for part in self.parts if isinstance(part, ApprovalCode)), None)
+
+    @property
+    def branch(self) -> str | None:
+        return next((part.name for part in self.parts if isinstance(part, BranchName)), None)
+
+    @property
+    def files(self) -> tuple[EnclosedFile, ...]:
+        return tuple(part for part in self.parts if isinstance(part, EnclosedFile))
 
     @property
     def route_kind(self) -> RouteKind:

@@ -12,6 +12,7 @@ from connector_codex.host.control.console import Console
 from connector_codex.host.control.server import ControlServer
 from connector_codex.host.inbound.admission import Admission
 from connector_codex.host.inbound.editor import EditorSource, LaunchPrompt
+from connector_codex.host.inbound.listing import ConversationList
 from connector_codex.host.inbound.parsing import MessageParser
 from connector_codex.host.inbound.router import Router
 from connector_codex.host.inbound.sources import AnycastSource, ChannelSource, InboxSource
@@ -37,6 +38,7 @@ from connector_codex.host.request import IdSigner, RouteKind, ScopeId
 from connector_codex.host.scopes.loaded import LoadedScopes
 from connector_codex.host.scopes.scope import HostServices
 from connector_codex.host.store.background import Background, SentMessages
+from connector_codex.host.store.conversations import Conversations
 from connector_codex.host.store.database import Database
 from connector_codex.host.store.history import TurnHistory
 from connector_codex.host.store.positions import ReadPositions
@@ -116,6 +118,7 @@ def start(
         people=people,
         loop_guard=loop_guard,
         budget=gate.budget,
+        listing=ConversationList(Conversations(db, settings.codex.state_dir), db.now),
         runner=LoadedScopes(services),
     )
     router = Router(

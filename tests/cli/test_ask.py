@@ -85,6 +85,8 @@ async def test_stdin_goes_to_a_role_and_json_is_exact(user, space, codex, flags)
     assert result.out.rstrip("\n").isprintable()
     assert json.loads(result.out) == {
         "outcome": "completed",
+        "branch": None,
+        "attachments": [],
         "text": text,
         "notices": [],
         "from": codex.client.principal,
@@ -215,7 +217,8 @@ async def test_an_interrupted_ask_does_not_pass_for_an_answered_one(user, codex,
         (["--output-schema", "notes.txt", "hi"], "not a JSON Schema"),
         (["--conversation", "a b", "hi"], "not a name"),
         (["--last"], "No `ask` is remembered"),
-        (["--to", "#general", "hi"], "chat"),
+        (["--commit", "Fix", "/diff"], "not a slash command"),
+        (["--out", "notes.txt/files", "hi"], "Cannot save files"),
         (["--to", "", "hi"], "blank"),
         ([], "empty"),
     ],

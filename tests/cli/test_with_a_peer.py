@@ -163,3 +163,52 @@ async def test_ask_from_starts_there_and_sends_nothing_if_that_is_refused(peer, 
     assert '"new-' in fresh.out
     put(user.home / ".config/cotal-codex/config.toml", "[ask]\nnew = true")
     assert (await user.runs("ask", *flags, "--conversation", "a", "Hello")).out == "Yes.\n"
+
+
+async def test_ask_saves_files_and_commits_and_the_branch_leads_back(peer, user, flags, model):
+    repo = repository(peer.workspace)
+    asking = ("--conversation", "shot", "--json", "--out", "out", "--commit", "--branch x y")
+    async with user.starts("ask", *flags, *asking, "Draw it") as ask:
+        (await model.asked()).runs("head -c 1500000 /dev/urandom > shot.png")
+        (await model.asked()).says(f"![it]({repo}/shot.png)")
+        result = json.loads((await ask.ends()).out)
+
+    saved, [made] = user.workspace / "out/shot.png", peer.files_named("shot.png")
+    assert result["attachments"] == [{"path": "shot.png", "size": 1500000, "saved": str(saved)}]
+    assert saved.read_bytes() == made.read_bytes()
+    assert (result["outcome"], result["text"]) == ("completed", "![it](shot.png)")
+    assert git(repo, "log", "-1", "--format=%s", result["branch"]) == "--branch x y"
+    elsewhere = await user.runs("ask", *flags, "/commit")
+    assert (elsewhere.code, "Nothing to commit" in elsewhere.err) == (2, True)
+
+    lines = "/list\n/switch shot\n/get --patch\n/new\n/switch shoot\nNever sent\n"
+    chat = await user.runs("chat", *flags, input=lines)
+    assert f'shot · "Draw it" · {result["branch"]} · committed' in chat.out
+    assert (chat.code, "Did you mean shot?" in chat.err, len(model.requests)) == (1, True, 2)
+    git(repo, "apply", re.search(r"Saved work.patch as (.*)", chat.err)[1])
+    assert (repo / "shot.png").read_bytes() == saved.read_bytes()
+    found = await user.runs("history", result["branch"], "--state-dir", peer.state_dir)
+    assert "Draw it" in found.out
+
+
+async def test_ask_posts_to_a_channel_that_the_peer_reads(open_team, peer, user, flags, model):
+    bob = await open_team.person("bob")
+    (user.workspace / "in.txt").write_text("walrus\n")
+    posting = ("--to", "#general", "--out", ".", "--file", "in.txt")
+    async with user.starts("ask", *flags, *posting, "Copy it") as ask:
+        (await model.asked("#general @you")).runs("cat /tmp/attached* > out.txt; seq 999999 > big")
+        (await model.asked()).says("[Big](big), [done](out.txt).")
+        assert (await ask.ends()).code == 0
+
+    assert (user.workspace / "out.txt").read_text() == "walrus\n"
+    assert [*peer.scopes()] == ["channel:general"]
+    await bob.hears("[done]")
+    assert not any("piece" in heard.mark for heard in bob.heard)
+    again = await user.runs("ask", *flags, "--last", "--out", "again")
+    assert (again.code, (user.workspace / "again/out.txt").exists()) == (0, True)
+    asked = await user.runs("ask", *flags, "--to", "#other", "Hello?")
+    said = await user.runs(
+        "chat", *flags, "--channel", "other", "--to", "#other", input="@codex hi"
+    )
+    assert (asked.code, said.code) == (1, 2)
+    assert all("codex does not read #other" in each.err for each in (asked, said))

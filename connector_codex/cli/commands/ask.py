@@ -1,8 +1,10 @@
 """`ask`: send one message, and print its answer."""
 
+import os
 import secrets
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import anyio
 
@@ -17,10 +19,10 @@ from connector_codex.client.ask import AskRequest, AskResult, ask, resume
 from connector_codex.client.identity import history_of, own_name
 from connector_codex.client.schema import OutputSchema
 from connector_codex.client.uploads import LocalFile
-from connector_codex.commands import Cancel, split_command
+from connector_codex.commands import Cancel, Get
 from connector_codex.errors import SetupError
 from connector_codex.protocol import Outcome, RequestOptions
-from mesh import Access, Member
+from mesh import Access, Channel, Member
 
 DEFAULT_TIMEOUT = 3600
 
@@ -33,30 +35,44 @@ def run(text: str, flags: Sources[AskFlags]) -> ExitCode:
     if flags.typed.conversation or flags.typed.last:
         flags = flags.ignoring_in_file("new")
     merged, destination = flags.merged, find_destination(flags)
-    access = destination.access
+    access, typed = destination.access, flags.typed
     member = person_member(access, own_name(merged.name, destination.peer))
     printer, timeout = AnswerPrinter(bool(merged.json)), merged.timeout or DEFAULT_TIMEOUT
     if merged.last:
-        if text or merged.image or merged.file or merged.new or flags.typed.from_:
+        if text or merged.image or merged.file or merged.new or typed.from_ or typed.commit:
             raise SetupError("--last sends nothing", "Leave out the message and its flags.")
-        work = partial(_print_last, access, member, merged.conversation, printer, timeout)
+        work = partial(
+            _print_last, access, member, merged.conversation, printer, timeout, _folder(merged.out)
+        )
     else:
-        target = destination.target(merged.to)
-        if split_command(text, target)[0]:  # `ask /commit` is about the task in hand.
-            merged = flags.ignoring_in_file("from_").merged
-        request = _request(target, text, merged)
-        work = partial(_send, access, member, request, printer, timeout)
+        request = AskRequest(target=destination.target(merged.to), text=text)
+        if request.target.startswith("#"):
+            request = replace(request, target=destination.peer, channel=Channel(request.target[1:]))
+        if request.command:  # `ask /commit` is about the task in hand.
+            merged = flags.ignoring_in_file("from_", "commit").merged
+        out = _folder(merged.out or (Path.cwd() if request.command is Get else None))
+        work = partial(_send, access, member, _with_flags(request, merged), printer, timeout, out)
     with destination.explaining_no_broker():
         return run_until_stopped(work)
 
 
-def _request(target: str, text: str, flags: AskFlags) -> AskRequest:
+def _folder(out: Path | None) -> Path | None:
+    """Check that files can be saved there, before any work is done."""
+    if out is None:
+        return None
+    existing = next(each for each in (out, *out.parents) if os.path.lexists(each))
+    if not (os.access(existing, os.W_OK | os.X_OK) and existing.is_dir()):
+        raise SetupError(f"Cannot save files in {out}", "Give --out a folder that you can write.")
+    return out
+
+
+def _with_flags(request: AskRequest, flags: AskFlags) -> AskRequest:
     if flags.new and flags.conversation:
         raise SetupError("--new and --conversation exclude each other", "Give one of them.")
     settings = {"new --from": flags.from_, "model": flags.model, "effort": flags.effort}
-    return AskRequest(
-        target=target,
-        text=text,
+    return replace(
+        request,
+        commit=flags.commit,
         conversation=f"new-{secrets.token_hex(4)}" if flags.new else flags.conversation,
         attached=(
             *(LocalFile.read(path, "image") for path in flags.image or ()),
@@ -68,25 +84,37 @@ def _request(target: str, text: str, flags: AskFlags) -> AskRequest:
 
 
 async def _send(
-    access: Access, member: Member, request: AskRequest, printer: AnswerPrinter, timeout: float
+    access: Access,
+    member: Member,
+    request: AskRequest,
+    printer: AnswerPrinter,
+    timeout: float,
+    out: Path | None,
 ) -> ExitCode:
-    answer = AskResult(printer)
+    answer = AskResult(printer, out)
     with anyio.move_on_after(timeout):
         await ask(access, member, await _with_stdin(request), answer)
     outcome = printer.print(answer, request.schema)
+    if request.commit and not answer.committed:
+        printer.tell("Nothing was committed.")
     if outcome == "cancelled" and request.command is Cancel:
         return ExitCode.DONE
     return _exit_code(outcome, timeout, was_sent=answer.was_sent)
 
 
 async def _print_last(
-    access: Access, member: Member, conversation: str | None, printer: AnswerPrinter, timeout: float
+    access: Access,
+    member: Member,
+    conversation: str | None,
+    printer: AnswerPrinter,
+    timeout: float,
+    out: Path | None,
 ) -> ExitCode:
     question = history_of(access).last_question(conversation)
     if question is None:
         raise SetupError("No `ask` is remembered here", "Give the flags that it was asked with.")
     schema = (RequestOptions.of(question.message) or RequestOptions()).output_schema
-    answer = AskResult(printer)
+    answer = AskResult(printer, out)
     with anyio.move_on_after(timeout):
         await resume(access, member, question, answer)
     outcome = printer.print(answer, OutputSchema(schema) if schema else None)

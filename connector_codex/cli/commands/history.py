@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import asdict
+from pathlib import Path
 from textwrap import indent
 
 from connector_codex.cli.config.flags import HistoryFlags
@@ -12,9 +13,11 @@ from connector_codex.cli.find_peer import find_peer
 from connector_codex.cli.scopes import scopes_called, with_conversation
 from connector_codex.cli.tables import local_time, table
 from connector_codex.host.request import ScopeId
-from connector_codex.host.store.database import DAY
+from connector_codex.host.store.database import DAY, Database
 from connector_codex.host.store.history import HistoryEntry, TurnHistory, TurnRecord
+from connector_codex.host.store.scopes import Threads
 from connector_codex.host.store.status import reading
+from connector_codex.runtime.workspace import branch_of, scopes_of_branch
 from connector_codex.text import one_line, printable, shortened
 
 MAX_FILES_SHOWN = 20
@@ -25,7 +28,7 @@ _MARKS = {"command": "$", "tool": "tool:", "error": "error:"}
 def run(named: str | None, flags: Sources[HistoryFlags]) -> ExitCode:
     state_dir, since, as_json = find_peer(flags), start_of_period(flags.merged), flags.merged.json
     with reading(state_dir) as db:
-        scopes = None if named is None else {*map(str, scopes_called(db, named))}
+        scopes = None if named is None else {*map(str, _scopes_meant(db, state_dir, named))}
         past = TurnHistory(db)
         turns = [*past.turns(since=since, scopes=scopes)]
         entries = {turn.id: past.entries(turn.id) for turn in turns if as_json or scopes}
@@ -39,6 +42,19 @@ def run(named: str | None, flags: Sources[HistoryFlags]) -> ExitCode:
         headings = ("WHEN", "WHO", "WHERE", "OUTCOME", "COMMANDS", "FILES", "TOKENS")
         print(table([headings, *map(_row, turns)]))
     return ExitCode.DONE
+
+
+def _scopes_meant(db: Database, state_dir: Path, named: str) -> list[ScopeId]:
+    """Return the scopes that made the branch of this name, or else those that are called so."""
+    if not named.startswith("codex/"):
+        return scopes_called(db, named)
+    owners = scopes_of_branch(state_dir, named)
+    makers = [
+        scope
+        for scope, _ in Threads(db).all()
+        if scope.slug in owners or branch_of(state_dir, scope.slug) == named
+    ]
+    return makers or scopes_called(db, named)
 
 
 def start_of_period(flags: HistoryFlags) -> float:
@@ -60,12 +76,11 @@ def transcript(turn: TurnRecord, entries: list[HistoryEntry]) -> str:
 
 def _row(turn: TurnRecord) -> tuple[object, ...]:
     scope = ScopeId.parse(turn.scope)
+    place = {"channel": f"#{scope.name}", "dm": "DM"}.get(scope.kind, scope.kind)
     return (
         local_time(turn.at),
         ", ".join(sender.name or sender.principal for sender in turn.senders),
-        {"channel": f"#{scope.name}", "dm": with_conversation("DM", scope)}.get(
-            scope.kind, scope.kind
-        ),
+        with_conversation(place, scope),
         *(turn.outcome, turn.commands, len(turn.files), f"{turn.tokens:,}"),
     )
 

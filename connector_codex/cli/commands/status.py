@@ -34,7 +34,18 @@ def run(flags: Sources[StatusFlags]) -> ExitCode:
     if fault and fault != _STOPPED:
         peer += f", and cannot serve: {fault}"
     print(table([("Peer", peer), ("State", state_dir)]), end="\n\n")
-    headings = ("NAME", "SCOPE", "OPEN", "TURNS", "TOKENS", "MODEL", "LAST ACTIVE")
+    headings = (
+        "NAME",
+        "SCOPE",
+        "SUBJECT",
+        "BRANCH",
+        "WORK",
+        "OPEN",
+        "TURNS",
+        "TOKENS",
+        "MODEL",
+        "LAST ACTIVE",
+    )
     print(table([headings, *map(_row, report.scopes)]) if report.scopes else "No messages yet.")
     return code
 
@@ -57,4 +68,13 @@ async def _fault(state_dir: Path, is_running: bool) -> str | None:
 def _row(scope: ScopeStatus) -> tuple[object, ...]:
     when = scope.last_active and local_time(scope.last_active)
     counts = scope.open_requests, scope.turns, f"{scope.tokens:,}"
-    return scope.name, scope.scope, *counts, scope.model, when
+    return (
+        scope.name,
+        scope.scope,
+        scope.subject,
+        scope.branch,
+        scope.work,
+        *counts,
+        scope.model,
+        when,
+    )

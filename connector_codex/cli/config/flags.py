@@ -365,9 +365,9 @@ class ChatFlags(MeshFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class AskFlags(MeshFlags):
-    to: Annotated[str | None, _flag(_OWN, "WHOM", "A name or role:ROLE.", default=DEFAULT_NAME)] = (
-        None
-    )
+    to: Annotated[
+        str | None, _flag(_OWN, "WHOM", "A name, #CHANNEL or role:ROLE.", default=DEFAULT_NAME)
+    ] = None
     conversation: Conversation = None
     new: Annotated[bool | None, _switch(_OWN, "Ask in a conversation of its own.")] = None
     from_: Annotated[
@@ -382,6 +382,12 @@ class AskFlags(MeshFlags):
     ] = None
     file: Annotated[
         list[Path] | None, _flag(_OWN, "FILE", "Put a file in its sandbox. Repeatable.", absolute)
+    ] = None
+    out: Annotated[
+        Path | None, _flag(_OWN, "DIR", "Save the files that the answer links here.", absolute)
+    ] = None
+    commit: Annotated[
+        str | None, _flag(_OWN, "MESSAGE", "Put the work on a branch if the turn succeeds.")
     ] = None
     output_schema: Annotated[
         Path | None,

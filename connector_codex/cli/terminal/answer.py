@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 from connector_codex.cli.exits import complain, tell
 from connector_codex.client.ask import AskResult
+from connector_codex.client.downloads import Download
 from connector_codex.client.schema import OutputSchema
 from connector_codex.protocol import Detail, Outcome, ReplyMark, Step
-from connector_codex.text import printable
+from connector_codex.text import one_line, printable
 
 if TYPE_CHECKING:
     from connector_codex.cli.terminal.renderer import Renderer
@@ -33,7 +34,11 @@ class AnswerPrinter:
         tell(text)
 
     def print(self, answer: AskResult, schema: OutputSchema | None) -> Outcome | None:
-        """Print the result and return the outcome, which is `failed` if the schema does not fit."""
+        """Print the result, and return the outcome of all that was asked for.
+
+        That is `failed` if the schema does not fit or a file was not saved. After `--commit`, it is
+        otherwise the commit's.
+        """
         text, outcome, checked = "".join(answer.parts), answer.outcome, None
         if schema and outcome == "completed":
             try:
@@ -42,6 +47,13 @@ class AnswerPrinter:
                 outcome = "failed"
                 tell(text)
                 complain(f"That answer does not fit the schema: {error}. Ask again.")
+        if answer.committed:
+            outcome = answer.committed.outcome
+        if outcome == "completed" and answer.out and answer.mark.files:
+            if not answer.downloads:  # The time ran out first.
+                outcome = None
+            elif any(each.problem for each in answer.downloads):
+                outcome = "failed"
         if sys.stderr.isatty():
             print(self._stderr.gap(), end="", file=sys.stderr)
         if self.as_json:
@@ -50,13 +62,18 @@ class AnswerPrinter:
             print(checked)
         elif text and not schema:
             _print_text(text, answer.mark)
+        for download in answer.downloads:
+            tell(str(download))
+        if not answer.out and (files := answer.mark.files):
+            paths = one_line(", ".join(file.path for file in files))
+            tell(f"Linked files: {paths}. --out DIR saves such files, and /get PATH fetches one.")
         if sys.stderr.isatty():
-            self._print_footer(answer.mark)
+            self._print_footer(answer.mark, is_committed=answer.branch is not None)
         return outcome
 
-    def _print_footer(self, mark: ReplyMark) -> None:
+    def _print_footer(self, mark: ReplyMark, *, is_committed: bool) -> None:
         footer = self._stderr.footer(mark)
-        if mark.changed and (name := mark.conversation):
+        if mark.changed and not is_committed and (name := mark.conversation):
             footer += self._stderr.quiet(
                 f"To see them: cotal-codex ask --conversation {name} /diff"
             )
@@ -74,11 +91,20 @@ def _record(answer: AskResult, text: str, outcome: Outcome | None) -> dict[str, 
     record: dict[str, object] = {
         "outcome": outcome or "unknown",
         "text": text,
-        "notices": answer.notices,
+        "notices": [*answer.notices, *(answer.committed.notices if answer.committed else ())],
         "from": answer.sender,
         "conversation": answer.mark.conversation,
         "usage": summary and {"tokens": summary.tokens, "seconds": summary.seconds},
         "files": summary and summary.files,
+        "branch": answer.branch,
+        "attachments": [
+            {
+                "path": each.file.path,
+                "size": each.file.size,
+                "saved": each.saved_as and str(each.saved_as),
+            }
+            for each in answer.downloads or map(Download, answer.mark.files or ())
+        ],
     }
     if summary and summary.more_files:
         record["more_files"] = summary.more_files

@@ -29,6 +29,7 @@ from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.tables import roster_table
 from connector_codex.cli.terminal.renderer import Renderer
 from connector_codex.client.chat import OWN_COMMANDS, QUIT, Apply, Chat
+from connector_codex.client.downloads import not_fetched
 from connector_codex.client.identity import ClientIdentity
 from connector_codex.client.questions import mark_of
 from connector_codex.errors import SetupError
@@ -78,7 +79,6 @@ class InteractiveScreen:
         self._client = client
         self._chat = Chat(client, identity, self, target, peer, apply)
         self._renderer = Renderer(sys.stdout, indent="  ")
-        self._conversation = identity.conversation
         self._last_line = ""
         self._session: PromptSession[str] = PromptSession(
             self._prompt,
@@ -97,12 +97,9 @@ class InteractiveScreen:
         )
 
     async def run(self, reason_to_stay: Callable[[], str | None]) -> None:
-        for earlier in self._chat.tail():
-            if earlier.sender == self._client.principal:
-                await self._echo(earlier.message.text)
-            else:
-                await self.show(earlier, is_reply=False)
-        named = f"This is your conversation {self._conversation}. " if self._conversation else ""
+        await self.show_earlier(self._chat.tail())
+        name = self._chat.conversation
+        named = f"This is your conversation {name}. " if name else ""
         await self.tell(f"{named}Type a message. /help lists the commands, and Ctrl-D leaves.")
         async with self._chat.listening(), anyio.create_task_group() as tasks:
             tasks.start_soon(self._animate)
@@ -115,6 +112,15 @@ class InteractiveScreen:
             await self._print(partial(self._renderer.steps, steps))
         else:
             await self._print(partial(self._renderer.received, delivery))
+
+    async def show_earlier(self, messages: Sequence[Delivery]) -> None:
+        for earlier in messages:
+            if earlier.sender == self._client.principal:
+                await self._echo(earlier.message.text)
+            else:
+                await self.show(earlier, is_reply=False)
+                if (mark := mark_of(earlier.message)).files:
+                    await self.tell(not_fetched(mark))
 
     async def show_roster(self, peers: Sequence[Presence]) -> None:
         await self.tell(roster_table(peers))

@@ -33,11 +33,14 @@ class PipedScreen:
         else:
             print(f"{one_line(message.sender.name)}: {text}", file=sys.stderr)
 
+    async def show_earlier(self, messages: Sequence[Delivery]) -> None:
+        """Show nothing, since a program would take an earlier answer for a new one."""
+
     async def show_roster(self, peers: Sequence[Presence]) -> None:
         print(roster_table(peers), file=sys.stderr)
 
     async def tell(self, text: str) -> None:
-        print(text, file=sys.stderr)
+        print(printable(text), file=sys.stderr)
 
 
 async def converse(
@@ -56,6 +59,6 @@ async def converse(
 async def _outcome(chat: Chat) -> None:
     with anyio.move_on_after(PATIENCE):
         await chat.answered()
-    if chat.open_here and chat.target.startswith("#"):  # Presence does not say who reads what.
+    if chat.open_here and chat.target.startswith("#"):  # Other agents do not say what they read.
         complain(f"Still waiting. A mention reaches only those who read {chat.target}.")
     await chat.answered()

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from connector_codex.cli.terminal import markdown
 from connector_codex.client.questions import mark_of
-from connector_codex.protocol import ReplyMark, Step
+from connector_codex.protocol import ReplyMark, RequestOptions, Step
 from connector_codex.text import counted, one_line, printable
 from mesh import Channel, Delivery
 
@@ -38,6 +38,9 @@ class Renderer:
         if mark.type == "progress":
             return self.remark(f"{name} · {one_line(message.text)}", "dim")
         place = f" in #{delivery.address.name}" if isinstance(delivery.address, Channel) else ""
+        options = RequestOptions.of(message) or RequestOptions()
+        if place and (topic := mark.conversation or options.conversation):
+            place += f" ({topic})"
         heading = self._heading((name, "bold magenta"), place)
         body = self.body(message.text or "(a message with no text)", mark)
         return f"{heading}{body}{self.footer(mark)}\n"
@@ -61,7 +64,7 @@ class Renderer:
     def body(self, text: str, mark: ReplyMark) -> str:
         text = printable(text)
         # Of notices, only /diff is Markdown.
-        if mark.type != "notice" or (mark.outcome == "completed" and text.startswith("```")):
+        if mark.type != "notice" or (mark.outcome and text.startswith("```")):
             return self._draw(self._laid_out(text))
         style = _NOTICE_STYLES.get(mark.outcome or "", "yellow")
         if mark.approval:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from connector_codex.host.conversation.faults import Fault
 from connector_codex.host.conversation.repair_steps import RepairStep
 from connector_codex.host.conversation.state import Jobs, PhaseLabel
-from connector_codex.host.request import Request
+from connector_codex.host.request import Enclosure, Request
 from connector_codex.protocol import Outcome
 
 # Effects on the gate, the clock and the app-server
@@ -149,6 +149,7 @@ class Close:
     jobs: Jobs
     outcome: Outcome
     text: str
+    enclosed: tuple[Enclosure, ...] = ()
 
 
 @dataclass(frozen=True)

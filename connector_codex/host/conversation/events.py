@@ -6,7 +6,7 @@ from connector_codex.app_server import Item, PastTurn, PromptBlocked, TurnComple
 from connector_codex.host.conversation.faults import Fault
 from connector_codex.host.conversation.repair_steps import ThreadHistory
 from connector_codex.host.conversation.state import Jobs
-from connector_codex.host.request import Request
+from connector_codex.host.request import Enclosure, Request
 from connector_codex.protocol import Outcome
 
 # From the mesh
@@ -150,6 +150,7 @@ class CommandDone:
 
     text: str
     outcome: Outcome = "completed"
+    enclosed: tuple[Enclosure, ...] = ()
 
 
 @dataclass(frozen=True)

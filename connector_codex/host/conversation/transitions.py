@@ -144,8 +144,8 @@ def _resolve(state: Conversation, result: on.Result) -> Transition:
             jobs = q.next_input(state.queue)
             return fail(q.without(state, jobs), jobs, _fault_of(result))
 
-        case RunningCommand(job), on.CommandDone(text, outcome):
-            return go_to_next_job(state, do.Close((job,), outcome, text))
+        case RunningCommand(job), on.CommandDone(text, outcome, enclosed):
+            return go_to_next_job(state, do.Close((job,), outcome, text, enclosed))
         case RunningCommand(job), on.CommandNeedsModel(task, notice):
             delegated = (Job(job.request, task=task),)
             return go_to_next_job(

@@ -10,6 +10,7 @@ from connector_codex.host.access import AccessRules
 from connector_codex.host.capacity.budget import Budget
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation.state import Job
+from connector_codex.host.inbound.listing import ConversationList
 from connector_codex.host.loop_guard import LoopGuard, LoopState
 from connector_codex.host.outbound.approvals import Approvals
 from connector_codex.host.outbound.deliveries import Deliveries
@@ -54,6 +55,7 @@ class Admission:
     people: AccessRules
     loop_guard: LoopGuard
     budget: Budget
+    listing: ConversationList
     runner: LoadedScopes
 
     def knows(self, key: str) -> RequestProgress | None:
@@ -88,8 +90,10 @@ class Admission:
             return
         if refusal:
             self.outbox.close([request.asker], "refused", refusal)
-        else:
-            self._dispatch(Job.of(request))
+            return
+        if warning := self.listing.warning_for(request):
+            self.outbox.remark([request.asker], "notice", warning)
+        self._dispatch(Job.of(request))
 
     def admit_copy(self, known: RequestProgress, request: Request, delivery: Delivery) -> None:
         """Handle another delivery of a request that the journal already knows."""
@@ -175,6 +179,8 @@ class Admission:
                 self.runner.post(request.scope, on.Cancelled(request))
             case commands.AskStatus():
                 self.runner.post(request.scope, on.StatusAsked(request))
+            case commands.ListConversations(name):
+                self.outbox.close([request.asker], *self.listing.answer(request, name))
             case commands.Help():
                 self.outbox.close([request.asker], "completed", commands.help_text())
             case commands.Approve() | commands.Deny():

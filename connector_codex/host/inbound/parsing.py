@@ -74,15 +74,17 @@ class MessageParser:
             origin = f"1-{digest(origin)}"
         text, readable = said.text, RequestOptions.of(delivery.message)
         options = readable or RequestOptions()
-        named = None if origin or said.asker.route.channel else options.conversation
+        named = options.conversation if said.asker.route.channel else origin or options.conversation
         more = _option_parts(options, delivery.sender)
         hint = None if more else misspelling(text, self.our_name)
         return Request(
-            asker=said.asker.but(conversation=options.conversation, interest=options.interest),
+            asker=said.asker.but(
+                conversation=options.conversation, interest=options.interest, files=options.files
+            ),
             parts=(Text(text=argument),) if command else (*said.parts, *more),
             mentions_us=said.mentions_us,
             sent_at=said.sent_at,
-            scope=_scope_of(delivery, origin or named),
+            scope=_scope_of(delivery, named),
             command=command,
             hops=int(origin[0]) if origin else 0,
             size=framed_size(text),
@@ -114,9 +116,9 @@ def _option_parts(options: RequestOptions, sender: str) -> list[Part]:
 
 
 def _scope_of(delivery: Delivery, origin: str | None = None) -> ScopeId:
-    """Return the scope, by the delivery's subject. An origin only subdivides its sender's own."""
+    """Return the scope, by the delivery's subject. An origin only subdivides that one."""
     if isinstance(delivery.address, Channel):
-        return ScopeId("channel", delivery.address.name)
+        return ScopeId("channel", delivery.address.name, origin)
     return ScopeId("dm", stable_principal(delivery.sender), origin)
 
 

@@ -1,8 +1,8 @@
 """The one way out for a request: journal its reply, send that, and only then settle the request.
 
-A request's outcome and its reply are written in one transaction, so after a crash the reply is sent
-again and the work is not done again. The message's id is derived from the request, which lets the
-broker drop the repeat.
+A request's outcome, its reply and that reply's files are written in one transaction, so after a
+crash the reply is sent again and the work is not done again. The message's id is derived from the
+request, which lets the broker drop the repeat.
 
 Each audience has a lane, served by a task of its own. It gets its replies in order, and holds up no
 other. The sender for the reply's kind of route, in `routes`, does the sending.
@@ -22,7 +22,15 @@ from connector_codex.host.outbound import replies
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.routes import ReplySender
 from connector_codex.host.redaction import Redactor
-from connector_codex.host.request import ApprovalCode, Reply, ReplyAddress, RouteKind, Text
+from connector_codex.host.request import (
+    ApprovalCode,
+    Enclosure,
+    FileContent,
+    Reply,
+    ReplyAddress,
+    RouteKind,
+    Text,
+)
 from connector_codex.host.store.database import RETENTION, Clock
 from connector_codex.host.store.requests import Outcomes, QueuedReply
 from connector_codex.protocol import Outcome, ReplyType, Summary
@@ -86,17 +94,24 @@ class Outbox:
         *,
         changed_files: bool = False,
         summary: Summary | None = None,
+        files: Sequence[FileContent] = (),
     ) -> None:
         """Close the requests with the model's answer."""
         reply = _closing(askers, "answer", text, outcome).but(changed_files=changed_files)
         if any(asker.interest for asker in askers):
             reply = reply.but(summary=summary)
-        self._close(reply, replies.for_each_context)
+        self._close(reply, replies.for_each_context, files)
 
-    def close(self, askers: Sequence[ReplyAddress], outcome: Outcome, text: str) -> None:
+    def close(
+        self,
+        askers: Sequence[ReplyAddress],
+        outcome: Outcome,
+        text: str,
+        enclosed: Sequence[Enclosure] = (),
+    ) -> None:
         """Close the requests with a notice in the peer's own words."""
         reply = _closing(askers, "notice", self._redact(text), outcome)
-        self._close(reply, replies.for_each_context)
+        self._close(reply, replies.for_each_context, enclosed)
 
     def close_as_one(self, askers: Sequence[ReplyAddress], outcome: Outcome, text: str) -> None:
         """Close the requests with a single notice, whatever their contexts."""
@@ -151,12 +166,27 @@ class Outbox:
                 self._changes.fire()
             self._lanes.setdefault(audience, deque()).append(queued.place)
 
-    def _close(self, reply: Reply, split: Callable[[Reply], list[Reply]]) -> None:
+    def _close(
+        self,
+        reply: Reply,
+        split: Callable[[Reply], list[Reply]],
+        enclosed: Sequence[Enclosure] = (),
+    ) -> None:
         assert reply.outcome
-        self._commit(reply.closes, reply.outcome, split(reply))
+        parts = (each.as_part() if isinstance(each, FileContent) else each for each in enclosed)
+        saying = split(reply.but(parts=(*reply.parts, *parts)))
+        is_wanted = any(asker.files == "content" for asker in reply.askers)
+        files = [each for each in enclosed if is_wanted and isinstance(each, FileContent)]
+        self._commit(reply.closes, reply.outcome, saying, files)
 
-    def _commit(self, keys: Sequence[str], outcome: Outcome, saying: Sequence[Reply]) -> None:
-        self._add_to_lanes(self._outcomes.close(keys, outcome, saying))
+    def _commit(
+        self,
+        keys: Sequence[str],
+        outcome: Outcome,
+        saying: Sequence[Reply],
+        files: Sequence[FileContent] = (),
+    ) -> None:
+        self._add_to_lanes(self._outcomes.close(keys, outcome, saying, files))
         for key in keys:
             self._latest_notes.pop(key, None)
         log.info("requests.closed", keys=keys, outcome=outcome)

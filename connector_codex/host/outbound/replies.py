@@ -1,5 +1,6 @@
 """Splits and reshapes replies, so that they fit their audiences and the broker's size limit."""
 
+from base64 import b64encode
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -7,7 +8,14 @@ from dataclasses import dataclass
 from uuid import UUID, uuid4
 
 from connector_codex.host.request import IdSigner, Reply, ReplyAddress, Text
-from connector_codex.protocol import ReplyMark, ReplyType
+from connector_codex.protocol import (
+    MAX_ATTACHED,
+    Piece,
+    ReplyFile,
+    ReplyMark,
+    ReplyType,
+    piece_size,
+)
 from mesh import Channel, Client, Direct, Message, TooLarge
 
 MIN_ROOM = 64
@@ -97,9 +105,24 @@ class ReplyComposer:
         ends = range(start + 1, min(start + room, len(reply.text)))
         return self._message(reply, start, start + bisect_left(ends, True, key=overflows))
 
+    def piece(self, asker: ReplyAddress, start: int, content: bytes) -> Message:
+        """Return the DM that carries these bytes of a reply's files."""
+        piece = Piece(upload=asker.route.id, start=start, base64=b64encode(content).decode())
+        mark = ReplyMark(
+            type="progress", covers=(asker.route.id,), conversation=asker.conversation, piece=piece
+        )
+        id = str(UUID(self.signer.sign(asker.key, "piece", start, len(content)), version=4))
+        return self.client.compose(Direct(asker.sender.principal), "", id=id, extra=mark.as_extra())
+
+    def piece_size(self, asker: ReplyAddress) -> int | None:
+        """Return how many bytes a piece can carry, or None if the request's id leaves no room."""
+        room = self.client.spare(self.piece(asker, MAX_ATTACHED, b""))
+        return piece_size(room) if room >= MIN_ROOM else None
+
     def _message(self, reply: Reply, start: int, end: int) -> Message:
         askers = reply.askers
         last = askers[-1].route if askers else None
+        files = tuple(ReplyFile(path=f.path, size=f.size, sha256=f.sha256) for f in reply.files)
         mark = ReplyMark(
             type=reply.type,
             covers=tuple(asker.route.id for asker in askers if asker.route.id),
@@ -107,6 +130,8 @@ class ReplyComposer:
             approval=reply.approval_code,
             changed=reply.changed_files or None,
             conversation=askers[-1].conversation if askers else None,
+            branch=reply.branch,
+            files=files if files and end == len(reply.text) else None,
             summary=reply.summary if end == len(reply.text) else None,
         )
         name = self.signer.sign(askers[0].key if askers else reply.to, reply.nonce, start)

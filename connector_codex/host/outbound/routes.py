@@ -1,6 +1,7 @@
 """One sender for each kind of reply route. The outbox picks a reply's sender by that kind."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -8,9 +9,9 @@ from connector_codex.host.observers.dashboard import DashboardFeed
 from connector_codex.host.outbound import replies
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.replies import ReplyComposer
-from connector_codex.host.request import Reply
+from connector_codex.host.request import Reply, ReplyAddress
 from connector_codex.host.store.requests import Outcomes, QueuedReply
-from mesh import Client, Denied, Unavailable
+from mesh import Client, Denied, TooLarge, Unavailable
 
 
 class ReplySender(Protocol):
@@ -47,11 +48,20 @@ class MeshSender(_ThroughTheBroker):
     composer: ReplyComposer
     outcomes: Outcomes
     deliveries: Deliveries
+    _uploaded: dict[str, int] = field(default_factory=dict)
+    """By request, the bytes of its reply's files that an outage need not have sent again."""
 
     async def send(self, queued: QueuedReply) -> list[Reply]:
         reply, sent = queued.reply, queued.sent
         if reply.channel and not self.client.may_post(reply.channel):
             return replies.by_dm(reply)
+        if reply.files and not sent:
+            takers = {a.sender.principal: a for a in reply.askers if a.files == "content"}
+            for asker in takers.values():
+                with suppress(Denied, TooLarge):  # The client says which files it did not get.
+                    await self._upload(reply, asker)
+            for asker in takers.values():
+                self._uploaded.pop(asker.key, None)
         while message := self.composer.part(reply, sent):
             try:
                 await self.client.publish(message, now_or_never=True)
@@ -66,6 +76,19 @@ class MeshSender(_ThroughTheBroker):
             if not self.deliveries.may_send(reply):
                 raise Unavailable("The request lapsed while its answer was being sent.")
         return replies.with_less_metadata(reply)
+
+    async def _upload(self, reply: Reply, asker: ReplyAddress) -> None:
+        """Send the reply's files to one asker by DM, end to end and in pieces."""
+        if (size := self.composer.piece_size(asker)) is None:
+            return
+        offset = 0
+        for file in reply.files:
+            for start in range(max(0, self._uploaded.get(asker.key, 0) - offset), file.size, size):
+                content = self.outcomes.files.read(file.sha256, start, size)
+                piece = self.composer.piece(asker, offset + start, content)
+                await self.client.publish(piece, now_or_never=True)
+                self._uploaded[asker.key] = offset + start + len(content)
+            offset += file.size
 
 
 @dataclass(frozen=True)

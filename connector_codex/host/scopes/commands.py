@@ -12,7 +12,7 @@ from connector_codex.errors import SetupError
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.conversation.events import CommandDone, CommandNeedsModel
 from connector_codex.host.redaction import without_paths
-from connector_codex.host.request import ReplyAddress, Request, counted
+from connector_codex.host.request import BranchName, ReplyAddress, Request, counted
 from connector_codex.host.scopes import work_commands
 from connector_codex.host.scopes.prompt import Prompts, label
 from connector_codex.host.scopes.repair import ThreadRepair
@@ -65,13 +65,16 @@ class CommandRunner:
                 return await self._effort(level)
             case commands.Diff(stat, path):
                 diffed = await self.thread.workspace.diff(stat=stat, path=path)
-                return CommandDone(work_commands.diffed(diffed, stat=stat))
+                text = work_commands.diffed(diffed, stat=stat)
+                return CommandDone(text, "refused" if diffed.patch.is_cut else "completed")
+            case commands.Get(path):
+                return await work_commands.get(self.thread.workspace, path, request.asker)
             case commands.CommitWork(branch, message):
                 result = await self.thread.workspace.commit(branch, message, person(request.asker))
-                is_refused = not result.published and (result.aside or result.leaves_changes)
-                return CommandDone(
-                    work_commands.committed(result), "refused" if is_refused else "completed"
-                )
+                text = work_commands.committed(result)
+                if result.published:
+                    return CommandDone(text, enclosed=(BranchName(name=result.published.branch),))
+                return CommandDone(f"{text} /list shows which conversations have work.", "refused")
             case commands.Sync():
                 return CommandDone(work_commands.synced(await self.thread.workspace.sync()))
             case commands.Discard():

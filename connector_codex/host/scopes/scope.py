@@ -36,8 +36,9 @@ from connector_codex.host.outbound.approvals import Approvals
 from connector_codex.host.outbound.asks import Asks
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
-from connector_codex.host.redaction import Redactor, with_relative_links
+from connector_codex.host.redaction import Redactor
 from connector_codex.host.request import Request, ScopeId, counted
+from connector_codex.host.scopes.answers import AnswerSender
 from connector_codex.host.scopes.commands import CommandRunner
 from connector_codex.host.scopes.prompt import Attachments, Prompts, label, scope_instructions
 from connector_codex.host.scopes.repair import ThreadRepair
@@ -138,6 +139,7 @@ class Scope:
             usage=self._usage,
             redactor=services.redactor,
         )
+        self._answers = AnswerSender(thread, self._worker, services.outbox)
 
     @property
     def activity(self) -> ScopeActivity | None:
@@ -261,17 +263,14 @@ class Scope:
                 worker.submit(ticket, worker.unload)
 
             # Replies
-            case do.SendAnswer(jobs, text, changed_files, outcome):
-                text = with_relative_links(text, thread.workspace.cwd)
+            case do.SendAnswer():
                 summary = self._usage.totals.summary() if self._usage.totals else None
-                outbox.answer(
-                    askers_of(jobs), text, outcome, changed_files=changed_files, summary=summary
-                )
+                self._answers.send(effect, summary)
             case do.CloseAbandoned(jobs, outcome, text):
                 thread.note_cancelled_work()
                 outbox.close(askers_of(jobs), outcome, text)
-            case do.Close(jobs, outcome, text):
-                outbox.close(askers_of(jobs), outcome, text)
+            case do.Close(jobs, outcome, text, enclosed):
+                outbox.close(askers_of(jobs), outcome, text, enclosed)
             case do.CloseSilently(jobs):
                 outbox.drop(askers_of(jobs), "completed")
             case do.CloseCancelled(jobs, by):

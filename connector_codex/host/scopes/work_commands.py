@@ -2,9 +2,17 @@
 
 import re
 
+from connector_codex.errors import SetupError
+from connector_codex.host.conversation.events import CommandDone
+from connector_codex.host.request import FileContent, ReplyAddress, clip
+from connector_codex.protocol import MAX_ATTACHED
 from connector_codex.runtime import workspace
 from connector_codex.runtime.workspace import listed
 from connector_codex.text import counted
+
+PATCH_NAME = "work.patch"
+
+_TOO_LARGE = f"is over the limit of {MAX_ATTACHED // 10**6} MB"
 
 
 def status(task: workspace.TaskStatus) -> str:
@@ -34,8 +42,46 @@ def diffed(result: workspace.Diffed, *, stat: bool) -> str:
         text = f"{fence}{'' if stat else 'diff'}\n{patch}\n{fence}"
     if result.patch.is_cut:
         limit = workspace.MAX_DIFF_BYTES // 1000
-        text += f"\n\nThat is only the first {limit} kB. Try /diff --stat, or /diff PATH."
+        text += (
+            f"\n\nThat is only the first {limit} kB. Try /diff --stat or /diff PATH, or "
+            "/get --patch for all of it."
+        )
     return "\n\n".join([text, *_left_out(result)])
+
+
+async def get(files: workspace.Workspace, path: str | None, asker: ReplyAddress) -> CommandDone:
+    """Carry out `/get`: read the file at `path`, or with None make the patch."""
+    if asker.files != "content":
+        cause = "Your client cannot receive files"
+        raise SetupError(cause, "Send that with `cotal-codex chat` or `cotal-codex ask`.")
+    if path is None:
+        return _patch(await files.patch(limit=MAX_ATTACHED + 1))
+    shown = listed([clip(path, 200)])
+    try:
+        content = await files.read_file(path, limit=MAX_ATTACHED + 1)
+    except workspace.NotRead as error:
+        remedy = "Give a file's path from the working folder, or have Codex pack a folder."
+        return CommandDone(f"Cannot get {shown}: {error}. {remedy}", "refused")
+    if len(content) > MAX_ATTACHED:
+        return CommandDone(f"{shown} {_TOO_LARGE}. Have Codex compress or split it.", "refused")
+    text = f"Here is {shown} ({counted(len(content), 'byte')})."
+    return CommandDone(text, enclosed=(FileContent(path, content),))
+
+
+def _patch(result: workspace.Patched) -> CommandDone:
+    if not result.content:
+        text = "There is no patch, since this conversation has changed nothing that a clone has."
+        return CommandDone(" ".join([text, *_left_out(result)]), "refused")
+    if len(result.content) > MAX_ATTACHED:
+        return CommandDone(f"The patch {_TOO_LARGE}. /commit puts the work on a branch.", "refused")
+    where = "a copy of the project's folder"
+    if result.commit:
+        where = f"a clone that has {f'{result.base} at ' if result.base else ''}{result.commit}"
+        where += " checked out"
+    text = f"Here is all the work. Run `git apply` on it at the top of {where}."
+    return CommandDone(
+        " ".join([text, *_left_out(result)]), enclosed=(FileContent(PATCH_NAME, result.content),)
+    )
 
 
 def committed(result: workspace.Committed) -> str:

@@ -52,11 +52,12 @@ INSERT INTO peer SELECT * FROM old_peer;
 
 
 _FROM_FORMAT_2 = f"""
+CREATE TABLE reply_files (sha256 TEXT NOT NULL UNIQUE, content BLOB NOT NULL);
 UPDATE outbox SET body = with_parts(body);
 UPDATE requests SET body = by_console(body)
     WHERE json_extract(body, '$.asker.sender.principal') = '{OPERATOR}';
 """
-"""Format 3 has the same tables. A reply has parts, and the operator's requests have a route."""
+"""In format 3 a reply has parts and files, and the operator's requests have a route."""
 
 
 def bring_up_to_date(db: sqlite3.Connection, version: int) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 
 from connector_codex.host.conversation.repair_steps import RepairStep
 from connector_codex.host.conversation.state import Job, LastAttempt
-from connector_codex.host.request import Reply, Request, ScopeId
+from connector_codex.host.request import FileContent, Reply, Request, ScopeId
 from connector_codex.host.store.database import Database
+from connector_codex.host.store.reply_files import ReplyFiles
 from connector_codex.protocol import Outcome
 
 _JOBS = """SELECT body, batch, thread, past, failures, deaths, told, rung, task
@@ -137,8 +138,16 @@ class Outcomes:
 
     _db: Database
 
+    @property
+    def files(self) -> ReplyFiles:
+        return ReplyFiles(self._db)
+
     def close(
-        self, keys: Iterable[str], outcome: Outcome, replies: Iterable[Reply]
+        self,
+        keys: Iterable[str],
+        outcome: Outcome,
+        replies: Iterable[Reply],
+        files: Iterable[FileContent] = (),
     ) -> list[QueuedReply]:
         """Decide the requests' outcome for good. With no reply to wait for, they are done."""
         replies = list(replies)
@@ -147,6 +156,7 @@ class Outcomes:
             self._db.write_each(
                 "INSERT INTO outcomes (key, outcome, done_at) VALUES (?, ?, ?)", rows
             )
+            self.files.add(files)
             return self.enqueue(replies)
 
     def enqueue(
@@ -179,6 +189,7 @@ class Outcomes:
         rows = [(self._db.now(), key) for key in closed]
         with self._db.transaction():
             self._db.write("DELETE FROM outbox WHERE place = ?", place)
+            self.files.drop_unused()
             self._db.write_each("UPDATE outcomes SET done_at = ? WHERE key = ?", rows)
 
 

@@ -59,6 +59,9 @@ CREATE TABLE outbox (
     body  TEXT NOT NULL
 );
 
+-- ReplyFiles. The bytes of the files that replies in the outbox name.
+CREATE TABLE reply_files (sha256 TEXT NOT NULL UNIQUE, content BLOB NOT NULL);
+
 -- Threads.
 CREATE TABLE threads (
     scope         TEXT PRIMARY KEY,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from connector_codex.errors import SetupError
 from connector_codex.host.request import ReplyAddress, ScopeId
+from connector_codex.host.store.conversations import Conversations
 from connector_codex.host.store.database import Database, open_database
 from connector_codex.host.store.ledger import TurnLedger
 from connector_codex.host.store.names import ScopeNames
@@ -22,6 +23,9 @@ class ScopeStatus:
     scope: str
     name: str | None
     """The scope's channel, or the name that its sender last gave."""
+    subject: str | None
+    branch: str | None
+    work: str
     thread: str | None
     model: str | None
     open_requests: int
@@ -58,6 +62,7 @@ def read_status(state_dir: Path) -> Status:
             ScopeStatus(
                 scope=str(scope),
                 name=ScopeNames(db).of(scope),
+                **vars(Conversations(db, state_dir).summary(scope)),
                 thread=saved.id,
                 model=saved.chosen_model or saved.model,
                 open_requests=open_counts.get(str(scope), 0),

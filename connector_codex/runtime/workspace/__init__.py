@@ -38,6 +38,7 @@ the copy so, and `shared` applies before each answer.
     checkout     the copy on the disk            bases       which refs a sender may use
     project      the operator's folder           objects     the store
     idle_copies  the spare, and old copies       watch       what has changed in a folder
+    patch        /get --patch                    reading     a file, from inside a sandbox
 
 Code outside this package imports only what is named here.
 """
@@ -46,6 +47,7 @@ from connector_codex.runtime.workspace.branch import Person
 from connector_codex.runtime.workspace.briefing import how_to_resolve
 from connector_codex.runtime.workspace.diff import MAX_DIFF_BYTES
 from connector_codex.runtime.workspace.names import listed
+from connector_codex.runtime.workspace.reading import IsAFolder, NotRead
 from connector_codex.runtime.workspace.repository import top_of
 from connector_codex.runtime.workspace.upgrade import move_checkouts, remove_placeholders
 from connector_codex.runtime.workspace.work import ModelNeeded
@@ -55,6 +57,7 @@ from connector_codex.runtime.workspace.workspace import (
     Diffed,
     Discarded,
     Outcome,
+    Patched,
     Started,
     Synced,
     TaskStatus,
@@ -67,6 +70,8 @@ from connector_codex.runtime.workspace.workspaces import (
     check_workspace,
     has_moved,
     project_of,
+    scopes_of_branch,
+    state_of_work,
 )
 
 __all__ = [
@@ -75,8 +80,11 @@ __all__ = [
     "Committed",
     "Diffed",
     "Discarded",
+    "IsAFolder",
     "ModelNeeded",
+    "NotRead",
     "Outcome",
+    "Patched",
     "Person",
     "Started",
     "Synced",
@@ -92,5 +100,7 @@ __all__ = [
     "move_checkouts",
     "project_of",
     "remove_placeholders",
+    "scopes_of_branch",
+    "state_of_work",
     "top_of",
 ]

@@ -131,7 +131,12 @@ class Branches:
         return ref, refs.get(ref)
 
     def _note(self, ref: str) -> Path:
-        return self._store.path / "owners" / hashlib.sha256(ascii(ref).encode()).hexdigest()
+        return owners_note(self._store.path, ref)
+
+
+def owners_note(store: Path, ref: str) -> Path:
+    """The file in a store that lists the scopes whose branch this is."""
+    return store / "owners" / hashlib.sha256(ascii(ref).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ _FILES = {
 }
 _SANDBOX = (
     "Commands run in a sandbox that nothing can lift, so never ask to escalate. Its HOME, its "
-    "$TMPDIR and any server that you start are this conversation's own, and last between commands."
+    "$TMPDIR and any server that you start are this conversation's own, and last between commands. "
+    "Files that your answer links are sent with it."
 )
 
 BEHIND = (

@@ -20,7 +20,7 @@ from connector_codex.runtime.git import EMAIL, NAME, GitFailed
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.sandbox.pool import SandboxPool
 from connector_codex.runtime.sandbox.sandbox import Sandbox, SandboxSpec, TurnHooks
-from connector_codex.runtime.workspace import briefing, names, upgrade
+from connector_codex.runtime.workspace import briefing, names, reading, upgrade
 from connector_codex.runtime.workspace.apply import Applier, NotApplied
 from connector_codex.runtime.workspace.bases import Bases
 from connector_codex.runtime.workspace.branch import Branches, Person
@@ -28,6 +28,7 @@ from connector_codex.runtime.workspace.checkout import Checkout, Renewal, Shared
 from connector_codex.runtime.workspace.current import CurrentTask, Published
 from connector_codex.runtime.workspace.diff import Patch, diff
 from connector_codex.runtime.workspace.instructions import Instructions
+from connector_codex.runtime.workspace.patch import patch_of
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.repository import PREFIX, short
 from connector_codex.runtime.workspace.task import ScopePaths
@@ -86,6 +87,13 @@ class Outcome:
 @dataclass(frozen=True, kw_only=True)
 class Diffed(Outcome):
     patch: Patch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patched(Outcome):
+    content: bytes = b""
+    commit: str | None = None
+    """What the patch applies to. A folder with no git has none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -307,6 +315,19 @@ class Workspace:
             staged.replace(paths.temp / name)  # A rename follows no link that a command has left.
         return self._mounts.temp.target / name
 
+    @property
+    def has_copy(self) -> bool:
+        return self._checkout.exists
+
+    async def read_file(self, path: str, *, limit: int) -> bytes:
+        """Up to `limit` bytes of a file, as the scope's commands see it. Raises `NotRead`."""
+        masks = self._masks  # They describe the sandbox that is running, which this does not start.
+        try:
+            plan = (await self.provide()).plan
+        finally:
+            self._masks = masks
+        return await reading.read_file(self._services.policy.launcher, plan, path, limit=limit)
+
     # A sender's commands
 
     async def status(self) -> TaskStatus:
@@ -347,6 +368,24 @@ class Workspace:
                 new = new if self._is_shared else now.folder.files
             patch = await diff(self._project, old, new, stat=stat, path=path)
             return Diffed(patch=patch, **await self._outcome(current, work))
+
+    async def patch(self, *, limit: int) -> Patched:
+        """Up to `limit` bytes of all the task's changes, as a patch for a clone of its base."""
+        if self._is_shared:
+            cause = "There is no patch, because the workspace is shared and has the work already"
+            raise SetupError(cause, "/diff shows what is uncommitted there.")
+        async with self._opened() as current:
+            if not current.saved:
+                return Patched()
+            try:
+                work = await self._finished_work(current)
+            except ModelNeeded as needed:  # Only `/commit` and `/sync` go on to the model.
+                raise SetupError(needed.cause, needed.remedy) from needed
+            return Patched(
+                content=await patch_of(self._project, current.task, work.files, limit=limit),
+                commit=current.task.base.commit[:10] if self._project.repository else None,
+                **await self._outcome(current, work),
+            )
 
     async def commit(self, branch: str | None, message: str, by: Person) -> Committed:
         """Put the task's work on its branch. Raises `ModelNeeded` if it is unfinished."""

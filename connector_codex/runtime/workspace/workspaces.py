@@ -27,7 +27,7 @@ from connector_codex.runtime.sandbox.pool import SandboxPool
 from connector_codex.runtime.sandbox.sandbox import TurnHooks
 from connector_codex.runtime.sandbox.seatbelt import Seatbelt
 from connector_codex.runtime.workspace.bases import Bases
-from connector_codex.runtime.workspace.branch import Branches
+from connector_codex.runtime.workspace.branch import Branches, owners_note
 from connector_codex.runtime.workspace.checkout import SharedParts
 from connector_codex.runtime.workspace.idle_copies import SPARE, IdleCopies
 from connector_codex.runtime.workspace.instructions import USUAL, Instructions
@@ -39,7 +39,7 @@ from connector_codex.runtime.workspace.upgrade import released_record
 from connector_codex.runtime.workspace.workspace import Services, Workspace
 from connector_codex.settings import CodexSettings, WorkspaceMode
 from connector_codex.system.disk import remove
-from connector_codex.system.paths import real, within
+from connector_codex.system.paths import read_plain_file, real, within
 
 log = structlog.get_logger()
 
@@ -236,6 +236,24 @@ def branch_of(state: Path, scope: str) -> str | None:
     task = paths.read_task()
     ref = (task.branch and task.branch.ref) if task else released_record(paths).get("branch")
     return short(ref) if isinstance(ref, str) else None
+
+
+def scopes_of_branch(state: Path, name: str) -> set[str]:
+    """The scopes that have committed to the branch, whatever task they are on now."""
+    notes = (owners_note(store, f"refs/heads/{name}") for store in state.glob("stores/*"))
+    return {scope for note in notes for scope in read_plain_file(note).split()}
+
+
+def state_of_work(state: Path, scope: str) -> str:
+    """How the scope's work stood at the last look: uncommitted, committed, or no changes."""
+    paths = ScopePaths(state, scope)
+    if task := paths.read_task():
+        is_edited = task.is_edited or not task.is_published
+    else:
+        is_edited = bool(released_record(paths).get("edited"))
+    if is_edited:
+        return "uncommitted"
+    return "committed" if branch_of(state, scope) else "no changes"
 
 
 def has_moved(state: Path, old: Path, new: Path) -> bool:
