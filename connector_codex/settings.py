@@ -73,6 +73,8 @@ class CodexSettings:
     network: bool = False
     allow_hosts: tuple[str, ...] = ()
     """Each is a `Destination`, as that spells itself."""
+    caches: bool = False
+    """Whether commands get the operator's download caches, for the tools that the project uses."""
     allow_read: tuple[Path, ...] = ()
     allow_write: tuple[Path, ...] = ()
     approvals: ApprovalMode = ApprovalMode.NEVER

@@ -264,6 +264,7 @@ class Codex:
     async def _prove_sandbox(self) -> None:
         """Try a sandbox under a scope's real rules, but with an empty folder for a project."""
         usual = self.workspaces.usual
+        await usual.policy.try_overlays()
         with writing(self._state), tempfile.TemporaryDirectory(dir=self.workspaces.temp) as draft:
             home, temp, files = (Path(draft, name) for name in ("home", "temp", "files"))
             for folder in (home, temp, files / usual.project.inner):

@@ -23,7 +23,7 @@ from connector_codex.runtime.faults import BadProfile, writing
 from connector_codex.runtime.killed_turn_cleanup import move_planted_files_aside
 from connector_codex.runtime.mcp.placement import Server, place_servers
 from connector_codex.runtime.protected import Protected
-from connector_codex.runtime.workspace import check_folders
+from connector_codex.runtime.workspace import check_folders, listed
 from connector_codex.settings import CodexSettings
 from connector_codex.system.paths import real
 
@@ -86,7 +86,8 @@ async def diagnose(settings: CodexSettings) -> list[Check]:
     if not (binary and usable):
         return checks
     with checking("sandbox"):
-        codex = await _trial_run(replace(settings, hooks=None), binary, profile, account)
+        codex, reach = await _trial_run(replace(settings, hooks=None), binary, profile, account)
+        checks += reach
         if unknown := ", ".join(codex.unknown_settings):
             checks.append(Check("left out", True, f"unknown to this Codex: {unknown}"))
         checks.append(
@@ -180,7 +181,7 @@ async def _efforts(binary: Binary, profile: Profile) -> list[str]:
 
 async def _trial_run(
     settings: CodexSettings, binary: Binary, profile: Profile, account: Account
-) -> Codex:
+) -> tuple[Codex, list[Check]]:
     """Start Codex in a state folder of its own, since a peer may be running in the real one."""
     inside = settings.state_dir if os.access(settings.state_dir, os.W_OK) else None
     with (
@@ -193,4 +194,21 @@ async def _trial_run(
         protected = Protected.named_in(settings).adding(secret=[trial.state_dir])
         codex = Codex(trial, binary, profile, account, protected)
         async with codex.launch():
-            return codex
+            return codex, await _what_senders_get(codex)
+
+
+async def _what_senders_get(codex: Codex) -> list[Check]:
+    project, policy = codex.workspaces.usual.project, codex.workspaces.usual.policy
+    async with project.store_in_use():
+        given, withheld = await project.survey()
+    files = ["all that is committed"] if project.repository else []
+    if given:
+        files.append(listed(given, 20))
+    hidden = [listed(withheld, 50)] if withheld else []
+    lines = {
+        "senders get": "; ".join(files) or "an empty folder",
+        "tools": listed([*map(str, policy.tools)], 50),
+        "withheld": "; ".join([*hidden, "your home folder, your variables and most of /etc"]),
+        "caches": policy.describe_caches(),
+    }
+    return [Check(name, True, detail) for name, detail in lines.items() if detail]

@@ -39,7 +39,7 @@ _CREDENTIALS = (
 )
 
 PUBLIC_CONFIG = (
-    *("alternatives", "ld.so.*", "ld-musl-*", "passwd", "group", "shells", "inputrc", "terminfo"),
+    *("alternatives", "ld.so.*", "ld-musl-*", "shells", "inputrc", "terminfo"),
     *("nsswitch.conf", "hosts", "host.conf", "gai.conf", "services", "protocols"),
     *("localtime", "timezone", "locale.alias", "mime.types", "*-release", "debian_version"),
     *("ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates", "crypto-policies"),
@@ -55,7 +55,7 @@ SYSTEM_CONFIG = Path("/etc")
 _MORE_CONFIG = (Path("/usr/etc"), Path("/usr/local/etc"))
 _SERVICES = ("lib/systemd/system", "lib/systemd/user", "lib/environment.d")
 _PRIVATE_KEY = re.compile(r'(^|: *")-----BEGIN [A-Z ]*PRIVATE KEY|^AGE-SECRET-KEY-', re.M)
-_MAY_BE_A_KEY = ("", ".asc", ".json", ".priv", ".private", ".txt")
+_MAY_BE_A_KEY = ("", ".asc", ".json", ".pem", ".priv", ".private", ".txt")
 
 
 def _matcher(patterns: tuple[str, ...]) -> re.Pattern[str]:
@@ -118,7 +118,10 @@ def in_installation(folder: Path) -> Iterator[Path]:
     for inner in ("", "bin/", "conf/", "conda-meta/", "etc/", "etc/conda/activate.d/"):
         with suppress(OSError), os.scandir(folder / inner) as entries:
             for entry in entries:
-                if is_secret_in_installation(inner + entry.name) and entry.is_file():
+                if not (is_secret_in_installation(inner + entry.name) and entry.is_file()):
+                    continue
+                # A toolchain's `.pem` files are mostly the certificates that it trusts.
+                if not entry.name.endswith(".pem") or holds_private_key(Path(entry)):
                     yield Path(entry)
     if folder.name in ("versions", "installs", "envs"):
         for pattern in ("*/", "*/envs/*/", "*/[0-9]*/"):

@@ -1,6 +1,7 @@
 """Paths and files, handled with the care that a sender's links call for."""
 
 import os
+import secrets
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -52,6 +53,26 @@ def read_plain_file(path: Path, limit: int = 32_768) -> str:
             text = file.read(limit).decode("utf-8-sig", errors="replace")
             return text.replace("\r\n", "\n").strip()
     return ""
+
+
+def make_way(root: Path, place: Path, *, is_folder: bool) -> None:
+    """Make a folder or file beneath `root`, with no link on the way. A sender may have left some.
+
+    Nothing of the sender's may be running, or it could put a link back.
+    """
+    steps = [step for step in (*reversed(place.parents), place) if step.parent.is_relative_to(root)]
+    for step in steps:
+        wants_folder = is_folder or step != place
+        if step.is_symlink():
+            step.unlink()
+        elif step.exists() and step.is_dir() != wants_folder:
+            step.rename(step.with_name(f"{step.name}.{secrets.token_hex(4)}"))
+        if wants_folder:
+            step.mkdir(exist_ok=True)
+            if not os.access(step, os.R_OK | os.W_OK | os.X_OK):
+                step.chmod(0o700)
+        elif not step.exists():
+            step.touch()
 
 
 def search_path() -> list[Path]:

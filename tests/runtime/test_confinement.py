@@ -45,7 +45,7 @@ async def test_commands_read_the_project_and_nothing_else_of_the_operators(machi
 
     assert "CANARY" not in output
     assert "the project;a template;" in output
-    assert not [*home.rglob("planted")]
+    assert [*home.rglob("planted")] == [machine.state / "scratch/alice/planted"]
 
 
 async def test_patches_and_images_are_confined_with_either_kind_of_tools(any_machine):

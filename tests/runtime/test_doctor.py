@@ -53,7 +53,16 @@ async def test_a_codex_that_keeps_its_local_environment_stops_the_start(machine,
 async def test_a_sound_set_up_passes_with_no_model_call_and_no_trace(machine):
     hooks = hooks_file(machine.home / "hooks.json", Stop="true")
     checks = await diagnose(machine.settings(hooks=hooks))
-    names = ["codex", "version", "login", "workspace", "sandbox", "hooks"]
+    names = [
+        "codex",
+        "version",
+        "login",
+        "workspace",
+        "senders get",
+        "withheld",
+        "sandbox",
+        "hooks",
+    ]
     assert outcomes(checks) == dict.fromkeys(names, True)
     assert not machine.model.requests
     assert not machine.state.exists()

@@ -25,7 +25,12 @@ from connector_codex.cli.config import variables
 from connector_codex.cli.config.destination import person_member
 from connector_codex.cli.config.file import key_of
 from connector_codex.cli.config.flags import UpFlags
-from connector_codex.cli.config.resolve import peer_settings, up_persona, workspace_of
+from connector_codex.cli.config.resolve import (
+    for_the_operator_alone,
+    peer_settings,
+    up_persona,
+    workspace_of,
+)
 from connector_codex.cli.config.sources import Sources
 from connector_codex.cli.event_loop import run_until_stopped
 from connector_codex.cli.exits import ExitCode, tell
@@ -103,6 +108,8 @@ async def _up(flags: Sources[UpFlags]) -> ExitCode:
     ) as broker:
         version = await mesh.create_space(broker.access)
         settings = peer_settings(broker.access, persona, flags, state_dir)
+        if not listener:
+            settings = for_the_operator_alone(settings, merged)
         settings = _protecting_broker(settings, program, listener)
         banner = partial(_banner, settings, flags, listener, version)
         read_to = partial(posts_read_to, state_dir)

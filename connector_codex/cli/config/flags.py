@@ -189,6 +189,14 @@ class CodexFlags(Flags):
     network: Annotated[
         bool | None, _switch(_SANDBOX, "Let commands use the whole network.", "--no-network")
     ] = None
+    caches: Annotated[
+        bool | None,
+        _switch(
+            _SANDBOX,
+            "Share your download caches. It is on for `up` without --listen.",
+            "--no-caches",
+        ),
+    ] = None
     max_disk: Annotated[
         int | None,
         _flag(

@@ -111,6 +111,11 @@ def peer_settings(
     )
 
 
+def for_the_operator_alone(settings: Settings, flags: CodexFlags) -> Settings:
+    """Apply the defaults of a peer that nobody but its operator can send to."""
+    return replace(settings, codex=replace(settings.codex, caches=flags.caches is not False))
+
+
 def _join_persona(flags: Sources[JoinFlags]) -> Persona:
     typed = flags.typed
     linked = None if typed.link else link_channels(variables.text("COTAL_LINK"))
@@ -215,6 +220,7 @@ def _codex_settings(
         include=tuple(flags.include or ()),
         allow_hosts=tuple(flags.allow_host or ()),
         network=bool(flags.network),
+        caches=bool(flags.caches),
         max_disk=flags.max_disk or CodexSettings.max_disk,
         max_memory=flags.max_memory or CodexSettings.max_memory,
         max_total_memory=flags.max_total_memory,

@@ -11,7 +11,7 @@ from connector_codex.runtime.sandbox import seccomp
 from connector_codex.runtime.sandbox.limits import MAX_TASKS
 from connector_codex.runtime.sandbox.plan import Access, Mount, Plan
 from connector_codex.runtime.sandbox.toolchains import SYSTEM
-from connector_codex.system.paths import real, within
+from connector_codex.system.paths import make_way, real, within
 from connector_codex.system.processes import Invocation, utility
 
 CODEX = Path("/run/codex")
@@ -62,11 +62,8 @@ class Bubblewrap:
             if plan.network:
                 options.append("--share-net")
             options += ["--uid", str(self._uid), "--gid", str(self._gid), *_KERNEL]
-            options += ["--ro-bind-data", data(user.encode()), "/etc/passwd"]
-            options += ["--ro-bind-data", data(f"codex:x:{self._gid}:\n".encode()), "/etc/group"]
             options += ["--ro-bind", self._install, CODEX, "--seccomp", data(seccomp.program())]
-            for link, target in plan.links.items():
-                options += ["--symlink", target, link]
+            options += _links(plan)
             sealed = [Path("/dev"), Path("/")]
             for mount in _in_order(plan):
                 if mount.access != "deny":
@@ -77,6 +74,8 @@ class Bubblewrap:
                     sealed.append(mount.target)
                 else:
                     options += ["--perms", "0444", "--ro-bind-data", data(b""), mount.target]
+            options += ["--ro-bind-data", data(user.encode()), "/etc/passwd"]
+            options += ["--ro-bind-data", data(f"codex:x:{self._gid}:\n".encode()), "/etc/group"]
             options += [word for folder in sealed for word in ("--remount-ro", folder)]
             command = [self._program, *options, "--chdir", plan.cwd, "--", *_prlimit(plan), *argv]
             if plan.namespace:
@@ -130,20 +129,24 @@ def _in_order(plan: Plan) -> list[Mount]:
             point = outer.source / mount.target.relative_to(outer.target)
             if outer.source != outer.target:
                 view = plan.namespace.view_of if plan.namespace else Path
-                _make_mount_point(view(outer.source), view(point), is_folder=mount.source.is_dir())
+                make_way(view(outer.source), view(point), is_folder=mount.source.is_dir())
             elif real(point) != point:
                 raise SetupError(f"{point} has become a link", "Put the real thing in its place.")
         above.append(mount)
     return ordered
 
 
-def _make_mount_point(root: Path, point: Path, *, is_folder: bool) -> None:
-    steps = [step for step in (*reversed(point.parents), point) if step.parent.is_relative_to(root)]
-    for step in steps:
-        wants_folder = is_folder or step != point
-        if step.is_symlink() or (wants_folder and step.exists() and not step.is_dir()):
-            step.unlink()
-        if wants_folder:
-            step.mkdir(exist_ok=True)
-        elif not step.exists():
-            step.touch()
+def _links(plan: Plan) -> Iterator[str | Path]:
+    """Give the options for the plan's links. Those in a scope's own folders we make ourselves."""
+    for link, target in plan.links.items():
+        above = [mount for mount in plan.mounts if within(link, [mount.target])]
+        if not above:
+            yield from ("--symlink", target, link)
+            continue
+        outer = max(above, key=lambda mount: mount.target)
+        place = outer.source / link.relative_to(outer.target)
+        make_way(outer.source, place.parent, is_folder=True)
+        if place.is_symlink():
+            place.unlink()
+        with suppress(FileExistsError):
+            place.symlink_to(target)

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 
 import anyio
 import psutil
@@ -11,6 +12,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from connector_codex.app_server import Json
 from connector_codex.errors import SetupError
+from connector_codex.runtime.sandbox.overlay import mounted
 from connector_codex.runtime.sandbox.plan import Launcher, Plan
 from connector_codex.system.processes import keep_tail, spawn
 from connector_codex.system.tasks import background
@@ -67,7 +69,10 @@ async def start(
     `before` is a command that runs first, in the sandbox, and then becomes the executor.
     """
     complaint = bytearray()
-    with launcher.wrap(plan, [*before, *launcher.executor]) as command:
+    async with AsyncExitStack() as stack:
+        namespace = await stack.enter_async_context(mounted(plan.overlays, plan.namespace))
+        argv = [*before, *launcher.executor]
+        command = stack.enter_context(launcher.wrap(replace(plan, namespace=namespace), argv))
         async with spawn(command) as process, background() as tasks:
             assert process.stderr
             executor = Executor(process)

@@ -10,8 +10,8 @@ Writing to the upper folder from outside while it is mounted would leave the vie
 
 import os
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -88,6 +88,22 @@ class MountNamespace:
         """Let go. The overlays are unmounted once the last sandbox inside has ended."""
         for descriptor in (self._user, self._mounts, self._root):
             os.close(descriptor)
+
+
+@asynccontextmanager
+async def mounted(
+    overlays: Sequence[Overlay], inside: MountNamespace | None
+) -> AsyncIterator[MountNamespace | None]:
+    """Add overlays to a namespace for the block, and then delete their work folders."""
+    if not overlays:
+        yield inside
+        return
+    try:
+        with closing(await MountNamespace.create(overlays, inside)) as namespace:
+            yield namespace
+    finally:
+        with anyio.CancelScope(shield=True):
+            await disk.remove(*(each.work for each in overlays))
 
 
 async def why_no_overlays(folder: Path) -> str | None:

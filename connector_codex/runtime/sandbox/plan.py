@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
-from connector_codex.runtime.sandbox.overlay import MountNamespace
+from connector_codex.runtime.sandbox.overlay import MountNamespace, Overlay
 from connector_codex.system.processes import Invocation
 
 Access = Literal["read", "write", "deny"]
@@ -39,6 +39,8 @@ class Plan:
     """The most bytes that a command may write to one file."""
     namespace: MountNamespace | None = None
     """Where the mounts' sources are looked up, if some of them are overlays."""
+    overlays: Sequence[Overlay] = ()
+    """More overlays, which `executor.start` mounts for the life of the sandbox."""
 
 
 class Launcher(Protocol):

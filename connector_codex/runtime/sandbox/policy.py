@@ -4,10 +4,16 @@ A command starts from nothing. It gets the system's folders and the toolchains o
 scope's own HOME, /tmp and copy to write, and whatever the operator's flags add. A secret that lies
 in a readable folder is covered with an empty mount. Nothing protected may lie in a writable folder,
 so a flag that would put it there is refused at the start.
+
+The scope's HOME is mounted at the path of the operator's, so what we open there is where tools look
+for it. A folder that tools also write to, such as a cache, is a *view*: an overlay with the
+operator's folder below, and the same folder of the scope's HOME above. So what a scope writes there
+counts against its disk and goes with its HOME, and what it had there before still shows.
 """
 
 import os
 import re
+import secrets
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -15,22 +21,48 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from connector_codex.errors import SetupError
+from connector_codex.runtime import secret_files
 from connector_codex.runtime.protected import Protected
-from connector_codex.runtime.sandbox.overlay import MountNamespace
-from connector_codex.runtime.sandbox.path_rules import rules_for
+from connector_codex.runtime.sandbox import caches
+from connector_codex.runtime.sandbox.caches import Cache
+from connector_codex.runtime.sandbox.overlay import MountNamespace, Overlay, why_no_overlays
+from connector_codex.runtime.sandbox.path_rules import Rules, access, rules_for
 from connector_codex.runtime.sandbox.plan import Launcher, Mount, Plan
 from connector_codex.runtime.sandbox.toolchains import (
     SYSTEM,
+    environment_elsewhere,
     find_toolchains,
     interpreter_of,
     virtual_environment,
 )
-from connector_codex.settings import CodexSettings
-from connector_codex.system.paths import joined, links_on_the_way, real, search_path, within
+from connector_codex.runtime.secret_files import SYSTEM_CONFIG
+from connector_codex.settings import CodexSettings, WorkspaceMode
+from connector_codex.system.paths import (
+    joined,
+    links_on_the_way,
+    make_way,
+    outermost,
+    real,
+    search_path,
+    within,
+)
 from connector_codex.system.processes import Invocation
 
-SYSTEM_CONFIG = Path("/etc")
-HOME = Path("/home/sandbox")
+OTHER_HOME = Path("/home/sandbox")
+"""A second path to a scope's HOME. What scopes installed under earlier releases names it."""
+
+_INSTALLED_INTO = (".cache", ".cargo/bin", ".gradle", ".local", ".m2", ".virtualenvs", "bin", "go")
+"""Where, in HOME, a command would install things beside the operator's."""
+_FOR_GIT = (SYSTEM_CONFIG / "alternatives", SYSTEM_CONFIG / "ld.so.cache")
+_VARIABLES = {
+    "LANG": "C.UTF-8",
+    "USER": "codex",
+    "LOGNAME": "codex",
+    # Else a plain `npm test` has the sender told to get npm's registry allowed.
+    "npm_config_update_notifier": "false",
+    "RUSTUP_AUTO_INSTALL": "0",  # Else rustup fails as it writes to its toolchains.
+    "UV_LINK_MODE": "copy",  # A hard link cannot lead from HOME into the copy.
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,33 +88,100 @@ class Policy:
         *,
         folder: Path,
         top: Path,
+        temp: Path,
         skills: Sequence[Path] = (),
     ) -> None:
-        """`top` is the root of the repository that holds `folder`, or else `folder` itself."""
+        """`top` is the root of the repository that holds `folder`, or else `folder` itself.
+
+        `temp` is a folder for temporary files, on the file system of the scopes' own.
+        """
         self.launcher = launcher
+        self._temp = temp
         self._settings = settings
         self._folder, self._top = folder, top
+        self._above = [each for each in (folder, *folder.parents) if within(each, [top])]
         self._passed_on = _passed_on(settings.env)
         self._writable = [*map(real, settings.allow_write)]
-        self._tools = find_toolchains(
-            search_path(),
-            writable=[folder, *self._writable],
-            network=settings.network or bool(settings.allow_hosts),
+        self._environment = environment_elsewhere(
+            self._above, trusts_files=settings.workspace_mode is not WorkspaceMode.SHARED
         )
+        self._search = search_path()
+        if self._environment:
+            self._search.insert(0, self._environment / "bin")
+        self._tools = find_toolchains(self._search, writable=[folder, *self._writable])
         self.protected = protected.adding(
             secret=(folder / ".cotal", top / ".cotal"), trusted=skills, installed=self._tools.paths
         )
         self._readable = [*self._tools.paths, *settings.allow_read, *skills]
+        self._readable += secret_files.public_config()
         if settings.network:
             self._readable.append(SYSTEM_CONFIG / "resolv.conf")  # Often a link into /run.
+        self._caches = caches.used_by(self._above)
+        self._has_overlays: bool | None = None
         allowed = (*settings.allow_read, *settings.allow_write)
-        private = [path for path in _not_public(SYSTEM_CONFIG) if path not in allowed]
-        self._check_flags(private)
-        self.rules = rules_for(
-            readable=[*SYSTEM, *self._readable],
-            writable=self._writable,
-            denied=[*self.protected.secret, *private],
+        self._private = [path for path in _not_public(SYSTEM_CONFIG) if path not in allowed]
+        self._check_flags(self._private)
+        installations = [*self._tools.paths, *(cache.root for cache in caches.CACHES)]
+        self._private += (
+            path
+            for installation in installations
+            for path in secret_files.in_installation(installation)
+            if path not in allowed and path not in self._tools.paths
         )
+        self._private += (p for p in secret_files.in_system_folders() if not self._is_named(p))
+        self.rules = self._write_rules()
+
+    async def try_overlays(self) -> None:
+        """Find out, once, whether scopes can have writable views of the operator's folders."""
+        if self._has_overlays is None and self._views():
+            can_mount = self.launcher.mount(self._temp, OTHER_HOME, "read").target == OTHER_HOME
+            self._has_overlays = can_mount and not await why_no_overlays(self._temp)
+            self.rules = self._write_rules()
+
+    @property
+    def open_caches(self) -> list[Cache]:
+        """The caches that commands get.
+
+        Without overlays they are read-only, which would stop a tool that can fetch from doing so.
+        """
+        settings = self._settings
+        if not settings.caches or self._has_overlays:
+            return self._caches if settings.caches else []
+        can_fetch = settings.network or settings.allow_hosts
+        return [cache for cache in self._caches if cache.is_essential and not can_fetch]
+
+    @property
+    def missing_caches(self) -> list[Cache]:
+        """The caches that commands do not get, although the project cannot be built without."""
+        closed = (cache for cache in self._caches if cache not in self.open_caches)
+        return [c for c in closed if c.is_essential and not all(map(self._is_named, c.paths))]
+
+    def note_on_caches(self) -> str:
+        """What the model is told of the caches. It is empty if the project has no use for any."""
+        notes = []
+        if opened := caches.tools_of(self.open_caches):
+            notes.append(f"The download caches of {opened} are filled: try their offline modes.")
+        if missing := caches.tools_of(self.missing_caches):
+            notes.append(f"The download caches of {missing} start empty.")
+            if not self._settings.caches:
+                notes.append("If a build needs them, say that the operator must add --caches.")
+        return " ".join(notes)
+
+    def describe_caches(self) -> str:
+        """What `doctor` says of the caches. It is empty if the project has no use for any."""
+        notes = []
+        if opened := caches.tools_of(self.open_caches):
+            how = "a private view of" if self._has_overlays else "to read"
+            notes.append(f"senders get {how} all that you have fetched with {opened}")
+        if missing := caches.tools_of(self.missing_caches):
+            why = "overlays do not work here" if self._settings.caches else "--caches opens them"
+            notes.append(f"the project needs your caches of {missing}, which are withheld: {why}")
+        return "; ".join(notes)
+
+    @property
+    def tools(self) -> Sequence[Path]:
+        """The operator's toolchains that commands may read, apart from the system's."""
+        return self._tools.paths
 
     def scope_mounts(
         self, *, home: Path, temp: Path, copy: Path, read_only: bool = False
@@ -90,50 +189,47 @@ class Policy:
         """Ask the launcher where commands will find a scope's folders. They need not exist yet."""
         project = self.launcher.mount(copy, self._top, "read" if read_only else "write")
         return ScopeMounts(
-            home=self.launcher.mount(home, HOME, "write"),
+            home=self.launcher.mount(home, self._home(), "write"),
             temp=self.launcher.mount(temp, Path("/tmp"), "write"),
             project=project,
             cwd=project.target / self._folder.relative_to(self._top),
         )
 
     def plan(self, own: ScopeMounts, namespace: MountNamespace | None = None) -> Plan:
-        """Write the plan of a scope's sandbox. Its copy must exist."""
+        """Write the plan of a scope's sandbox. Its copy must exist, and nothing of it may run."""
         settings = self._settings
         files = namespace.view_of(own.project.source) if namespace else own.project.source
         venv = self._virtual_environment(files)
-        interpreter = self._interpreter(venv) if venv else []
-        var_tmp = self.launcher.mount(own.temp.source, Path("/var/tmp"), "write")
+        interpreter = self._interpreter(python) if (python := venv or self._environment) else []
+        views = self._views() if self._has_overlays else []
+        overlays = [self._overlay(folder, own.home.source) for folder in views]
         mounts = [
-            *(own.home, own.temp, var_tmp, own.project),
+            own.project,
             *(Mount(path, path, "read") for path in map(real, interpreter)),
             *self.host_mounts(),
+            *(Mount(each.upper, each.lower, "write") for each in overlays),
+            *self._empty_caches(own.home.source),
         ]
+        spelled = [Path.home(), *self._readable, *self._cache_paths(), *interpreter]
+        links = _other_spellings(spelled, mounts)
+        scratch = [own.home, own.temp]
+        scratch.append(self.launcher.mount(own.temp.source, Path("/var/tmp"), "write"))
+        if not any(within(mount.target, [OTHER_HOME]) for mount in (own.home, *mounts)):
+            if overlays:
+                links[OTHER_HOME] = own.home.target
+            else:
+                scratch.append(self.launcher.mount(own.home.source, OTHER_HOME, "write"))
         if venv:
             venv = own.project.target / venv.relative_to(self._top)
-        search = [venv / "bin", *search_path()] if venv else search_path()
-        environment = {
-            **self._tools.environment,
-            "LANG": "C.UTF-8",
-            "USER": "codex",
-            "LOGNAME": "codex",
-            # Else a plain `npm test` has the sender told to get npm's registry allowed.
-            "npm_config_update_notifier": "false",
-            **{name: os.environ[name] for name in ("TZ",) if name in os.environ},
-            **self._passed_on,
-            "PATH": joined(dict.fromkeys(search)),
-            "HOME": str(own.home.target),
-            "TMPDIR": str(own.temp.target),
-        }
-        if venv and "VIRTUAL_ENV" not in self._passed_on:
-            environment["VIRTUAL_ENV"] = str(venv)
         return Plan(
-            mounts=mounts,
-            links=_other_spellings([*self._readable, *interpreter], mounts),
+            mounts=[*scratch, *mounts],
+            links=links,
             cwd=own.cwd,
-            env=environment,
+            env=self._variables(own, venv),
             network=settings.network,
             hosts=settings.allow_hosts,
             namespace=namespace,
+            overlays=overlays,
         )
 
     def confine(
@@ -147,7 +243,7 @@ class Policy:
 
         It gets those and the tools.
         """
-        tools = [path for path in self._tools.paths if not within(real(path), [self._top])]
+        tools = [p for p in (*self._tools.paths, *_FOR_GIT) if not within(real(p), [self._top])]
         visible = [Mount(real(path), real(path), "read") for path in tools if path.exists()]
         around = [*SYSTEM, *(mount.target for mount in visible)]
         visible += [
@@ -175,10 +271,89 @@ class Policy:
                 found.append((mount.target, mount.target.lstat().st_ino))
         return found
 
+    def _write_rules(self) -> Rules:
+        # A cache can lie among the system's folders, as /usr/local/cargo does.
+        closed = (
+            p for cache in caches.CACHES if cache not in self.open_caches for p in cache.paths
+        )
+        return rules_for(
+            readable=[*SYSTEM, *self._readable, *self._cache_paths()],
+            writable=self._writable,
+            denied=[
+                *self.protected.secret,
+                *self._private,
+                *(path for path in closed if not self._is_named(path)),
+            ],
+        )
+
+    def _is_named(self, path: Path) -> bool:
+        """Whether a flag opens the path, or something in it."""
+        named = [*map(real, self._settings.allow_read), *self._writable]
+        return within(real(path), named) or any(within(each, [real(path)]) for each in named)
+
+    def _cache_paths(self) -> list[Path]:
+        return [path for cache in self.open_caches for path in cache.paths]
+
+    def _home(self) -> Path:
+        """Where commands find their HOME: at the operator's, unless that place is taken."""
+        home = real(Path.home())
+        is_taken = access(self.rules, home) or home in map(Path, ("/", "/tmp", "/var/tmp"))
+        return OTHER_HOME if is_taken or not home.is_dir() else home
+
+    def _views(self) -> list[Path]:
+        """The operator's folders of which each scope gets a writable view, if overlays work."""
+        shared = [real(Path.home() / name) for name in _INSTALLED_INTO]
+        folders = [path for path in map(real, self._tools.paths) if within(path, shared)]
+        if self._settings.caches:
+            folders += (real(path) for cache in self._caches for path in cache.paths)
+        kept = [self._top, *self._writable, *map(real, self.protected.secret)]
+        return outermost(
+            folder
+            for folder in folders
+            if folder.is_dir()
+            and not any(within(folder, [each]) or within(each, [folder]) for each in kept)
+        )
+
+    def _overlay(self, folder: Path, home: Path) -> Overlay:
+        if within(folder, [operators := real(Path.home())]):
+            upper = home / folder.relative_to(operators)
+        else:
+            upper = home / ".views" / folder.relative_to("/")
+        make_way(home, upper, is_folder=True)
+        return Overlay(folder, upper, self._temp / f"work-{secrets.token_hex(8)}")
+
+    def _empty_caches(self, home: Path) -> Iterator[Mount]:
+        """Give the scope a folder of its own where a cache is hidden, so that the tool can work."""
+        for path in (real(path) for cache in self._caches for path in cache.paths):
+            if self.rules.get(path) == "deny":
+                make_way(home, own := home / ".views" / path.relative_to("/"), is_folder=True)
+                yield self.launcher.mount(own, path, "write")
+
+    def _variables(self, own: ScopeMounts, venv: Path | None) -> dict[str, str]:
+        variables = _VARIABLES | self._tools.environment
+        for cache in self.open_caches:
+            variables |= cache.environment
+        if caches.PNPM in self._caches and within(caches.PNPM.root, [own.home.target]):
+            # Else pnpm picks a store on the copy's mount, and rejects what the operator installed.
+            variables |= caches.PNPM.environment
+        if python := venv or self._environment:
+            is_condas = not venv and (python / "conda-meta").is_dir()
+            variables["CONDA_PREFIX" if is_condas else "VIRTUAL_ENV"] = str(python)
+        if venv and not self._settings.network:
+            # Else `uv run` builds the project again, since its copy's files look new.
+            variables["UV_NO_SYNC"] = "1"
+        return {
+            **variables,
+            **{name: os.environ[name] for name in ("TZ",) if name in os.environ},
+            **self._passed_on,
+            "PATH": joined(dict.fromkeys([venv / "bin", *self._search] if venv else self._search)),
+            "HOME": str(own.home.target),
+            "TMPDIR": str(own.temp.target),
+        }
+
     def _virtual_environment(self, files: Path) -> Path | None:
         """Find the operator's nearest virtual environment, if the scope's copy has it too."""
-        above = (self._folder, *self._folder.parents)
-        venv = virtual_environment(folder for folder in above if within(folder, [self._top]))
+        venv = virtual_environment(self._above)
         is_there = venv and os.path.lexists(files / venv.relative_to(self._top))
         return venv if is_there else None
 

@@ -14,8 +14,10 @@ import tomli_w
 
 from connector_codex.app_server import Json
 from connector_codex.destinations import Destination
+from connector_codex.runtime import secret_files
 from connector_codex.runtime.config.binary import Binary
 from connector_codex.runtime.sandbox.plan import Access, Mount, Plan
+from connector_codex.system.paths import real, within
 from connector_codex.system.processes import Invocation
 
 PROFILE = "scope"
@@ -44,13 +46,20 @@ class Seatbelt:
             launcher: list[str | Path] = [self._binary.path, "sandbox", "-P", PROFILE]
             yield Invocation(
                 [*launcher, "-C", plan.cwd, "--", "/bin/sh", "-c", _ENTER, blocks, *argv],
-                {**plan.env, "CODEX_HOME": home},
+                # Git gives up if it is denied the system's settings.
+                {"GIT_CONFIG_NOSYSTEM": "1", **plan.env, "CODEX_HOME": home},
                 cwd=Path(home),
                 tethered=True,
             )
 
     def _config(self, plan: Plan) -> Json:
         files: Json = {":minimal": "read", str(self._binary.install): "read"}
+        config = real(secret_files.SYSTEM_CONFIG)  # `:minimal` opens all of it.
+        opened = [mount.source for mount in plan.mounts if mount.access != "deny"]
+        if not within(config, opened):
+            public = [*secret_files.public_config(config), config / "passwd", config / "group"]
+            private = secret_files.private_config(config, [*public, *opened])
+            files |= dict.fromkeys(map(str, private), "deny")
         for mount in plan.mounts:
             files[str(mount.source)] = mount.access
         history = plan.cwd / ".git"

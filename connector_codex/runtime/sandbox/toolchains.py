@@ -4,6 +4,8 @@ The folder above a `bin` often holds credentials too (`~/.cargo`, `~/.docker`, `
 the parts of it that are known to hold code are opened.
 """
 
+import base64
+import hashlib
 import os
 import re
 import shutil
@@ -22,38 +24,77 @@ from connector_codex.system.paths import (
     within,
 )
 
-SYSTEM = tuple(map(Path, ("/usr", "/bin", "/etc", "/lib", "/lib64", "/sbin", "/nix/store")))
+SYSTEM = tuple(map(Path, ("/usr", "/bin", "/lib", "/lib64", "/sbin", "/nix/store")))
 """The folders that a launcher opens to every command."""
 
 _KERNEL = (Path("/proc"), Path("/dev"))
 _CODE = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share")
 _VERSION_MANAGER = ("shims", "versions", "version", "installs", "plugins", "pyenv.d", "rbenv.d")
 _HOMEBREW = ("Cellar", "opt", "Frameworks", "etc/ca-certificates", "etc/openssl@3")
-_SELF_CONTAINED = ("pyvenv.cfg", "go.env", "release")
-"""These files mark a virtual environment, Go and a JDK, whose whole folders are code."""
+_CONDA = ("conda-meta", "condabin", "ssl")
+_SELF_CONTAINED = ("pyvenv.cfg", "go.env", "release", "bin/m2.conf", "conda-meta")
+"""These mark a virtual or conda environment, Go, a JDK and Maven, which are code throughout."""
+_MOVED_BY = {
+    ".cache/": "XDG_CACHE_HOME",
+    ".local/share/pnpm/": "PNPM_HOME",
+    ".local/share/": "XDG_DATA_HOME",
+    "go/": "GOPATH",
+}
+"""Folders in HOME, each with the variable that puts it elsewhere."""
 
 
 @dataclass(frozen=True)
-class _ToolFolder:
-    """Where a program keeps what it runs. It would look under HOME, which commands do not get."""
+class ToolFolder:
+    """A folder that a program keeps in the operator's HOME, and the parts of it that hold code."""
 
     program: str
-    variable: str
+    variable: str | None
+    """The variable that moves the folder."""
     default: str
     parts: tuple[str, ...] = (".",)
 
+    @property
+    def root(self) -> Path:
+        if self.variable and (chosen := os.environ.get(self.variable)):
+            return Path.home() / chosen
+        for start, variable in _MOVED_BY.items():
+            if self.default.startswith(start) and (moved := os.environ.get(variable)):
+                return Path.home() / moved.split(os.pathsep)[0] / self.default.removeprefix(start)
+        return Path.home() / self.default
 
-_TOOL_FOLDERS = (
-    _ToolFolder("pyenv", "PYENV_ROOT", ".pyenv", _VERSION_MANAGER),
-    _ToolFolder("rustup", "RUSTUP_HOME", ".rustup", ("toolchains", "settings.toml")),
-    _ToolFolder("uv", "UV_PYTHON_INSTALL_DIR", ".local/share/uv/python"),
-)
-_DOWNLOADS = (
-    _ToolFolder("cargo", "CARGO_HOME", ".cargo", ("registry", "git/checkouts")),
-    _ToolFolder("go", "GOMODCACHE", "go/pkg/mod"),
-)
+    @property
+    def paths(self) -> list[Path]:
+        return [path for path in _present(self.root, self.parts) if not _holds_home(path)]
 
-_SELECTORS = ("JAVA_HOME", "PYENV_VERSION", "RUSTUP_TOOLCHAIN", "VIRTUAL_ENV")
+    @property
+    def environment(self) -> dict[str, str]:
+        return {self.variable: str(self.root)} if self.variable else {}
+
+
+_INSTALLED = (
+    ToolFolder("pyenv", "PYENV_ROOT", ".pyenv", _VERSION_MANAGER),
+    ToolFolder("rustup", "RUSTUP_HOME", ".rustup", ("toolchains", "settings.toml")),
+    ToolFolder("uv", "UV_PYTHON_INSTALL_DIR", ".local/share/uv/python"),
+    ToolFolder("corepack", "COREPACK_HOME", ".cache/node/corepack"),
+    ToolFolder("node", None, ".local/share/pnpm/.tools"),
+    ToolFolder("java", None, ".m2/wrapper/dists"),
+    ToolFolder("java", None, ".gradle", ("wrapper/dists", "jdks")),
+    ToolFolder("", "PLAYWRIGHT_BROWSERS_PATH", ".cache/ms-playwright"),
+    ToolFolder("node", "PUPPETEER_CACHE_DIR", ".cache/puppeteer"),
+    ToolFolder("node", "CYPRESS_CACHE_FOLDER", ".cache/Cypress"),
+)
+"""Where programs put the public tools and browsers that they install. Playwright is a library."""
+_POETRY = ToolFolder("poetry", "POETRY_CACHE_DIR", ".cache/pypoetry")
+_WITH_PROJECT_FILES = (
+    ToolFolder("pipenv", "WORKON_HOME", ".local/share/virtualenvs"),
+    ToolFolder("workon", "WORKON_HOME", ".virtualenvs"),
+)
+"""Folders of virtual environments that each name their project in a file `.project`."""
+
+_SELECTORS = (
+    *("JAVA_HOME", "PYENV_VERSION", "RUSTUP_TOOLCHAIN", "VIRTUAL_ENV"),
+    *("CONDA_DEFAULT_ENV", "CONDA_PREFIX", "MAMBA_ROOT_PREFIX"),
+)
 """Variables that only choose among installed versions."""
 _AUTHORITIES = (
     *("CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS", "PIP_CERT"),
@@ -68,24 +109,22 @@ class Toolchains:
     environment: dict[str, str]
 
 
-def find_toolchains(
-    search: Sequence[Path], *, writable: Sequence[Path], network: bool
-) -> Toolchains:
+def find_toolchains(search: Sequence[Path], *, writable: Sequence[Path]) -> Toolchains:
     """Find what the programs in the `search` folders need.
 
     `writable` holds the folders whose contents a sender may have arranged.
     """
+    if (jdk := Path(os.environ.get("JAVA_HOME", ""))).is_absolute():
+        search = [*search, jdk / "bin"]
     paths = [part for entry in search for part in _installation(entry, writable)]
     environment = {name: os.environ[name] for name in _SELECTORS if name in os.environ}
     trusted = {name: os.environ[name] for name in _AUTHORITIES if os.environ.get(name)}
     environment |= trusted
     paths += [path for path in map(Path, trusted.values()) if path.is_absolute()]
-    # With a network these tools need a cache that they can write to, and make one in their HOME.
-    for tool in _TOOL_FOLDERS if network else (*_TOOL_FOLDERS, *_DOWNLOADS):
-        root = Path.home() / os.environ.get(tool.variable, tool.default)
-        if root.is_dir() and shutil.which(tool.program, path=joined(search)):
-            paths += _present(root, tool.parts)
-            environment[tool.variable] = str(root)
+    for tool in _INSTALLED:
+        if tool.paths and (not tool.program or shutil.which(tool.program, path=joined(search))):
+            paths += tool.paths
+            environment |= tool.environment
     paths = _openable(paths, writable)
     for entry in search:
         for target in _link_targets(entry, writable):
@@ -97,6 +136,42 @@ def find_toolchains(
 def virtual_environment(folders: Iterable[Path]) -> Path | None:
     places = (folder / name for folder in folders for name in (".venv", "venv", "env", ".env"))
     return next((place for place in places if _present(place, ["pyvenv.cfg"])), None)
+
+
+def environment_elsewhere(folders: Sequence[Path], *, trusts_files: bool) -> Path | None:
+    """Find the Python environment that poetry, pipenv or conda keeps for one of these folders.
+
+    Conda's is named only in a file of the project's, so it counts if no sender can write that.
+    """
+    for folder in folders:
+        found = [*_poetrys(folder), *_naming(folder)]
+        if trusts_files:
+            found += _condas(folder)
+        if usable := [place for place in found if _present(place, ["bin"])]:
+            return usable[0]
+    return None
+
+
+def _poetrys(folder: Path) -> list[Path]:
+    """Poetry's environments for a project. The one that `poetry env use` chose comes first."""
+    digest = base64.urlsafe_b64encode(hashlib.sha256(bytes(folder)).digest()).decode()[:8]
+    root = Path(os.environ.get("POETRY_VIRTUALENVS_PATH") or _POETRY.root / "virtualenvs")
+    choices = read_plain_file(real(root / "envs.toml"), 2**20)
+    chosen = re.search(rf'-{digest}"?]\s*minor = "(.+)"', choices)
+    found = sorted(root.glob(f"*-{digest}-py*"), key=os.path.getmtime, reverse=True)
+    return [*(place for place in found if chosen and place.name.endswith(chosen[1])), *found]
+
+
+def _naming(folder: Path) -> list[Path]:
+    notes = (note for tool in _WITH_PROJECT_FILES for note in tool.root.glob("*/.project"))
+    return [note.parent for note in notes if read_plain_file(real(note)) == str(folder)]
+
+
+def _condas(folder: Path) -> list[Path]:
+    text = "".join(read_plain_file(folder / f"environment.{end}") for end in ("yml", "yaml"))
+    named = re.search(r"^name: *[\"']?([\w.-]+)", text, re.M)
+    known = read_plain_file(real(Path.home() / ".conda/environments.txt")).splitlines()
+    return [Path(place) for place in known if named and place.endswith(f"/envs/{named[1]}")]
 
 
 def interpreter_of(venv: Path, *, untrusted: Sequence[Path]) -> list[Path]:
@@ -123,7 +198,9 @@ def _installation(programs: Path, writable: Sequence[Path]) -> list[Path]:
     prefix = programs.parent
     if programs.name not in ("bin", "sbin", "shims") or _holds_home(prefix):
         return [programs]
-    if real(prefix) not in writable and _present(prefix, _SELF_CONTAINED):
+    # Conda's base environment also holds the environments and downloads of every project.
+    is_base = bool(_present(prefix, ["conda-meta"]) and _present(prefix, ["envs", "pkgs"]))
+    if real(prefix) not in writable and _present(prefix, _SELF_CONTAINED) and not is_base:
         return [prefix]
     if within(real(prefix), writable):
         return [programs]
@@ -132,6 +209,8 @@ def _installation(programs: Path, writable: Sequence[Path]) -> list[Path]:
     parts: tuple[str, ...] = _CODE
     if _present(prefix, ["shims"]):
         parts += _VERSION_MANAGER
+    if is_base:
+        parts += _CONDA
     if _present(prefix, ["Cellar"]):
         parts += _HOMEBREW
     return [programs, *_present(prefix, parts)]

@@ -175,6 +175,18 @@ class Project:
             self._latest = (latest if latest and latest == taken else taken), anchor
             return self._latest[0]
 
+    async def survey(self) -> tuple[list[str], list[str]]:
+        """List what a copy would get that is not tracked, and what it would not get."""
+        listing = _Listing()
+        await self._list("", listing)
+        await self._set_secrets_apart(listing)
+        copied = self._to_copy(listing.ignored)
+        untracked = sorted({*listing.files} - listing.modes.keys() - listing.secret)
+        given = [*copied, *filter(self._is_wanted, untracked)]
+        ignored = (p for p in _innermost(listing.ignored) if not beneath(p, {*copied}))
+        withheld = [*sorted(listing.secret), *(p for p in ignored if not names.is_cache(p))]
+        return given, withheld + [p for p in self.withheld if os.path.lexists(self.top / p)]
+
     def is_kept(self, snapshot: Snapshot) -> bool:
         """Whether a snapshot from an earlier use of the store is the last, and so still there."""
         return self._latest == (snapshot, self.store.kept("project"))

@@ -192,8 +192,10 @@ class Workspace:
     # Around a turn
 
     async def instructions(self) -> str:
+        await self._services.policy.try_overlays()
         projects = await self._services.instructions.read()
-        return f"{briefing.briefing(self._settings)}\n\n{projects}".strip()
+        ours = f"{briefing.briefing(self._settings)} {self._services.policy.note_on_caches()}"
+        return f"{ours.strip()}\n\n{projects}".strip()
 
     async def begin_turn(self) -> str:
         """Bring the files up to date. Returns what the model should know of them, if anything."""
@@ -229,6 +231,7 @@ class Workspace:
                 folder.chmod(0o700)
             with suppress(FileExistsError), (paths.home / ".gitconfig").open("x") as file:
                 file.write(f"[user]\n\tname = {NAME}\n\temail = {EMAIL}\n")
+        await self._services.policy.try_overlays()
         self._masks = self._services.policy.masks()
         self._note_use()
         if not self._checkout.exists:

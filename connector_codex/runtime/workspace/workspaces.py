@@ -145,7 +145,13 @@ class Workspaces:
             trusted=self._hooks.programs(folder) if self._hooks else []
         )
         policy = Policy(
-            settings, self._launcher, protected, folder=folder, top=top, skills=[*skills]
+            settings,
+            self._launcher,
+            protected,
+            folder=folder,
+            top=top,
+            temp=self.temp,
+            skills=[*skills],
         )
         project = Project(
             folder,

@@ -28,7 +28,7 @@ async def test_credentials_stay_out_unless_they_are_committed_or_named(machine):
     for name in (
         *("id_ed25519", "tls/Server.KEY", "prod.env", ".netrc", ".aws/credentials", ".npmrc"),
         *(".aws/sso/cache/a.json", "infra/terraform.tfstate.backup", "tests/fixture.key"),
-        "certs/.env",
+        *("certs/.env", ".venv/pip.conf", ".venv/deploy.pem", "node_modules/a/.npmrc"),
     ):
         put(repo / name, "CANARY")
     put(repo / "deploy", KEY)

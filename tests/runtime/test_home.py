@@ -1,0 +1,103 @@
+"""A scope's HOME, which has the operator's path, and what of the operator's shows in it."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from connector_codex.runtime import diagnose
+from connector_codex.runtime.sandbox import policy
+from tests.support.machine import link, names_in, program, put, repository
+
+CRATE = ".cargo/registry/src/crate"
+
+
+def without_overlays(machine):
+    async def why_not(folder):
+        return "not here"
+
+    machine.monkeypatch.setattr(policy, "why_no_overlays", why_not)
+
+
+@pytest.fixture
+def home(machine):
+    """That of an operator whose project uses cargo, and not Go."""
+    repository(machine.workspace, {"services/api/Cargo.toml": ""})
+    put(machine.home / CRATE, "the crate;")
+    for name in (".cargo/credentials.toml", "go/pkg/mod/private", ".cache/other/token"):
+        put(machine.home / name, "CANARY")
+    return machine.home
+
+
+async def test_views_are_private_and_writable_and_keep_what_the_scope_had(machine, home):
+    program(home / ".local/bin/theirs", "echo 'their tool;'")
+    put(home / ".cache/ms-playwright/chromium/chrome", "the browser;")
+    machine.put_on_path(home / ".local/bin")
+    own = machine.state / "scratch/alice"
+    program(own / ".local/bin/earlier", "cat /home/sandbox/notes")
+    put(own / "notes", "from before;")
+    link(own / ".cargo", outside := put(home / "outside/registry/a", "CANARY").parents[1])
+    async with machine.running(caches=True, allow_hosts=("files.test",)) as peer:
+        alice, bob = await peer.open("alice"), await peer.open("bob")
+        hers = await alice.run(
+            f'echo "<$HOME>"; theirs; earlier; cat ~/{CRATE} ~/.cache/ms-playwright/*/chrome; '
+            f"echo changed | tee ~/{CRATE} ~/.local/bin/new >/dev/null; grep -r CANAR[Y] ~"
+        )
+        await alice.workspace.stop()
+        later = await alice.run(f"cat ~/{CRATE} ~/.local/bin/new")
+        his = await bob.run(f"cat ~/{CRATE}; ls ~/.local/bin")
+    assert f"<{home}>\ntheir tool;\nfrom before;the crate;the browser;end" in hers
+    assert "changed\nchanged\n" in later
+    assert "the crate;theirs\nend" in his
+    assert (home / CRATE).read_text() == "the crate;"
+    assert (own / CRATE).read_text() == "changed\n"  # Where --max-disk counts it.
+    assert names_in(outside / "registry") == ["a"]
+    assert not [*machine.state.glob("drafts/work-*")]
+
+
+async def test_without_overlays_a_cache_is_read_only_and_only_where_nothing_can_fetch(
+    machine, home
+):
+    without_overlays(machine)
+    put(machine.state / "scratch/alice/notes", "from before;")
+    script = f"cat /home/sandbox/notes ~/{CRATE}; mkdir -p ~/{CRATE}2 && echo writ''able"
+    offline = await machine.run(script, caches=True)
+    online = await machine.run(script, caches=True, allow_hosts=("files.test",))
+    assert ("from before;the crate;" in offline, "writable" in offline) == (True, False)
+    assert ("the crate;" in online, "writable" in online) == (False, True)
+
+
+async def test_settings_and_caches_stay_hidden_in_etc_and_inside_what_is_readable(machine, home):
+    tool = machine.folder / "tool"
+    for name in ("credentials.toml", "registry/private", "pip.conf", "conda-meta/state"):
+        put(tool / name, "CANARY")
+    put(tool / "pyvenv.cfg", "the environment;")
+    machine.put_on_path(program(tool / "bin/tool", f"cat {tool}/pyvenv.cfg").parent)
+    machine.export(CARGO_HOME=tool)
+    output = await machine.run(
+        f"tool; cat ~/{CRATE}; grep -r CANAR[Y] ~ {tool}; touch {tool}/registry/a && echo own''ed",
+        'echo " $(ls /etc | xargs) "; find /usr/lib/systemd/system -type f | sed s/^/UNIT/',
+    )
+    assert "the environment;" in output
+    assert "owned" in output
+    assert "CANARY" not in output
+    assert "the crate" not in output
+    assert "UNIT" not in output
+    shown = {name for name in os.listdir("/etc") if f" {name} " in output}  # noqa: PTH208
+    assert {"hosts", "passwd"} <= shown
+    private = {"environment", "systemd", "profile", "profile.d", "default", "apt", "fstab"}
+    assert any(Path("/etc", name).exists() for name in private)
+    assert not shown & private
+
+
+async def test_doctor_and_the_model_say_what_is_given_and_withheld(machine, home):
+    for name in ("notes.md", "id_rsa", "local.cfg", "node_modules/a/index.js"):
+        put(machine.workspace / name)
+    put(machine.workspace / ".git/info/exclude", "local.cfg\n")
+    said = {check.name: check.detail for check in await diagnose(machine.settings())}
+    assert said["senders get"] == "all that is committed; node_modules, notes.md"
+    assert said["withheld"].startswith("id_rsa, local.cfg; ")
+    assert said["caches"].endswith("of cargo, which are withheld: --caches opens them")
+    for caches, words in ((False, "must add --caches"), (True, "caches of cargo are filled")):
+        workspace = machine.prepare(caches=caches).workspace("alice", None, None)
+        assert words in await workspace.instructions()
