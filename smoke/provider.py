@@ -67,12 +67,12 @@ class Provider:
         await anyio.sleep(self._whims.random() * 0.1)
         if tainted := [text for text in self._tainted if text in everything]:
             self._refuse_again(request, tainted[0], tags)
-        elif self._taints and tags and _offers_tools(request):
+        elif self._taints and tags and _may_work(request):
             self._taint(request, tags, self._taints.popleft())
         elif self._refusals:
             self._evidence.refused.update(tags)
             self._refusals.popleft()(request)
-        elif tags and _offers_tools(request) and (self.must_work or self._whims.random() < WORKS):
+        elif tags and _may_work(request) and (self.must_work or self._whims.random() < WORKS):
             self._work(request, tags[-1])
         else:
             request.says(" ".join(tags))
@@ -111,6 +111,6 @@ class Provider:
             )
 
 
-def _offers_tools(request):
-    """A request for a summary does not, and nor does a turn that has just used one need to."""
-    return request.tools and not request.tool_output
+def _may_work(request):
+    """A request for a summary may not, and a turn that has just used a tool need not."""
+    return not request.wants_a_summary and not request.tool_output

@@ -96,7 +96,7 @@ class Rig:
         await done.wait()
 
     async def _open(self, scope):
-        instructions = prompt.Briefing("codex").for_scope(ScopeId("dm", scope))
+        instructions = prompt.scope_instructions(ScopeId("dm", scope), "codex", "")
         settings = {"cwd": str(self._bare_project), "permissions": ":workspace"}
         settings |= {"developerInstructions": instructions}
         return (await self._server.start_thread(settings, tools.specifications())).id

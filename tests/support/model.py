@@ -82,9 +82,13 @@ class ModelRequest:
 
     @property
     def tools(self):
-        """The tools on offer. A request for a summary has none."""
         added = (item for item in self.body["input"] if item.get("type") == "additional_tools")
         return self.body.get("tools") or [tool for item in added for tool in item["tools"]]
+
+    @property
+    def wants_a_summary(self):
+        metadata = json.loads(self.body["client_metadata"]["x-codex-turn-metadata"])
+        return metadata["request_kind"] == "compaction"
 
     @property
     def everything(self):
