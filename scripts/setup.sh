@@ -71,10 +71,18 @@ install_project() {
     echo "$wanted" >"$venv/installed"
 }
 
+# Where AppArmor restricts user namespaces, only the system's bubblewrap can be allowed them. Allowing
+# it is a security setting, so that is left to the operator, and the peer's error gives the steps.
+need_bubblewrap() {
+    restricted=$(PATH=$PATH:/usr/sbin sysctl -n kernel.apparmor_restrict_unprivileged_userns 2>/dev/null) || true
+    [ "$restricted" != 1 ] || need bwrap bubblewrap
+}
+
 # set_up EXTRAS
 set_up() (
     cd /
     [ -n "${NATS_SERVER_BIN:-}" ] || need nats-server
     need git
+    need_bubblewrap
     install_project "$1"
 ) </dev/null >&2

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support.machine import program
+from tests.support.machine import program, put
 from tests.support.peer import COMMAND
 from tests.support.user import ROOT
 
@@ -51,3 +51,23 @@ async def test_it_runs_through_a_link_and_tells_its_version(user, venv):
     link = user.home / "codex-chat"
     link.symlink_to(user.workspace / "scripts/run")
     assert (await user.runs("--version", program=[link])).out.startswith("cotal-codex ")
+
+
+@pytest.mark.parametrize("restricted", ["0", "1"])
+def test_it_installs_bubblewrap_under_apparmor_and_changes_no_setting(folder, restricted):
+    tools, log = folder / "bin", put(folder / "log")
+    program(tools / "sysctl", f'[ "$1" = -n ] && echo {restricted} || echo sysctl >>{log}')
+    # The machine's own bubblewrap is hidden, and its package manager is only recorded.
+    script = f"""
+        . {ROOT}/scripts/setup.sh
+        command() {{ [ "$2" != bwrap ]; }}
+        system_install() {{ echo "$1" >>{log}; }}
+        install_project() {{ :; }}
+        set_up codex
+    """
+
+    subprocess.run(
+        ["bash", "-euc", script], env={"PATH": f"{tools}:/usr/bin:/bin", "HOME": folder}, check=True
+    )
+
+    assert log.read_text().split() == {"0": [], "1": ["bubblewrap"]}[restricted]

@@ -7,7 +7,7 @@ import pytest
 from connector_codex.errors import SetupError
 from connector_codex.runtime import diagnose
 from connector_codex.runtime.config import home
-from connector_codex.runtime.sandbox import bubblewrap
+from connector_codex.runtime.sandbox import apparmor, bubblewrap
 from connector_codex.runtime.sandbox.plan import Mount
 from connector_codex.runtime.sandbox.policy import Policy
 from tests.runtime.test_hooks import hooks_file
@@ -35,6 +35,23 @@ async def test_a_launcher_that_fails_stops_the_start_with_its_own_words(machine,
     broken = program(machine.folder / "bwrap", NO_NAMESPACES)
     monkeypatch.setattr(bubblewrap, "_find_bubblewrap", lambda _: broken)
     await refused(machine, "does not start: .*No permissions")
+
+
+@pytest.mark.parametrize("restricted", ["0", "1"])
+async def test_apparmors_refusal_comes_with_the_steps_that_lift_it(
+    machine, monkeypatch, restricted
+):
+    words = "bwrap: loopback: Failed RTM_NEWADDR: Operation not permitted"
+    broken = program(machine.folder / "bwrap", f"echo {words} >&2; exit 1")
+    monkeypatch.setattr(bubblewrap, "_find_bubblewrap", lambda _: broken)
+    monkeypatch.setattr(apparmor, "RESTRICTION", put(machine.folder / "sysctl", f"{restricted}\n"))
+
+    with pytest.raises(SetupError, match=words) as refusal:
+        await machine.run()
+    [failed] = [check for check in await diagnose(machine.settings()) if not check.ok]
+
+    assert failed.remedy == refusal.value.remedy
+    assert ("apparmor_parser -r" in failed.remedy) is (restricted == "1")
 
 
 @pytest.mark.parametrize("granted", ["read", "write"])

@@ -1,5 +1,6 @@
 """Proof, at each start, that commands can run only in a sandbox, and that the sandbox holds."""
 
+import re
 import secrets
 import socket
 from contextlib import AsyncExitStack
@@ -8,7 +9,7 @@ from pathlib import Path
 from connector_codex.app_server import AppServer, Json, Refused
 from connector_codex.errors import SetupError
 from connector_codex.runtime.faults import writing
-from connector_codex.runtime.sandbox import executor, proxy
+from connector_codex.runtime.sandbox import apparmor, executor, proxy
 from connector_codex.runtime.sandbox.plan import Launcher, Plan
 
 _PROBE = """{
@@ -16,6 +17,7 @@ _PROBE = """{
   (: <"/dev/tcp/127.0.0.1/$1") && : >"$HOME/connected"
 } 2>/dev/null; shift; exec "$@"
 """
+_NOT_ALLOWED = re.compile("not permitted|permission", re.IGNORECASE)
 _TESTED = "Use a Codex that this release was tested with; docs/codex.md names them."
 
 
@@ -30,7 +32,12 @@ async def prove_sandbox(launcher: Launcher, plan: Plan, home: Path, canary: Path
     async with AsyncExitStack() as stack:
         ours = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         probe = ["bash", "-c", _PROBE, str(canary), str(ours.getsockname()[1])]
-        running = await stack.enter_async_context(executor.start(launcher, plan, before=probe))
+        try:
+            running = await stack.enter_async_context(executor.start(launcher, plan, before=probe))
+        except SetupError as error:
+            if apparmor.restricts_namespaces() and _NOT_ALLOWED.search(error.cause):
+                raise SetupError(error.cause, apparmor.REMEDY) from error
+            raise
         seen = home / "seen"
         if not seen.exists() or secret in seen.read_text() or canary.read_text() != secret:
             raise SetupError("The sandbox lets commands reach the state folder", launcher.remedy)
