@@ -1,6 +1,9 @@
 """Codex's real terminal interface, on a sender's conversation."""
 
+import socket
+
 import anyio
+import pytest
 from aiohttp import ClientSession, UnixConnector
 
 from connector_codex.host.control.keys import ControlKeys
@@ -13,7 +16,16 @@ from tests.support.waiting import PATIENCE
 ESCAPE = "\x1b"
 
 
-async def test_the_operator_sees_steers_interrupts_and_leaves(team, model, operator):
+@pytest.fixture
+def proxy():
+    """A socket that would get whatever the interface asked of the internet."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        yield listener
+
+
+async def test_the_operator_sees_steers_interrupts_and_leaves(team, model, operator, proxy):
+    operator.user.env["HTTPS_PROXY"] = f"http://127.0.0.1:{proxy.getsockname()[1]}"
     peer, alice = await team.peer(), await team.person()
     first = await alice.says("Count the walruses. \x1b]0;forged\x07")
     held = await model.asked("walruses")
@@ -65,6 +77,8 @@ async def test_the_operator_sees_steers_interrupts_and_leaves(team, model, opera
     assert not (team.folder / "escaped").exists()
     assert b"\x1b]0;forged" not in tui.raw
     assert not [*peer.state_dir.glob("attach-*")]
+    with pytest.raises(BlockingIOError):
+        proxy.accept()
     await peer.has_settled_all()
 
 

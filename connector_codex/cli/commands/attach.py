@@ -29,6 +29,8 @@ feedback.enabled = false
 history.persistence = "none"
 tui.show_tooltips = false
 """
+_OFFLINE = {"HTTPS_PROXY": "http://127.0.0.1:0", "NO_PROXY": "", "no_proxy": ""}
+"""A proxy that cannot be reached. No setting keeps the interface from asking GitHub for news."""
 
 
 def run(named: str | None, flags: Sources[WhichPeerFlags]) -> ExitCode:
@@ -56,7 +58,8 @@ def _open_interface(settings: CodexSettings, thread: str) -> ExitCode:
     ):
         Path(home, "config.toml").write_text(_TUI_CONFIG)
         argv = [str(program), "resume", thread, "--remote", f"unix://{address}"]
-        with subprocess.Popen(argv, env=os.environ | {"CODEX_HOME": home}, cwd=home) as tui:
+        env = os.environ | _OFFLINE | {"CODEX_HOME": home}
+        with subprocess.Popen(argv, env=env, cwd=home) as tui:
             for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 signal.signal(each, lambda number, _: tui.send_signal(number))
     print("That address is closed now. Use `cotal-codex attach` or `cancel`.", file=sys.stderr)
