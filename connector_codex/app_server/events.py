@@ -20,11 +20,11 @@ class UserMessage:
 @dataclass(frozen=True)
 class AgentMessage:
     text: str
-    kind: Literal["answer", "partial", "unlabelled", "commentary", "aside"]
+    kind: Literal["answer", "partial", "unlabelled", "commentary", "aside", "question"]
     """What the message is for.
 
     One turn can have several answers. Some providers label nothing, preambles included. An aside is
-    a note or a question for the user, sent while the model works on.
+    a note for the user. Neither it nor a question ends the turn, or makes the model wait.
     """
 
 
@@ -56,11 +56,16 @@ class ToolUse(Action):
 
 
 @dataclass(frozen=True)
+class Sleep:
+    """The model waits for some time, or until the next input."""
+
+
+@dataclass(frozen=True)
 class Other:
     type: str
 
 
-Item = UserMessage | AgentMessage | CommandRun | FileChange | ToolUse | Other
+Item = UserMessage | AgentMessage | CommandRun | FileChange | ToolUse | Sleep | Other
 
 
 @dataclass(frozen=True)

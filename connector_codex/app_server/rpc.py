@@ -76,7 +76,7 @@ class RpcConnection:
         self._calls: dict[int, _Call] = {}
         self._slots = anyio.Semaphore(MAX_IN_FLIGHT, fast_acquire=True)
 
-    async def call(self, method: str, params: Json, *, timeout: float | None = None) -> Json:
+    async def call(self, method: str, params: Json | None, *, timeout: float | None = None) -> Json:
         async with self._slots:
             response = await self._exchange(method, params, timeout or CALL_TIMEOUT)
         match response:
@@ -111,7 +111,7 @@ class RpcConnection:
         finally:
             self._close()
 
-    async def _exchange(self, method: str, params: Json, timeout: float) -> Json | None:
+    async def _exchange(self, method: str, params: Json | None, timeout: float) -> Json | None:
         if self.closed.is_set():
             return None
         call_id = next(self._ids)

@@ -73,6 +73,9 @@ class AppServer:
     async def models(self) -> list[str]:
         return [model["model"] for model in await self._models()]
 
+    async def default_model(self) -> str | None:
+        return next((model["model"] for model in await self._models() if model["isDefault"]), None)
+
     async def efforts(self) -> dict[str, list[str]]:
         """List each model's reasoning efforts, with its default first."""
         return {model["model"]: wire.efforts(model) for model in await self._models()}
@@ -82,6 +85,15 @@ class AppServer:
         while cursor := pages[-1].get("nextCursor"):
             pages.append(await self._call("model/list", {"cursor": cursor}))
         return [model for page in pages for model in page["data"]]
+
+    async def requirements(self) -> Json:
+        """Return the rules that bind Codex, from the machine and the organisation together."""
+        return (await self._call("configRequirements/read", None)).get("requirements") or {}
+
+    async def config_layers(self) -> list[tuple[str, Json]]:
+        """List each source of settings by its kind. An earlier one overrides a later."""
+        result = await self._call("config/read", {"includeLayers": True})
+        return [(layer["name"]["type"], layer["config"]) for layer in result["layers"]]
 
     async def hooks(self, cwd: Path) -> HookList:
         result = await self._call("hooks/list", {"cwds": [str(cwd)]})
@@ -116,6 +128,11 @@ class AppServer:
     async def unsubscribe(self, thread: str) -> None:
         """Let Codex unload the thread. It must be resumed before its next turn."""
         await self._call("thread/unsubscribe", {"threadId": thread})
+
+    async def unload_now(self, thread: str) -> None:
+        """Unload a thread at once, which ends its scripts. Only archiving does that."""
+        await self._call("thread/archive", {"threadId": thread})
+        await self._call("thread/unarchive", {"threadId": thread})
 
     async def delete(self, thread: str) -> None:
         """Remove a thread's history from the disk, whether or not it is loaded."""
@@ -222,6 +239,13 @@ class AppServer:
             case "hook/completed", {"run": {"eventName": event, "status": "failed"}}:
                 # It blocks nothing, and nobody else hears of it. Its output may quote a message.
                 log.warning("hook.failed", hook=event, thread=params.get("threadId"))
+            case "model/rerouted", {"fromModel": asked, "toModel": used, "reason": reason}:
+                thread = params.get("threadId")
+                log.warning("model.rerouted", asked=asked, used=used, reason=reason, thread=thread)
+            case "configWarning" | "deprecationNotice", {"summary": str(summary)}:
+                if "bubblewrap" not in summary:  # That is for Codex's own sandbox, which is unused.
+                    # The details are left out, since they can quote a setting's value.
+                    log.warning("codex.warning", kind=method, said=summary)
         return wire.notification(method, params)
 
     def _on_request(self, method: str, params: Json, responder: Responder) -> None:

@@ -24,6 +24,7 @@ from connector_codex.app_server.events import (
     PromptBlocked,
     Question,
     Retrying,
+    Sleep,
     TokenUsage,
     ToolCall,
     ToolUse,
@@ -51,6 +52,7 @@ UNUSED_NOTIFICATIONS = (
     "remoteControl/status/changed",
     "serverRequest/resolved",
     "skills/changed",
+    "thread/archived",
     "thread/closed",
     "thread/environment/connected",
     "thread/environment/disconnected",
@@ -59,6 +61,7 @@ UNUSED_NOTIFICATIONS = (
     "thread/settings/updated",
     "thread/started",
     "thread/status/changed",
+    "thread/unarchived",
     "turn/diff/updated",
     "warning",
 )
@@ -98,6 +101,7 @@ class OpenedThread(Wire):
     rollout: str | None = Field(None, validation_alias=AliasPath("thread", "path"))
     """The file that holds its history."""
     approval_policy: Any
+    sandbox: str = Field(validation_alias=AliasPath("sandbox", "type"))
     environments: tuple[Json, ...] | None = Field(
         None, validation_alias=AliasPath("thread", "environments")
     )
@@ -218,7 +222,7 @@ def _item(raw: Json) -> Item:
                 raw.get("clientId"), text, any(p["type"] == "image" for p in content)
             )
         case {"type": "agentMessage", "text": text, "delivery": "async"}:
-            return AgentMessage(text, "aside")
+            return AgentMessage(text, "question" if raw.get("questions") else "aside")
         case {"type": "agentMessage", "text": text, "phase": "final_answer"}:
             return AgentMessage(text, "answer")
         case {"type": "agentMessage", "text": text, "phase": "partial_answer"}:
@@ -235,6 +239,8 @@ def _item(raw: Json) -> Item:
             return ToolUse("mcp", f"{server}.{tool}", **action)
         case {"type": "imageView"}:
             return ToolUse("image", "view_image", **action)
+        case {"type": "sleep"}:
+            return Sleep()
     return Other(raw["type"])
 
 

@@ -23,7 +23,7 @@ from connector_codex import app_server
 from connector_codex.app_server import AppServer, Environment, Gone, Json, Refused
 from connector_codex.errors import SetupError, ungrouped
 from connector_codex.runtime import killed_turn_cleanup
-from connector_codex.runtime.config import codex_log, machine_config, secrets
+from connector_codex.runtime.config import codex_log, machine_config, organisation, secrets
 from connector_codex.runtime.config.account import Account, find_account, login_files
 from connector_codex.runtime.config.binary import Binary, find_binary
 from connector_codex.runtime.config.home import PrivateHome
@@ -35,6 +35,7 @@ from connector_codex.runtime.protected import Protected
 from connector_codex.runtime.sandbox.bridge import Bridge
 from connector_codex.runtime.sandbox.proof import prove_no_local_environment, prove_sandbox
 from connector_codex.runtime.sandbox.sandbox import TurnHooks
+from connector_codex.runtime.scripts import limit_scripts
 from connector_codex.runtime.threads import Thread, ThreadSetup
 from connector_codex.runtime.workspace import (
     Workspace,
@@ -46,6 +47,7 @@ from connector_codex.runtime.workspace import (
 from connector_codex.settings import CodexSettings
 from connector_codex.state import StateFolder
 from connector_codex.system.paths import real
+from connector_codex.system.tasks import background
 
 if TYPE_CHECKING:
     from connector_codex.runtime.mcp.proxy import McpProxy
@@ -84,6 +86,7 @@ class Codex:
             Hooks.read(settings.hooks, real(settings.workspace)) if settings.hooks else None
         )
         self._trusted_hooks: Json = {}
+        self._overrides: Json = {}
         self._has_run = False
         self._greeting: Json = {}
         self._bridge = Bridge()
@@ -150,7 +153,9 @@ class Codex:
                     raise
                 raise self._home.explain(str(error)) from error
             self._has_run = True
-            yield server
+            async with background() as tasks:
+                tasks.start_soon(limit_scripts, server, self._settings.max_memory)
+                yield server
 
     def has_new_login(self) -> bool:
         """Whether someone has logged in since the last launch. Only another launch takes it up."""
@@ -178,12 +183,15 @@ class Codex:
     ) -> Thread:
         """Start a thread in the workspace, or resume `thread_id` there."""
         self._home.follow_machine_config()
+        if self.account.kind == "chatgpt":  # Codex renews the login's managed settings as it runs.
+            await self._follow_organisation(server)
         # A new id each time, since adding an old one again does not reach a loaded thread.
         environment = Environment(next(self._environment_ids), workspace.cwd)
         token = self._bridge.admit(workspace.sandbox)
         proxy = self._mcp_proxy
         setup = ThreadSetup(
             mcp_servers=proxy.admit(token, workspace.sandbox.hooks) if proxy else {},
+            overrides=self._overrides,
             environment=environment,
             hooks=self._trusted_hooks,
             provider=self._profile.provider_id,
@@ -254,12 +262,16 @@ class Codex:
         if self.account.api_key:
             # The login goes first: it makes Codex refuse any command that it is setting up.
             await server.log_in(self.account.api_key)
+        await self._follow_organisation(server)
         with ungrouped():
             async with anyio.create_task_group() as checks:
                 checks.start_soon(prove_no_local_environment, server)
                 checks.start_soon(self._prove_sandbox)
                 if self._hooks:
                     checks.start_soon(trust, self._hooks)
+
+    async def _follow_organisation(self, server: AppServer) -> None:
+        self._overrides = await organisation.overrides(server, self._home.fixed)
 
     async def _prove_sandbox(self) -> None:
         """Try a sandbox under a scope's real rules, but with an empty folder for a project."""

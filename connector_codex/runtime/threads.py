@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from connector_codex.app_server import AppServer, Environment, Json, OpenedThread
 from connector_codex.errors import SetupError
+from connector_codex.runtime.config.files import merge
 
 APPROVALS = "on-request"
 """Codex's approval policy.
@@ -12,6 +13,8 @@ APPROVALS = "on-request"
 Under `never` it refuses any `rm -rf`. We approve every request, since what is approved still runs
 in the sandbox.
 """
+SANDBOX = "danger-full-access"
+"""Codex's sandbox mode. In any other, the executor would nest a sandbox in ours."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class ThreadSetup:
     environment: Environment
     hooks: Json
     mcp_servers: Json
+    overrides: Json
+    """The settings that undo what an organisation adds."""
     provider: str
     model: str | None
     instructions: str
@@ -44,11 +49,11 @@ class ThreadSetup:
         # Never a `cwd`: Codex would trust that folder, and load its `.codex/config.toml`.
         settings: Json = {
             "approvalPolicy": APPROVALS,
-            "sandbox": "danger-full-access",  # Else the executor would nest a sandbox in ours.
+            "sandbox": SANDBOX,
             "modelProvider": self.provider,
             "model": self.model,
             "developerInstructions": self.instructions,
-            "config": {"hooks": self.hooks, "mcp_servers": self.mcp_servers},
+            "config": merge(self.overrides, {"hooks": self.hooks, "mcp_servers": self.mcp_servers}),
         }
         if saved:
             opened = await server.resume_thread(saved, settings)
@@ -60,7 +65,7 @@ class ThreadSetup:
             what = " and ".join(differences)
             raise SetupError(
                 f"Codex opened this conversation with another {what} than asked for",
-                "Nothing was run. Send /new, or ask the operator to run `cotal-codex doctor`.",
+                "Nothing was run. Ask the operator to run `cotal-codex doctor`.",
             )
         return opened
 
@@ -68,6 +73,7 @@ class ThreadSetup:
         as_asked = {
             "thread": saved in (None, opened.id),
             "approval policy": opened.approval_policy == APPROVALS,
+            "sandbox mode": opened.sandbox == "dangerFullAccess",
             "environment": bool(saved) or opened.environment_ids == [self.environment.id],
         }
         return [name for name, same in as_asked.items() if not same]

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 import anyio
 import psutil
 import pytest
+from structlog.testing import capture_logs
 
 from connector_codex.app_server import Gone, TurnStarted, launch
 from tests.runtime.sandbox.watching import alive, leave_running
@@ -49,6 +50,26 @@ async def fake(folder, source=FAKE):
     argv = [sys.executable, "-c", source]
     async with launch(argv, env={}, cwd=folder, name="test", version="0") as server:
         yield server
+
+
+async def test_what_codex_warns_of_is_logged(folder):
+    rerouted = {"threadId": "t", "fromModel": "asked", "toModel": "another", "reason": "risk"}
+    notifications = [
+        ("model/rerouted", rerouted),
+        ("configWarning", {"summary": "A setting is ignored.", "details": "CANARY"}),
+        ("configWarning", {"summary": "Codex could not find bubblewrap on PATH."}),
+        ("deprecationNotice", {"summary": "A setting is going."}),
+    ]
+    lines = (json.dumps({"method": method, "params": params}) for method, params in notifications)
+    (folder / "script").write_text("\n".join(lines))
+
+    with capture_logs() as logs:
+        async with fake(folder) as server:
+            await server.ping()
+
+    said = [entry.get("used") or entry["said"] for entry in logs]
+    assert said == ["another", "A setting is ignored.", "A setting is going."]
+    assert "CANARY" not in str(logs)
 
 
 async def test_a_flood_of_calls_is_answered_in_full(machine):

@@ -73,7 +73,7 @@ async def test_every_call_fits_the_schema(machine, schemas, monkeypatch):
             codex.use_model(thread, "other"),
             codex.compact(thread),
             codex.unsubscribe(thread),
-            codex._call("thread/unarchive", {"threadId": thread}),
+            codex.unload_now(thread),
             codex.delete(thread),
             codex.log_in("sk-made-up"),
         ):

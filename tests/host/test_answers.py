@@ -9,6 +9,7 @@ from connector_codex.app_server import AgentMessage, CommandRun, TurnError, User
 from connector_codex.host.conversation import effects as do
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation.faults import Severity, ThreadRejection, classify
+from connector_codex.host.conversation.state import Job
 from connector_codex.host.redaction import Redactor, with_relative_links, without_paths
 from connector_codex.stand_in.responses import message
 from tests.host.test_conversation import BEGUN, Scene, ends, job
@@ -58,6 +59,22 @@ def test_what_a_turn_says_makes_one_answer(items, answer):
     assert answer_to(*items) == answer
 
 
+@pytest.mark.parametrize("kind", ["commentary", "aside", "unlabelled"])
+@pytest.mark.parametrize("interest", [None, "live"])
+def test_the_reply_to_a_steer_goes_ahead_or_else_into_the_answer(kind, interest):
+    steer = job("steer").request
+    steer = Job(steer.but(asker=steer.asker.but(interest=interest)))
+    items = [UserMessage("test-0"), *says(kind, "Before."), CommandRun("ls"), UserMessage("test-1")]
+    items += [*says(kind, "Reply."), CommandRun("ls"), *says(kind, "After."), CommandRun("ls")]
+    items += says("answer", "Done.")
+
+    scene = Scene(job("work"), *BEGUN, steer, *(on.ItemProduced("ours", item) for item in items))
+    ahead = [effect.text for effect in scene.all(do.SendEarlyReply)]
+    answer = scene(ends("ours"), on.ChangesCollected()).closed()["steer"]
+
+    assert (ahead, answer) == (([], "Reply.\n\nDone.") if interest else (["Reply."], "Done."))
+
+
 @pytest.mark.parametrize(
     "text",
     ["NO_REPLY.", " no_reply\n", "**NO_REPLY**", "`NO_REPLY`", r"NO\_REPLY", "```\nNO_REPLY\n```"],
@@ -91,6 +108,11 @@ def test_silence_is_understood_as_models_write_it(text):
         ("other", None, "API key not valid. Please pass a valid API key.", Severity.ACCOUNT),
         ("other", None, "stream disconnected before completion: reset", Severity.PASSING),
         ("other", None, '{"detail": "no"}', ThreadRejection.UNEXPLAINED),
+        ("other", None, '{"detail": "no workspace routing"}', ThreadRejection.UNEXPLAINED),
+        ("other", None, "workspace routing discovery failed", Severity.ACCOUNT),
+        ("other", None, "workspace routing discovery unauthorized (401)", Severity.ACCOUNT),
+        ("other", None, "duplicate workspace in routing discovery", Severity.ACCOUNT),
+        ("other", None, "Fatal error: something inside Codex", Severity.PASSING),
         ("httpConnectionFailed", 422, "no, url: http://image.test/v1", ThreadRejection.UNEXPLAINED),
         ("httpConnectionFailed", 502, "the image server is down", Severity.PASSING),
         ("httpConnectionFailed", 429, "too many tokens this minute", Severity.PASSING),

@@ -100,6 +100,20 @@ async def test_work_is_kept_through_a_login_fault_or_usage_limit(
     await alice.sees(peer, lambda presence: not presence.condition)
 
 
+async def test_a_usage_limit_says_when_it_resets(team, model):
+    await team.peer(account_retry=600)
+    alice = await team.person()
+    await alice.says("Work.")
+    request = await model.asked()
+
+    request.fails(429, "usage_limit_reached")
+    window = {"used-percent": "100", "window-minutes": "300", "reset-at": "4102448400"}
+    request.response.headers.update({f"x-codex-primary-{k}": v for k, v in window.items()})
+
+    assert "resets at 2100-01-01 01:00 UTC" in (await alice.hears("usage limit")).text
+    assert "5-hour limit, until 2100-01-01 01:00 UTC" in await alice.has_steered()
+
+
 async def test_a_new_login_is_taken_up_without_a_restart(team, model):
     async def check_the_key(request):
         is_good = request.headers["Authorization"] == "Bearer sk-new"

@@ -239,6 +239,11 @@ class TestTheMachine:
                 'allowed_approval_policies = ["never"]',
                 "rules out 'on-req",
             ),
+            (
+                machine_config.REQUIREMENTS,
+                'allowed_sandbox_modes = ["read-only"]',
+                "rules out 'danger-full-access'",
+            ),
             (machine_config.DEFAULTS, 'hide_agent_reasoning = "CANARY"', "expected a boolean"),
         ],
     )
@@ -248,6 +253,12 @@ class TestTheMachine:
             await machine.run()
         assert str(path) in str(refusal.value)
         assert "CANARY" not in str(refusal.value)
+
+    async def test_a_sandbox_rule_that_comes_after_the_start_opens_no_thread(self, machine):
+        async with machine.running() as peer:
+            put(machine_config.REQUIREMENTS, 'allowed_sandbox_modes = ["read-only"]')
+            with pytest.raises(SetupError, match="another sandbox mode"):
+                await peer.open()
 
     async def test_an_unknown_setting_does_not_let_a_mistake_pass(self, machine):
         put(machine_config.DEFAULTS, "from_a_later_codex = true")

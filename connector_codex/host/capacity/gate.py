@@ -83,7 +83,7 @@ class Gate:
         """The provider's most used rate limit, leaving out any that has reset since."""
         windows = self._server.rate_windows.values() if self._server else ()
         current = (each for each in windows if (each.resets_at or math.inf) > self._now())
-        return max(current, key=lambda window: window.used_percent, default=None)
+        return max(current, key=lambda each: (each.used_percent, each.resets_at or 0), default=None)
 
     @property
     def obstacle(self) -> Condition | None:

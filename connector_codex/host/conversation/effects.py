@@ -143,6 +143,14 @@ class SendAnswer:
 
 
 @dataclass(frozen=True)
+class SendEarlyReply:
+    """Send what the model replied to a steer. The requests stay open until the turn's answer."""
+
+    jobs: Jobs
+    text: str
+
+
+@dataclass(frozen=True)
 class Close:
     """Close requests with a notice."""
 
@@ -270,6 +278,7 @@ Effect = (
     | EndProcesses
     | Unload
     | SendAnswer
+    | SendEarlyReply
     | Close
     | CloseAbandoned
     | CloseSilently

@@ -2,6 +2,10 @@
 
 Codex reports an error code, sometimes an HTTP status, and the provider's words. `classify` goes by
 them in that order, and returns a `Fault` that is worded for the sender.
+
+A repair can cost a thread its history, so only the provider's own refusal starts one. Codex gives
+its own errors the same code as a refusal, `other`. Such an error counts as the provider's only if
+it holds a response's body, or words that providers are known to use.
 """
 
 import re
@@ -60,6 +64,7 @@ def _trouble(what: str, condition: str, rejection: ThreadRejection | None = None
 USAGE_LIMIT = Fault(Severity.ACCOUNT, "this peer's account has reached its usage limit", "billing")
 _UNPAID = Fault(Severity.ACCOUNT, "this peer's account has reached its spending limit", "billing")
 _LOGIN = Fault(Severity.ACCOUNT, "the model provider refused this peer's login", "auth")
+_NO_LOOK_UP = Fault(Severity.ACCOUNT, "ChatGPT cannot look up this peer's account", "server")
 
 _FULL = _refusal("found it too long for the model", ThreadRejection.FULL, "context")
 _TOO_LONG = _refusal("found it too long for the model", ThreadRejection.TOO_LONG, "context")
@@ -83,6 +88,7 @@ _RATE_LIMIT = _trouble("is limiting this peer's rate of requests", "rate_limit")
 _OVERLOADED = _trouble("is overloaded", "overloaded")
 _CRASHED = _trouble("had an internal error", "server", ThreadRejection.CRASH)
 _UNREACHABLE = _trouble("is failing or cannot be reached", "server")
+_IN_CODEX = Fault(Severity.PASSING, "the turn failed, for a reason that the operator's log shows")
 
 _BY_CODE = {
     "unauthorized": _LOGIN,
@@ -118,6 +124,10 @@ _BY_WORDS = {
 }
 """Codex files most refusals under "other", so only the provider's words tell them apart."""
 _BROKEN_OFF = re.compile(r"stream (disconnected|closed)|timed out|error sending request", re.I)
+_RESPONSE_BODY = re.compile(r'\{\s*"|<html', re.I)
+_ACCOUNT_LOOK_UP = re.compile(r"workspace (routing|backend)|routing discovery|ChatGPT auth")
+"""With a ChatGPT login, Codex looks the account up before it sends the model anything."""
+_LOGIN_IS_WRONG = re.compile("unauthorized|selected workspace missing|requires a ChatGPT account")
 
 
 def classify(error: TurnError | None, *, saw_an_image: bool = False) -> Fault:
@@ -134,9 +144,14 @@ def classify(error: TurnError | None, *, saw_an_image: bool = False) -> Fault:
     if not is_a_refusal:
         return _UNREACHABLE
     message = re.sub(r"\w{1,10}://\S+", "", error.message[:2000])
+    is_the_providers = status or error.code == "badRequest" or _RESPONSE_BODY.search(message)
+    if not is_the_providers and _ACCOUNT_LOOK_UP.search(message):
+        return _LOGIN if _LOGIN_IS_WRONG.search(message) else _NO_LOOK_UP
     for words, fault in _BY_WORDS.items():
         if re.search(words, message, re.IGNORECASE):
             return fault
     if _BROKEN_OFF.search(message):
         return _UNREACHABLE
+    if not is_the_providers:
+        return _IN_CODEX
     return {403: _FORBIDDEN, 404: _NOT_FOUND}.get(status, _REFUSED)

@@ -87,9 +87,26 @@ def answer(
     answers: list[do.Effect] = []
     for exchange in exchanges:
         if covered := tuple(job for job in jobs if job.batch in exchange.batches):
-            answers += _answer_or_close(covered, exchange.words, changed_files)
+            answers += _answer_or_close(covered, _words_for(covered, exchange), changed_files)
             jobs = tuple(job for job in jobs if job.batch not in exchange.batches)
     return answers, jobs
+
+
+def _words_for(jobs: Jobs, exchange: Exchange) -> tuple[str, ...]:
+    """Return the exchange's answer, after any reply to a steer that its sender has yet to get."""
+    waiting = {job.batch for job in jobs if not job.takes_early_replies}
+    replies = (reply.text for reply in exchange.replies if waiting.intersection(reply.batches))
+    return (*(text for text in replies if text not in exchange.words), *exchange.words)
+
+
+def early_replies(running: Running, before: TurnTranscript) -> list[do.Effect]:
+    """Send on the reply to a steer, if the turn has made one since `before`."""
+    effects: list[do.Effect] = []
+    for reply in running.transcript.current.replies[len(before.current.replies) :]:
+        steered = (job for job in running.sent if job.batch in reply.batches)
+        if jobs := tuple(job for job in steered if job.takes_early_replies):
+            effects.append(do.SendEarlyReply(jobs, reply.text))
+    return effects
 
 
 def _answer_or_close(jobs: Jobs, words: tuple[str, ...], changed_files: bool) -> list[do.Effect]:

@@ -83,6 +83,16 @@ class Job:
         return self.request.asker.route.has_private_turns
 
     @property
+    def takes_early_replies(self) -> bool:
+        """Whether a reply in mid-turn reaches the sender as it is.
+
+        An agent, like our own `ask`, takes only the message that closes its request as the answer.
+        Our `chat` shows a remark as one step among many, and may lose it.
+        """
+        asker = self.request.asker
+        return not asker.sender.is_agent and asker.interest is None
+
+    @property
     def costs(self) -> bool:
         return self.command is None or self.command.costs_tokens
 

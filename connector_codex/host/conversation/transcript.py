@@ -2,6 +2,9 @@
 
 Codex accepting an input proves nothing: it may drop it unread. Only the input's own item in the
 turn shows that it was read. A live turn and one recalled after a crash are read the same way.
+
+A model that is asked something in mid-turn answers in a remark and works on, and its final answer
+need not repeat that. So the first remark after a steer is kept apart, as the reply to that steer.
 """
 
 from dataclasses import dataclass, replace
@@ -17,6 +20,14 @@ from connector_codex.app_server import (
 
 
 @dataclass(frozen=True)
+class SteerReply:
+    """The model's first remark after it read these inputs in mid-turn."""
+
+    batches: tuple[str | None, ...]
+    text: str
+
+
+@dataclass(frozen=True)
 class Exchange:
     """Inputs that the model read together, and what it said of them."""
 
@@ -27,6 +38,9 @@ class Exchange:
     """Unmarked messages since the model last acted. If it acts again, they were a preamble."""
     remarks: tuple[str, ...] = ()
     is_final: bool = False
+    steers: tuple[str | None, ...] = ()
+    """Inputs that came in mid-turn, and that no remark has followed yet."""
+    replies: tuple[SteerReply, ...] = ()
 
     @property
     def is_answered(self) -> bool:
@@ -44,7 +58,15 @@ class Exchange:
                 return replace(self, parts=parts, unlabelled=(), is_final=message.kind == "answer")
             case "unlabelled":
                 return replace(self, unlabelled=(*self.unlabelled, message.text))
-        return replace(self, remarks=(*self.remarks, message.text))
+            case "question":
+                return replace(self, remarks=(*self.remarks, message.text))
+        return self.remark(message.text)
+
+    def remark(self, *texts: str) -> Self:
+        if texts and self.steers:
+            reply = SteerReply(self.steers, "\n\n".join(texts))
+            self = replace(self, steers=(), replies=(*self.replies, reply))
+        return replace(self, remarks=self.remarks + texts)
 
 
 @dataclass(frozen=True)
@@ -65,8 +87,9 @@ class TurnTranscript:
             case UserMessage(client_id):
                 self = replace(self, saw_an_image=self.saw_an_image or item.has_images)
                 if current.is_answered:
-                    finished = (*self.finished, current)
-                    return replace(self, finished=finished, current=Exchange((client_id,)))
+                    self, current = replace(self, finished=(*self.finished, current)), Exchange()
+                if self.finished or current.batches:
+                    current = replace(current, steers=(*current.steers, client_id))
                 return replace(
                     self, current=replace(current, batches=(*current.batches, client_id))
                 )
@@ -78,8 +101,7 @@ class TurnTranscript:
                 self = replace(self, acted=True)
             case Action():
                 self = replace(self, acted=True, worked=True)
-        remarks = current.remarks + current.unlabelled
-        return replace(self, current=replace(current, unlabelled=(), remarks=remarks))
+        return replace(self, current=replace(current, unlabelled=()).remark(*current.unlabelled))
 
     def exchanges(self, *, completed: bool) -> tuple[Exchange, ...]:
         """Return the exchanges that are over, given how the turn ended."""

@@ -217,9 +217,8 @@ def _follow(state: Conversation, running: Running, event: on.TurnEvent) -> Trans
         case TurnStarted():
             return _steer(state, running)
         case on.ItemProduced(item=item):
-            return replace(
-                state, phase=replace(running, transcript=running.transcript.add(item))
-            ), []
+            after = replace(running, transcript=running.transcript.add(item))
+            return replace(state, phase=after), q.early_replies(after, running.transcript)
         case PromptBlocked(reason=reason):
             return _block(state, running, reason)
         case TurnCompleted():

@@ -4,6 +4,7 @@
 """
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import assert_never
 
 from connector_codex import commands
@@ -147,18 +148,20 @@ class CommandRunner:
 
     async def _fit_the_effort(self) -> str:
         """Reset an effort that the new model lacks, and return a sentence that says so, or ""."""
-        effort, levels = (
-            self.thread.effort,
-            (await self.gate.server.efforts()).get(self._model_name),
-        )
+        effort, levels = self.thread.effort, await self._levels()
         if not (effort and levels) or effort in levels:
             return ""
         self.thread.choose_effort(levels[0], levels[0])
         return f" It has no effort {effort}, so that is now {levels[0]}."
 
+    async def _levels(self) -> list[str] | None:
+        """Return the efforts of the model that the next turn will run on, if Codex lists it."""
+        server = self.gate.server
+        model = self.thread.model or self.thread.saved.model or await server.default_model()
+        return (await server.efforts()).get(model or "")
+
     async def _effort(self, level: str | None) -> CommandDone:
-        by_model = await self.gate.server.efforts()
-        levels = by_model.get(self._model_name, _ANY_MODELS_EFFORTS)
+        levels = await self._levels() or _ANY_MODELS_EFFORTS
         listing = f"The levels are {', '.join(sorted(levels, key=_rank))}."
         if not level:
             return CommandDone(f"The effort here is {self._effort_name}. {listing}")
@@ -178,4 +181,9 @@ def _describe_window(window: RateWindow | None) -> str:
     minutes = window.window_duration_mins or 0
     size, unit = next((size, unit) for size, unit in _UNITS if minutes % size == 0)
     length = f" of the {minutes // size}-{unit} limit" if minutes else ""
-    return f"{window.used_percent:.0f}% used{length}"
+    reset = f", until {in_utc(window.resets_at)}" if window.resets_at else ""
+    return f"{window.used_percent:.0f}% used{length}{reset}"
+
+
+def in_utc(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d %H:%M} UTC"

@@ -36,10 +36,10 @@ from connector_codex.host.outbound.approvals import Approvals
 from connector_codex.host.outbound.asks import Asks
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
-from connector_codex.host.redaction import Redactor
+from connector_codex.host.redaction import Redactor, with_relative_links
 from connector_codex.host.request import Request, ScopeId, counted
 from connector_codex.host.scopes.answers import AnswerSender
-from connector_codex.host.scopes.commands import CommandRunner
+from connector_codex.host.scopes.commands import CommandRunner, in_utc
 from connector_codex.host.scopes.prompt import Attachments, Prompts, label, scope_instructions
 from connector_codex.host.scopes.repair import ThreadRepair
 from connector_codex.host.scopes.thread import ScopeThread
@@ -207,7 +207,7 @@ class Scope:
                 return on.ItemProduced(turn, item)
             case codex.ItemCompleted(turn, codex.AgentMessage() as item):
                 return on.ItemProduced(turn, item)
-            case codex.ItemStarted(turn, codex.Action() | codex.Other() as item):
+            case codex.ItemStarted(turn, codex.Action() | codex.Sleep() | codex.Other() as item):
                 return on.ItemProduced(turn, item)
         return None
 
@@ -266,6 +266,11 @@ class Scope:
             case do.SendAnswer():
                 summary = self._usage.totals.summary() if self._usage.totals else None
                 self._answers.send(effect, summary)
+            case do.SendEarlyReply(jobs, text):
+                if running := self._current.turn:
+                    running.leave_out_of_notes(text)
+                text = with_relative_links(text, thread.workspace.cwd)
+                outbox.remark(askers_of(jobs), "progress", text, lasts=True)
             case do.CloseAbandoned(jobs, outcome, text):
                 thread.note_cancelled_work()
                 outbox.close(askers_of(jobs), outcome, text)
@@ -281,7 +286,8 @@ class Scope:
             case do.Tell(jobs, text):
                 outbox.remark(askers_of(jobs), "notice", text)
             case do.TellAccountDown(jobs, fault):
-                outbox.remark(askers_of(jobs), "notice", _account_notice(fault, thread.own_model))
+                text = _account_notice(fault, thread.own_model, gate.fullest_window)
+                outbox.remark(askers_of(jobs), "notice", text)
             case do.TellWaiting(jobs):
                 people = [asker for asker in askers_of(jobs) if not asker.sender.is_agent]
                 outbox.remark(people, "progress", f"This is waiting for {gate.waiting_for}.")
@@ -379,8 +385,10 @@ def _cancel_notice(closing: do.CloseCancelled) -> str:
     return f"Cancelled {requests}."
 
 
-def _account_notice(fault: Fault, model: str | None) -> str:
+def _account_notice(fault: Fault, model: str | None, window: codex.RateWindow | None) -> str:
     text = f"I cannot work just now: {fault.cause}. Your request is kept and will be retried."
+    if fault is USAGE_LIMIT and window and window.used_percent >= 100 and window.resets_at:
+        text += f" The limit resets at {in_utc(window.resets_at)}."
     if model and fault is USAGE_LIMIT:
         text += f" If the limit is on {model} alone, you can /cancel, then /model default."
     return text

@@ -24,6 +24,7 @@ from connector_codex.app_server import (
     Refused,
     RolloutGone,
     TokenUsage,
+    TurnStatus,
     UserMessage,
 )
 from connector_codex.host.capacity.gate import Gate
@@ -46,6 +47,8 @@ class _Loaded:
     thread: Thread
     model: str
     is_new: bool
+    may_run_scripts: bool = False
+    """Whether a script could have outlived its turn. Codex does not report that."""
 
 
 class ScopeThread:
@@ -175,6 +178,13 @@ class ScopeThread:
         with suppress(Refused):  # The turn has just ended.
             await self._current.server.interrupt(self._current.thread.id, turn)
 
+    async def end_scripts(self) -> None:
+        """End the JavaScript that earlier turns left running, by unloading the thread."""
+        if (loaded := self._loaded) and loaded.may_run_scripts:
+            with suppress(AppServerError):
+                await loaded.server.unload_now(loaded.thread.id)
+            await self._let_go()
+
     async def compact(self) -> None:
         await self._follow_model(loaded := self._current)
         await loaded.server.compact(loaded.thread.id)
@@ -258,7 +268,9 @@ class ScopeThread:
     def note_cancelled_work(self) -> None:
         self._save(replace(self.saved, cancel_untold=True))
 
-    def turn_ended(self) -> None:
+    def turn_ended(self, status: TurnStatus) -> None:
+        if self._loaded:  # An interrupt ends the scripts of earlier turns too.
+            self._loaded.may_run_scripts = status != "interrupted"
         self._save(replace(self.saved, rollout_size=self._rollout_size()))
 
     def spent(self, usage: TokenUsage, *, is_a_replay: bool) -> int:

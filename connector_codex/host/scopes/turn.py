@@ -3,6 +3,10 @@
 Each of these may wait for a teammate or an operator, so each runs as a task of its own. While one
 waits, the turn lends out its slot, since whoever it waits for may need one. When the turn ends, all
 of them are cancelled, and whatever was undecided counts as refused.
+
+The model has two ways to ask. In one, Codex waits for our response. In the other the model goes on,
+or sleeps until the next input. Codex wakes it without asking us, so that turn takes its slot back
+at once, even if the others are all in use.
 """
 
 import json
@@ -37,6 +41,14 @@ MAX_DENIALS = 3
 """The most tool calls that an operator may have to deny in one turn."""
 MAX_COMMENTS = 3
 """How many of the model's latest remarks go into a progress note."""
+MAX_COMMENT = 1000
+"""The most characters of each."""
+
+_FOR_AN_ANSWER = "an answer to its question"
+_NOBODY_TO_ASK = (
+    "Nobody can answer your question while this turn runs. Go on without the answer, or end the "
+    "turn with the question."
+)
 
 
 class RunningTurn:
@@ -81,6 +93,9 @@ class RunningTurn:
         self._remarks = RemarkFinder()
         self._comments: deque[str] = deque(maxlen=MAX_COMMENTS)
         self._waiting_for: list[str] = []
+        self._has_asked = False
+        """Whether the model has asked its people something, and read no input since."""
+        self._is_asleep = False
         self._spawn(self._report_progress)
 
     @property
@@ -95,6 +110,8 @@ class RunningTurn:
         """
         if self._waiting_for:
             return f"waiting for {self._waiting_for[-1]}"
+        if self._is_asleep:
+            return "waiting for some time to pass"
         if self._retrying:
             return "waiting for the model provider, which is failing"
         command = f"running {as_typed(self._commands[-1])}" if self._commands else None
@@ -112,6 +129,13 @@ class RunningTurn:
         if self._waiting_for and not sender.is_agent:
             self._follow_ups.append(text())
             self._changes.fire()
+
+    def leave_out_of_notes(self, remark: str) -> None:
+        """Keep a remark that has been sent by itself from being sent again."""
+        with suppress(ValueError):
+            self._asides.remove(remark)
+        with suppress(ValueError):
+            self._comments.remove(clip(remark.strip(), MAX_COMMENT))
 
     def end(self) -> None:
         self._pass_on_asides()
@@ -185,12 +209,25 @@ class RunningTurn:
             case codex.ItemCompleted(item=codex.CommandRun(command)):
                 with suppress(ValueError):  # It may be an earlier turn's.
                     self._commands.remove(command)
+            case codex.ItemCompleted(item=codex.AgentMessage(text, "question")):
+                self._has_asked = self._ask_people(text)
+                if not self._has_asked:
+                    self._spawn(partial(self._tell_the_model, _NOBODY_TO_ASK))
+            case codex.ItemCompleted(item=codex.UserMessage()):
+                self._has_asked = False
+                self._wake()
+            case codex.ItemStarted(item=codex.Sleep()):
+                self._is_asleep = True
+                if self._has_asked:
+                    self._spawn(self._lend_while_asleep)
+            case codex.ItemCompleted(item=codex.Sleep()):
+                self._wake()
             case codex.ItemCompleted(item=codex.AgentMessage(text, "aside")):
                 self._asides.append(text)
                 self._changes.fire()
                 return
         if comment := self._remarks.made_in(event):
-            self._comments.append(clip(comment, 1000))
+            self._comments.append(clip(comment, MAX_COMMENT))
 
     def _spawn(
         self, work: Callable[[], Awaitable[None]], if_it_fails: Callable[[], None] = lambda: None
@@ -259,21 +296,39 @@ class RunningTurn:
 
     async def _put_question(self, question: codex.UserInputRequest) -> None:
         """Ask the turn's people Codex's question. Their next message answers it, and steers too."""
-        if not (people := self._people()):
-            question.decline()
-            return
         lines = [
             " ".join([prompt.text, *(f"[{option}]" for option in prompt.options)])
             for prompt in question.questions
         ]
+        if not self._ask_people("\n".join(lines)):
+            question.decline()
+            return
         self._follow_ups.clear()
-        heading = "Codex asks (mention me to answer):" if people[0].route.channel else "Codex asks:"
-        self._outbox.remark(people, "notice", "\n".join([heading, *lines]))
-        async with self.waiting("an answer to its question"):
+        async with self.waiting(_FOR_AN_ANSWER):
             with anyio.move_on_after(self._timing.decision):
                 await self._changes.until(lambda: self._follow_ups)
         answer = "\n".join(self._follow_ups)
         question.respond({prompt.id: answer for prompt in question.questions if answer})
+
+    def _ask_people(self, question: str) -> bool:
+        """Send the turn's people a question. Returns False if it has none who could answer."""
+        if not (people := self._people()):
+            return False
+        self._pass_on_asides()
+        heading = "Codex asks (mention me to answer):" if people[0].route.channel else "Codex asks:"
+        self._outbox.remark(people, "notice", f"{heading}\n{question}")
+        return True
+
+    async def _lend_while_asleep(self) -> None:
+        with anyio.CancelScope() as lending:
+            async with self.waiting(_FOR_AN_ANSWER):
+                await self._changes.until(lambda: not self._is_asleep)
+                lending.cancel()  # The model is at work already, so there is no waiting for a slot.
+                await anyio.lowlevel.checkpoint()
+
+    def _wake(self) -> None:
+        self._is_asleep = False
+        self._changes.fire()
 
     @asynccontextmanager
     async def waiting(self, reason: str) -> AsyncIterator[None]:

@@ -120,7 +120,7 @@ class TurnUsage:
 
     def _turn_ended(self, ending: codex.TurnCompleted) -> None:
         self._live = None
-        self._thread.turn_ended()
+        self._thread.turn_ended(ending.status)
         self._gate.turn_ended(self._scope, ending.status)
         if error := ending.error:
             self._failing_since = min(self._failing_since, anyio.current_time())

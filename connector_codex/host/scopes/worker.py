@@ -167,6 +167,7 @@ class Worker:
         if not (workspace := self._thread.used_workspace):
             return on.TeardownDone()
         was_busy = workspace.sandbox.is_busy
+        await self._thread.end_scripts()  # They go first, since they could start more commands.
         await workspace.stop([*map(person, self._usage.askers)])
         if applies_work:
             await workspace.apply_if_shared()

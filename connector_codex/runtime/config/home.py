@@ -17,7 +17,6 @@ from connector_codex.runtime.config.hooks import Hooks
 from connector_codex.runtime.config.machine_config import ASK, FOLDER, MachineConfig
 from connector_codex.runtime.config.profile import CLOUDS, Profile
 from connector_codex.runtime.faults import BadProfile, writing
-from connector_codex.runtime.threads import APPROVALS
 from connector_codex.state import write_whole
 from connector_codex.system.paths import joined, search_path, within
 
@@ -48,6 +47,7 @@ _CONFIG: Json = {
         "apps": False,
         "default_mode_request_user_input": True,
         "goals": False,  # They start turns that nobody asked for.
+        "image_generation": False,  # It saves its images here, where no sender can get them.
         "memories": False,
         "multi_agent_v2": False,
         "plugins": False,
@@ -76,6 +76,15 @@ class PrivateHome:
     @property
     def was_written_by_0_1_0(self) -> bool:
         return self.path.exists() and not (self.path / "environments.toml").exists()
+
+    @property
+    def fixed(self) -> Json:
+        """The settings that are ours to choose, whatever the operator's are."""
+        ours = {
+            "cli_auth_credentials_store": "file" if self.account.auth_file else "ephemeral",
+            "features": {"hooks": self._hooks is not None},
+        }
+        return merge(_CONFIG, ours)
 
     def write(self) -> None:
         """Bring the folder into line with this run's settings, keeping Codex's own files."""
@@ -129,6 +138,12 @@ class PrivateHome:
 
     def explain(self, complaint: str) -> SetupError:
         """Why Codex did not start, in terms of the operator's settings and not of our copy."""
+        if "cloud config bundle" in complaint:
+            return SetupError(
+                "Codex could not get your organisation's settings from ChatGPT, and does not start "
+                f"without them: {complaint}",
+                "Try again when ChatGPT can be reached. If it can, log in again.",
+            )
         if found := re.search(rf"{FOLDER}/[\w.]+:.*", complaint):
             reason = re.sub(r'string ".*"', "text", found[0])
             return BadProfile(f"Codex cannot use {reason}", ASK)
@@ -141,14 +156,9 @@ class PrivateHome:
         return SetupError(f"Codex did not start: {complaint}", f"Check {self._profile.origin}.")
 
     def _write_config(self) -> None:
-        ours = {
-            "cli_auth_credentials_store": "file" if self.account.auth_file else "ephemeral",
-            "features": {"hooks": self._hooks is not None},
-        }
         machine = MachineConfig.read()
-        fixed = merge(merge(machine.switched_off(), _CONFIG), ours)
+        fixed = merge(machine.switched_off(), self.fixed)
         machine.check(fixed)
-        machine.require("allowed_approval_policies", APPROVALS)
         config = merge(reduce(without, self.unknown, self._provider_config()), fixed)
         write_whole(self.path / "config.toml", tomli_w.dumps(config).encode())
         self._machine = machine

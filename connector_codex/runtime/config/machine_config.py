@@ -63,7 +63,7 @@ class MachineConfig:
         both = merge(self.defaults, self.managed)
         return {
             "mcp_servers": {name: {"enabled": False} for name in table(both, "mcp_servers")},
-            "features": dict.fromkeys(_added(table(both, "features")), False),
+            "features": dict.fromkeys(added_features(table(both, "features")), False),
             "skills": {"config": [{"path": str(path), "enabled": False} for path in self.skills]},
         }
 
@@ -71,17 +71,23 @@ class MachineConfig:
         """Refuse what outranks `fixed`, our own settings, to give senders more."""
         features = table(fixed, "features")
         for key in ("features", "feature_requirements"):
-            for name in _added(table(self.requirements, key)):
+            for name in added_features(table(self.requirements, key)):
                 if not features.get(name):
                     raise _forced(REQUIREMENTS, f"{key}.{name}")
-        for name in _added(table(self.managed, "features")):
-            if not features.get(name):
-                raise _forced(MANAGED, f"features.{name}")
+        if setting := self.forced(fixed):
+            raise _forced(MANAGED, setting)
+
+    def forced(self, fixed: Json) -> str | None:
+        """Name a managed setting that overrides `fixed` to give senders more."""
+        for name in added_features(table(self.managed, "features")):
+            if not table(fixed, "features").get(name):
+                return f"features.{name}"
         guarded = ("agents", "mcp_servers", "notify", "skills", "web_search")
         ours = leaves({key: fixed[key] for key in guarded if key in fixed})
         for name, value in leaves(self.managed).items():
             if ours.get(name, value) != value:
-                raise _forced(MANAGED, name)
+                return name
+        return None
 
     def allows(self, key: str, value: str) -> bool:
         allowed = self.requirements.get(key)
@@ -92,7 +98,7 @@ class MachineConfig:
             raise BadProfile(f"{key} in {REQUIREMENTS} rules out {value!r}, which is needed", ASK)
 
 
-def _added(features: Json) -> list[str]:
+def added_features(features: Json) -> list[str]:
     on = (k for k, v in features.items() if v is True or table(features, k).get("enabled"))
     return [name for name in on if name not in _HARMLESS_FEATURES]
 
