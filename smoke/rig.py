@@ -43,7 +43,7 @@ class Model(ScriptedModel):
             request.patches(f"*** Begin Patch\n*** Add File: {uuid.uuid4()}\n+x\n*** End Patch")
         elif "Hold this." not in request.prompt:
             output = request.tool_output
-            assert not output or output == "{}" or "Exit code: 0" in output, output
+            assert not output or output == "{}" or "code 0" in output, output
             request.says("Done.")
 
 

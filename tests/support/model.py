@@ -31,9 +31,12 @@ TRACKER = Path(__file__).with_name("tracker.py")
 
 _SCRIPT_HEADER = re.compile(r"\AScript completed\nWall time .*\nOutput:\n+")
 _SHOW_RESULT = {
-    "exec_command": "text(`Exit code: ${result.exit_code}\\nOutput:\\n${result.output}`)",
+    "exec_command": """const state = result.session_id === undefined
+        ? `exited with code ${result.exit_code}` : `running with session ID ${result.session_id}`;
+        text(`Process ${state}\\nOutput:\\n${result.output}`)""",
     "view_image": "image(result)",
 }
+"""JavaScript that shows a tool's result as Codex does to a model that calls the tool directly."""
 
 
 def pytest_configure():
