@@ -5,11 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.model import PLAIN_TOOLS
 from tests.support.peer import answering, forget_duplicates
 from tests.support.waiting import eventually
 
 
 async def test_a_cancel_ends_its_scopes_commands_and_no_others(any_team, model):
+    model.name = PLAIN_TOOLS  # Only its commands keep a steer unread.
     peer = await any_team.peer()
     alice, bob = await any_team.person(), await any_team.person("bob")
     ask, other = await alice.says("Mine."), await bob.says("His.")

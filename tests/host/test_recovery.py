@@ -17,6 +17,7 @@ from connector_codex.protocol import ReplyMark
 from connector_codex.state import StateFolder
 from mesh.jetstream import moment
 from tests.mesh.relay import relay_to
+from tests.support.model import PLAIN_TOOLS
 from tests.support.peer import answering, forget_duplicates, hang, is_dead
 from tests.support.waiting import eventually, suspend
 
@@ -27,6 +28,7 @@ async def replies_stored(team, request):
 
 
 async def test_a_kill_mid_turn_costs_neither_the_answer_nor_the_history(any_team, model):
+    model.name = PLAIN_TOOLS  # Only its commands keep a steer unread.
     peer, alice = await any_team.process(), await any_team.person()
     old = await alice.mentions("An old mention.")
     (await model.asked()).says("An old answer.")
