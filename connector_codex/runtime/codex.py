@@ -26,6 +26,7 @@ from connector_codex.runtime import killed_turn_cleanup
 from connector_codex.runtime.config import codex_log, machine_config, organisation, secrets
 from connector_codex.runtime.config.account import Account, find_account, login_files
 from connector_codex.runtime.config.binary import Binary, find_binary
+from connector_codex.runtime.config.files import merge
 from connector_codex.runtime.config.home import PrivateHome
 from connector_codex.runtime.config.hooks import Hooks, files_named
 from connector_codex.runtime.config.profile import Profile, read_profile
@@ -189,11 +190,10 @@ class Codex:
         environment = Environment(next(self._environment_ids), workspace.cwd)
         token = self._bridge.admit(workspace.sandbox)
         proxy = self._mcp_proxy
+        servers = proxy.admit(token, workspace.sandbox.hooks) if proxy else {}
         setup = ThreadSetup(
-            mcp_servers=proxy.admit(token, workspace.sandbox.hooks) if proxy else {},
-            overrides=self._overrides,
+            config=merge(self._overrides, {"hooks": self._trusted_hooks, "mcp_servers": servers}),
             environment=environment,
-            hooks=self._trusted_hooks,
             provider=self._profile.provider_id,
             model=model or self.model,
             instructions=instructions,

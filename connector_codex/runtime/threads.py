@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from connector_codex.app_server import AppServer, Environment, Json, OpenedThread
 from connector_codex.errors import SetupError
-from connector_codex.runtime.config.files import merge
 
 APPROVALS = "on-request"
 """Codex's approval policy.
@@ -35,10 +34,8 @@ class ThreadSetup:
     """What a thread is opened with. Codex forgets some of it, so a resume repeats it all."""
 
     environment: Environment
-    hooks: Json
-    mcp_servers: Json
-    overrides: Json
-    """The settings that undo what an organisation adds."""
+    config: Json
+    """Settings for this thread alone, which override the home's."""
     provider: str
     model: str | None
     instructions: str
@@ -53,7 +50,7 @@ class ThreadSetup:
             "modelProvider": self.provider,
             "model": self.model,
             "developerInstructions": self.instructions,
-            "config": merge(self.overrides, {"hooks": self.hooks, "mcp_servers": self.mcp_servers}),
+            "config": self.config,
         }
         if saved:
             opened = await server.resume_thread(saved, settings)
