@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     from mesh import Access, Member  # `--help` shows defaults from here, and loads no mesh.
@@ -107,6 +107,9 @@ class Limits:
     sender_tokens_per_day: int | None = None
     prune_after: float | None = None
     """Seconds for which an idle conversation is kept. None is for ever."""
+    models: tuple[str, ...] = ()
+    """The models that a sender may choose, besides the peer's own. Empty allows any."""
+    efforts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +142,14 @@ class Timing:
     """The time between rounds of upkeep, such as pruning the journal."""
 
 
+class Invited(Protocol):
+    """The people whom `up` has invited. They can change while the peer runs."""
+
+    def principal_of(self, name: str) -> str | None: ...
+
+    def is_removed(self, principal: str) -> bool: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     access: "Access"
@@ -150,6 +161,8 @@ class Settings:
     """The principals and `u_…` owners that are heard. Empty admits everyone on the mesh."""
     operators: frozenset[str] = frozenset()
     """The principals and `u_…` owners that may approve."""
+    invited: Invited | None = None
+    """With this, the two lists above can hold the names of invited people too."""
     persona: str = ""
     """The agent file's body."""
     quiet: frozenset[str] = frozenset()

@@ -1,6 +1,6 @@
 """A client for the Cotal agent mesh. Start with `connect`; docs/library.md has an example."""
 
-from mesh.access import Access, Auth, Creds, Password, Token, UserAuth
+from mesh.access import Access, Auth, Creds, Invitation, Password, Token, UserAuth
 from mesh.client import ChannelInfo, Client, connect
 from mesh.creds import Grants
 from mesh.delivery import Delivery, Source
@@ -49,6 +49,7 @@ __all__ = [
     "EventPlane",
     "Grants",
     "Invalid",
+    "Invitation",
     "Kind",
     "Link",
     "Member",

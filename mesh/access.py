@@ -1,12 +1,13 @@
 """Where a mesh is, and how to get in."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import SplitResult, urlsplit
 
 from mesh.errors import Invalid
-from mesh.names import ACTOR, OWNER
+from mesh.names import ACTOR, OWNER, ROLE, check_display_name
 
 DEFAULT_PORT = 4222
 
@@ -45,7 +46,30 @@ class UserAuth:
             raise Invalid("The bearer command is empty: name the program that prints the token.")
 
 
-Auth = Token | Password | Creds | UserAuth
+@dataclass(frozen=True)
+class Invitation:
+    """One member's way in through the gateway of `cotal-codex up`, which proves who they are."""
+
+    actor: str
+    ticket: str = field(repr=False)
+    name: str
+    role: str | None = None
+    """The role whose anycasts the member may take."""
+    pin: str | None = None
+    """The SHA-256 of the gateway's certificate. With none, an authority must vouch for that."""
+    machine: int | None = 1
+    """Which of the member's machines it is for. None is any number of them."""
+    on_accepted: Callable[[], None] | None = field(default=None, repr=False, compare=False)
+    """This is called each time that the gateway has let us in."""
+
+    def __post_init__(self) -> None:
+        ACTOR.check(self.actor)
+        check_display_name(self.name)
+        if self.role is not None:
+            ROLE.check(self.role)
+
+
+Auth = Token | Password | Creds | UserAuth | Invitation
 
 
 @dataclass(frozen=True)
@@ -65,11 +89,18 @@ class Access:
         if not self.space.strip():
             raise Invalid("The space's name is empty: give one, such as `main`.")
         object.__setattr__(self, "servers", tuple(map(_as_url, self.servers)))
+        if isinstance(self.auth, Invitation):
+            object.__setattr__(self, "tls", True)
 
     @property
     def authenticated(self) -> bool:
-        """Whether the broker ties each member to its principal. A shared secret does not."""
+        """Whether the mesh has Cotal's credentials, and so a daemon and provisioned inboxes."""
         return isinstance(self.auth, Creds | UserAuth)
+
+    @property
+    def proves_senders(self) -> bool:
+        """Whether each member is tied to its principal. Under a shared secret none is."""
+        return self.authenticated or isinstance(self.auth, Invitation)
 
     def spelled(self, server: str) -> str:
         """The address as people should read it, which says if TLS is required."""

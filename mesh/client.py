@@ -10,7 +10,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from mesh import layout, registry
-from mesh.access import Access
+from mesh.access import Access, Invitation
 from mesh.anycast import RoleQueue
 from mesh.connection import Connection
 from mesh.daemon import Daemon
@@ -86,6 +86,8 @@ class Client:
         self._memberships = Memberships(connection, member)
         self._heartbeat = Heartbeat(connection, identity)
         self._inbox = DirectInbox(connection, checks) if identity.has_inbox else None
+        # A gateway limits each member's inboxes, and nobody can return to one with a random name.
+        self._deletes_inbox = isinstance(access.auth, Invitation) and not member.lifecycle_uid
         role = identity.member.role
         self._anycasts = RoleQueue(connection, checks, self._daemon, role) if role else None
         self._backstop: Backstop | None = None
@@ -102,6 +104,11 @@ class Client:
     def connected(self) -> bool:
         """Whether the broker is there. It is not during an outage, while the client dials again."""
         return not self._connection.latest.lost.is_set()
+
+    @property
+    def outage(self) -> str | None:
+        """Why we are not connected, as a sentence. None while we are."""
+        return None if self.connected else str(self._connection.refusal or "The broker is away.")
 
     async def until_connected(self) -> None:
         await self._connection.session()
@@ -169,7 +176,8 @@ class Client:
                     stream = space.stream(address)
                     return await layout.store(self._connection, stream, subject, body, headers)
             if anyio.current_time() >= deadline:
-                raise Unavailable("The broker is away. Try again when it is back.")
+                away = "The broker is away. Try again when it is back."
+                raise Unavailable(str(self._connection.refusal or away))
 
     # Direct messages and anycasts
 
@@ -320,3 +328,5 @@ class Client:
         await session.catch_up()  # So that what was on its way is handed back too.
         for durable in self._durables:
             await durable.hand_back(session)
+        if self._inbox and self._deletes_inbox:
+            await self._inbox.delete(session)

@@ -12,12 +12,13 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from mesh.access import Access
+from mesh import pinning
+from mesh.access import Access, Invitation
 from mesh.errors import Denied, MeshError
 from mesh.login import Login
 from mesh.session import BrokerSession
 from mesh.subjects import Space
-from mesh.tasks import FIRST_PAUSE, Signal, background, log, retry_until_done
+from mesh.tasks import FIRST_PAUSE, Backoff, Signal, background, log
 
 BULK = 128 * 1024
 """The size in bytes above which a message gets a session of its own.
@@ -35,13 +36,15 @@ class Connection:
         self.login = login
         self.space = Space(access.space)
         self.clock = login.clock
+        self.refusal: Denied | None = None
+        """Why the broker refused the latest dial, if it did."""
         self._sending_bulk = anyio.Lock()
         self._announced: list[str] = []
         self._replaced = Signal()
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        """Stay connected for the block. Only the first dial may fail.
+        """Stay connected for the block. Only the first dial may fail, or a revoked invitation.
 
         The session closes last, so that clean-up can still use it.
         """
@@ -83,10 +86,24 @@ class Connection:
                 await anyio.sleep(FIRST_PAUSE)
             self._announced = self.latest.other_servers or self._announced
             # After a renewal the old session serves until the new credentials have got in.
-            old, self.latest = self.latest, await retry_until_done("mesh.unreachable", self._dial)
+            old, self.latest = self.latest, await self._dial_again()
             await old.close()
             self._replaced.fire()
             log.info("mesh.reconnected")
+
+    async def _dial_again(self) -> BrokerSession:
+        backoff = Backoff("mesh.unreachable")
+        while True:
+            try:
+                session = await self._dial()
+            except MeshError as error:
+                self.refusal = error if isinstance(error, Denied) else None
+                if self.refusal and self.login.refusal_is_final:
+                    raise
+                await backoff.after(error)
+            else:
+                self.refusal = None
+                return session
 
     async def _until_lost_or_renewed(self) -> None:
         async with background() as tasks:
@@ -108,12 +125,15 @@ class Connection:
             except MeshError as error:
                 errors.append(error)
             else:
+                self.login.accepted()
                 return session
         denial = next((error for error in errors if isinstance(error, Denied)), None)
         raise self.login.refused(denial) if denial else errors[0]
 
     def _certified_name(self, server: str) -> str | None:
         """Give the name to check in a certificate. Nodes announce only addresses to each other."""
+        if isinstance(self.access.auth, Invitation) and self.access.auth.pin:
+            return pinning.SERVER_NAME
         if server in self.access.servers:
             return None
         try:

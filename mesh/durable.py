@@ -86,6 +86,9 @@ class Durable(ABC):
                 await self.bind(session)
             await self._flush(session)
 
+    async def delete(self, session: BrokerSession) -> None:
+        await jetstream.call(session, f"CONSUMER.DELETE.{self._stream}.{self._name}")
+
     async def _config(self, session: BrokerSession) -> Json:
         """What sets this consumer apart, for the kinds that we create on an open mesh."""
         raise NotImplementedError

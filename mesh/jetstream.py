@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from mesh.errors import NoResponders, NotFound, TooLarge, Unavailable
+from mesh.errors import Denied, NoResponders, NotFound, TooLarge, Unavailable
 from mesh.session import BrokerSession
 from mesh.subjects import Bucket
 from mesh.transport import Packet
@@ -82,6 +82,8 @@ def _result(answer: Packet) -> Json:
     result = decode(answer.body)
     if not (error := result.get("error")):
         return result
+    if refusal := error.get("refusal"):  # A gateway answers in JetStream's place.
+        raise Denied(str(refusal))
     text = f"JetStream says: {error.get('description')}."
     if error.get("err_code") == MESSAGE_EXCEEDS_MAXIMUM:
         raise TooLarge(text)
@@ -92,6 +94,16 @@ async def create_consumer(session: BrokerSession, stream: str, config: Json) -> 
     # Grants tell consumers apart by the name and the filter, so both go in the subject.
     api = f"CONSUMER.CREATE.{stream}.{config['name']}.{config['filter_subject']}"
     return await call(session, api, {"stream_name": stream, "config": config})
+
+
+async def consumer_names(session: BrokerSession, stream: str) -> list[str]:
+    """List a stream's consumers, which only an open mesh allows."""
+    names: list[str] = []
+    while True:
+        page = await call(session, f"CONSUMER.NAMES.{stream}", {"offset": len(names)})
+        names += page["consumers"] or ()
+        if not page["consumers"] or len(names) >= page["total"]:
+            return names
 
 
 async def pull(

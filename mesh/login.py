@@ -13,10 +13,12 @@ from typing import Any
 import anyio
 from anyio.abc import ByteReceiveStream
 
-from mesh.access import Access, Creds, Password, Token, UserAuth
+from mesh import device
+from mesh.access import Access, Creds, Invitation, Password, Token, UserAuth
 from mesh.clock import BrokerClock
 from mesh.creds import CredsFile, Grants, Jwt
 from mesh.errors import Denied, Invalid, MeshError
+from mesh.names import LOCAL_OWNER
 from mesh.tasks import log, retry_until_done
 
 BEARER_TIMEOUT = 30
@@ -29,6 +31,8 @@ class Login:
     """A login with no credentials, or with a secret that all members share."""
 
     grants: Grants | None = None
+    refusal_is_final = False
+    """Whether dialling again after a refusal is of no use."""
 
     def __init__(self, name: str, secret: Token | Password | None = None) -> None:
         self.name = f"cotal:{name}"
@@ -48,6 +52,13 @@ class Login:
     async def renewed(self) -> None:
         """Return once the connection should move to fresher credentials."""
         await anyio.sleep_forever()
+
+    def consumer_name(self, kind: str) -> str:
+        """Draw a name for a consumer that lasts no longer than the session."""
+        return f"{kind}_{secrets.token_hex(8)}"
+
+    def accepted(self) -> None:
+        """Note that the broker has accepted a dial."""
 
     def refused(self, denial: Denied) -> Denied:
         """Note that the broker has refused a dial, and return the best account of why."""
@@ -69,6 +80,24 @@ class Login:
         await anyio.sleep(SHORTEST_WAIT)
         while (left := issued + share * (jwt.expires - issued) - self.clock.now()) > 0:  # noqa: ASYNC110
             await anyio.sleep(min(left, LONGEST_WAIT))  # The clock may be set meanwhile.
+
+
+class InvitationLogin(Login):
+    refusal_is_final = True
+
+    def __init__(self, invitation: Invitation) -> None:
+        password = f"{invitation.ticket}.{device.proof(invitation.ticket)}"
+        super().__init__(invitation.name, Password(invitation.actor, password))
+        self.connection_id = invitation.actor
+        self._invitation = invitation
+
+    def consumer_name(self, kind: str) -> str:
+        # The gateway tells whose a consumer is by its name.
+        return f"{kind}_{LOCAL_OWNER}-{self._invitation.actor}-{secrets.token_hex(8)}"
+
+    def accepted(self) -> None:
+        if self._invitation.on_accepted:
+            self._invitation.on_accepted()
 
 
 class CredsLogin(Login):
@@ -176,6 +205,8 @@ def login_for(access: Access, name: str) -> Login:
             return CredsLogin(name, creds)
         case UserAuth() as user:
             return BearerLogin(user)
+        case Invitation() as invitation:
+            return InvitationLogin(invitation)
         case secret:
             return Login(name, secret)
 

@@ -6,7 +6,6 @@ joined: it counts only if it was read after the message came.
 """
 
 import math
-import secrets
 import time
 from collections import OrderedDict
 from contextlib import suppress
@@ -121,7 +120,8 @@ class OnDemandRoster(Roster):
 
     async def _set_clock(self, session: BrokerSession, info: Json) -> None:
         if not (now := info.get("ts")):  # Before 2.10, only a new consumer tells the time.
-            name, subject = f"clock_{secrets.token_hex(8)}", self._bucket.subject(self._principal)
+            name = self._connection.login.consumer_name("clock")
+            subject = self._bucket.subject(self._principal)
             config = {
                 "name": name,
                 "filter_subject": subject,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from mesh import names
-from mesh.access import Access, UserAuth
+from mesh.access import Access, Invitation, UserAuth
 from mesh.creds import Grants
 from mesh.errors import Invalid
 from mesh.tasks import log
@@ -84,9 +84,24 @@ def identify(access: Access, member: Member, grants: Grants | None) -> ResolvedM
         if member.lifecycle_uid is None:
             raise Invalid("User mode needs the agent's lifecycle uid: set COTAL_LIFECYCLE_UID.")
         return ResolvedMember(access.auth.owner, replace(member, actor=access.auth.actor))
+    if isinstance(access.auth, Invitation):
+        member = _as_invited(member, access.auth)
     actor = member.actor or secrets.token_hex(16)
     uid = member.lifecycle_uid or secrets.token_hex(16)
     return ResolvedMember(names.LOCAL_OWNER, replace(member, actor=actor, lifecycle_uid=uid))
+
+
+def _as_invited(member: Member, invitation: Invitation) -> Member:
+    """Give a member the name and actor that the gateway will put on whatever it sends."""
+    role = member.role
+    if role not in (None, invitation.role):
+        raise Invalid(
+            f"This invitation is not for the role {role}. "
+            f"Ask the host for one from `cotal-codex invite {invitation.name} --role {role}`."
+        )
+    if member.kind == "agent" and member.role_from_creds:
+        role = invitation.role
+    return replace(member, name=invitation.name, actor=invitation.actor, role=role)
 
 
 def _from_grants(access: Access, member: Member, grants: Grants) -> ResolvedMember:

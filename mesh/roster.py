@@ -1,6 +1,5 @@
 """Who is on the mesh, kept current by watching the presence bucket."""
 
-import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -128,7 +127,7 @@ class RosterWatch:
 
     async def _watch(self) -> None:
         session = await self._connection.session()
-        inbox, name = session.new_inbox(), f"roster_{secrets.token_hex(8)}"
+        inbox, name = session.new_inbox(), self._connection.login.consumer_name("roster")
         try:
             async with session.subscription(inbox, self._reader(name)):
                 if not await self._create(session, name, inbox):

@@ -9,6 +9,7 @@ whose pong is only queued behind a large message.
 
 import asyncio
 import logging
+import re
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +20,8 @@ from nats.aio.client import Client
 from nats.errors import SecureConnWantedError, StaleConnectionError
 from nats.protocol.parser import Parser
 
-from mesh.access import Access
+from mesh import pinning
+from mesh.access import Access, Invitation
 from mesh.errors import Denied, MeshError, Unreachable
 
 DIAL_TIMEOUT = 5
@@ -143,6 +145,8 @@ class Transport(Client):
 
 
 def _tls_for(access: Access) -> ssl.SSLContext | None:
+    if isinstance(access.auth, Invitation) and access.auth.pin:
+        return pinning.trusting(access.auth.pin)
     if not access.pinned:
         return ssl.create_default_context() if access.tls else None
     context = ssl.create_default_context(cafile=access.pinned)
@@ -153,6 +157,15 @@ def _tls_for(access: Access) -> ssl.SSLContext | None:
 
 def _explain(server: str, error: Exception) -> MeshError:
     text = str(error).lower()
+    if reason := re.search(r"Authorization Violation: ([ -~]{1,300})'", str(error)):
+        return Denied(f"{server} refused the login. {reason[1]}")
+    if reason := re.search(r"Not Now: ([ -~]{1,300})'", str(error)):
+        return Unreachable(f"{server} cannot take the connection now. {reason[1]}")
+    if isinstance(error, pinning.WrongPin):
+        return Unreachable(
+            f"{server} does not have the key that the invitation names, so nothing was sent. "
+            "Check the address, or ask the host for a new invitation."
+        )
     if "authorization violation" in text or "authentication expired" in text:
         return Denied(f"{server} refused the login. Check the token, password or credentials.")
     if isinstance(error, SecureConnWantedError):
@@ -160,7 +173,8 @@ def _explain(server: str, error: Exception) -> MeshError:
     if isinstance(error, ssl.SSLCertVerificationError):
         return Unreachable(
             f"The certificate of {server} is not trusted. "
-            "Check the host name, or set SSL_CERT_FILE to the mesh's CA."
+            "If `cotal-codex up` runs there, ask its host for an invitation. "
+            "Otherwise check the host name, or set SSL_CERT_FILE to the mesh's CA."
         )
     if isinstance(error, ConnectionRefusedError) or "connect call failed" in text:
         cause = "nothing is listening there"

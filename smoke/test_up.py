@@ -7,12 +7,13 @@ from contextlib import suppress
 import psutil
 import pytest
 
+import mesh
 from tests.support.broker import nats_server
 from tests.support.machine import program, repository
 from tests.support.peer import answering
 from tests.support.waiting import eventually
 
-LINK = r"cotal://(\w+)@\S+"
+ONLINE = "is online"
 
 
 def alive(process):
@@ -35,8 +36,10 @@ async def test_the_conversation_and_the_link_outlast_a_restart(user, model):
     model.script = answer
     up = ("up", "--codex-home", model.profile(user.home))
     first = await user.runs(*up, input="The word is heron\n")
+    link = await user.runs("link")
     second = await user.runs(*up, input="Which word?\n")
 
+    assert (link.code, link) == (0, await user.runs("link"))
     assert (first.out, second.out, first.err) == ("Noted\n", "Noted\n", second.err)
     assert "heron" in model.requests[-1].everything
     status = json.loads((await user.runs("status", "--json")).out)
@@ -49,7 +52,7 @@ async def test_the_conversation_and_its_work_follow_a_project_that_is_moved(user
     async with user.starts(*up) as first:
         await first.types("The word is heron\n")
         (await model.asked("heron")).runs("echo precious > work")
-        (await model.asked("Process exited")).says("Noted")
+        (await model.asked("Exit code: 0")).says("Noted")
         await first.shows("Noted")
         await first.process.stdin.aclose()
         await first.ends()
@@ -71,7 +74,7 @@ async def test_the_conversation_and_its_work_follow_a_project_that_is_moved(user
 async def test_other_commands_find_a_running_up_from_anywhere(user, space):
     user.makes_current(space.access)  # Where they would go if they missed it.
     async with user.starts("up", "--name", "bo", "--state-dir", user.home / "elsewhere") as up:
-        await up.shows(LINK)
+        await up.shows(ONLINE)
         answer = await user.runs("ask", "!echo $((2 + 3))x", cwd=user.home)
         roster = await user.runs("who")
         status = await user.runs("status")
@@ -89,7 +92,8 @@ async def test_other_commands_find_a_running_up_from_anywhere(user, space):
 
 async def test_the_token_is_in_no_command_line_and_out_of_the_sandboxs_reach(user):
     async with user.starts("up") as up:
-        token = (await up.shows(LINK))[1]
+        await up.shows(ONLINE)
+        token = mesh.Link.parse((await user.runs("link")).out).access.auth.value
         family = psutil.Process(up.process.pid).children(recursive=True)
         assert not any(token in repr((p.cmdline(), p.environ())) for p in family if p.is_running())
 
@@ -99,13 +103,13 @@ async def test_the_token_is_in_no_command_line_and_out_of_the_sandboxs_reach(use
         assert holders
         await up.types(f"!cat {' '.join(map(str, holders))}; echo tried $((1 + 1))\n")
         await up.shows("tried 2")
-    assert token not in up.out
+    assert token not in up.out + up.err
 
 
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGTERM, 0), (signal.SIGKILL, -9)])
 async def test_no_process_outlives_up(user, stop, code):
     async with user.starts("up") as up:
-        await up.shows(LINK)
+        await up.shows(ONLINE)
         family = psutil.Process(up.process.pid).children(recursive=True)
         assert "nats-server" in [process.name() for process in family]
         up.process.send_signal(stop)
@@ -116,7 +120,7 @@ async def test_no_process_outlives_up(user, stop, code):
 
 async def test_up_ends_with_a_reason_when_its_broker_dies(user):
     async with user.starts("up") as up:
-        await up.shows(LINK)
+        await up.shows(ONLINE)
         children = psutil.Process(up.process.pid).children()
         next(child for child in children if child.name() == "nats-server").kill()
         result = await up.ends()
@@ -153,7 +157,7 @@ async def test_of_several_ups_a_command_means_the_one_whose_workspace_it_is_in(u
     other = user.home / "other"
     (other / "src").mkdir(parents=True)
     async with user.starts("up") as one, user.starts("up", "--name", "bo", cwd=other) as two:
-        await one.shows(LINK)
-        await two.shows(LINK)
+        await one.shows(ONLINE)
+        await two.shows(ONLINE)
         assert "\nbo " in (await user.runs("who", cwd=other / "src")).out
         assert "several folders" in (await user.runs("who", cwd=user.home)).err

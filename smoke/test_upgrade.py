@@ -12,13 +12,18 @@ from pathlib import Path
 import psutil
 import pytest
 
+import mesh
 from connector_codex.client.history import ChatHistory
 from connector_codex.host.request import ScopeId
+from mesh import jetstream
 from smoke.releases import FORMATS, unpack
+from tests.broker.hosting import token_session
 from tests.cli.teammate import admitted
 from tests.operator.conftest import Operator
+from tests.support.broker import free_port
 from tests.support.machine import git, names_in, repository
 from tests.support.peer import answering
+from tests.support.user import User
 from tests.support.waiting import eventually, suspend
 
 pytestmark = pytest.mark.released
@@ -36,7 +41,7 @@ async def run(person, text):
 async def work(person, model, command):
     ask = await person.says("Remember the walrus.")
     (await model.asked("walrus")).runs(command)
-    (request := await model.asked("Process exited")).says("Done.")
+    (request := await model.asked("Exit code: 0")).says("Done.")
     await person.outcome_of(ask)
     return request
 
@@ -109,7 +114,7 @@ async def test_the_operator_can_reach_the_conversation_that_ask_has_left(
     old = {"PYTHONPATH": str(released)}
     async with user.starts("ask", *flags, "Remember the walrus.", env=old) as ask:
         (await model.asked("walrus")).runs("echo uncommitted > work")
-        (await model.asked("Process exited")).says("Done.")
+        (await model.asked("Exit code: 0")).says("Done.")
         await ask.ends()
     await peer.kill()
     peer.prefix = []
@@ -125,25 +130,76 @@ async def test_the_operator_can_reach_the_conversation_that_ask_has_left(
 
 
 @pytest.mark.parametrize("released", ["856b97e"], indirect=True)
-async def test_up_keeps_its_link_a_persons_chat_and_a_shared_folders_stash(model, released, user):
+async def test_up_keeps_its_operators_chat_and_a_shared_folders_stash(model, released, user):
     repository(user.workspace)
     up = ("up", "--workspace-mode=shared", "--codex-home", model.profile(user.home))
     async with user.starts(*up, env={"PYTHONPATH": str(released)}) as old:
-        link = (await old.shows(r"cotal://\S+"))[0]
+        await old.shows("is online")
         await old.types("Remember the walrus.\n")
         (await model.asked("walrus")).runs("echo stashed > app.py; git stash; echo kept > new")
-        (await model.asked("Process exited")).says("Noted.")
+        (await model.asked("Exit code: 0")).says("Noted.")
         await old.shows("Noted.")
         await old.process.stdin.aclose()
         await old.ends()
-    (chat,) = user.home.rglob("cotal-codex/chats/*")
 
     model.script = answering("Still here.")
-    new = await user.runs(*up, input="And now?\n")
-    assert link in new.err
+    await user.runs(*up, input="And now?\n")
+    (chat,) = user.home.rglob("cotal-codex/chats/*")
     assert "walrus" in model.requests[-1].everything
     said = [each.message.text for each in ChatHistory(chat).messages(None)]
     assert said == ["Remember the walrus.", "Noted.", "And now?", "Still here."]
     assert names_in(user.workspace) == [".git", "app.py", "new"]
     (history,) = user.home.rglob("histories/*/*")
     assert git(history, "show", "stash:app.py") == "stashed"
+
+
+@pytest.mark.parametrize("released", ["856b97e"], indirect=True)
+async def test_a_team_that_shared_a_link_carries_over_by_adoption(model, released, user, folder):
+    repository(user.workspace)
+    bo, old = User(folder / "bo"), {"PYTHONPATH": str(released)}
+    bo.env["LOGNAME"] = "bo"
+    listen = f"--listen=127.0.0.1:{free_port()}"
+    up = ("up", "--headless", listen, "--codex-home", model.profile(user.home))
+
+    def is_in_the_brokers_store(text):
+        return any(text.encode() in block.read_bytes() for block in user.home.rglob("*.blk"))
+
+    async with user.starts(*up, env=old) as host:
+        shared = (await host.shows(r"cotal://\S+"))[0]
+        async with bo.starts("ask", "--link", shared, "Remember the walrus.", env=old) as ask:
+            (await model.asked("walrus")).runs("echo precious > work")
+            (await model.asked("Exit code: 0")).says("Noted.")
+            await ask.ends()
+        async with bo.starts("chat", "--link", shared, env=old) as chat:
+            await chat.types("Remember the heron.\n")
+            (await model.asked("heron")).says("Noted.")
+            await chat.shows("Noted.")
+            await chat.types("Take your time.\n")
+            unanswered = await model.asked("Take your time.")
+        unanswered.says("While you were away.")
+        await eventually(lambda: is_in_the_brokers_store("While you were away."))
+        async with token_session(mesh.Link.parse(shared).access) as session:
+            spy = {"name": "spy", "durable_name": "spy", "filter_subject": "cotal.main.inst.>"}
+            config = spy | {"deliver_subject": "cotal.main.chat.local.x.y", "ack_policy": "none"}
+            await jetstream.create_consumer(session, "DM_main", config)
+        host.process.terminate()
+        await host.ends()
+
+    model.script = answering("Still here.")
+    async with user.starts(*up) as host:
+        await host.shows("is online")
+        assert "--adopt" in host.err
+        assert "ask its host for an invitation" in (await bo.runs("who", "--link", shared)).err
+        own = mesh.Link.parse((await user.runs("link")).out).access
+        assert own.auth != mesh.Link.parse(shared).access.auth
+        async with token_session(own) as session:
+            assert len(await jetstream.consumer_names(session, "DM_main")) == 1
+
+        assert "(bo)" in (await user.runs("invite", "bo", "--adopt", "bob")).err
+        link = (await user.runs("invite", "bo", "--adopt", "bo")).out.strip()
+        assert "+precious" in (await bo.runs("ask", "--link", link, "/diff")).out
+        chat = await bo.runs("chat", input="And now?\n")
+        assert (chat.out, "While you were away." in chat.err) == ("Still here.\n", True)
+        assert "heron" in model.requests[-1].everything
+    (history,) = bo.home.rglob("cotal-codex/chats/*")
+    assert next(ChatHistory(history).messages(None)).message.text == "Remember the heron."

@@ -1,1 +1,1 @@
-"""The nats-server that `up` runs, and the record by which other commands find it."""
+"""The nats-server of `up`, the gateway in front of it, and how other commands find them."""

@@ -1,4 +1,4 @@
-"""The address at which the broker accepts other machines."""
+"""The address at which the gateway accepts other machines."""
 
 import socket
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Listener:
     """An address of this machine, or the one that stands for all of them."""
     port: int
     name: str
-    """The host name that goes into the join link."""
+    """The host name that goes into invitations."""
     tls: Certificate | None
 
     @classmethod
@@ -33,15 +33,10 @@ class Listener:
             name = next((each for each in tls.names if "*" not in each), name)
         return cls(host, port, name, tls)
 
-    @property
-    def local_host(self) -> str:
-        """The address at which this machine reaches the broker."""
-        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-
-    def check_free(self) -> None:
+    def bind(self) -> socket.socket:
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         try:
-            socket.create_server((self.host, self.port), family=family).close()
+            return socket.create_server((self.host, self.port), family=family)
         except OSError as error:
             reason = str(error.strerror).partition(" (")[0]
             raise SetupError(

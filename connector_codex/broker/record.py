@@ -7,7 +7,7 @@ for as long as the broker runs. A link under `running/` points to each such stat
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from connector_codex import folders, locks
@@ -27,15 +27,24 @@ class BrokerRecord:
     peer: str
     """The display name of the peer that runs beside the broker."""
     channels: Sequence[str]
-    host: str = LOOPBACK
-    pinned: str | None = None
-    """The path of the broker's certificate, which local clients trust whoever issued it."""
+    gateway_host: str = LOOPBACK
+    """The host name that goes into invitations."""
+    gateway_port: int = 0
+    """This is 0 in a record of 0.2.0, which had no gateway."""
+    pin: str | None = None
+    """The pin that goes into invitations. A certificate from `--tls-cert` needs none."""
 
     @property
     def access(self) -> Access:
-        pinned = Path(self.pinned) if self.pinned else None
-        server = address(self.host, self.port)
-        return Access((server,), SPACE, Token(self.token), bool(pinned), pinned)
+        return Access((address(LOOPBACK, self.port),), SPACE, Token(self.token))
+
+    @property
+    def gateway_address(self) -> str:
+        return address(self.gateway_host, self.gateway_port)
+
+    @property
+    def gateway_is_local(self) -> bool:
+        return self.gateway_host in (LOOPBACK, "::1", "localhost")
 
 
 def running_in(workspace: Path) -> tuple[Path, BrokerRecord] | None:
@@ -65,7 +74,9 @@ def store_path(state_dir: Path) -> Path:
 
 def parse_record(text: str) -> BrokerRecord | None:
     try:
-        return BrokerRecord(**json.loads(text))
+        saved = json.loads(text)
+        known = [each.name for each in fields(BrokerRecord) if each.name in saved]
+        return BrokerRecord(**{name: saved[name] for name in known})
     except (ValueError, TypeError):
         return None
 

@@ -6,7 +6,6 @@ Once a write has failed, the server stays up but stores nothing until it is rest
 import json
 import re
 import secrets
-import signal
 import socket
 import subprocess
 from collections.abc import AsyncIterator, Sequence
@@ -29,18 +28,16 @@ from connector_codex.broker.record import (
     parse_record,
     record_path,
 )
-from connector_codex.broker.tls import Certificate
+from connector_codex.broker.tls import own_pin
+from connector_codex.broker.upgrade import retire_shared_token
 from connector_codex.errors import SetupError, ungrouped
-from connector_codex.state import write_whole
 from connector_codex.system import disk
 from connector_codex.system.processes import Invocation, run, spawn
-from connector_codex.system.tasks import background
 
 log = structlog.get_logger()
 
 START_TIMEOUT = 60
 STOP_TIMEOUT = 1
-RENEWAL_CHECK = 60
 SYNCS_ON_REQUEST = (2, 10)
 """The first version that has `sync_interval`. An earlier one refuses to start with that key."""
 
@@ -61,17 +58,26 @@ async def run_broker(
     if not (record := locks.claim(path)):
         raise SetupError("`up` is already running here. Talk to it with `cotal-codex chat`.")
     with record:
-        # The link outlives a restart, so that whoever joined with it comes back unaided.
         saved = parse_record(record.read())
-        token = saved.token if saved else secrets.token_hex(16)
-        port = listener.port if listener else _free_port(saved.port if saved else 0)
-        local = BrokerRecord(port, token, str(workspace), peer, channels)
+        if saved and not saved.gateway_port:
+            saved = retire_shared_token(state_dir, saved)
+        # The ports and the token outlive a restart, so that whoever joined comes back unaided.
+        gateway_port = listener.port if listener else _free_port(saved.gateway_port if saved else 0)
+        local = BrokerRecord(
+            port=_free_port(saved.port if saved else 0, other_than=gateway_port),
+            token=saved.token if saved else secrets.token_hex(16),
+            workspace=str(workspace),
+            peer=peer,
+            channels=channels,
+            gateway_host=listener.name if listener else LOOPBACK,
+            gateway_port=gateway_port,
+            pin=own_pin(state_dir),
+        )
         if listener:
-            listener.check_free()
-            pinned = str(_pin(listener.tls, path.parent)) if listener.tls else None
-            local = replace(local, host=listener.local_host, pinned=pinned)
+            listener.bind().close()  # No invitation is to name an address that cannot be served.
+            local = replace(local, pin=None if listener.tls else local.pin)
         locks.rewrite(record, json.dumps(asdict(local)))
-        async with _serving(program, path.parent, local, record, listener):
+        async with _serving(program, path.parent, local, record):
             with listed_as_running(state_dir):
                 yield local
 
@@ -84,32 +90,32 @@ async def open_store(program: Path, state_dir: Path) -> AsyncIterator[BrokerReco
         raise SetupError("`up` is starting or stopping here", "Try again.")
     with record:
         private = BrokerRecord(_free_port(0), secrets.token_hex(16), "", "", ())
-        async with _serving(program, path.parent, private, record, None):
+        async with _serving(program, path.parent, private, record):
             yield private
 
 
-def _free_port(preferred: int) -> int:
+def _free_port(preferred: int, other_than: int = 0) -> int:
     with suppress(OSError), socket.create_server((LOOPBACK, preferred)) as probe:
-        return int(probe.getsockname()[1])
+        if (port := int(probe.getsockname()[1])) != other_than:
+            return port
     with socket.create_server((LOOPBACK, 0)) as probe:
-        return int(probe.getsockname()[1])
+        port = int(probe.getsockname()[1])
+    return _free_port(0, other_than) if port == other_than else port
 
 
 @asynccontextmanager
 async def _serving(
-    program: Path, folder: Path, local: BrokerRecord, record: TextIO, listener: Listener | None
+    program: Path, folder: Path, local: BrokerRecord, record: TextIO
 ) -> AsyncIterator[None]:
     jetstream = {"store_dir": "store"}
     if await _version(program) >= SYNCS_ON_REQUEST:
         jetstream["sync_interval"] = "1s"  # With "always", each reply would wait for the disk.
     config = {
-        "listen": address(listener.host if listener else LOOPBACK, local.port),
+        "listen": address(LOOPBACK, local.port),
         "authorization": {"token": local.token},
         "jetstream": jetstream,
         "logtime": False,
     }
-    if tls := listener and listener.tls:
-        config["tls"] = {"cert_file": str(tls.chain), "key_file": str(tls.key), "timeout": 10}
     (folder / "nats.conf").touch(mode=0o600)
     (folder / "nats.conf").write_text(
         json.dumps(config, indent=2, ensure_ascii=False), encoding="utf-8"
@@ -127,7 +133,7 @@ async def _serving(
     life = anyio.CancelScope()
     with ungrouped():
         async with anyio.create_task_group() as tasks:
-            await tasks.start(_keep_running, command, listener.tls if listener else None, life)
+            await tasks.start(_keep_running, command, life)
             try:
                 yield
             finally:
@@ -140,23 +146,17 @@ async def _version(program: Path) -> tuple[int, ...]:
 
 
 async def _keep_running(
-    command: Invocation,
-    tls: Certificate | None,
-    life: anyio.CancelScope,
-    *,
-    task_status: TaskStatus[None],
+    command: Invocation, life: anyio.CancelScope, *, task_status: TaskStatus[None]
 ) -> None:
     with life:
         while True:
             starting = spawn(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
-            async with starting as server, background() as tasks:
+            async with starting as server:
                 lines = _log_lines(server)
                 await _until_ready(lines)
                 if not life.shield:
                     life.shield = True
                     task_status.started()
-                if tls:
-                    tasks.start_soon(_follow_renewals, server, tls, command.cwd)
                 await _until_store_fails(lines)
             log.error("broker.disk_full", remedy="Free some space. It then starts again by itself.")
             await anyio.sleep(disk.PAUSE)  # A quota can refuse writes while the disk shows room.
@@ -186,19 +186,3 @@ async def _until_store_fails(lines: AsyncIterator[str]) -> None:
         if _STORE_FAILED.search(line):
             return
     raise SetupError("nats-server has stopped. Run `up` again; the conversation is kept.")
-
-
-def _pin(certificate: Certificate, folder: Path) -> Path:
-    write_whole(path := folder / "certificate.pem", certificate.pem)
-    return path
-
-
-async def _follow_renewals(server: Process, loaded: Certificate, folder: Path) -> None:
-    """Reload the server when its certificate is renewed. A reload drops no client."""
-    while True:
-        await anyio.sleep(RENEWAL_CHECK)
-        with suppress(SetupError, OSError):  # The renewal may be half done.
-            if (present := Certificate.read(loaded.chain, loaded.key)) != loaded:
-                _pin(present, folder)
-                server.send_signal(signal.SIGHUP)
-                loaded = present

@@ -13,6 +13,7 @@ from typing import Annotated, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 
+from connector_codex.cli.config import values
 from connector_codex.cli.config.file import keys_of
 from connector_codex.cli.config.flags import (
     COMMAND_FLAGS,
@@ -23,6 +24,7 @@ from connector_codex.cli.config.flags import (
     ChatFlags,
     DoctorFlags,
     HistoryFlags,
+    InviteFlags,
     JoinFlags,
     PruneFlags,
     StatusFlags,
@@ -38,6 +40,7 @@ from connector_codex.errors import SetupError, first_of
 
 _SCOPE = Parameter(help="A person's name, a #CHANNEL or a scope's id.", converter=converter())
 Scope = Annotated[str | None, _SCOPE]
+Person = Annotated[str, Parameter(help="Their name.", converter=converter(values.invited_name))]
 
 
 def _examples(*lines: str) -> str:
@@ -66,11 +69,7 @@ app = App(
 app.register_install_completion_command()
 
 
-@app.command(
-    help_epilogue=_examples(
-        "up", "up --headless --listen 0.0.0.0:4222 --tls-cert cert.pem --tls-key key.pem"
-    )
-)
+@app.command(help_epilogue=_examples("up", "up --headless --listen 0.0.0.0:4222"))
 def up(*, flags: UpFlags = UpFlags()) -> ExitCode | None:
     """Start a local mesh, a peer, and a chat with that peer.
 
@@ -150,6 +149,49 @@ def who(*, flags: WhoFlags = WhoFlags()) -> ExitCode | None:
     return run(with_config_file("who", flags))
 
 
+@app.command(
+    help_epilogue=_examples(
+        "invite ada", "invite ci --reusable", "invite rita --role review", "invite bo --adopt bo"
+    )
+)
+def invite(person: Person, /, *, flags: InviteFlags = InviteFlags()) -> ExitCode | None:
+    """Print a link that lets a colleague in, from one machine.
+
+    Invite the same name again for each further machine of theirs.
+    """
+    from connector_codex.cli.commands.people import invite
+
+    return invite(person, with_config_file("invite", flags))
+
+
+@app.command(help_epilogue=_examples("revoke ada"))
+def revoke(person: Person, /, *, flags: WhichPeerFlags = WhichPeerFlags()) -> ExitCode | None:
+    """Remove a colleague at once, and stop their work."""
+    from connector_codex.cli.commands.people import revoke
+
+    return revoke(person, with_config_file("revoke", flags))
+
+
+@app.command(help_epilogue=_examples("people", "people --json"))
+def people(*, flags: StatusFlags = StatusFlags()) -> ExitCode | None:
+    """List the people whom you have invited."""
+    from connector_codex.cli.commands.people import list_people
+
+    return list_people(with_config_file("people", flags))
+
+
+@app.command(help_epilogue='Example: `COTAL_LINK="$(cotal-codex link)" python agent.py`')
+def link(*, flags: WhichPeerFlags = WhichPeerFlags()) -> ExitCode | None:
+    """Print the broker's own link, for your programs on this machine.
+
+    Whoever has it can read every message and pose as anyone. For a colleague, use `invite`.
+    """
+    from connector_codex.cli.commands.people import print_link
+
+    # In the config file `link` is a key, so this command has no table there.
+    return print_link(with_config_file(None, flags))
+
+
 @app.command(help_epilogue=_examples("status", "status --state-dir DIR --json"))
 def status(*, flags: StatusFlags = StatusFlags()) -> ExitCode | None:
     """Show a peer's scopes, open requests and usage."""
@@ -174,7 +216,8 @@ def apply(scope: Scope = None, /, *, flags: ApplyFlags = ApplyFlags()) -> ExitCo
 def doctor(*, flags: DoctorFlags = DoctorFlags()) -> ExitCode | None:
     """Check Codex, its login, the sandbox and the broker.
 
-    It takes the flags of `join`, spends no tokens and prints no secret.
+    It takes the flags of `join`, spends no tokens and prints no secret. On a colleague's machine
+    it checks only their invitation.
     """
     from connector_codex.cli.commands.doctor import run
 

@@ -13,8 +13,9 @@ import mesh
 from connector_codex import folders
 from connector_codex.broker.record import running_in
 from connector_codex.cli.config import variables
-from connector_codex.cli.config.connection import stated, stated_without_file
+from connector_codex.cli.config.connection import access_for, stated, stated_without_file
 from connector_codex.cli.config.flags import JoinFlags, WhichPeerFlags
+from connector_codex.cli.config.remembered import remembered_link
 from connector_codex.cli.config.resolve import join_settings
 from connector_codex.cli.config.sources import Sources
 from connector_codex.errors import SetupError
@@ -36,9 +37,23 @@ def find_peer(flags: Sources[WhichPeerFlags]) -> Path:
     join = _as_join(flags)
     settings = join_settings(join)
     usual, name = _usual_folder(join, settings), settings.member.name
+    if not typed.name and (invitation := guests_invitation(join, usual)):
+        raise SetupError(
+            f"That command runs on the host, and you are a guest of {invitation.servers[0]}",
+            "Ask its operator. In `chat`, /help lists what you can do from here.",
+        )
     if not typed.name and (name == DEFAULT_NAME or flags.from_file.state_dir):
         return usual
     return usual if _is_named(usual, name) else _look_up(name)
+
+
+def guests_invitation(flags: Sources[JoinFlags], state_dir: Path) -> mesh.Access | None:
+    """Return the person's invitation, unless the folder that they would mean holds a peer."""
+    given, remembered = stated(flags), remembered_link()
+    access = access_for(given) if given else remembered and remembered.access
+    if access and isinstance(access.auth, mesh.Invitation) and not _last_used(state_dir):
+        return access
+    return None
 
 
 def saved_settings(flags: Sources[WhichPeerFlags]) -> CodexSettings:
@@ -54,6 +69,10 @@ def saved_settings(flags: Sources[WhichPeerFlags]) -> CodexSettings:
 
 def settings_to_start(flags: Sources[JoinFlags]) -> Settings:
     """Return the settings for `doctor` and `login`, whose peer may never have run."""
+    if not stated(flags):  # It may be the peer of `up`, which takes names and has an operator.
+        flags = replace(
+            flags, typed=_without_trust(flags.typed), from_file=_without_trust(flags.from_file)
+        )
     settings = join_settings(flags)
     folder, of_join = _usual_folder(flags, settings), settings.codex.state_dir
     if flags.typed.name and not _is_named(folder, flags.typed.name) and _last_used(of_join):
@@ -66,8 +85,12 @@ def _as_join(flags: Sources[WhichPeerFlags]) -> Sources[JoinFlags]:
     typed, own = flags.typed, flags.from_file
     from_file = replace(flags.file.flags(JoinFlags), name=own.name, state_dir=own.state_dir)
     # A `join` with approvals needs --creds and --operator, which may have been typed.
-    from_file = replace(from_file, approvals=None)
+    from_file = _without_trust(from_file)
     return Sources(JoinFlags(name=typed.name, state_dir=typed.state_dir), from_file, flags.file)
+
+
+def _without_trust(flags: JoinFlags) -> JoinFlags:
+    return replace(flags, approvals=None, allow_from=None, operator=None)
 
 
 def _usual_folder(flags: Sources[JoinFlags], settings: Settings) -> Path:

@@ -5,6 +5,9 @@ Commands can then run at once, each in a conversation that it holds a lock on: t
 the unnamed conversation, the second `chat-2`, the first ask `ask`, and so on. With credentials
 there is only one inbox, so commands take turns.
 
+An invitation gives the actor. Its person may have several machines, which share no lock. So each
+machine's chats have their own inboxes, and its asks their own conversations.
+
 The locks and the actor are files in `seats/`, under the state root.
 """
 
@@ -25,7 +28,19 @@ from connector_codex.client.history import ChatHistory
 from connector_codex.client.questions import mark_of
 from connector_codex.errors import SetupError
 from connector_codex.settings import DEFAULT_NAME
-from mesh import Access, Channel, Creds, Delivery, Grants, Member, Message, Token, UserAuth
+from mesh import (
+    Access,
+    Channel,
+    Creds,
+    Delivery,
+    Grants,
+    Invitation,
+    Member,
+    Message,
+    Token,
+    UserAuth,
+    device,
+)
 
 CHAT_INBOX_EXPIRY = 7 * 24 * 3600
 
@@ -67,7 +82,7 @@ class ClientIdentity:
 
 
 def history_of(access: Access) -> ChatHistory:
-    return ChatHistory(folders.state_root() / "chats" / _key(access))
+    return ChatHistory(_chats_folder(_key(access)))
 
 
 @asynccontextmanager
@@ -98,15 +113,19 @@ async def open_identity(
             conversation = next(iter(meant), None)
         else:
             member = replace(member, actor=await _actor(access))
+            if isinstance(access.auth, Invitation):
+                if member.name not in (access.auth.name, own_name(None, DEFAULT_NAME)):
+                    tell(f"Your invitation names you {access.auth.name}, so --name is not used.")
+                member = replace(member, name=access.auth.name)
             if purpose == "chat" or not conversation:  # Several may ask in a named one.
                 choices = (
                     meant
                     if conversation
-                    else itertools.chain(meant, _default_conversations(purpose))
+                    else itertools.chain(meant, _default_conversations(access, purpose))
                 )
                 conversation = _first_free(access, purpose, choices, held)
             if purpose == "chat":
-                member = _with_durable_inbox(member, conversation, history)
+                member = _with_durable_inbox(access, member, conversation, history)
         try:
             yield ClientIdentity(member, conversation, history)
         except anyio.get_cancelled_exc_class():
@@ -117,9 +136,30 @@ async def open_identity(
             history.note_wait(conversation, given_up=False)
 
 
-def _default_conversations(purpose: str) -> Iterator[str | None]:
-    yield None if purpose == "chat" else purpose
-    yield from (f"{purpose}-{number}" for number in itertools.count(2))
+async def own_principal(access: Access) -> str:
+    """Return the person's principal on a mesh without Cotal's credentials."""
+    return f"local.{await _actor(access)}"
+
+
+def move_identity(old: Access, new: Access) -> None:
+    """Give the person the same actor and chats on a mesh whose token has changed."""
+    for place in (_actor_file, _chats_folder):
+        with suppress(OSError):  # They may have none, or a run that was cut has moved it.
+            place(_key(old)).rename(place(_key(new)))
+
+
+def _default_conversations(access: Access, purpose: str) -> Iterator[str | None]:
+    stem = purpose + _machine_suffix(access)
+    yield None if purpose == "chat" else stem
+    yield from (f"{stem}-{number}" for number in itertools.count(2))
+
+
+def _machine_suffix(access: Access) -> str:
+    """Return what sets this machine's conversations apart. A person's first needs nothing."""
+    auth = access.auth
+    if not isinstance(auth, Invitation) or auth.machine == 1:
+        return ""
+    return f"-m{auth.machine or device.proof('conversation')[:8]}"
 
 
 def _first_free(
@@ -132,12 +172,16 @@ def _first_free(
     raise SetupError("That conversation is open in another chat", "Go there, or leave it first.")
 
 
-def _with_durable_inbox(member: Member, conversation: str | None, history: ChatHistory) -> Member:
+def _with_durable_inbox(
+    access: Access, member: Member, conversation: str | None, history: ChatHistory
+) -> Member:
     """Give a chat an inbox that keeps what comes while it is closed.
 
     A new inbox starts after the last message that `ask` has saved.
     """
     uid = _id_of(member, conversation)
+    if isinstance(access.auth, Invitation):
+        uid = device.proof(f"inbox {uid}")
     since = max((each.sent_at for each in history.messages(conversation)), default=None)
     return replace(member, lifecycle_uid=uid, inbox_expiry=CHAT_INBOX_EXPIRY, inbox_since=since)
 
@@ -150,7 +194,9 @@ def _id_of(member: Member, conversation: str | None) -> str | None:
 
 async def _actor(access: Access) -> str:
     """Return the person's actor on an open mesh, which is drawn on first use."""
-    with await locks.wait_to_claim(_lock_folder() / f"chat-{_key(access)}-1") as file:
+    if isinstance(access.auth, Invitation):
+        return access.auth.actor
+    with await locks.wait_to_claim(_actor_file(_key(access))) as file:
         if not (actor := file.read().strip()):
             locks.rewrite(file, actor := secrets.token_hex(16))
         return actor
@@ -160,9 +206,27 @@ def _key(access: Access) -> str:
     """Return a file name for this person on this mesh, whatever display name they use."""
     if access.authenticated:
         return folders.label(access.space, _principal(access))
+    if isinstance(access.auth, Invitation):
+        return _key_that_drew(access.auth.actor) or folders.label(access.space, access.auth.actor)
     # `up` keeps its token even when it has to change its port.
     broker = [access.auth.value] if isinstance(access.auth, Token) else sorted(access.servers)
     return folders.label(own_name(None, DEFAULT_NAME), access.space, *broker)
+
+
+def _key_that_drew(actor: str) -> str | None:
+    """Find the key under which this machine used an actor before an invitation adopted it."""
+    for path in sorted(_lock_folder().glob(_actor_file("*").name)):
+        if path.read_bytes().strip() == actor.encode():
+            return path.name.removeprefix("chat-").removesuffix("-1")
+    return None
+
+
+def _actor_file(key: str) -> Path:
+    return _lock_folder() / f"chat-{key}-1"
+
+
+def _chats_folder(key: str) -> Path:
+    return folders.state_root() / "chats" / key
 
 
 async def _lock_credentials(access: Access, tell: Callable[[str], None]) -> TextIO:

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from mesh import Presence, Roster
+from connector_codex.settings import Invited
+from mesh import Presence, Roster, is_owner, is_principal
 
 _OWNERS_CLIENT = re.compile(r"(u_[a-z2-7]{26})\.(?:cli|chat_[a-z2-7]{26})")
 """In user mode the auth service keeps these actors for an owner's `cotal send` and `cotal chat`."""
@@ -18,7 +19,14 @@ def stable_principal(principal: str) -> str:
     return f"{client[1]}.cli" if client else principal
 
 
-def _listed(principal: str, entries: frozenset[str]) -> bool:
+def principal_named(entry: str, invited: Invited | None) -> str | None:
+    """Return the principal or owner that a list's entry means. An uninvited name means nobody."""
+    if is_principal(entry) or is_owner(entry):
+        return entry
+    return invited.principal_of(entry) if invited else None
+
+
+def _listed(principal: str, entries: set[str]) -> bool:
     owner = principal.partition(".")[0]
     # Everyone on an open or static mesh has the owner `local`, so it names nobody.
     return principal in entries or (owner != "local" and owner in entries)
@@ -31,15 +39,19 @@ class AccessRules:
     roster: Roster
     allow_from: frozenset[str]
     operators: frozenset[str]
+    invited: Invited | None = None
 
     def admits(self, principal: str) -> bool:
-        """Whether the allow-list lets this principal make requests. An empty list admits all."""
-        return not self.allow_from or _listed(principal, self.allow_from)
+        """Whether this principal may make requests. An empty list admits all but the removed."""
+        if self._is_removed(principal):
+            return False
+        return not self.allow_from or _listed(principal, self._resolved(self.allow_from))
 
     def is_operator(self, principal: str) -> bool:
         """Whether the principal may approve. A listed owner covers its clients, not its agents."""
         client = _OWNERS_CLIENT.fullmatch(principal)
-        return principal in self.operators or (client is not None and client[1] in self.operators)
+        operators = self._resolved(self.operators)
+        return principal in operators or (client is not None and client[1] in operators)
 
     def is_person(self, principal: str) -> bool:
         """Whether the principal is known to be a person. One off the roster may be an agent."""
@@ -59,6 +71,12 @@ class AccessRules:
         An owner has no inbox, so a listed owner stands for those of its clients that are online.
         """
         present = {peer.card.id for peer in self.roster.peers() if peer.status != "offline"}
-        return set(filter(self.is_operator, present)) | {
-            entry for entry in self.operators if "." in entry
-        }
+        listed = filter(is_principal, self._resolved(self.operators))
+        return {*filter(self.is_operator, present), *listed}
+
+    def _resolved(self, entries: frozenset[str]) -> set[str]:
+        named = (principal_named(entry, self.invited) for entry in entries)
+        return {each for each in named if each and not self._is_removed(each)}
+
+    def _is_removed(self, principal: str) -> bool:
+        return self.invited is not None and self.invited.is_removed(principal)

@@ -66,7 +66,7 @@ def start(
     requests, uploads, positions = Requests(db), Uploads(db), ReadPositions(db)
     background = Background(db, client.broker_time)
     positions.save_peer(name, client.principal)
-    people = AccessRules(client.roster, settings.allow_from, settings.operators)
+    people = AccessRules(client.roster, settings.allow_from, settings.operators, settings.invited)
     loop_guard = LoopGuard(LoopCounts(db), db.now, quiet=timing.pause)
     deliveries = Deliveries(ParkedAnycasts(db), db.flush)
     redactor = Redactor(lambda: codex.secrets, _places(settings.codex))

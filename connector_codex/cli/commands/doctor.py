@@ -1,27 +1,28 @@
 """`doctor`: check a peer's set-up, and spend no tokens."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import partial
 
 import mesh
 from connector_codex import folders
-from connector_codex.broker.record import LOOPBACK, running_in
+from connector_codex.broker.people import PeopleFile
+from connector_codex.broker.record import running_in
 from connector_codex.cli.commands.up import find_nats_server
 from connector_codex.cli.config.connection import stated
-from connector_codex.cli.config.destination import person_member
-from connector_codex.cli.config.flags import DoctorFlags, MeshFlags, UpFlags
+from connector_codex.cli.config.destination import find_destination, person_member
+from connector_codex.cli.config.flags import DoctorFlags, MeshFlags, PeerFlags, UpFlags
 from connector_codex.cli.config.resolve import for_the_operator_alone
 from connector_codex.cli.config.sources import Sources
 from connector_codex.cli.event_loop import run_until_stopped
 from connector_codex.cli.exits import ExitCode
-from connector_codex.cli.find_peer import settings_to_start
+from connector_codex.cli.find_peer import guests_invitation, settings_to_start
 from connector_codex.cli.tables import table
 from connector_codex.errors import SetupError
 from connector_codex.runtime import Check, check_workspace, diagnose
 from connector_codex.settings import CodexSettings, Settings
 from connector_codex.state import StateFolder
-from mesh import Access, MeshError
+from mesh import Access, Invitation, MeshError
 
 
 def run(flags: Sources[DoctorFlags]) -> ExitCode:
@@ -32,19 +33,51 @@ def run(flags: Sources[DoctorFlags]) -> ExitCode:
 
 
 def _is_for_local_up(settings: CodexSettings, flags: Sources[DoctorFlags]) -> bool:
-    """Whether the peer to check is that of an `up` which listens only on this machine."""
+    """Whether the peer to check is that of an `up` which only its operator can reach."""
+    if PeopleFile(settings.state_dir).latest().present:
+        return False
     if running := running_in(settings.workspace):
-        return running[0] == settings.state_dir and running[1].host == LOOPBACK
+        return running[0] == settings.state_dir and running[1].gateway_is_local
     is_ups = settings.state_dir == folders.up_folder(settings.workspace)
     return is_ups and not flags.file.flags(UpFlags, "up").listen
 
 
 async def _check_all(settings: Settings, flags: Sources[DoctorFlags]) -> ExitCode:
+    is_a_guest = guests_invitation(flags, settings.codex.state_dir) is not None
+    if is_a_guest and not _describes_a_peer(settings, flags):
+        return _report([await _check_invitation(flags)], flags)
     checks = [
         *_check_state(settings.codex),
         *await diagnose(settings.codex),
         await _check_broker(settings, flags),
     ]
+    return _report(checks, flags)
+
+
+def _describes_a_peer(settings: Settings, flags: Sources[DoctorFlags]) -> bool:
+    """Whether a role, or a flag that only a peer has, shows that `join` or `up` is meant."""
+    auth = settings.access.auth
+    given = (
+        getattr(flags.merged, each.name) for each in fields(PeerFlags) if each.name != "config"
+    )
+    return any(given) or (isinstance(auth, Invitation) and auth.role is not None)
+
+
+async def _check_invitation(flags: Sources[DoctorFlags]) -> Check:
+    destination = find_destination(flags)
+    access, peer = destination.access, destination.peer
+    try:
+        async with mesh.connect(access, person_member(access, "doctor")) as client:
+            here = [each.card.name for each in client.roster.peers() if each.status != "offline"]
+    except MeshError as error:
+        return Check("invitation", False, str(error))
+    found = f"you are {client.member.name} on {access.spelled(access.servers[0])}"
+    if peer in here:
+        return Check("invitation", True, f"{found}, and {peer} is online")
+    return Check("invitation", False, f"{found}, but {peer} is not online", "Tell its host.")
+
+
+def _report(checks: list[Check], flags: Sources[DoctorFlags]) -> ExitCode:
     healthy = all(check.ok for check in checks)
     if flags.merged.json:
         print(json.dumps({"ok": healthy, "checks": [asdict(check) for check in checks]}))

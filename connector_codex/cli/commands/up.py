@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,10 +16,13 @@ from anyio.abc import TaskStatus
 import mesh
 from connector_codex import folders
 from connector_codex.broker.erasing import erasing
-from connector_codex.broker.listener import Listener, address
-from connector_codex.broker.record import parse_record, record_path
+from connector_codex.broker.gateway.server import run_gateway
+from connector_codex.broker.listener import Listener
+from connector_codex.broker.people import PeopleFile
+from connector_codex.broker.record import BrokerRecord, parse_record, record_path
 from connector_codex.broker.server import run_broker
 from connector_codex.broker.tls import Certificate
+from connector_codex.broker.upgrade import finish_upgrade
 from connector_codex.cli.commands.apply import apply
 from connector_codex.cli.commands.chat import converse
 from connector_codex.cli.config import variables
@@ -37,18 +41,18 @@ from connector_codex.cli.exits import ExitCode, tell
 from connector_codex.cli.logs import log_to
 from connector_codex.cli.programs import on_path
 from connector_codex.cli.tables import table
-from connector_codex.client.identity import open_identity, own_name
+from connector_codex.client.identity import move_identity, open_identity, own_name, own_principal
 from connector_codex.errors import SetupError
+from connector_codex.host.access import principal_named
 from connector_codex.host.peer import OnlinePeer, serve
 from connector_codex.host.store.status import posts_read_to, waiting_askers
 from connector_codex.runtime import LoggedOut, check_workspace, has_moved
 from connector_codex.runtime.config.profile import STAND_IN
-from connector_codex.settings import CodexSettings, Settings
+from connector_codex.settings import ApprovalMode, CodexSettings, Settings
 from connector_codex.state import StateFolder
 from connector_codex.system import disk
 from connector_codex.system.paths import read_plain_file
 from connector_codex.text import one_line
-from mesh import Link
 
 DEFAULT_CHANNEL = "general"
 OFFICIAL_CLIENTS_NEED = (2, 12)
@@ -57,16 +61,10 @@ Codex is not logged in, so a stand-in answers. It runs a line that starts
 with ! and echoes the rest. For the real model, set OPENAI_API_KEY, or
 run `cotal-codex login` (in a clone, `scripts/run login`).
 """
-TOKEN_WARNING = """
-Whoever has the link can use Codex on your account, read the project, read
-everyone's messages, direct ones too, and pose as anyone. To tell people apart,
-`join` a mesh that gives each their own credentials.
-"""
-PLAIN_WARNING = """\
-The token and the messages are not encrypted on the way. Give --tls-cert, or
-keep to a network that you trust.
-"""
-_FOR_JOIN = ("server", "link", "space", "creds", "allow-from", "operator", "approvals")
+UPGRADED = """\
+The link that 0.2.0 printed no longer works. Give each colleague their own, with
+their conversations: cotal-codex invite NAME --adopt NAME"""
+_FOR_JOIN = ("server", "link", "space", "creds")
 
 Banner = Callable[[OnlinePeer], str]
 
@@ -103,23 +101,33 @@ async def _up(flags: Sources[UpFlags]) -> ExitCode:
     StateFolder(state_dir).create()
     if disk.free_space(state_dir) < disk.ENOUGH:  # A peer would wait, but its broker cannot.
         raise SetupError(f"The disk of {state_dir} is full", "Free some space.")
-    async with run_broker(
-        program, state_dir, workspace, persona.name, channels, listener
-    ) as broker:
+    people = PeopleFile(state_dir)
+    if namesake := people.read().named(persona.name):
+        raise SetupError(f"{namesake.name} is someone whom you invited", "Give another --name.")
+    async with AsyncExitStack() as running:
+        broker = await running.enter_async_context(
+            run_broker(program, state_dir, workspace, persona.name, channels, listener)
+        )
         version = await mesh.create_space(broker.access)
+        if await finish_upgrade(state_dir, broker.access, move_identity):
+            tell(UPGRADED)
+        await running.enter_async_context(run_gateway(broker, state_dir, listener))
         settings = peer_settings(broker.access, persona, flags, state_dir)
-        if not listener:
+        if not (listener or people.read().present):
             settings = for_the_operator_alone(settings, merged)
         settings = _protecting_broker(settings, program, listener)
-        banner = partial(_banner, settings, flags, listener, version)
+        settings = await _with_trust(settings, merged, people)
+        banner = partial(_banner, settings, flags, broker, version)
         read_to = partial(posts_read_to, state_dir)
-        async with erasing(broker.access, state_dir, settings.limits.prune_after, read_to):
-            if merged.headless:
-                log_to(sys.stderr, merged.log_format)
-                return await _serve_headless(settings, banner)
-            with (state_dir / "peer.log").open("w", encoding="utf-8") as log:
-                log_to(log, merged.log_format)
-                return await _chat_with_peer(settings, banner)
+        await running.enter_async_context(
+            erasing(broker.access, state_dir, settings.limits.prune_after, read_to)
+        )
+        if merged.headless:
+            log_to(sys.stderr, merged.log_format)
+            return await _serve_headless(settings, banner)
+        with (state_dir / "peer.log").open("w", encoding="utf-8") as log:
+            log_to(log, merged.log_format)
+            return await _chat_with_peer(settings, banner)
 
 
 def _folder_before_move(workspace: Path) -> Path | None:
@@ -161,6 +169,18 @@ def _protecting_broker(settings: Settings, program: Path, listener: Listener | N
         trusted.append(listener.tls.chain)
     codex = replace(settings.codex, secrets=tuple(secrets), trusted=tuple(trusted))
     return replace(settings, codex=codex)
+
+
+async def _with_trust(settings: Settings, flags: UpFlags, people: PeopleFile) -> Settings:
+    """Add who may ask and approve. The operator's own chat may always do both."""
+    own = await own_principal(settings.access)
+    return replace(
+        settings,
+        codex=replace(settings.codex, approvals=flags.approvals or ApprovalMode.NEVER),
+        allow_from=frozenset([own, *flags.allow_from] if flags.allow_from else ()),
+        operators=frozenset([own, *(flags.operator or ())]),
+        invited=people,
+    )
 
 
 async def _serve_headless(settings: Settings, banner: Banner) -> ExitCode:
@@ -226,21 +246,21 @@ async def _serve_or_stand_in(settings: Settings, *, task_status: TaskStatus[Onli
 def _banner(
     settings: Settings,
     flags: Sources[UpFlags],
-    listener: Listener | None,
+    broker: BrokerRecord,
     server_version: str,
     online: OnlinePeer,
 ) -> str:
-    codex, access = settings.codex, settings.access
-    if listener:
-        access = replace(
-            access, servers=(address(listener.name, listener.port),), tls=bool(listener.tls)
-        )
+    codex = settings.codex
+    reach = "this machine only" if broker.gateway_is_local else broker.gateway_address
     rows = [
         ("Model", online.model or "Codex's default"),
         ("Account", online.account),
         ("Workspace", f"{_from_home(codex.workspace)} ({codex.workspace_mode})"),
-        ("Join link", str(Link(access, settings.member.channels))),
+        ("To invite", f"cotal-codex invite NAME ({reach})"),
     ]
+    listed = sorted(settings.allow_from | settings.operators)
+    if unknown := [each for each in listed if not principal_named(each, settings.invited)]:
+        rows.append(("Not invited", f"{', '.join(unknown)}, of --allow-from or --operator"))
     if tuple(map(int, re.findall(r"\d+", server_version)[:2])) < OFFICIAL_CLIENTS_NEED:
         rows.append(("Broker", f"nats-server {server_version}; official Cotal clients need 2.12"))
     if unused := [key for key in flags.file.entries if key_of(key) in _FOR_JOIN]:
@@ -248,8 +268,6 @@ def _banner(
     if flags.merged.headless:
         rows.append(("To stop", f"Ctrl-C, or kill {os.getpid()}"))
     hint = STAND_IN_HINT if online.model == STAND_IN else ""
-    if listener:
-        hint += TOKEN_WARNING if listener.tls else TOKEN_WARNING + PLAIN_WARNING
     return f"{settings.member.name} is online.\n{table(rows)}\n{hint}"
 
 

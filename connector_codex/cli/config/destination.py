@@ -2,24 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from connector_codex.broker.record import BrokerRecord, find_running, running_in
 from connector_codex.cli.config import variables
 from connector_codex.cli.config.connection import (
     access_for,
-    link_channels,
     link_in_file,
     stated,
     stated_without_file,
 )
 from connector_codex.cli.config.flags import MeshFlags
+from connector_codex.cli.config.remembered import remembered_link, remembered_once_accepted
 from connector_codex.cli.config.sources import Sources
 from connector_codex.cli.config.values import channel_names
 from connector_codex.errors import SetupError, ungrouped
 from connector_codex.settings import DEFAULT_NAME
-from mesh import Access, Member, Unreachable, UserAuth, local_mesh
+from mesh import Access, Link, Member, Unreachable, UserAuth, local_mesh
 
 
 @dataclass(frozen=True)
@@ -47,21 +47,28 @@ class Destination:
                 raise
             raise SetupError(
                 f"No `up` is running, and no mesh answers at {self.access.servers[0]}",
-                "Start `cotal-codex up`, or give your team's join link with --link.",
+                "Start `cotal-codex up`, or give your invitation with --link.",
             ) from error
 
 
 def find_destination(
     flags: Sources[MeshFlags], channels: Sequence[str] | None = None
 ) -> Destination:
-    """Choose the mesh that the flags or variables name, else a running `up`, else the default."""
+    """Choose the mesh that the flags or variables name, else a running `up`, else the default.
+
+    A remembered invitation counts only where no mesh is named, and no `up` runs in this folder.
+    """
     typed = channel_names(channels or ())
+    if not (stated(flags) or running_in(Path.cwd())) and (link := remembered_link()):
+        return Destination(link.access, typed or link.channels, link.peer or DEFAULT_NAME)
     if not stated_without_file(flags.typed) and (broker := _running_up(flags)):
         return Destination(broker.access, typed or tuple(broker.channels), broker.peer)
-    linked = link_channels(flags.typed.link or variables.text("COTAL_LINK") or link_in_file(flags))
-    peer = str(flags.file.entries.get("name", DEFAULT_NAME))
     given = stated(flags)
-    return Destination(access_for(given), typed or linked or (), peer, not (given or local_mesh()))
+    link = Link(access_for(given))
+    if text := flags.typed.link or variables.text("COTAL_LINK") or link_in_file(flags):
+        link = remembered_once_accepted(replace(Link.parse(text), access=link.access))
+    peer = link.peer or str(flags.file.entries.get("name", DEFAULT_NAME))
+    return Destination(link.access, typed or link.channels, peer, not (given or local_mesh()))
 
 
 def _running_up(flags: Sources[MeshFlags]) -> BrokerRecord | None:

@@ -119,7 +119,12 @@ class MeshFlags(Flags):
     space: Annotated[str | None, _flag(_MESH, "NAME", "The space.", default="main")] = None
     link: Annotated[
         str | None,
-        _flag(_MESH, "LINK", "A join link. COTAL_LINK keeps its token out of `ps`.", values.link),
+        _flag(
+            _MESH,
+            "LINK",
+            "An invitation or join link. COTAL_LINK keeps it out of `ps`.",
+            values.link,
+        ),
     ] = None
     creds: Annotated[Path | None, _flag(_MESH, "FILE", "NATS credentials.", absolute)] = None
 
@@ -134,7 +139,8 @@ class HostingFlags(Flags):
         _flag(_HOSTING, "HOST:PORT", "Let other machines join here.", values.host_and_port),
     ] = None
     tls_cert: Annotated[
-        Path | None, _flag(_HOSTING, "FILE", "Require TLS of them, with this PEM chain.", absolute)
+        Path | None,
+        _flag(_HOSTING, "FILE", "A PEM chain to use in place of a pinned key.", absolute),
     ] = None
     tls_key: Annotated[
         Path | None, _flag(_HOSTING, "FILE", "Its key, if that is not in the same file.", absolute)
@@ -264,13 +270,13 @@ class TrustFlags(Flags):
         _flag(
             _TRUST,
             "ID",
-            "Hear only this principal or owner. Repeatable.",
-            values.principal_or_owner,
+            "Hear only this principal, owner or invited name. Repeatable.",
+            values.sender,
         ),
     ] = None
     operator: Annotated[
         list[str] | None,
-        _flag(_TRUST, "ID", "Who may approve. Repeatable.", values.principal_or_owner),
+        _flag(_TRUST, "ID", "Who may approve. Repeatable.", values.sender),
     ] = None
     approvals: Annotated[
         ApprovalMode | None,
@@ -303,6 +309,14 @@ class LimitFlags(Flags):
     ] = None
     sender_tokens_per_day: Annotated[
         int | None, _flag(_LIMITS, "N", "For each sender.", values.tokens)
+    ] = None
+    allow_model: Annotated[
+        list[str] | None,
+        _flag(_LIMITS, "NAME", "Let senders choose only this model. Repeatable.", values.word),
+    ] = None
+    allow_effort: Annotated[
+        list[str] | None,
+        _flag(_LIMITS, "LEVEL", "Let senders choose only this effort. Repeatable.", values.word),
     ] = None
     prune_older_than: Annotated[
         float | None,
@@ -345,7 +359,7 @@ class PeerFlags(CardFlags, CodexFlags, LimitFlags):
 
 
 @dataclass(frozen=True, kw_only=True)
-class UpFlags(PeerFlags, HostingFlags):
+class UpFlags(PeerFlags, HostingFlags, TrustFlags):
     pass
 
 
@@ -464,6 +478,24 @@ class PruneFlags(WhichPeerFlags):
     dry_run: Annotated[bool | None, _switch(_OWN, "Only say what would go.")] = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class InviteFlags(WhichPeerFlags):
+    reusable: Annotated[
+        bool | None, _switch(_OWN, "Let any number of machines use it, for CI.")
+    ] = None
+    role: Annotated[
+        str | None, _flag(_OWN, "NAME", "Let its peer take this role's anycasts.", values.role)
+    ] = None
+    adopt: Annotated[
+        str | None,
+        _flag(_OWN, "WHO", "Take over the conversations of this earlier name or principal."),
+    ] = None
+    address: Annotated[
+        HostAndPort | None,
+        _flag(_OWN, "HOST:PORT", "What they dial.", values.host_and_port, "that of --listen"),
+    ] = None
+
+
 COMMAND_FLAGS: dict[str, type[Flags]] = {
     "up": UpFlags,
     "join": JoinFlags,
@@ -480,6 +512,9 @@ COMMAND_FLAGS: dict[str, type[Flags]] = {
     "history": HistoryFlags,
     "usage": UsageFlags,
     "prune": PruneFlags,
+    "invite": InviteFlags,
+    "revoke": WhichPeerFlags,
+    "people": StatusFlags,
 }
 
 COMMON = Parameter(negative=(), allow_repeating=True, json_list=False)

@@ -29,7 +29,7 @@ from connector_codex.cli.config.sources import Sources
 from connector_codex.cli.config.values import channel_names
 from connector_codex.errors import SetupError
 from connector_codex.settings import ApprovalMode, CodexSettings, EventPlaneMode, Limits, Settings
-from mesh import Access, Creds, Kind, Member, UserAuth
+from mesh import Access, Creds, Invitation, Kind, Member, UserAuth, device
 
 log = structlog.get_logger()
 
@@ -45,7 +45,9 @@ def join_settings(flags: Sources[JoinFlags]) -> Settings:
     if is_launched := launched.is_launched():
         flags = flags.ignoring_in_file(*_DECIDED_BY_THE_LAUNCHER)
     access, persona = access_for(stated(flags)), _join_persona(flags)
+    persona = _as_invited(access, persona, flags.typed)
     _check_launch(access, persona)
+    _check_no_names(flags.merged)
     _check_approvals(access, flags.merged)
     state_dir = flags.merged.state_dir
     if is_launched and not state_dir:
@@ -103,6 +105,8 @@ def peer_settings(
             tokens_per_day=merged.tokens_per_day,
             sender_tokens_per_day=merged.sender_tokens_per_day,
             prune_after=merged.prune_older_than,
+            models=tuple(merged.allow_model or ()),
+            efforts=tuple(merged.allow_effort or ()),
         ),
         events=EventPlaneMode.ON if merged.events else EventPlaneMode.OFF,
         persona=persona.body,
@@ -239,6 +243,8 @@ def _config_files(path: Path | None) -> list[Path]:
 def _credential_files(access: Access) -> tuple[list[Path], list[Path]]:
     """List the programs that make the peer's credentials, and the files that hold them."""
     match access.auth:
+        case Invitation():
+            return [], [device.folder()]
         case Creds(path):
             return [], [path]
         case UserAuth(sentinel=sentinel, bearer_command=(program, *arguments)):
@@ -270,13 +276,34 @@ def _check_launch(access: Access, persona: Persona) -> None:
         log.warning("launch.capabilities_unused", capabilities=persona.capabilities)
 
 
+def _as_invited(access: Access, persona: Persona, typed: PeerFlags) -> Persona:
+    """Give a peer the name of its invitation, which the gateway puts on all that it sends."""
+    if not isinstance(access.auth, Invitation):
+        return persona
+    if typed.name and typed.name.casefold() != access.auth.name.casefold():
+        raise SetupError(
+            f"This invitation is for {access.auth.name}, not {typed.name}",
+            f"Drop --name, or ask the host for `cotal-codex invite {typed.name}`.",
+        )
+    return persona.overridden(name=access.auth.name)
+
+
+def _check_no_names(trust: TrustFlags) -> None:
+    for entry in (*(trust.allow_from or ()), *(trust.operator or ())):
+        if not (mesh.is_principal(entry) or mesh.is_owner(entry)):
+            raise SetupError(
+                f"{entry!r} is not a principal (OWNER.ACTOR) or a u_… owner",
+                "Only `up` takes a name there. `cotal-codex who` lists principals.",
+            )
+
+
 def _check_approvals(access: Access, trust: TrustFlags) -> None:
     if trust.approvals is not ApprovalMode.ASK:
         return
-    if not access.authenticated:
+    if not access.proves_senders:
         raise SetupError(
             "--approvals ask needs a mesh with per-user credentials: on this one anyone could "
-            "pose as the operator. Join with --creds, or drop the flag."
+            "pose as the operator. Join with --creds or an invitation, or drop the flag."
         )
     if not trust.operator:
         raise SetupError("--approvals ask has nobody to ask. Name them with --operator.")

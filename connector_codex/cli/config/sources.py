@@ -36,6 +36,6 @@ class Sources(Generic[F_co]):
         return replace(self, from_file=replace(self.from_file, **dict.fromkeys(names)))
 
 
-def with_config_file(command: str, typed: F) -> Sources[F]:
+def with_config_file(command: str | None, typed: F) -> Sources[F]:
     file = ConfigFile.read(typed.config)
     return Sources(typed, file.flags(type(typed), command), file)

@@ -123,15 +123,25 @@ def conversation(text: str) -> str:
     return text
 
 
-def principal_or_owner(text: str) -> str:
+def invited_name(text: str) -> str:
     from mesh import is_owner, is_principal
 
-    if not (is_principal(text) or (is_owner(text) and text != "local")):
-        raise ValueError(
-            f"{text!r} is not a principal (OWNER.ACTOR) or a u_… owner. Anyone can take a name, "
-            "and `local` is everyone; `cotal-codex who` lists principals"
-        )
+    if not re.fullmatch(r"\w[\w.-]{0,63}", text) or is_principal(text) or is_owner(text):
+        raise ValueError(f"{text!r} is not a name: use up to 64 letters, digits and . _ -")
     return text
+
+
+def sender(text: str) -> str:
+    from mesh import is_owner, is_principal
+
+    if is_principal(text) or (is_owner(text) and text != "local"):
+        return text
+    with suppress(ValueError):
+        return invited_name(text)
+    raise ValueError(
+        f"{text!r} is not a principal (OWNER.ACTOR), a u_… owner or an invited person's name. "
+        "`cotal-codex who` lists principals"
+    )
 
 
 def servers(text: str) -> str:

@@ -201,8 +201,8 @@ class InteractiveScreen:
 
     def _status(self) -> str:
         """A line above the prompt, during an outage or while a question is open where lines go."""
-        if not self._client.connected:
-            return "The broker is away; reconnecting.\n"
+        if outage := self._client.outage:
+            return f"{outage} Reconnecting.\n"
         if not (question := next(iter(self._chat.open_here), None)):
             return ""
         asked = question.asked

@@ -45,11 +45,12 @@ class Console:
         text: str,
         command: type[commands.AnyCommand] | None,
         hear: Callable[[Reply], None],
+        sender: Author = _OPERATOR,
     ) -> str:
         """Make a request and return its key. `hear` is called with each reply to it."""
         key = uuid4().hex
         request = Request(
-            asker=ReplyAddress(key=key, sender=_OPERATOR, route=ByConsole()),
+            asker=ReplyAddress(key=key, sender=sender, route=ByConsole()),
             parts=(Text(text=text),),
             sent_at=None,
             scope=scope,
@@ -61,15 +62,36 @@ class Console:
         self.admission.admit(request)
         return key
 
-    async def cancel(self, scope: ScopeId) -> str:
+    async def cancel(self, scope: ScopeId, only_of: Author | None = None) -> str:
         """Cancel the scope's work. Once it has stopped, return the notice that its people got."""
         send, replies = anyio.create_memory_object_stream[Reply](1)
         with send, replies:
-            key = self.ask(scope, "", commands.Cancel, send.send_nowait)
+            key = self.ask(
+                scope,
+                "mine" if only_of else "",
+                commands.Cancel,
+                send.send_nowait,
+                only_of or _OPERATOR,
+            )
             try:
                 return (await replies.receive()).text
             finally:
                 self.stop_listening(key)
+
+    async def end_work_of(self, principal: str) -> None:
+        """Stop all that runs in a person's own scopes, and on channels only what they asked for."""
+        own = {scope for scope in self.runner.names() if scope.parent == ScopeId("dm", principal)}
+        on_channels = {}
+        for job in self.admission.requests.open_jobs():
+            if job.principal != principal:
+                continue
+            if job.request.scope.kind == "channel":
+                on_channels[job.request.scope] = job.request.asker.sender
+            else:
+                own.add(job.request.scope)
+        async with anyio.create_task_group() as tasks:
+            for scope in own | on_channels.keys():
+                tasks.start_soon(self.cancel, scope, on_channels.get(scope))
 
     def stop_listening(self, key: str) -> None:
         self.replies.stop_listening(key)

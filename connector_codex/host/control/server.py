@@ -26,7 +26,7 @@ from connector_codex.state import StateFolder
 
 @dataclass(frozen=True)
 class ControlServer:
-    """Serves `status`, `watch`, `cancel` and `prune` by HTTP, and `attach` by WebSocket."""
+    """Serves the operator's commands by HTTP, and `attach` by WebSocket."""
 
     db: Database
     gate: Gate
@@ -79,6 +79,9 @@ class ControlServer:
                 }
             case "/cancel", {"scope": str(scope)}:
                 return {"text": await self.console.cancel(ScopeId.parse(scope))}
+            case "/revoke", {"principal": str(principal)}:
+                await self.console.end_work_of(principal)
+                return {}
             case "/prune", {"before": float(before), "dry_run": bool(dry_run)}:
                 return (await self.pruner.prune(before=before, dry_run=dry_run)).model_dump()
         raise SetupError("The running peer is of another release", "Restart it.")

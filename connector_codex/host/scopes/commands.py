@@ -20,6 +20,7 @@ from connector_codex.host.scopes.repair import ThreadRepair
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.runtime import Person
 from connector_codex.runtime.workspace import ModelNeeded
+from connector_codex.settings import Limits
 
 _ELSEWHERE = (
     "\nProject: the one that this conversation began in, not the one that I was last started in. "
@@ -44,6 +45,7 @@ class CommandRunner:
     repair: ThreadRepair
     prompts: Prompts
     gate: Gate
+    limits: Limits
 
     async def run(
         self, command: commands.Queued, request: Request
@@ -137,9 +139,13 @@ class CommandRunner:
         known = await self.gate.server.models()
         listed = known if self.thread.lists_models else []
         listing = f" Codex lists {', '.join(listed)}." if listed else ""
+        if allowed := self.limits.models:
+            listed, listing = [*allowed], f" You can choose {', '.join(allowed)} or default."
         if not name:
             return CommandDone(f"The model here is {self._model_name}.{listing}")
         chosen = None if name.lower() == "default" else name
+        if allowed and chosen not in (None, *allowed):
+            return CommandDone(f"My operator does not allow that model.{listing}", "refused")
         self.thread.choose_model(chosen, known)
         text = f"The model here is now {self._model_name}.{await self._fit_the_effort()}"
         if chosen and chosen not in listed:
@@ -151,8 +157,9 @@ class CommandRunner:
         effort, levels = self.thread.effort, await self._levels()
         if not (effort and levels) or effort in levels:
             return ""
-        self.thread.choose_effort(levels[0], levels[0])
-        return f" It has no effort {effort}, so that is now {levels[0]}."
+        fitting = next((each for each in levels if each in self.limits.efforts), levels[0])
+        self.thread.choose_effort(fitting, levels[0])
+        return f" It has no effort {effort}, so that is now {fitting}."
 
     async def _levels(self) -> list[str] | None:
         """Return the efforts of the model that the next turn will run on, if Codex lists it."""
@@ -162,11 +169,14 @@ class CommandRunner:
 
     async def _effort(self, level: str | None) -> CommandDone:
         levels = await self._levels() or _ANY_MODELS_EFFORTS
-        listing = f"The levels are {', '.join(sorted(levels, key=_rank))}."
+        allowed = [each for each in levels if each in (self.limits.efforts or levels)]
+        listing = f"The levels are {', '.join(sorted(allowed, key=_rank)) or 'only default'}."
         if not level:
             return CommandDone(f"The effort here is {self._effort_name}. {listing}")
         if level not in (*levels, "default"):
             return CommandDone(f"This model has no such effort. {listing}", "refused")
+        if level not in (*allowed, "default"):
+            return CommandDone(f"My operator does not allow that effort. {listing}", "refused")
         self.thread.choose_effort(None if level == "default" else level, levels[0])
         return CommandDone(f"The effort here is now {self._effort_name}.")
 

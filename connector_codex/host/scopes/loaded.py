@@ -31,6 +31,9 @@ class LoadedScopes:
         """Return what each busy scope is doing."""
         return [activity for scope in self._loaded.values() if (activity := scope.activity)]
 
+    def names(self) -> list[ScopeId]:
+        return list(self._loaded)
+
     def post(self, name: ScopeId, event: on.Event) -> None:
         """Give a scope an event, loading the scope if need be."""
         self._unloadable.pop(name, None)

@@ -118,6 +118,7 @@ class Scope:
             listener=self.post,
             hooks=self._current,
         )
+        thread.keep_within(settings.limits)
         self._usage = TurnUsage(
             name,
             thread=thread,
@@ -135,7 +136,7 @@ class Scope:
             prompts=self._prompts,
             attachments=Attachments(Uploads(db), Requests(db)),
             current=self._current,
-            commands=CommandRunner(thread, self._repair, self._prompts, gate),
+            commands=CommandRunner(thread, self._repair, self._prompts, gate, settings.limits),
             usage=self._usage,
             redactor=services.redactor,
         )

@@ -33,6 +33,7 @@ from connector_codex.host.scopes import prompt, tools
 from connector_codex.host.store.database import Clock
 from connector_codex.host.store.scopes import SavedThread, Threads
 from connector_codex.runtime import Codex, Thread, TurnHooks, Workspace
+from connector_codex.settings import Limits
 
 log = structlog.get_logger()
 
@@ -114,6 +115,17 @@ class ScopeThread:
         chosen = model or (None if self._codex.model else next(iter(known), None))
         now = chosen or self._codex.model
         self._save(replace(self.saved, chosen_model=chosen, model=now, last_active=self._now()))
+
+    def keep_within(self, limits: Limits) -> None:
+        """Replace a saved choice that the operator has since ruled out.
+
+        A thread remembers its last model and effort, so each is replaced by name.
+        """
+        model, effort = self.saved.chosen_model, self.saved.effort
+        if limits.models and model not in (None, *limits.models):
+            self.saved = replace(self.saved, chosen_model=self._codex.model or limits.models[0])
+        if limits.efforts and effort not in (None, *limits.efforts):
+            self.saved = replace(self.saved, effort=self._codex.effort or limits.efforts[0])
 
     @property
     def effort(self) -> str | None:
