@@ -173,7 +173,12 @@ def _left_out(result: workspace.Outcome) -> list[str]:
         said.append(f"Copied {paths} from the project again, and stopped what was running here.")
     if lost := listed(result.renewed.lost):
         said.append(f"What only this conversation had installed there is gone: {lost}.")
-    if result.elsewhere:
+    if result.is_backport:
+        said.append(
+            f"Codex has made changes on {result.elsewhere} that the task's base has already. "
+            f"Send /new --from {result.elsewhere} to keep them there."
+        )
+    elif result.elsewhere:
         said.append(f"Codex has {result.elsewhere} checked out, which is not part of the work.")
     if result.aside:
         said.append(

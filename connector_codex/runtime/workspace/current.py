@@ -282,7 +282,7 @@ class CurrentTask:
     async def is_delivered(self, work: Work) -> bool:
         """Whether the task's branch or the project's history has all its changes."""
         task = self.task
-        if work.history.unfinished or work.conflicts:
+        if work.history.unfinished or work.conflicts or work.is_backport:
             return False
         if work.files == task.start.files and task.is_published and await self.branch_tip():
             return True
@@ -376,7 +376,7 @@ class CurrentTask:
         """Catch up with the branch, and with a base that has dropped commits or taken work."""
         base = self.task.base
         name = base.name or base.commit[:7]
-        if work.elsewhere and work.files != self.task.start.files:
+        if work.elsewhere and (work.is_backport or work.files != self.task.start.files):
             other = await self.name_of(work.elsewhere)
             raise SetupError(
                 f"Codex made its changes on {other}, but this task builds on {name}",

@@ -53,6 +53,8 @@ class Work:
     history: GitState = field(default_factory=GitState)
     elsewhere: CommitId | None = None
     """The fork, if it is a commit of the project's other than the task's base."""
+    is_backport: bool = False
+    """Whether the model has made changes there that `start` has already, so `files` shows none."""
     aside: Mapping[str, CommitId] = field(default_factory=dict)
 
 
@@ -124,13 +126,19 @@ async def _from_fork(
         old, new = base, task.given
     old_files = await store.replace_paths(old, substituted, new.files)
     merged = await store.merge(old_files, work.on_disk, new.files)
-    is_elsewhere = not is_the_tasks and merged.tree != work.on_disk
+    is_elsewhere = not is_the_tasks and (merged.tree != work.on_disk or bool(merged.conflicts))
+    is_backport = (
+        (is_elsewhere or (not is_the_tasks and bool(commits) and work.history.on != task.on))
+        and merged.tree == start.files
+        and work.on_disk != old_files
+    )
     return replace(
         work,
         files=merged.tree,
         conflicts=merged.conflicts,
         commits=await carry(commits, old, new, store),
-        elsewhere=fork if is_elsewhere or (merged.conflicts and not is_the_tasks) else None,
+        elsewhere=fork if is_elsewhere or is_backport else None,
+        is_backport=is_backport,
     )
 
 
@@ -171,7 +179,18 @@ async def _aside(task: Task, work: Work, store: ObjectStore) -> dict[str, Commit
         own = await store.log(tip, since=[task.shown, *filter(None, [head])])
         fork = own[0].parents[0] if own and own[0].parents else None
         if own and (
-            name == "refs/stash" or not fork or not await store.holds(work.files, fork, tip)
+            name == "refs/stash"
+            or not fork
+            or not await store.holds(work.files, fork, tip)
+            or await _is_backport(task, fork, tip, store)
         ):
             found[name] = tip
     return found
+
+
+async def _is_backport(task: Task, fork: CommitId, tip: CommitId, store: ObjectStore) -> bool:
+    """Whether the commits since the fork bring to older code what the task's base has already."""
+    base = task.base.commit
+    return not await store.contains(fork, base) and await store.holds(
+        await store.tree_of(base), fork, tip
+    )

@@ -82,6 +82,8 @@ class Outcome:
     elsewhere: str | None = None
     """What the model has checked out, if that is not the task's base."""
     renewed: Renewal = field(default_factory=Renewal)
+    is_backport: bool = False
+    """Whether it has made changes there that the base has already, and `--from` would keep."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -426,7 +428,8 @@ class Workspace:
                 task, work = await current.rebaser.rebase(
                     task, work, await current.compare(task, work, base)
                 )
-            if has_moved := (task != before or work.files != work.on_disk or work.conflicts):
+            has_moved = task != before or work.files != work.on_disk or work.conflicts
+            if has_moved or work.elsewhere:
                 await current.move(task, work)
             changed = await current.store.changes(task.given.files, work.files)
             renewed = await current.renew_ignored(self._halt, changed=changed)
@@ -460,7 +463,7 @@ class Workspace:
             work = await current.read() if old else None
             earlier = old.branch if old and old.branch and await current.branch_tip() else None
             if old and work and (work.aside or not await current.is_delivered(work)):
-                nothing = replace(work, files=old.start.files, conflicts=())
+                nothing = replace(work, files=old.start.files, conflicts=(), is_backport=False)
                 is_same_base = base.ref == old.base.ref and (
                     base.ref or base.commit == old.base.commit
                 )
@@ -555,7 +558,7 @@ class Workspace:
             if not current.saved:
                 return ()
             task, work = current.task, await current.read()
-            if work.aside or work.history.unfinished or work.conflicts:
+            if work.aside or work.history.unfinished or work.conflicts or work.is_backport:
                 return None
             if not await current.is_delivered(work):
                 # With no note of an earlier `apply`, only the work itself counts as being there.
@@ -678,7 +681,7 @@ class Workspace:
         except (Unreadable, GitFailed):  # The turn must go on, since only the model can mend that.
             return behind
         if found.history.unfinished or (
-            found.elsewhere and found.history.on and not self._is_shared
+            found.elsewhere and (found.history.on or found.is_backport) and not self._is_shared
         ):
             return behind
         if found.aside and base == task.base and not (self._is_shared or task.has_commits):
@@ -798,7 +801,12 @@ class Workspace:
         if not (work and current.saved):
             return {}
         elsewhere = await current.name_of(work.elsewhere) if work.elsewhere else None
-        return {"base": current.task.base.name, "aside": _aside(work), "elsewhere": elsewhere}
+        return {
+            "base": current.task.base.name,
+            "aside": _aside(work),
+            "elsewhere": elsewhere,
+            "is_backport": work.is_backport and not self._is_shared,
+        }
 
     async def _halt(self) -> None:
         self._masks = None

@@ -278,3 +278,27 @@ async def test_status_says_that_the_branch_was_deleted(machine, repo):
     await alice.commit("fix")
     git(repo, "branch", "-D", "codex/fix")
     assert await alice.status() == "committed to codex/fix, which has since been deleted"
+
+
+@pytest.mark.parametrize(("switch", "is_last"), [("-c backport", True), ("--detach", False)])
+async def test_a_backport_is_work_although_the_base_has_it(machine, repo, switch, is_last):
+    fix = git(repo, "rev-parse", "main")
+    if not is_last:
+        commit(repo, {"later": "later\n"})
+    alice = await desk(machine, f"git switch -q {switch} v1; git cherry-pick -x {fix}")
+    with pytest.raises(SetupError, match="/new --from v1"):
+        await alice.commit()
+    assert "/new --from v1" in await alice.diff()
+    assert await alice.workspace.remove_if_delivered(dry_run=True) is None
+    commit(repo, {"newest": "newest\n"})
+    await alice.turn()
+
+    await alice.new("v1")
+    await alice.commit(branch="backport")
+    assert subjects(repo, "v1..codex/backport") == ["Move on"]
+    assert git(repo, "diff", "--name-only", "v1", "codex/backport") == "newer"
+
+
+async def test_a_backport_on_a_side_branch_is_named(machine, repo):
+    alice = await desk(machine, "git switch -qc old v1; git cherry-pick -x main; git switch -q -")
+    assert "the branch old" in await alice.commit()
