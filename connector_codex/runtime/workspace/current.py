@@ -10,11 +10,11 @@ from functools import cached_property
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.workspace import names
-from connector_codex.runtime.workspace.apply import Applier
+from connector_codex.runtime.workspace.apply import Applier, NotApplied
 from connector_codex.runtime.workspace.bases import Bases
 from connector_codex.runtime.workspace.branch import OR_APPLY, Branches, Committer, Person
 from connector_codex.runtime.workspace.checkout import Checkout, Renewal
-from connector_codex.runtime.workspace.objects import CommitId, ObjectStore
+from connector_codex.runtime.workspace.objects import CommitId, Entries, ObjectStore
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.rebase import Comparison, Landed, Rebaser
 from connector_codex.runtime.workspace.repository import PREFIX, short
@@ -361,6 +361,7 @@ class CurrentTask:
         """Merge the work into the operator's folder. Returns the paths that changed there."""
         application = await applier.plan(self.task, work)
         applier.check(application)
+        await self._refuse_deleting_untracked(work, application.changes)
         earlier = self.task.applied
         if application.changes:
             # The first is what was last applied whole. `given` stands for nothing at all.
@@ -371,6 +372,24 @@ class CurrentTask:
         landed = {application.landed} - {work.files, self.task.given.files}
         await self.save(self.task.but(applied=(work.files, *landed)))
         return sorted(application.changes)
+
+    async def _refuse_deleting_untracked(self, work: Work, changes: Entries) -> None:
+        """Refuse to lose uncommitted edits to a file that the model kept, and has git ignore."""
+        deleted = {path for path, entry in changes.items() if not entry}
+        if not (deleted and self.project.repository and self.checkout.exists):
+            return
+        deleted &= {*await self.store.changes(self.now.head, self.now.folder.commit)}
+        deleted &= {*await self.store.changes(self.task.given.files, work.files)}
+        if not deleted:
+            return
+        as_now = self.task.but(start=self.task.start.but(files=work.on_disk))
+        ignored = {path.rstrip("/") for path in await self.checkout.ignored_results(as_now)}
+        if kept := sorted(path for path in deleted if names.beneath(path, ignored)):
+            raise NotApplied(
+                f"Codex only stopped tracking {names.listed(kept)}, which would be deleted with "
+                "its uncommitted changes unless it is moved away first",
+                "Move it out of the folder, apply again, and then put it back.",
+            )
 
     async def _ready_to_commit(self, work: Work) -> Work:
         """Catch up with the branch, and with a base that has dropped commits or taken work."""

@@ -84,3 +84,13 @@ async def test_work_that_was_thrown_away_for_something_else_is_not_said_to_be_th
     sh(repo, "git checkout -q .; echo theirs > a")
     with pytest.raises(SetupError, match="other changes to a"):
         await alice.apply()
+
+
+async def test_untracking_a_file_does_not_delete_the_operators_uncommitted_edits(machine):
+    repo = repository(machine.workspace, {"local.ini": "shared\n"})
+    put(repo / "local.ini", "mine\n")
+    alice = await desk(machine, "git rm -q --cached local.ini; echo local.ini > .gitignore")
+    with pytest.raises(SetupError, match=r"only stopped tracking local\.ini"):
+        await alice.apply()
+    (repo / "local.ini").rename(machine.folder / "aside")
+    assert await alice.apply() == [".gitignore"]
