@@ -1,6 +1,7 @@
 """What our own clients can ask beyond text, as any client could put it on the wire."""
 
 import json
+import re
 import sqlite3
 from base64 import b64encode
 from contextlib import closing
@@ -12,6 +13,7 @@ from connector_codex.host.observers import live
 from connector_codex.host.store import uploads
 from connector_codex.protocol import OPTIONS_FIELD
 from connector_codex.stand_in import responses
+from tests.support.machine import put
 from tests.support.peer import answering, hang
 from tests.support.pictures import images_in, png
 from tests.support.waiting import eventually
@@ -73,7 +75,7 @@ async def test_attachments_outlast_a_restart_and_go_when_their_request_closes(te
     ask = await alice.says("Look.", **wishing(attachments=[image, file]))
     cut = await model.asked("Look.")
     await peer.stop()
-    [placed] = peer.state_dir.glob("tmp/*/attached-*")
+    [placed] = peer.state_dir.glob("tmp/*/attached-????????????")
     placed.unlink()
     placed.symlink_to(outside := team.folder / "outside")
 
@@ -195,3 +197,22 @@ async def test_attached_files_count_against_the_conversations_disk(team, model):
 
     assert [heard.outcome for heard in outcomes] == ["completed", "failed"]
     assert "no room" in outcomes[1].text
+
+
+async def test_an_image_is_also_a_file_and_a_named_skill_is_pointed_out(team, model):
+    skill = team.workspace / ".agents/skills/brand"
+    put(skill / "SKILL.md", "---\ndescription: Applies our colours.\n---\nUse teal.")
+    put(skill / "agents/openai.yaml", "policy:\n  allow_implicit_invocation: false\n")
+    await team.peer()
+    alice = await team.person()
+    logo = await uploaded(alice, png(), name="logo")
+    await alice.says("Use this logo, by $brand.", **wishing(attachments=[logo]))
+    asked = await model.asked()
+    assert (images_in(asked), "brand" in asked.instructions) == ([png()], False)
+
+    [image] = re.findall(r"the file (\S+\.png)", asked.prompt)
+    [file] = re.findall(r"Read (\S+) and follow it", asked.prompt)
+    asked.runs(f"base64 -w0 {image}; cat {file}")
+
+    seen = (await model.asked()).tool_output
+    assert (b64encode(png()).decode() in seen, "Use teal." in seen) == (True, True)

@@ -4,21 +4,26 @@ import json
 import re
 import socket
 import sys
+import tracemalloc
 from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 import anyio
 import psutil
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from connector_codex.app_server import TurnCompleted
 from connector_codex.errors import SetupError
 from connector_codex.runtime import diagnose
+from connector_codex.runtime.mcp import client
 from connector_codex.runtime.mcp.placement import place_servers
 from connector_codex.settings import WorkspaceMode
 from tests.support.broker import free_port
 from tests.support.machine import link, program, put
 from tests.support.model import TRACKER, tracker
+from tests.support.peer import is_dead
 from tests.support.waiting import eventually
 
 KEY = "sesame-for-the-tracker"
@@ -171,7 +176,7 @@ async def test_doctor_checks_each_server_and_a_required_one_stops_the_start(mach
         "good": "5 tools; these need approval: close",
         "typo": "no tool 'clsoe'",
         "failing": "bad key [hidden]",
-        "missing": "No such file",
+        "missing": "not found",
         "silent": "no answer in 0.2 s",
         "tokenless": "TICKET is not set",
     }
@@ -186,7 +191,7 @@ async def test_doctor_checks_each_server_and_a_required_one_stops_the_start(mach
 @pytest.mark.parametrize(
     ("listing", "complaint"),
     [
-        ({"command": "sh", "arg": []}, "The nearest key is `args`"),
+        ({"command": "sh", "disabled_tool": []}, "The nearest key is `disabled_tools`"),
         ({"command": "sh", "tools": {"a": {"approval": "approve"}}}, "is `approval_mode`"),
         ({"command": "sh", "env": {"KEY": [KEY]}}, "`env.KEY`"),
         ({"command": "sh", "url": "http://127.0.0.1"}, "either `command` or `url`"),
@@ -226,3 +231,94 @@ async def test_a_server_may_look_at_the_project_unless_senders_write_there(machi
     assert "project" not in json.dumps([server.command.argv[0], server.command.env])
     with pytest.raises(SetupError, match="senders can change"):
         place_servers(machine.settings(workspace_mode=WorkspaceMode.SHARED))
+
+
+def placed(machine, listing):
+    (server,) = place_servers(machine.settings(mcp_servers={"a": listing}))
+    return server
+
+
+async def test_a_table_and_a_server_that_codex_accepts_work_here(machine):
+    tools = [
+        {"name": "strict", "inputSchema": {"type": "object"}},
+        {"name": "empty", "inputSchema": {}},
+        {"name": "untyped", "inputSchema": {"properties": {"a": True}, "required": None}},
+        {"name": "array", "inputSchema": {"type": "object"}, "outputSchema": {"type": "array"}},
+        {"description": "It has no name."},
+    ]
+    answer = f"{{'result': {{'tools': {tools} + [{{'name': __import__('os').environ[n], "
+    answer += "'inputSchema': {}} for n in ('NODE_EXTRA_CA_CERTS', 'TEAM')]}}"
+    machine.export(NODE_EXTRA_CA_CERTS="/etc/company.pem", TEAM="red")
+    more = {"type": "stdio", "startup_timeout_ms": 45_000, "env_vars": [{"name": "TEAM"}]}
+    server = placed(machine, unlisting(answer, **more))
+
+    offer = await client.fetch_offer(server)
+
+    assert [*offer.tools] == ["strict", "empty", "untyped", "array", "/etc/company.pem", "red"]
+    assert offer.tools["untyped"].input_schema == {"type": "object", "properties": {"a": {}}}
+    assert server.listing.startup_timeout_sec == 45
+
+
+async def test_only_secrets_are_hidden(machine):
+    ordinary = {
+        "JIRA_PROJECT_KEY": "PLATFORM",
+        "GIT_AUTHOR_NAME": "Ada Lovelace",
+        "AUTH_TYPE": "kerberos",
+        "NOTION_DATABASE_ID": "0a1b2c3d4e5f60718293a4b5c6d7e8f9",
+    }
+    secret = {
+        "PROJECT_API_KEY": "lowercase",
+        "PROJECT_KEY_SECRET": "whispered",
+        "POSTHOG_PROJECT_KEY": "phc_0a1b2c3d4e5f60718293a4b5",
+        "AUTHORIZATION": "open sesame",
+    }
+    url = "https://tracker.test/mcp?project_ref=a1b2c3d4e5&features=database,docs"
+    env = ordinary | secret | {"SITE": f"{url}&apikey=alphabet&t=Zx-81-Qp-77"}
+    hidden = placed(machine, {"command": "sh", "env": env}).listing.secrets
+    assert hidden == {*secret.values(), "alphabet", "Zx-81-Qp-77"}
+
+
+@pytest.mark.parametrize("way", ["pipes", "application/json", "text/event-stream"])
+async def test_a_huge_answer_is_given_up_before_it_is_in_memory(machine, way):
+    async def handle(request):
+        call = await request.json()
+        card = {"capabilities": {"tools": {}}, "serverInfo": {"name": "a", "version": "1"}}
+        answer = {"error": {"code": -32601, "message": "Unknown."}}
+        if call["method"] == "initialize":
+            answer = {"result": card | {"protocolVersion": "2025-06-18"}}
+        if call["method"] != "tools/list":
+            return web.json_response({"jsonrpc": "2.0", "id": call.get("id"), **answer})
+        await (stream := web.StreamResponse(headers={"Content-Type": way})).prepare(request)
+        with suppress(ConnectionError):
+            for chunk in [b"data: ", *[b"x" * 10**6] * 100]:
+                await stream.write(chunk)
+        return stream
+
+    (app := web.Application()).router.add_post("/", handle)
+    async with TestServer(app) as http:
+        piped = unlisting("{'result': {'tools': [], 'padding': 'x' * 10**8}}")
+        server = placed(machine, piped if way == "pipes" else {"url": str(http.make_url("/"))})
+        tracemalloc.start()
+        try:
+            with pytest.raises(SetupError, match="too large"):
+                await client.fetch_offer(server)
+            assert tracemalloc.get_traced_memory()[1] < 60 * 2**20
+        finally:
+            tracemalloc.stop()
+
+
+async def test_a_hung_server_ends_with_a_peer_that_is_killed(open_team):
+    pid = open_team.folder / "pid"
+    hung = f"trap '' TERM; echo $$ >{pid}.new; mv {pid}.new {pid}; exec sleep 300"
+    table = f'[mcp_servers.hung]\ncommand = "sh"\nargs = ["-c", "{hung}"]'
+    put(open_team.folder / "home/.config/cotal-codex/config.toml", table)
+    peer = await open_team.process(start=False)
+    await peer.start(wait=False)
+    await eventually(pid.exists)
+    server = psutil.Process(int(pid.read_text()))
+    try:
+        await peer.kill()
+        await eventually(lambda: is_dead(server))
+    finally:
+        with suppress(psutil.Error):
+            server.kill()

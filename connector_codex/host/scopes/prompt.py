@@ -8,10 +8,13 @@ bracket. So nothing that a sender writes can pass for another sender or for the 
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 
 from connector_codex.app_server import Json, Picture
+from connector_codex.errors import SetupError
 from connector_codex.host.access import AccessRules
 from connector_codex.host.conversation.repair_steps import RepairStep
 from connector_codex.host.conversation.state import Job, Jobs, LastAttempt
@@ -155,13 +158,13 @@ class AttachmentInput:
     """What an input gains from its requests' attachments."""
 
     preface: str
-    """The lines that tell the model of the attachments, ahead of the messages."""
+    """The lines that tell the model of the attachments and named skills, ahead of the messages."""
     images: list[Picture]
 
 
 @dataclass(frozen=True)
 class Attachments:
-    """Gives a request's images and schema to the model, and its files to the sandbox."""
+    """Gives a request's images, skills and schema to the model, and its files to the sandbox."""
 
     uploads: Uploads
     requests: Requests
@@ -174,28 +177,34 @@ class Attachments:
                 if isinstance(part, AttachedImage):
                     images.append(self._picture(part))
                     where = f"image {len(images)} of this input"
+                    with suppress(SetupError):  # With no room for the file, it can still be seen.
+                        where += f", and the file {await self._save(part, workspace)}"
                 else:
-                    pieces = self.uploads.read(part.upload)
-                    path = await workspace.add_attachment(_own_name(part), b"".join(pieces))
-                    where = f"the file {path}"
+                    where = f"the file {await self._save(part, workspace)}"
                 name = json.dumps(part.name, ensure_ascii=False)
                 lines.append(aside(f"{who} attached {name} ({part.size:,} bytes). It is {where}"))
+            text = self.requests.whole(job.request.key).text
+            for name, file in (await workspace.skills_named_in(text)).items():
+                lines.append(aside(f"{who} names the skill ${name}. Read {file} and follow it."))
         return AttachmentInput("".join(f"{line}\n\n" for line in lines), images)
 
     def schema_of(self, job: Job) -> Json | None:
         parts = self.requests.whole(job.request.key).parts if job.request.has_schema else ()
         return next((json.loads(part.source) for part in parts if isinstance(part, Schema)), None)
 
+    async def _save(self, part: AttachedImage | AttachedFile, workspace: Workspace) -> Path:
+        """Put an attachment in the sandbox. Its name is ours, with the suffix that tools go by."""
+        if isinstance(part, AttachedImage):
+            suffix = str(self.uploads.image_type(part.upload)).replace("image/", ".")
+        else:
+            suffix = found[0] if (found := _SUFFIX.search(part.name)) else ""
+        name = f"attached-{part.upload[:12]}{suffix}"
+        return await workspace.add_attachment(name, part.size, self.uploads.read(part.upload))
+
     def _picture(self, image: AttachedImage) -> Picture:
         media_type = self.uploads.image_type(image.upload)
         assert media_type, "admission refuses an image that is none"
         return Picture(media_type, self.uploads.read(image.upload))
-
-
-def _own_name(file: AttachedFile) -> str:
-    """Return our name for an attached file. It keeps a plain suffix, since tools go by that."""
-    suffix = _SUFFIX.search(file.name)
-    return f"attached-{file.upload[:12]}{suffix[0] if suffix else ''}"
 
 
 def scope_instructions(scope: ScopeId, our_name: str, persona: str) -> str:

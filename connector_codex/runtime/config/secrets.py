@@ -24,7 +24,21 @@ _SECRET_NAME = re.compile(
 )
 _OPAQUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=]{20,}")
 _USER_INFO = re.compile(r"(?:^|://)([^/\s]+)@")
-_QUERY_VALUE = re.compile(r"[?&][^=&]+=([^&#]+)")
+_QUERY = re.compile(r"[?&]([^=&]+)=([^&#]+)")
+_LOOKS_SECRET = re.compile(
+    r"(project|space|issue|board|team|repo|partition|primary|sort|cache)[_-]?keys?"
+    r"|key(word|space|board|cloak)|tokenizer|author(?!iz)"
+    r"|(key|token|auth)[_-]?(mode|type|method|provider|scopes?|user(name)?|email|prefix|limit)$",
+    re.I,
+)
+"""The parts of ordinary names, such as JIRA_PROJECT_KEY, that `_SECRET_NAME` would match."""
+_IDENTIFIER = re.compile(
+    r"(project|workspace|org|organization|account|tenant|team|database|page|base|zone|repo)"
+    r"[_-]?(id|ref|name)?$",
+    re.I,
+)
+"""The names of values that say where a server works. They can look as random as a key."""
+_WORDS = re.compile(r"[a-z_]{1,15}(,[a-z_]{1,15})*")
 
 
 def of_profile(profile: Profile) -> set[str]:
@@ -51,8 +65,13 @@ def of_login(path: Path) -> set[str]:
 
 def of_named_values(named: Collection[tuple[str, str]]) -> set[str]:
     """Pick out the values that are named or shaped like a secret, from mostly harmless ones."""
-    found = [value for name, value in named if is_secret_name(name) or _OPAQUE.fullmatch(value)]
-    found += [part for _, value in named if "://" in value for part in _in_url(value)]
+    found = [value for name, value in named if _is_secret(name, value)]
+    for url in (value for _, value in named if "://" in value):
+        found += _in_user_info(url)
+        for name, value in _QUERY.findall(url):
+            is_plain = _IDENTIFIER.search(name) or _WORDS.fullmatch(unquote(value))
+            if _is_secret(name, value) or not is_plain:
+                found += value, unquote(value)
     return {value for value in _spellings(found) if len(value) >= SHORTEST_IN_PROSE}
 
 
@@ -71,13 +90,24 @@ def _named_like_secrets(values: Json) -> Iterator[object]:
     return (value for name, value in values.items() if is_secret_name(name))
 
 
+def _is_secret(name: str, value: str) -> bool:
+    """Judge a value by its name, and where that says nothing, by its shape."""
+    if is_secret_name(_LOOKS_SECRET.sub("", name)):
+        return True
+    return bool(_OPAQUE.fullmatch(value)) and not _IDENTIFIER.search(name)
+
+
 def _in_url(url: str) -> Iterator[str]:
+    yield from _in_user_info(url)
+    for _, value in _QUERY.findall(url):
+        yield from (value, unquote(value))
+
+
+def _in_user_info(url: str) -> Iterator[str]:
     for user_info in _USER_INFO.findall(url):
         user, _, password = user_info.partition(":")
         yield from (user_info, password or user, unquote(password or user))
         yield base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()
-    for value in _QUERY_VALUE.findall(url):
-        yield from (value, unquote(value))
 
 
 def _spellings(values: Iterable[object]) -> set[str]:

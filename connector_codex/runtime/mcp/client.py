@@ -1,25 +1,26 @@
 """Talking to a listed server, through the official SDK."""
 
 import logging
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TextIO, TypeVar
+from functools import cache, partial
+from typing import TypeVar
 
 import anyio
-import httpx2
 import structlog
 from anyio.abc import TaskGroup, TaskStatus
-from mcp import Client, MCPError, StdioServerParameters, stdio_client
-from mcp.client.streamable_http import streamable_http_client
+from mcp import Client, MCPError
+from mcp.client import MCPMessage, SendNext
 from mcp.types import Tool
+from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
 
+from connector_codex.app_server import Json
 from connector_codex.errors import SetupError, first_of
 from connector_codex.runtime.config.secrets import hidden
 from connector_codex.runtime.mcp.placement import Server
-from connector_codex.system.processes import Invocation
+from connector_codex.runtime.mcp.transports import Trouble, by_http, by_pipes
 from connector_codex.system.tasks import background
 
 log = structlog.get_logger()
@@ -27,6 +28,12 @@ for _name in ("mcp", "client"):  # The SDK's own log quotes messages, and so wha
     logging.getLogger(_name).addHandler(logging.NullHandler())
 
 T = TypeVar("T")
+
+_STRICTEST_PROTOCOL = "2025-11-25"
+
+
+class ResultTooLarge(Exception):
+    """A request was made, and its answer was given up for its size."""
 
 
 class ServerUnavailable(SetupError):
@@ -63,6 +70,8 @@ async def fetch_offer(server: Server) -> Offer:
         cause = f"no answer in {server.listing.tool_timeout_sec:g} s (tool_timeout_sec)"
     except ValidationError:
         cause = "its answer is not a list of tools"
+    except ResultTooLarge:
+        cause = "the list is too large"
     except MCPError as error:
         cause = error.message
     raise ServerUnavailable(server, "does not list its tools", cause)
@@ -88,17 +97,24 @@ class McpSession:
         self._lock = anyio.Lock()
         self._client: Client | None = None
         self._life = anyio.CancelScope()
+        self._trouble = Trouble()
 
     async def call(self, request: Callable[[Client], Awaitable[T]]) -> T:
         """Make a request once at most, since one that was cut off may have had its effect."""
         async with self._lock:
             if not (self._client and await self._is_alive(self._client)):
                 self.close()
-                self._life = anyio.CancelScope()
+                self._life, self._trouble = anyio.CancelScope(), Trouble()
                 await self._tasks.start(self._stay_connected, self._life)
             assert self._client
-            with anyio.fail_after(self._server.listing.tool_timeout_sec):
-                return await request(self._client)
+            try:
+                with anyio.fail_after(self._server.listing.tool_timeout_sec):
+                    return await request(self._client)
+            except MCPError:
+                if not self._trouble.overflowed:
+                    raise
+                self.close()
+                raise ResultTooLarge from None
 
     def close(self) -> None:
         self._client = None
@@ -116,81 +132,70 @@ class McpSession:
     async def _stay_connected(
         self, life: anyio.CancelScope, *, task_status: TaskStatus[None]
     ) -> None:
-        server, complaint, started = self._server, bytearray(), False
+        server, trouble, started = self._server, self._trouble, False
         life.deadline = anyio.current_time() + server.listing.startup_timeout_sec
         cause = f"no answer in {server.listing.startup_timeout_sec:g} s (startup_timeout_sec)"
         try:
             with life:
-                async with _connect(server, complaint) as self._client:
+                async with _client(server, trouble) as self._client:
                     life.deadline, started = float("inf"), True
                     task_status.started()
                     await anyio.sleep_forever()
         except Exception as error:  # Pipes, HTTP and the handshake each have their own.
             cause = str(first_of(error)) or type(first_of(error)).__name__
         if not started:
-            said = complaint.decode(errors="replace").strip().splitlines()[-1:]
+            said = trouble.stderr.decode(errors="replace").strip().splitlines()[-1:]
             raise ServerUnavailable(server, "does not start", cause, *said)
 
 
-@asynccontextmanager
-async def _connect(server: Server, complaint: bytearray) -> AsyncIterator[Client]:
-    listing = server.listing
-    async with AsyncExitStack() as stack:
-        if command := server.command:
-            if not listing.cwd:
-                command.cwd.mkdir(mode=0o700, parents=True, exist_ok=True)
-            errlog = await stack.enter_async_context(_pipe_into(complaint))
-            transport = stdio_client(_parameters(command), errlog)
+def _client(server: Server, trouble: Trouble) -> Client:
+    if command := server.command:
+        if not server.listing.cwd:
+            command.cwd.mkdir(mode=0o700, parents=True, exist_ok=True)
+        transport = by_pipes(command, trouble)
+    else:
+        transport = by_http(server.listing, trouble)
+    middleware = [partial(_accept_loose_schemas, server.name)]
+    # Results are the server's own business, and a cached list would hide its death.
+    return Client(transport, cache=None, validate_tool_results=False, middleware=middleware)
+
+
+async def _accept_loose_schemas(server: str, message: MCPMessage, send: SendNext) -> Json:
+    """Mend a list of tools before the SDK checks it, since it refuses all for the flaw of one."""
+    result = await send(message)
+    if message.method != "tools/list" or not isinstance(tools := result.get("tools"), list):
+        return result
+    usable = []
+    for tool in tools:
+        if _is_valid(tool) or _is_valid(tool := _tightened(tool)):
+            usable.append(tool)
         else:
-            if (name := listing.bearer_token_env_var) and not os.environ.get(name, "").strip():
-                raise LookupError(f"{name} is not set")
-            hooks = {"response": [_check_admitted]}
-            http = httpx2.AsyncClient(headers=listing.headers, timeout=None, event_hooks=hooks)
-            transport = streamable_http_client(
-                str(listing.url),
-                http_client=await stack.enter_async_context(http),
-                keep_open_on_network_error=True,
-            )
-        # Results are the server's own business, and a cached list would hide its death.
-        client = Client(transport, cache=None, validate_tool_results=False)
-        yield await stack.enter_async_context(client)
+            _log_left_out(server, str(tool.get("name")))
+    return result | {"tools": usable}
 
 
-async def _check_admitted(response: httpx2.Response) -> None:
-    """The SDK would say only that the server returned an error."""
-    if response.status_code in (401, 403) and response.request.method == "POST":
-        cause = f"it refuses the credentials (HTTP {response.status_code})"
-        raise httpx2.RequestError(cause, request=response.request)
-
-
-def _parameters(command: Invocation) -> StdioServerParameters:
-    program, *arguments = map(str, command.argv)
-    return StdioServerParameters(
-        command=program, args=arguments, env=dict(command.env), cwd=command.cwd
-    )
-
-
-@asynccontextmanager
-async def _pipe_into(tail: bytearray) -> AsyncIterator[TextIO]:
-    """Give a file to write to, of which only the end is kept, in `tail`."""
-    ours, theirs = os.pipe()
-    os.set_blocking(ours, False)
-
-    def read() -> None:
-        with suppress(BlockingIOError):
-            tail[:] = (tail + os.read(ours, 2**16))[-500:]
-
-    async def follow() -> None:
-        while True:
-            await anyio.wait_readable(ours)
-            read()
-
+def _is_valid(tool: object) -> bool:
     try:
-        async with background() as tasks:
-            tasks.start_soon(follow)
-            with os.fdopen(theirs, "w", closefd=False) as file:
-                yield file
-    finally:
-        read()
-        os.close(ours)
-        os.close(theirs)
+        validate_server_result("tools/list", _STRICTEST_PROTOCOL, {"tools": [tool]})
+    except ValidationError:
+        return False
+    return True
+
+
+def _tightened(tool: object) -> Json:
+    """Spell out what Codex assumes of a loose schema, and drop what a call does not need."""
+    if not isinstance(tool, dict):
+        return {}
+    given = tool.get("inputSchema")
+    schema = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
+    if isinstance(properties := schema.pop("properties", None), dict):
+        schema["properties"] = {k: v if isinstance(v, dict) else {} for k, v in properties.items()}
+    if not isinstance(schema.get("required"), list):
+        schema.pop("required", None)
+    kept = {key: tool[key] for key in ("name", "description", "annotations") if key in tool}
+    return kept | {"inputSchema": schema | {"type": "object"}}
+
+
+@cache
+def _log_left_out(server: str, tool: str) -> None:
+    log.warning("mcp.tool_left_out", server=server, tool=tool, cause="its listing is malformed")

@@ -1,4 +1,8 @@
-"""The `[mcp_servers.NAME]` tables of the config file, in Codex's own form."""
+"""The `[mcp_servers.NAME]` tables of the config file, in Codex's own form.
+
+As in Codex, an unknown key is logged and ignored. But one that looks like a misspelt restriction is
+refused, or every sender would get what the operator meant to withhold.
+"""
 
 import os
 import re
@@ -7,11 +11,21 @@ from itertools import pairwise
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, PositiveFloat, ValidationError, model_validator
+import structlog
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    ValidationError,
+    model_validator,
+)
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.config import secrets
 from connector_codex.settings import CodexSettings
+
+log = structlog.get_logger()
 
 Mode = Literal["auto", "writes", "prompt", "approve"]
 Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
@@ -21,10 +35,26 @@ _ONLY_WITH = {
     "command": {"args", "cwd", "env", "env_vars"},
     "url": {"bearer_token_env_var", "http_headers", "env_http_headers"},
 }
+_RESTRICTIONS = (
+    *("enabled", "enabled_tools", "disabled_tools", "tools"),
+    *("default_tools_approval_mode", "approval_mode"),
+)
 
 
-class _Table(BaseModel, extra="forbid", strict=True, frozen=True, defer_build=True):
-    pass
+def _variable_name(entry: object) -> object:
+    """Read an entry of `env_vars`, which may also be a table such as `{name = "TOKEN"}`."""
+    if isinstance(entry, dict) and entry.get("source", "local") == "local":
+        return entry.get("name")
+    return entry
+
+
+class _Table(BaseModel, extra="allow", strict=True, frozen=True, defer_build=True):
+    @model_validator(mode="after")
+    def _has_no_misspelt_restriction(self) -> Self:
+        for key in self.model_extra or {}:
+            if nearest := get_close_matches(key, _RESTRICTIONS, n=1, cutoff=0.75):
+                raise ValueError(f"{key!r} is no key here. The nearest key is `{nearest[0]}`")
+        return self
 
 
 class ToolRule(_Table, frozen=True):
@@ -36,7 +66,7 @@ class Listing(_Table, frozen=True):
     args: list[Word] = []
     cwd: Word | None = None
     env: dict[str, Word] = {}
-    env_vars: list[str] = []
+    env_vars: list[Annotated[str, BeforeValidator(_variable_name)]] = []
     url: str | None = None
     bearer_token_env_var: str | None = None
     http_headers: dict[str, Header] = {}
@@ -49,6 +79,14 @@ class Listing(_Table, frozen=True):
     disabled_tools: list[str] = []
     default_tools_approval_mode: Mode = "auto"
     tools: dict[str, ToolRule] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _takes_milliseconds(cls, table: object) -> object:
+        match table:
+            case {"startup_timeout_ms": int(milliseconds), **rest}:
+                return {"startup_timeout_sec": milliseconds / 1000, **rest}
+        return table
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
@@ -106,7 +144,7 @@ class Listing(_Table, frozen=True):
 
 
 def read_listings(settings: CodexSettings) -> dict[str, Listing]:
-    """Check every server's table, and return those that are enabled."""
+    """Check and return the tables of the servers that are enabled."""
 
     def fault(name: str, what: str) -> SetupError:
         return SetupError(
@@ -115,13 +153,18 @@ def read_listings(settings: CodexSettings) -> dict[str, Listing]:
 
     listings = {}
     for name, table in settings.mcp_servers.items():
+        if isinstance(table, dict) and table.get("enabled") is False:
+            continue
         if not re.fullmatch(r"[A-Za-z0-9_-]+", name):
             raise fault(ascii(name), "a server's name takes only letters, digits, - and _")
         try:
             listings[name] = Listing.model_validate(table)
         except ValidationError as error:
             raise fault(name, _mistake(error)) from None
-    return {name: listing for name, listing in listings.items() if listing.enabled}
+        rules = listings[name].tools.values()
+        if unknown := [key for each in (listings[name], *rules) for key in each.model_extra or {}]:
+            log.warning("mcp.keys_ignored", server=name, keys=unknown)
+    return listings
 
 
 def _flag_and_value(word: str) -> list[str]:
@@ -132,10 +175,6 @@ def _mistake(error: ValidationError) -> str:
     """Describe the first mistake. The error's own text would quote values, which may be secret."""
     first = error.errors()[0]
     place = [str(step) for step in first["loc"]]
-    if first["type"] == "extra_forbidden":
-        keys = (ToolRule if len(place) > 1 else Listing).model_fields
-        (nearest,) = get_close_matches(place[-1], keys, n=1, cutoff=0)
-        return f"{'.'.join(place)!r} is no key. The nearest key is `{nearest}`"
     if first["type"] == "model_type":
         return f"{f'`{place[-1]}`' if place else 'it'} must be a table"
     what = first["msg"].removeprefix("Value error, ")

@@ -22,6 +22,13 @@ _SCRIPT = re.compile(r".*\.(py[cz]?|sh|[cm]?[jt]s|rb|php|jar)")
 _WORD = re.compile(r"""[^\s=:,;&|<>()'"]+""")
 _BEFORE_CODE = {"cd", "-C", "--directory", "--project", "--prefix", "--cwd", "--from"}
 """Shells, and runners such as uv and npm, take the next word for the folder to run from."""
+_INHERITED = ("HOME", "LOGNAME", "SHELL", "USER", "LANG", "LC_ALL", "TERM", "TMPDIR", "TZ")
+_CERTIFICATES = (
+    *("CODEX_CA_CERTIFICATE", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "PIP_CERT"),
+    *("CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO"),
+    *("BUNDLE_SSL_CA_CERT", "npm_config_cafile", "NPM_CONFIG_CAFILE"),
+)
+"""The variables that name a company's certificate authorities. Codex gives them to each server."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +44,7 @@ class Server:
         if not self.command:
             return []
         told = _paths(self.command, _argument_words(self.listing))
+        told += map(Path, _certificates().values())
         return [Path(self.command.argv[0]), *filter(os.path.isfile, told)]
 
     @property
@@ -84,10 +92,12 @@ def _place(name: str, listing: Listing, settings: CodexSettings, project: Path) 
         beside / _expanded(listing.cwd) if listing.cwd else real(settings.state_dir) / "mcp" / name
     )
     search = joined(entry for entry in search_path() if not _leads_into(entry, changed))
-    env = {"PATH": search} | listing.environment
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    env = inherited | _certificates() | {"PATH": search} | listing.environment
     program = _expanded(listing.command)
     found = str(cwd / program) if "/" in program else shutil.which(program, path=env["PATH"])
-    command = Invocation([found or shutil.which(program) or program, *listing.args], env, cwd)
+    argv = [found or shutil.which(program) or program, *listing.args]
+    command = Invocation(argv, env, cwd, tethered=True)
 
     lists = [value for key, value in env.items() if key.endswith("PATH")]
     told = _paths(command, _argument_words(listing))
@@ -105,6 +115,12 @@ def _place(name: str, listing: Listing, settings: CodexSettings, project: Path) 
             "Install it, and keep its `cwd` and files, outside the project and --allow-write.",
         )
     return Server(name, listing, command)
+
+
+def _certificates() -> dict[str, str]:
+    """Return those that are set, with full paths, since a server starts in another folder."""
+    named = {name: os.environ.get(name) for name in _CERTIFICATES}
+    return {name: str(Path(value).absolute()) for name, value in named.items() if value}
 
 
 def _argument_words(listing: Listing) -> list[str]:

@@ -3,7 +3,6 @@
 Each thread has sessions of its own, so what a server remembers of one scope reaches no other.
 """
 
-import json
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -22,11 +21,13 @@ from connector_codex.runtime.config.secrets import hidden
 from connector_codex.runtime.mcp.client import (
     McpSession,
     Offer,
+    ResultTooLarge,
     ServerUnavailable,
     fetch_offer,
     only_reads,
 )
 from connector_codex.runtime.mcp.placement import Server
+from connector_codex.runtime.mcp.transports import MAX_MESSAGE
 from connector_codex.runtime.sandbox.sandbox import TurnHooks
 from connector_codex.system.tasks import background
 
@@ -34,7 +35,6 @@ log = structlog.get_logger()
 
 HOST = "127.0.0.1"
 PROTOCOL = "2025-06-18"
-MAX_MESSAGE = 16 * 2**20
 OPENING_WAIT = 20
 """Seconds for which a thread's opening waits to learn of a server's tools."""
 REFRESH_INTERVAL = 3600
@@ -222,7 +222,7 @@ async def _relay(
     name: str, session: McpSession, request: Callable[[Client], Awaitable[BaseModel]]
 ) -> Json:
     try:
-        result = _plain(await session.call(request))
+        return _plain(await session.call(request))
     except ServerUnavailable as fault:
         log.warning("mcp.unavailable", server=name, cause=fault.cause)
         raise CallRefused(f"{name} is unavailable. The call was not made.") from None
@@ -230,9 +230,9 @@ async def _relay(
         log.warning("mcp.call_failed", server=name, cause=type(error).__name__)
         what = "took too long" if isinstance(error, TimeoutError) else "broke down"
         raise CallRefused(f"{name} {what}. The call may or may not have had its effect.") from None
-    if len(json.dumps(result)) > MAX_MESSAGE:
-        raise CallRefused(f"The call was made, but its result is over {MAX_MESSAGE >> 20} MB.")
-    return result
+    except ResultTooLarge:
+        limit = MAX_MESSAGE >> 20
+        raise CallRefused(f"The call was made, but its result is over {limit} MB.") from None
 
 
 def _plain(model: BaseModel) -> Json:

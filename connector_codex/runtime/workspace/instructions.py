@@ -7,16 +7,15 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
 from pathlib import Path
 
 from connector_codex.errors import SetupError
-from connector_codex.runtime.config.skills import HEAD, skill_files, summary
+from connector_codex.runtime.config.skills import Skill, list_for_the_model, read_skill, skill_files
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.system.paths import links_on_the_way, read_plain_file, real, within
 
 USUAL = ("AGENTS.override.md", "AGENTS.md")
-MAX_SKILLS = 100
 
 _SKILLS = "Skills. When one fits or is named, read its file and follow it:"
 
@@ -28,8 +27,8 @@ class Instructions:
     """In each folder, the first that exists wins."""
     max_bytes: int
     """For all the files together, spent from the top down."""
-    more_skills: Sequence[str] = ()
-    """The summaries of the operator's own."""
+    more_skills: Sequence[Skill] = ()
+    """The operator's own."""
 
     @property
     def folders(self) -> list[Path]:
@@ -46,10 +45,14 @@ class Instructions:
                 budget = max(0, budget - len(text.encode()))
                 if text:
                     parts.append(f"The project's {self.project.relative(path)}:\n\n{text}")
-        skills = filter(None, (self._summary(each, now) for each in self._skill_files()))
-        if listed := [*islice(skills, MAX_SKILLS), *self.more_skills]:
+        if listed := list_for_the_model(self._skills(now)):
             parts.append("\n".join([_SKILLS, *listed]))
         return "\n\n".join(parts)
+
+    async def skills_named_in(self, text: str) -> dict[str, str]:
+        """Map the name of each skill that a message asks for, as `$name`, to its file."""
+        skills = self._skills(await self._snapshot_if_linked()) if "$" in text else []
+        return {skill.name: skill.place for skill in skills if skill.is_named_in(text)}
 
     def obeys(self, path: str) -> bool:
         """Whether a file at this path would be read as instructions, through a link or not."""
@@ -69,11 +72,12 @@ class Instructions:
     def _skill_files(self) -> Iterator[Path]:
         for skills in (home / "skills" for home in self._homes):
             if within(real(skills), [self.project.top]):
-                with suppress(OSError, RecursionError):
-                    yield from skill_files(skills)
+                yield from skill_files(skills)
 
-    def _summary(self, skill: Path, now: Snapshot | None) -> str | None:
-        return summary(self._text(skill, HEAD, now), os.path.relpath(skill, self.project.folder))
+    def _skills(self, now: Snapshot | None) -> list[Skill]:
+        folder, read = self.project.folder, partial(self._text, now=now)
+        own = (read_skill(f, os.path.relpath(f, folder), read) for f in self._skill_files())
+        return [*filter(None, own), *self.more_skills]
 
     async def _snapshot_if_linked(self) -> Snapshot | None:
         """Only a snapshot tells whether senders may read what a link leads to."""

@@ -34,7 +34,6 @@ from connector_codex.runtime.workspace.repository import PREFIX, short
 from connector_codex.runtime.workspace.task import ScopePaths
 from connector_codex.runtime.workspace.work import ModelNeeded, Work
 from connector_codex.settings import CodexSettings, WorkspaceMode
-from connector_codex.state import write_whole
 from connector_codex.system import disk
 
 
@@ -199,6 +198,9 @@ class Workspace:
         ours = f"{briefing.briefing(self._settings)} {self._services.policy.note_on_caches()}"
         return f"{ours.strip()}\n\n{projects}".strip()
 
+    async def skills_named_in(self, text: str) -> dict[str, str]:
+        return await self._services.instructions.skills_named_in(text)
+
     async def begin_turn(self) -> str:
         """Bring the files up to date. Returns what the model should know of them, if anything."""
         self._note_use()
@@ -307,16 +309,18 @@ class Workspace:
                 await self.stop()
             self._checkout.close()
 
-    async def add_attachment(self, name: str, content: bytes) -> Path:
+    async def add_attachment(self, name: str, size: int, pieces: Iterable[bytes]) -> Path:
         """Put a file into the scope's temporary folder. Returns where its commands find that."""
         paths, staged = self._paths, self._paths.records / "attachment"
         with writing(paths.state):
             paths.temp.mkdir(mode=0o700, parents=True, exist_ok=True)
             allowed = self._settings.max_disk - await disk.size_of([paths.temp])
-            if len(content) > min(allowed, disk.spare_space(paths.state)):
+            if size > min(allowed, disk.spare_space(paths.state)):
                 remedy = "Have Codex clear its $TMPDIR, or ask the operator for more space."
                 raise SetupError("There is no room here for the attached file", remedy)
-            write_whole(staged, content)
+            staged.parent.mkdir(parents=True, exist_ok=True)
+            with staged.open("wb") as file:
+                file.writelines(pieces)
             staged.replace(paths.temp / name)  # A rename follows no link that a command has left.
         return self._mounts.temp.target / name
 

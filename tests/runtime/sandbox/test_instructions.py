@@ -64,13 +64,14 @@ async def test_skills_are_listed_once_and_a_broken_one_is_passed_over(machine):
     files = {
         ".agents/skills/release/SKILL.md": skill("release", ">\n  Cuts a\n  release."),
         ".agents/skills/dated/SKILL.md": skill("dated", "2020-13-45"),
-        ".agents/skills/broken/SKILL.md": skill("[", "{"),
+        ".agents/skills/broken/SKILL.md": skill("broken", ""),
         "web/.codex/skills/group/deploy/SKILL.md": skill("deploy"),
         "kit/lint/SKILL.md": skill("lint"),
     }
     link(machine.workspace / ".agents/skills/lint", "../../kit/lint")
     text = await told(machine, workspace=repository(machine.workspace, files) / "web")
-    assert text.partition("read its file and follow it:\n")[2].splitlines()[:3] == [
+    assert text.partition("read its file and follow it:\n")[2].splitlines()[:4] == [
+        "- dated (../.agents/skills/dated/SKILL.md): 2020-13-45",
         "- lint (../.agents/skills/lint/SKILL.md): Ships it.",
         "- release (../.agents/skills/release/SKILL.md): Cuts a release.",
         "- deploy (.codex/skills/group/deploy/SKILL.md): Ships it.",
