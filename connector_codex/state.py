@@ -46,6 +46,11 @@ class StateFolder:
         return self.path / "journal.sqlite"
 
     @property
+    def backlog(self) -> Path:
+        """The list of DMs that are acked but not yet answered."""
+        return self.path / "backlog"
+
+    @property
     def socket(self) -> Path:
         return self.path / "control.sock"
 

@@ -202,6 +202,15 @@ class Client:
             if mailbox:
                 await mailbox.reclaim()
 
+    async def reread_dm(self, sequence: int) -> Delivery | None:
+        """Read one of our DMs again, even if it is acked. Only an open mesh allows that.
+
+        Returns None if it is not allowed, or the broker no longer has the message.
+        """
+        if self._inbox is None or self._connection.access.authenticated:
+            return None
+        return await self._inbox.reread(sequence)
+
     async def check_inbox(self) -> None:
         """Raise `MeshError` unless the broker answers for our inbox now."""
         if self._inbox:

@@ -1,16 +1,20 @@
 """The consumers that are ours alone: the DM inbox, and the backstop for channel posts."""
 
+import base64
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from mesh.connection import Connection
 from mesh.delivery import Delivery, DeliveryChecks
 from mesh.durable import Durable
-from mesh.jetstream import Json, from_sequence, from_time, moment, nanoseconds
+from mesh.errors import Denied, NotFound
+from mesh.jetstream import Json, call, from_sequence, from_time, moment, nanoseconds
 from mesh.layout import stream_info
 from mesh.leases import NAK, send_acks
 from mesh.session import BrokerSession
 from mesh.tasks import Signal, repeat, retry_until_done
+from mesh.transport import Packet
 
 BATCH = 32
 RECLAIM_SPAN = 20_000
@@ -107,6 +111,23 @@ class DirectInbox(Mailbox):
         while (delivery := self.take()) is None:
             await self.changed.wait()
         return delivery
+
+    async def reread(self, sequence: int) -> Delivery | None:
+        """Fetch a stored DM by its number. Settling the delivery does nothing."""
+
+        async def fetch() -> Json:
+            session = await self._session()
+            try:
+                return await call(session, f"STREAM.MSG.GET.{self._stream}", {"seq": sequence})
+            except (NotFound, Denied):
+                return {}
+
+        if not (stored := (await retry_until_done("mesh.inbox_stalled", fetch)).get("message")):
+            return None
+        packet = Packet(stored["subject"], "", base64.b64decode(stored.get("data", "")), {}, "")
+        if delivery := self._checks.admit(packet, self.source):
+            return replace(delivery, sequence=sequence, sent_at=moment(stored["time"]).timestamp())
+        return None
 
     async def _config(self, session: BrokerSession) -> Json:
         identity = self._checks.identity

@@ -125,6 +125,9 @@ class TokenUsage:
     """Tokens spent on the latest request. Codex can repeat an event, so these do not add up."""
     window: int | None = None
     """The size of the model's context window."""
+    last_cached: int = 0
+    """The part of `last` that was input from the provider's cache."""
+    last_output: int = 0
 
 
 @dataclass(frozen=True)

@@ -162,8 +162,9 @@ def notification(method: str, params: Json) -> Event | None:
         case "error", {"turnId": turn, "willRetry": True, "error": error}:
             return Retrying(turn, _error(error))
         case "thread/tokenUsage/updated", {"turnId": turn, "tokenUsage": usage}:
-            window = usage.get("modelContextWindow")
-            return TokenUsage(turn, _tokens(usage["total"]), _tokens(usage["last"]), window)
+            last, window = usage["last"], usage.get("modelContextWindow")
+            parts = last.get("cachedInputTokens", 0), last["outputTokens"]
+            return TokenUsage(turn, _tokens(usage["total"]), _tokens(last), window, *parts)
         case "turn/plan/updated", {"turnId": turn, "plan": plan}:
             return PlanUpdated(turn, tuple(PlanStep(each["step"], each["status"]) for each in plan))
         case "hook/completed", {

@@ -22,7 +22,7 @@ from connector_codex.host.request import ScopeId
 from connector_codex.host.store.database import DAY, Clock, Database, open_database
 from connector_codex.host.store.pruning import JournalPruner
 from connector_codex.host.store.scopes import RepairState, RepairStates, Threads
-from connector_codex.host.store.secure_delete import scrub
+from connector_codex.host.store.secure_delete import scrub, scrub_in_a_thread
 from connector_codex.runtime import StoredConversations
 from connector_codex.runtime.workspace import Workspaces
 from connector_codex.settings import CodexSettings
@@ -122,8 +122,7 @@ class ConversationPruner:
         # The journal is rewritten on the event loop. From a thread, the peer's own writes would
         # meet its lock, and report that as a failing disk.
         scrub(StateFolder(self.settings.state_dir).journal)
-        for path in StoredConversations(self.settings).databases():
-            await anyio.to_thread.run_sync(scrub, path)
+        await scrub_in_a_thread(StoredConversations(self.settings).databases())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -75,6 +75,7 @@ async def _run(
         gate = Gate(codex, TurnLedger(db), settings.limits, settings.timing)
         async with anyio.create_task_group() as supervision:
             supervision.start_soon(gate.run)
+            supervision.start_soon(db.keep_flushing)
             member = _member(settings, identity, codex, ReadPositions(db))
             async with (
                 mesh.connect(settings.access, member, watch_roster=False) as client,

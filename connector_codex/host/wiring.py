@@ -38,6 +38,7 @@ from connector_codex.host.request import IdSigner, RouteKind, ScopeId
 from connector_codex.host.scopes.loaded import LoadedScopes
 from connector_codex.host.scopes.scope import HostServices
 from connector_codex.host.store.background import Background, SentMessages
+from connector_codex.host.store.backlog import AckedBacklog
 from connector_codex.host.store.conversations import Conversations
 from connector_codex.host.store.database import Database
 from connector_codex.host.store.history import TurnHistory
@@ -48,6 +49,7 @@ from connector_codex.host.store.scopes import LoopCounts, Threads
 from connector_codex.host.store.uploads import Uploads
 from connector_codex.runtime import Codex
 from connector_codex.settings import ApprovalMode, CodexSettings, Settings
+from connector_codex.state import StateFolder
 
 
 def start(
@@ -68,7 +70,8 @@ def start(
     positions.save_peer(name, client.principal)
     people = AccessRules(client.roster, settings.allow_from, settings.operators, settings.invited)
     loop_guard = LoopGuard(LoopCounts(db), db.now, quiet=timing.pause)
-    deliveries = Deliveries(ParkedAnycasts(db), db.flush)
+    acked = AckedBacklog(StateFolder(settings.codex.state_dir).backlog)
+    deliveries = Deliveries(ParkedAnycasts(db), acked, db.flush)
     redactor = Redactor(lambda: codex.secrets, _places(settings.codex))
     seat_scope = ScopeId("seat", str(client.member.lifecycle_uid))
 
@@ -150,7 +153,7 @@ def start(
     tasks.start_soon(inbox.run)
     tasks.start_soon(ChannelSource(client, router, positions, floor=settings.backfill_floor).run)
     if client.member.role:
-        tasks.start_soon(AnycastSource(client, router, deliveries, gate).run)
+        tasks.start_soon(AnycastSource(client, router, deliveries, outbox, gate).run)
     tasks.start_soon(show_presence, client, gate, dashboard)
     tasks.start_soon(dashboard.show_outlines)
     return Console(admission, to_console, admission.runner, db.now)

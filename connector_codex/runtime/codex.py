@@ -124,6 +124,10 @@ class Codex:
         return self._secrets
 
     @property
+    def databases(self) -> list[Path]:
+        return databases_in(self._home.path)
+
+    @property
     def unknown_settings(self) -> list[str]:
         """The profile's settings that a launch left out, because Codex does not know them."""
         return self._home.unknown
@@ -284,6 +288,11 @@ class Codex:
             plan = usual.policy.plan(usual.policy.scope_mounts(home=home, temp=temp, copy=files))
             launcher = usual.policy.launcher
             self._greeting |= await prove_sandbox(launcher, plan, home, self._state / "canary")
+
+
+def databases_in(home: Path) -> list[Path]:
+    """List the databases of a Codex home. They keep a thread's text even after it is deleted."""
+    return [*home.glob("*.sqlite")]
 
 
 def _mcp_proxy_for(servers: Sequence[Server]) -> "McpProxy":

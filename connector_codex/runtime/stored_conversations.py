@@ -9,7 +9,7 @@ from pathlib import Path
 
 from connector_codex import app_server
 from connector_codex.errors import SetupError
-from connector_codex.runtime.codex import CLIENT
+from connector_codex.runtime.codex import CLIENT, databases_in
 from connector_codex.runtime.config.binary import find_binary
 from connector_codex.runtime.config.profile import Profile
 from connector_codex.runtime.protected import Protected
@@ -51,7 +51,7 @@ class StoredConversations:
             yield server
 
     def databases(self) -> list[Path]:
-        return [*self._home.glob("*.sqlite")]
+        return databases_in(self._home)
 
     def workspaces(self) -> Workspaces:
         """Open the scopes' copies as the peer does, with all the paths that it protects."""

@@ -114,3 +114,16 @@ async def test_an_answer_to_a_lost_anycast_is_forgotten_without_a_restart(team, 
 
     await eventually(lambda: not unsent())
     assert alice.about(ask) == []
+
+
+async def test_a_sender_is_told_when_idleness_ends_their_server(team, model):
+    peer, alice = await team.peer(unload=0.2), await team.person()
+    await alice.says("Start a server.")
+    (await model.asked()).runs("setsid sleep 977 >/dev/null 2>&1 & sleep 0.2")
+    request = await model.asked()
+    await eventually(lambda: peer.runs("sleep 977"))
+    request.says("It runs.")
+
+    notice = await alice.hears("left running was stopped")
+
+    assert (notice.outcome, peer.runs("sleep 977")) == (None, False)

@@ -1,9 +1,12 @@
 """The state folder: one peer's, versioned, and never trusted when it fails."""
 
+import os
 import sqlite3
 import stat
+import threading
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from structlog.testing import capture_logs
@@ -19,6 +22,7 @@ from connector_codex.host.store.status import read_status
 from connector_codex.state import StateFolder
 from tests.host.records import SCOPE, request
 from tests.support.peer import answering
+from tests.support.waiting import eventually
 
 
 async def test_a_second_peer_on_one_folder_is_refused(team):
@@ -140,7 +144,48 @@ async def test_the_ledger_has_a_row_for_each_turn(team, model):
     assert [row[:3] for row in rows] == [
         ("failed", 0, True),
         ("completed", 110, False),
-        ("cut", 0, True),
-        ("interrupted", 0, False),
+        ("cut", 110, True),  # This and the next are estimates, from the request before.
+        ("interrupted", pytest.approx(250, abs=100), False),
     ]
     assert {row[3:] for row in rows} == {("alice", model.name)}
+
+
+async def test_a_backlog_outlasts_the_loss_of_the_journal(any_team, model, monkeypatch):
+    monkeypatch.setattr("connector_codex.host.inbound.sources.MAX_UNACKED", 1)
+    peer, alice, bob = await any_team.peer(), await any_team.person(), await any_team.person("bob")
+    waiting, answered = await alice.says("Take your time."), await bob.says("Be quick.")
+    await model.asked("Take your time.")
+    (await model.asked("Be quick.")).says("Done.")
+    await bob.outcome_of(answered)
+    await bob.catches_up()
+    await peer.has_settled_all()
+    await peer.stop()
+    for file in peer.state_dir.glob("journal.sqlite*"):
+        file.unlink()
+    model.script = answering("Read again.")
+
+    await peer.start()
+
+    outcome = await alice.outcome_of(waiting)
+    assert ("Send it again" if any_team.space.authenticated else "Read again") in outcome.text
+    await eventually(lambda: not StateFolder(peer.state_dir).backlog.exists())
+    assert sum("Be quick." in request.prompt for request in model.requests) == 1
+    assert len(bob.about(answered)) == 1
+
+
+async def test_each_commit_soon_goes_to_the_disk_from_another_thread(team, monkeypatch):
+    flushes, fsync = [], os.fsync
+
+    def noting(descriptor):
+        if Path(f"/proc/self/fd/{descriptor}").readlink().name == "journal.sqlite-wal":
+            flushes.append((threading.current_thread(), os.fstat(descriptor).st_size))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", noting)
+    peer, alice = await team.peer(), await team.person()
+    await eventually(lambda: flushes)
+    await alice.catches_up()
+    written = (peer.state_dir / "journal.sqlite-wal").stat().st_size
+
+    await eventually(lambda: flushes[-1][1] >= written)
+    assert threading.main_thread() not in dict(flushes)

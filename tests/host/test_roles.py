@@ -7,7 +7,7 @@ from dataclasses import replace
 import anyio
 import psutil
 
-from connector_codex.host.inbound.sources import AnycastSource
+from connector_codex.host.inbound import waiting_anycasts
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.store.database import DAY
 from connector_codex.host.store.status import reading
@@ -210,6 +210,7 @@ def anycasts_taken_by(peer):
 async def test_a_peer_that_is_over_its_budget_leaves_anycasts_to_its_colleagues(
     team, model, monkeypatch
 ):
+    monkeypatch.setattr(waiting_anycasts, "ROSTER_CHECK", 0.1)
     spent = await team.peer("one", role="coder", tokens_per_day=100, start=False)
     alice, began = await team.person(), time.time()
     to_noon = DAY / 2 - began % DAY
@@ -223,11 +224,8 @@ async def test_a_peer_that_is_over_its_budget_leaves_anycasts_to_its_colleagues(
     model.script = answering("Done.")
     running.says("Spent.")
     await alice.hears("This peer has used its 100 tokens")
-    with monkeypatch.context() as patched:
-        patched.setattr(AnycastSource, "_has_room", lambda _: True)
-        asks.append(await alice.anycasts("Pulled just as the budget ran out."))
-        await alice.catches_up()
-        await eventually(lambda: anycasts_taken_by(spent) == 2)
+    asks.append(await alice.anycasts("Sent once the budget had run out."))
+    await eventually(lambda: all(map(alice.about, asks)))
 
     colleague = await team.peer("two", role="coder")
 
@@ -247,7 +245,8 @@ async def test_anycasts_are_taken_again_when_the_budget_resets(team, model):
         await alice.catches_up()
     await alice.sees(peer, lambda it: it.condition and it.condition.code == "billing")
     await anyio.wait_all_tasks_blocked()  # So that only midnight is left to wake it.
-    assert (alice.about(ask), anycasts_taken_by(peer)) == ([], 0)
+    notice = await alice.hears("Your request waits")
+    assert (alice.about(ask), notice.outcome, anycasts_taken_by(peer)) == ([notice], None, 0)
 
     now += 1
 

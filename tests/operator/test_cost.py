@@ -44,16 +44,27 @@ async def test_history_and_usage_say_what_was_done_for_whom(team, model, operato
     assert "  Codex: Both are there.\n  changed: patched.txt, touched.txt" in told
     assert ("Plan the release" in told, told.count("changed:")) == (False, 1)
     spent = await operator.runs("usage", "--json")
-    assert [(row["name"], row["turns"], row["tokens"]) for row in spent["rows"]] == [
-        ("alice", 3, 575),
-        ("bob", 1, 26),
+    assert [(row["name"], row["turns"], row["input"], row["output"]) for row in spent["rows"]] == [
+        ("alice", 3, 520, 55),
+        ("bob", 1, 21, 5),
     ]
+    cut = spent["rows"][0]["estimated"]  # Her request, which his steer cut off.
+    assert (cut, spent["tokens"]) == (110, 711)
     by_scope = (await operator.runs("usage", "--by=scope")).splitlines()
-    assert by_scope[2].split() == ["#general", "channel:general", "1", "161"]
+    assert by_scope[2].split() == [
+        "#general",
+        "channel:general",
+        "1",
+        "271",
+        "141",
+        "0",
+        "20",
+        "110",
+    ]
     assert {scope.name for scope in peer.scopes().values()} == {"alice", "#general"}
     with reading(peer.state_dir) as db:
         assert [(each.key, each.tokens) for each in TurnHistory(db).spent("model", since=1)] == [
-            (model.name, 601)
+            (model.name, 711)
         ]
         assert TurnHistory(db).spent("day", since=time.time()) == []
 
@@ -159,3 +170,48 @@ async def test_the_history_keeps_no_key_that_the_provider_quoted(team, model):
     with reading(peer.state_dir) as db:
         (error,) = (each.text for each in TurnHistory(db).entries(1) if each.kind == "error")
     assert ("may not do that" in error, "narwhal" in error) == (True, False)
+
+
+async def test_requests_that_are_cut_off_count_against_the_budget(team, model, operator):
+    peer, alice = await team.peer(tokens_per_day=20_000), await team.person()
+
+    async def spent():
+        (row,) = (await operator.runs("usage", "--json"))["rows"]
+        return [row[part] for part in ("input", "cached", "output", "estimated")]
+
+    await alice.says("Run it.")
+    usage = {"input_tokens": 3900, "output_tokens": 100, "total_tokens": 4000}
+    usage["input_tokens_details"] = {"cached_tokens": 3000}
+    (await model.asked())._answer(responses.response(responses.message("Ran.", None), usage=usage))
+    await alice.hears("Ran.")
+
+    await alice.says("Cancelled.")
+    await (await model.asked("Cancelled.")).stalls()
+    await exchange(alice, "/cancel")
+    await alice.says("Crashed.")
+    await (await model.asked("Crashed.")).stalls()
+    await peer.kill_app_server()
+    request = await model.asked("Crashed.")
+    *reported, estimated = await spent()
+    assert (reported, estimated // 1000) == ([900, 3000, 100], 8)
+
+    await request.stalls()
+    await alice.says("Steered once.")
+    await (await model.asked("Steered once.")).stalls()
+    stop = await exchange(alice, "Steered twice.")
+    assert "used its 20,000 tokens" in stop.text
+
+
+async def test_a_steer_during_a_command_cuts_nothing_off(team, model):
+    peer, alice = await team.peer(), await team.person()
+    ask = await alice.says("Run it.")
+    (await model.asked()).runs("until [ -e go ]; do sleep 0.05; done")
+    await eventually(lambda: peer.runs("sleep 0.05"))
+    for text in ("And this.", "And that."):
+        await alice.says(text)
+        await alice.has_steered()
+    model.script = answering("Done.")
+    next(peer.state_dir.glob("copies/*")).joinpath("go").touch()
+    await alice.outcome_of(ask)
+    (scope,) = peer.scopes().values()
+    assert scope.tokens == 110 * len(model.requests)

@@ -106,3 +106,11 @@ async def test_what_the_provider_quoted_leaves_codexs_log(team, model, monkeypat
     await peer.has_settled_all()
     await call(peer.state_dir, "/prune", before=time.time() + 1, dry_run=False)
     assert files_holding(peer.state_dir, "narwhal") == []
+
+
+async def test_new_leaves_none_of_the_old_text_with_codex(team, model):
+    peer, alice = await team.peer(), await team.person()
+    model.script = answering("Yes.")
+    await exchange(alice, "Mind the narwhal.")
+    await exchange(alice, "/new")
+    assert files_holding(peer.state_dir / "codex", "narwhal") == []

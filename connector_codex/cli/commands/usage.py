@@ -11,6 +11,7 @@ from connector_codex.cli.find_peer import find_peer
 from connector_codex.cli.tables import local_time, table
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.history import TurnHistory
+from connector_codex.host.store.ledger import Tokens
 from connector_codex.host.store.names import ScopeNames
 from connector_codex.host.store.status import reading
 
@@ -34,11 +35,12 @@ def run(flags: Sources[UsageFlags]) -> ExitCode:
         print(json.dumps({"by": by, "since": since, "tokens": total, "rows": rows}))
         return ExitCode.DONE
     headings = _HEADINGS[by]
+    counts = ("turns", "tokens", *Tokens._fields)
     lines = [
-        (*(row["name"], row["key"])[-len(headings) :], row["turns"], f"{row['tokens']:,}")
+        (*(row["name"], row["key"])[-len(headings) :], *(f"{row[each]:,}" for each in counts))
         for row in rows
     ]
     if lines:
-        print(table([(*headings, "TURNS", "TOKENS"), *lines]), end="\n\n")
+        print(table([(*headings, *map(str.upper, counts)), *lines]), end="\n\n")
     print(f"{total:,} tokens since {local_time(since)}.")
     return ExitCode.DONE

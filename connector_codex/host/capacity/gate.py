@@ -26,7 +26,7 @@ from connector_codex.host.capacity.supervisor import Supervisor
 from connector_codex.host.conversation import events as on
 from connector_codex.host.conversation.faults import Fault
 from connector_codex.host.request import Author, ScopeId
-from connector_codex.host.store.ledger import TurnLedger, Usage
+from connector_codex.host.store.ledger import Tokens, TurnLedger, Usage
 from connector_codex.runtime import Codex
 from connector_codex.settings import Limits, Timing
 from connector_codex.system.tasks import Signal, background
@@ -166,11 +166,13 @@ class Gate:
     def turn_joined(self, scope: ScopeId, senders: Iterable[Author]) -> None:
         self._ledger.join(scope, senders)
 
-    def turn_spent(self, scope: ScopeId, tokens: int, model: str | None) -> None:
-        for excess in self.budget.exceeded(self._ledger.spend(scope, tokens) if tokens else ()):
+    def turn_spent(self, scope: ScopeId, tokens: Tokens, model: str | None) -> None:
+        if not any(tokens):
+            return
+        for excess in self.budget.exceeded(self._ledger.spend(scope, tokens)):
             self._tell_all(excess)
         # The account works again, so the held scopes need not wait for this turn to end.
-        if tokens and self.outages.is_tried_by(scope):
+        if not tokens.estimated and self.outages.is_tried_by(scope):
             self.report(None, model)
 
     def turn_ended(self, scope: ScopeId, outcome: str) -> None:

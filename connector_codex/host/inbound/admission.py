@@ -81,7 +81,7 @@ class Admission:
             with self.uploads.claiming(request):
                 self.requests.record(request)
         if delivery:
-            self.deliveries.hold(request.key, request.scope, delivery)
+            self.deliveries.hold(request, delivery)
         else:
             self.deliveries.expect(request.key, request.scope)
         log.info("request.received", key=request.key, scope=str(request.scope), size=request.size)
@@ -97,7 +97,7 @@ class Admission:
 
     def admit_copy(self, known: RequestProgress, request: Request, delivery: Delivery) -> None:
         """Handle another delivery of a request that the journal already knows."""
-        self.deliveries.hold(request.key, request.scope, delivery)
+        self.deliveries.hold(request, delivery)
         is_a_post = request.command is commands.Cancel and request.asker.route.channel
         is_for_all = is_a_post and not request.spares_others
         if is_for_all and request.sent_at and known.outcome == "cancelled":

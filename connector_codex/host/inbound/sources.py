@@ -4,16 +4,21 @@ import math
 from contextlib import suppress
 
 import anyio
+import structlog
 from anyio.lowlevel import checkpoint
 
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.inbound.router import Router
+from connector_codex.host.inbound.waiting_anycasts import WaitingAnycasts
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
+from connector_codex.host.store.backlog import AckedDm
 from connector_codex.host.store.database import HOUR
 from connector_codex.host.store.positions import Cursor, ReadPositions
 from connector_codex.system.tasks import Signal, background
 from mesh import Channel, Client, Delivery, MeshError, channel_matches
+
+log = structlog.get_logger()
 
 MAX_UNACKED = 500
 """The most DMs that we leave unacked. At twice this, the broker would send no more."""
@@ -23,12 +28,15 @@ CURSOR_DELAY = 30
 ROUNDING = 1e-5
 """Seconds by which two readings of one date of the broker's can differ."""
 
+_LOST = "This peer has lost its record of your request, which may be partly done. Send it again."
+
 
 class InboxSource:
     """Takes every DM as it comes.
 
     A DM is acked once it is answered. But if so many are open that the broker could hold back a
-    `/cancel`, all are acked, and after a restart they resume from the journal alone.
+    `/cancel`, all are acked, and after a restart they resume from the journal. Any
+    that the journal has lost are read from the broker again, or else their senders are told.
     """
 
     def __init__(
@@ -47,6 +55,8 @@ class InboxSource:
         self._save_place(client.member.inbox_since or client.broker_time())
 
     async def run(self) -> None:
+        for dm in self._deliveries.acked.in_order():
+            await self._recover(dm)
         await self._client.reclaim_inbox()
         async for delivery in self._client.inbox():
             if await self._client.is_daemon_notice(delivery):
@@ -59,6 +69,22 @@ class InboxSource:
                 self._deliveries.take_over_dms()
                 await self._outbox.until_there_is_room()
 
+    async def _recover(self, dm: AckedDm) -> None:
+        key = dm.asker.key
+        if known := self._router.admission.knows(key):
+            if known.done:
+                self._deliveries.acked.remove([key])
+            return
+        delivery = await self._client.reread_dm(dm.sequence)
+        # A store that has been replaced has another message under that number.
+        if delivery and self._router.parser.said(delivery).key == key:
+            log.warning("backlog.reread", key=key)
+            await self._client.roster.look_up(delivery)
+            self._router.route(delivery)
+        else:
+            log.error("backlog.lost", key=key)
+            self._outbox.close([dm.asker], "failed", _LOST)
+
     def _save_place(self, read_to: float) -> None:
         """Journal how far the inbox is read, in case an open mesh has lost it by the next start."""
         self._positions.save_inbox(self._client.member.lifecycle_uid, read_to=read_to)
@@ -67,7 +93,10 @@ class InboxSource:
 class AnycastSource:
     """Pulls an anycast only while it could start at once, so that other holders get theirs."""
 
-    def __init__(self, client: Client, router: Router, deliveries: Deliveries, gate: Gate) -> None:
+    def __init__(
+        self, client: Client, router: Router, deliveries: Deliveries, outbox: Outbox, gate: Gate
+    ) -> None:
+        self._waiting = WaitingAnycasts(client, router, outbox, gate)
         self._client = client
         self._router = router
         self._deliveries = deliveries
@@ -81,6 +110,8 @@ class AnycastSource:
             while True:
                 if (outage := self._gate.outages.general) and outage.remaining:
                     await self._changes.wait(outage.remaining)
+                elif self._gate.budget.is_spent:
+                    await self._waiting.until_budget_resets()
                 elif not self._has_room():
                     await self._changes.wait()
                 elif delivery := await self._pull_while_there_is_room():

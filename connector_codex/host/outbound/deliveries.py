@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from connector_codex.host.request import Reply, ScopeId
+from connector_codex.host.request import Reply, ReplyAddress, Request, ScopeId
+from connector_codex.host.store.backlog import AckedBacklog, AckedDm
 from connector_codex.host.store.requests import ParkedAnycasts
 from connector_codex.protocol import Outcome
 from connector_codex.system.tasks import Signal
@@ -19,13 +20,18 @@ from mesh import ACK, TERM, Delivery, nak_after
 @dataclass
 class _HeldRequest:
     scope: ScopeId
+    asker: ReplyAddress | None = None
+    """Who sent the request. It is known once there is a delivery."""
     copies: dict[tuple[str, int | None], Delivery] = field(default_factory=dict)
 
 
 class Deliveries:
     """The unsettled deliveries, by their request's key."""
 
-    def __init__(self, parking: ParkedAnycasts, flush_journal: Callable[[], None]) -> None:
+    def __init__(
+        self, parking: ParkedAnycasts, acked: AckedBacklog, flush_journal: Callable[[], None]
+    ) -> None:
+        self.acked = acked
         self.changes = Signal()
         self.unacked_dms = 0
         self._flush_journal = flush_journal
@@ -39,13 +45,14 @@ class Deliveries:
         """Count a request as held, even with no delivery: work that resumes needs a slot too."""
         self._held.setdefault(key, _HeldRequest(scope))
 
-    def hold(self, key: str, scope: ScopeId, delivery: Delivery) -> None:
+    def hold(self, request: Request, delivery: Delivery) -> None:
         """Keep a delivery until its request is settled.
 
         A redelivery replaces the one it repeats.
         """
-        self.expect(key, scope)
-        copies, place = self._held[key].copies, (delivery.source, delivery.sequence)
+        held = self._held.setdefault(request.key, _HeldRequest(request.scope))
+        held.asker = request.asker
+        copies, place = held.copies, (delivery.source, delivery.sequence)
         if place in copies:
             copies[place].release()
         elif delivery.source == "inbox":
@@ -54,8 +61,14 @@ class Deliveries:
         self.changes.fire()
 
     def take_over_dms(self) -> None:
-        """Ack every held DM. The journal then has the only copy, so it is flushed first."""
+        """Ack every held DM. Only the journal will bring them back, so it is flushed first."""
         self._flush_journal()
+        self.acked.add(
+            AckedDm(sequence=sequence, asker=held.asker)
+            for held in self._held.values()
+            for source, sequence in held.copies
+            if source == "inbox" and sequence and held.asker
+        )
         for held in self._held.values():
             for place in [place for place in held.copies if place[0] == "inbox"]:
                 held.copies.pop(place).settle(ACK)
@@ -105,6 +118,7 @@ class Deliveries:
     def _take(self, keys: Iterable[str]) -> list[Delivery]:
         keys = list(keys)
         self._let_go.difference_update(keys)
+        self.acked.remove(keys)
         held = [self._held.pop(key) for key in keys if key in self._held]
         taken = [copy for each in held for copy in each.copies.values()]
         self.unacked_dms -= sum(copy.source == "inbox" for copy in taken)

@@ -257,7 +257,7 @@ class Scope:
                 worker.submit(ticket, worker.collect_changes, is_slow=True)
             case do.Interrupt(turn):
                 self._current.end()
-                worker.submit(None, partial(thread.interrupt, turn))
+                worker.submit(None, partial(worker.interrupt, turn))
             case do.EndProcesses(ticket, applies_work):
                 worker.submit(ticket, partial(worker.end_processes, applies_work=applies_work))
             case do.Unload(ticket):

@@ -27,11 +27,13 @@ from connector_codex.app_server import (
     TurnStatus,
     UserMessage,
 )
+from connector_codex.errors import SetupError
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.request import ScopeId, digest
 from connector_codex.host.scopes import prompt, tools
 from connector_codex.host.store.database import Clock
 from connector_codex.host.store.scopes import SavedThread, Threads
+from connector_codex.host.store.secure_delete import scrub_in_a_thread
 from connector_codex.runtime import Codex, Thread, TurnHooks, Workspace
 from connector_codex.settings import Limits
 
@@ -245,7 +247,8 @@ class ScopeThread:
         if thread:
             try:
                 await self._gate.server.delete(thread)
-            except AppServerError as error:
+                await scrub_in_a_thread(self._codex.databases)
+            except (AppServerError, SetupError) as error:
                 log.warning("thread.not_deleted", thread=thread, cause=str(error))
 
     async def unload(self) -> None:

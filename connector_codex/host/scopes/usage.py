@@ -1,4 +1,9 @@
-"""Records what a scope's turns do and cost: for the ledger, the log and the observers."""
+"""Records what a scope's turns do and cost: for the ledger, the log and the observers.
+
+Codex reports a model request's tokens once the request and its tool calls are over. It reports none
+for a request that a steer or an interrupt cuts off, though the provider bills it. So if we steer or
+interrupt, and that takes effect with no report in between, we charge an estimate.
+"""
 
 import math
 from collections.abc import Sequence
@@ -15,6 +20,7 @@ from connector_codex.host.observers.history import HistoryRecorder
 from connector_codex.host.redaction import Redactor
 from connector_codex.host.request import ReplyAddress, ScopeId, well_formed
 from connector_codex.host.scopes.thread import ScopeThread
+from connector_codex.host.store.ledger import Tokens
 from connector_codex.protocol import Summary
 
 log = structlog.get_logger()
@@ -69,6 +75,10 @@ class TurnUsage:
         self._live: str | None = None
         self._patched: set[str] = set()
         self._failing_since = math.inf
+        self._has_asked = False
+        """Whether the running turn has got as far as a request to the model."""
+        self._expects_a_cut = False
+        self._unreported_characters = 0
 
     @property
     def fails_alone(self) -> bool:
@@ -79,6 +89,10 @@ class TurnUsage:
         if not (self.totals and self.totals.key == key):
             self.totals = RequestTotals(key)
 
+    def expect_a_cut(self) -> None:
+        """Note that Codex is about to be steered or interrupted."""
+        self._expects_a_cut = self._has_asked
+
     def observe(self, event: codex.Event) -> None:
         scope, thread, gate = self._scope, self._thread, self._gate
         askers = self.askers if gate.slots.holds(scope) else ()
@@ -86,6 +100,7 @@ class TurnUsage:
         match event:
             case codex.TurnStarted(turn):
                 self._live, self._patched = turn, set()
+                self._has_asked = self._expects_a_cut = False
                 senders, model = (
                     [each.sender for each in askers],
                     thread.model or thread.saved.model,
@@ -94,11 +109,17 @@ class TurnUsage:
             case codex.TurnCompleted():
                 self._turn_ended(event)
             case codex.TokenUsage():
-                spent = thread.spent(event, is_a_replay=event.turn != self._live)
-                gate.turn_spent(scope, spent, thread.own_model)
-                if self.totals:
-                    self.totals.tokens += spent
-            case codex.ItemCompleted(item=codex.UserMessage()):
+                if spent := thread.spent(event, is_a_replay=event.turn != self._live):
+                    self._expects_a_cut, self._unreported_characters = False, 0
+                    output = min(event.last_output, spent)
+                    cached = min(event.last_cached, spent - output)
+                    self._charge(Tokens(spent - cached - output, cached, output))
+            case codex.ItemStarted(item=codex.Other("contextCompaction")):
+                self._has_asked = True
+            case codex.ItemCompleted(item=codex.UserMessage(text=text)):
+                self._charge_for_a_cut()
+                self._has_asked = True
+                self._unreported_characters += len(text)
                 gate.turn_joined(scope, (asker.sender for asker in askers))
             case codex.ItemCompleted(item=codex.Other("contextCompaction")):
                 thread.was_compacted()
@@ -118,7 +139,22 @@ class TurnUsage:
             ending, self._live = codex.TurnCompleted(turn, "failed", None), None
             self._observers.show(self._scope, self.askers, ending)
 
+    def _charge(self, tokens: Tokens) -> None:
+        self._gate.turn_spent(self._scope, tokens, self._thread.own_model)
+        if self.totals:
+            self.totals.tokens += sum(tokens)
+
+    def _charge_for_a_cut(self) -> None:
+        if self._expects_a_cut:
+            self._expects_a_cut = False
+            context = self._thread.saved.context
+            self._charge(Tokens.of_a_cut_request(context, self._unreported_characters))
+
     def _turn_ended(self, ending: codex.TurnCompleted) -> None:
+        if ending.status == "interrupted":
+            self._charge_for_a_cut()
+        else:
+            self._unreported_characters = 0
         self._live = None
         self._thread.turn_ended(ending.status)
         self._gate.turn_ended(self._scope, ending.status)

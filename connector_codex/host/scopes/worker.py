@@ -35,6 +35,11 @@ PAST_TURNS = 10
 """Turns that are read after a crash. The one that it cut is usually the last, but later turns can
 run before the broker delivers an anycast again."""
 
+_ENDED_WHEN_IDLE = (
+    "What this conversation had left running was stopped, since the conversation was idle. "
+    "Its files are as they were."
+)
+
 Call = Callable[[], Awaitable[on.Result | None]]
 
 
@@ -139,7 +144,12 @@ class Worker:
     async def steer(self, turn: str, jobs: Jobs) -> None:
         attached = await self._attachments.show(jobs, self._thread.workspace)
         text = attached.preface + self._prompts.for_a_steer(jobs)
+        self._usage.expect_a_cut()
         await self._thread.steer(turn, text, str(jobs[0].batch), attached.images)
+
+    async def interrupt(self, turn: str) -> None:
+        self._usage.expect_a_cut()
+        await self._thread.interrupt(turn)
 
     async def compact(self, request: Request) -> on.Result:
         if self._thread.saved.has_history:
@@ -175,7 +185,12 @@ class Worker:
         return on.TeardownDone(was_busy, self._not_applied())
 
     async def unload(self) -> on.Result:
+        workspace = self._thread.used_workspace
+        if workspace and workspace.sandbox.is_busy:
+            self._current.tell(_ENDED_WHEN_IDLE)
         await self._thread.unload()
+        # The scope will not remember its notices, so they cannot wait for the next turn.
+        self._current.tell_backlog([a for a in self._usage.askers if a.route.takes_follow_ups])
         return on.TeardownDone()
 
     def _not_applied(self) -> str:

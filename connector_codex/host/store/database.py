@@ -4,12 +4,16 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import anyio
+
 from connector_codex.errors import SetupError
 from connector_codex.host.store import migrations
+from connector_codex.system import disk
+from connector_codex.system.tasks import Signal
 
 Clock = Callable[[], float]
 """A function that returns the seconds since the epoch."""
@@ -18,6 +22,8 @@ JournalError = sqlite3.Error
 HOUR = 3600
 DAY = 24 * HOUR
 RETENTION = 7 * DAY
+FLUSH_DELAY = 1
+"""Seconds for which a commit may stay in memory alone, where a power cut would lose it."""
 
 
 class DiskFull(SetupError):
@@ -36,6 +42,7 @@ class Database:
     now: Clock = time.time
     is_full: Callable[[], bool] = lambda: False
     """Checked before each write, since SQLite can reuse pages when the disk has no room left."""
+    _commits: Signal = field(default_factory=Signal)
 
     def one(self, query: str, *values: object) -> Any:
         return self.all(query, *values).fetchone()
@@ -61,6 +68,19 @@ class Database:
         with self.connection:
             self.connection.execute("BEGIN")
             yield
+        self._commits.fire()
+
+    async def keep_flushing(self) -> None:
+        """Send each commit to the disk soon after it is made. Another thread does the waiting."""
+        path = Path(self.one("PRAGMA database_list")[2])
+        while True:
+            await anyio.sleep(FLUSH_DELAY)
+            flushed = self.connection.total_changes
+            # Commits are appended to this file. SQLite locks only the others, and closing one of
+            # those here would drop its locks.
+            await disk.flush(path.parent, [f"{path.name}-wal"])
+            while self.connection.total_changes == flushed:
+                await self._commits.wait()
 
     def flush(self) -> None:
         """Wait until every commit so far would outlast a power cut."""
@@ -124,6 +144,7 @@ def _explain(path: Path, error: sqlite3.DatabaseError) -> str:
             "then start again; unfinished work is kept."
         )
     return (
-        f"The journal {path} is damaged: {error}. Restore it, or move it away to start with "
-        "new conversations; the broker still holds unanswered DMs."
+        f"The journal {path} is damaged: {error}. Restore it, or move it away. That loses the "
+        "conversations, their usage, open mentions and attachments. Each unanswered DM is then "
+        "read again from the broker, or else its sender is told to send it again."
     )

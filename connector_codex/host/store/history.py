@@ -62,6 +62,11 @@ class Spending:
     """For a person, the name that they last gave."""
     turns: int
     tokens: int
+    input: int
+    """This and the next three are the parts of `tokens`, as the ledger's `Tokens` names them."""
+    cached: int
+    output: int
+    estimated: int
 
 
 @dataclass(frozen=True)
@@ -98,13 +103,13 @@ class TurnHistory:
         Days are in order; else the dearest is first.
         """
         query = f"""SELECT {_GROUPS[by]}, name, count(DISTINCT turn), sum(spending.tokens),
-                max(turn)
+                sum(input), sum(cached), sum(output), sum(estimated), max(turn)
             FROM spending JOIN turns ON id = turn WHERE at >= ?
             GROUP BY 1 ORDER BY {"1" if by == "day" else "4 DESC, 1"}"""
         rows = self._db.all(query, since)  # SQLite takes `name` from the row that has the `max`.
         return [
-            Spending(key, name if by == "person" else None, turns, tokens)
-            for key, name, turns, tokens, _ in rows
+            Spending(key, name if by == "person" else None, *counts)
+            for key, name, *counts, _ in rows
         ]
 
 

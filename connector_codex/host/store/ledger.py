@@ -3,11 +3,30 @@
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 from connector_codex.host.request import Author, ScopeId
 from connector_codex.host.store.database import DAY, HOUR, Database
 
 _NOBODY = Author(principal="", name="")
+FIRST_REQUEST = 6_000
+"""About the fewest tokens in a thread's first request: Codex's own prompt and its tools."""
+
+
+class Tokens(NamedTuple):
+    """Tokens, in the parts that a provider prices apart."""
+
+    input: int = 0
+    """The input that did not come from the provider's cache."""
+    cached: int = 0
+    output: int = 0
+    estimated: int = 0
+    """Our estimate for requests that were cut off, for which Codex reports nothing."""
+
+    @classmethod
+    def of_a_cut_request(cls, context: int, new_characters: int = 0) -> Self:
+        """Estimate a request: it repeats the last one, of `context` tokens, and adds some text."""
+        return cls(estimated=(context or FIRST_REQUEST) + new_characters // 4)
 
 
 @dataclass(frozen=True)
@@ -50,7 +69,7 @@ class TurnLedger:
         statement = "UPDATE turns SET senders = ? WHERE scope = ? AND outcome IS NULL"
         self._db.write(statement, _as_json(senders), str(scope))
 
-    def spend(self, scope: ScopeId, tokens: int) -> list[Author]:
+    def spend(self, scope: ScopeId, tokens: Tokens) -> list[Author]:
         """Charge the scope's latest turn, whose senders pay in equal shares.
 
         Returns those senders.
@@ -59,16 +78,20 @@ class TurnLedger:
         if not (row := self._db.one(latest, str(scope))):
             return []
         turn, senders = row[0], [*map(Author.model_validate, json.loads(row[1]))] or [_NOBODY]
-        shares = (
-            (self._today, each.payer, each.principal, turn, each.name, (tokens + n) // len(senders))
-            for n, each in enumerate(senders)
-        )
+        rows = []
+        for n, each in enumerate(senders):
+            share = [(part + n) // len(senders) for part in tokens]
+            whose = self._today, each.payer, each.principal, turn, each.name
+            rows.append((*whose, sum(share), *share))
         with self._db.transaction():
-            self._db.write("UPDATE turns SET tokens = tokens + ? WHERE id = ?", tokens, turn)
+            self._db.write("UPDATE turns SET tokens = tokens + ? WHERE id = ?", sum(tokens), turn)
             self._db.write_each(
-                """INSERT INTO spending VALUES (?, ?, ?, ?, ?, ?)
-                    ON CONFLICT DO UPDATE SET tokens = tokens + excluded.tokens""",
-                shares,
+                """INSERT INTO spending VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+                    ON CONFLICT DO UPDATE SET tokens = tokens + excluded.tokens,
+                        input = input + excluded.input, cached = cached + excluded.cached,
+                        output = output + excluded.output,
+                        estimated = estimated + excluded.estimated""",
+                rows,
             )
         return senders
 
@@ -83,8 +106,16 @@ class TurnLedger:
         self._db.write(statement, outcome, str(scope))
 
     def cut_all(self) -> None:
-        """Mark every running turn as cut off, after Codex or the peer has died."""
-        self._db.write("UPDATE turns SET outcome = 'cut' WHERE outcome IS NULL")
+        """Mark every running turn as cut off, after Codex or the peer has died.
+
+        Each is charged an estimate, for the request that Codex had yet to report.
+        """
+        running = """SELECT scope, context FROM turns JOIN threads USING (scope)
+            WHERE outcome IS NULL"""
+        with self._db.transaction():
+            for scope, context in self._db.all(running).fetchall():
+                self.spend(ScopeId.parse(scope), Tokens.of_a_cut_request(context))
+            self._db.write("UPDATE turns SET outcome = 'cut' WHERE outcome IS NULL")
 
     def charged_this_hour(self, scope: ScopeId) -> int:
         query = "SELECT count(*) FROM turns WHERE charged = ? AND at > ?"

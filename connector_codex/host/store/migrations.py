@@ -53,11 +53,15 @@ INSERT INTO peer SELECT * FROM old_peer;
 
 _FROM_FORMAT_2 = f"""
 CREATE TABLE reply_files (sha256 TEXT NOT NULL UNIQUE, content BLOB NOT NULL);
+ALTER TABLE spending ADD COLUMN input INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE spending ADD COLUMN cached INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE spending ADD COLUMN output INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE spending ADD COLUMN estimated INTEGER NOT NULL DEFAULT 0;
 UPDATE outbox SET body = with_parts(body);
 UPDATE requests SET body = by_console(body)
     WHERE json_extract(body, '$.asker.sender.principal') = '{OPERATOR}';
 """
-"""In format 3 a reply has parts and files, and the operator's requests have a route."""
+"""In format 3 a reply has parts and files, spending has parts, and the console is a route."""
 
 
 def bring_up_to_date(db: sqlite3.Connection, version: int) -> None:

@@ -122,6 +122,11 @@ CREATE TABLE spending (
     turn      INTEGER NOT NULL,
     name      TEXT NOT NULL,
     tokens    INTEGER NOT NULL,
+    -- The parts of `tokens`, which format 2 did not keep.
+    input     INTEGER NOT NULL DEFAULT 0,
+    cached    INTEGER NOT NULL DEFAULT 0,
+    output    INTEGER NOT NULL DEFAULT 0,
+    estimated INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (day, payer, principal, turn)
 ) WITHOUT ROWID;
 

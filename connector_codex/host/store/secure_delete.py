@@ -1,14 +1,31 @@
 """Making deleted text unreadable. SQLite leaves it in free pages, and in its write-ahead log."""
 
 import sqlite3
+import threading
 import time
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
+
+import anyio
 
 from connector_codex.errors import SetupError
 
 PATIENCE = 5
 """Seconds for others who have the file open to finish what they are doing."""
+
+_ONE_AT_A_TIME = threading.Lock()
+
+
+async def scrub_in_a_thread(paths: Iterable[Path]) -> None:
+    """Rewrite databases that another process writes to, such as Codex's."""
+
+    def scrub_all() -> None:
+        with _ONE_AT_A_TIME:
+            for path in paths:
+                scrub(path)
+
+    await anyio.to_thread.run_sync(scrub_all)
 
 
 def scrub(path: Path) -> None:
