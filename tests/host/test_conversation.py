@@ -213,7 +213,7 @@ def test_silence_answers_an_agent_and_not_a_person():
     scene(*exchange("ours", "test-0", "NO_REPLY"), ends("ours"), on.ChangesCollected())
 
     assert scene.closed() == {
-        "ada": "Codex finished without an answer. Try asking again.",
+        "ada": "Codex has nothing to add.",
         "bot": do.CloseSilently,
     }
     assert scene.state.phase == Idle()

@@ -171,7 +171,7 @@ async def test_no_reply_is_silence_for_an_agent_and_a_notice_for_a_person(team, 
     await peer.has_settled_all()
     await bot.catches_up()
 
-    assert (notice.type, notice.outcome) == ("notice", "failed")
+    assert (notice.outcome, notice.text) == ("completed", "Codex has nothing to add.")
     assert len(model.requests) == 2
     assert not bot.about(thanks)
 

@@ -19,6 +19,7 @@ _SILENCE = re.compile(rf"\A(?:```\w*\n)?{_NO_REPLY}(?:\n```)?$|^{_NO_REPLY}\Z", 
 """Matches NO_REPLY as a first or last line, in whatever punctuation or markup it has."""
 
 _NO_ANSWER = "Codex finished without an answer. Try asking again."
+_NOTHING_TO_ADD = "Codex has nothing to add."
 _NOT_COMMITTED = "Nothing was committed. Check the work with /diff, and send /commit again."
 
 
@@ -110,7 +111,7 @@ def early_replies(running: Running, before: TurnTranscript) -> list[do.Effect]:
 
 
 def _answer_or_close(jobs: Jobs, words: tuple[str, ...], changed_files: bool) -> list[do.Effect]:
-    """Close jobs with what the model said. Silence answers an agent, but fails a person."""
+    """Close jobs with what the model said. NO_REPLY sends an agent nothing, a person a notice."""
     text = "\n\n".join(filter(None, map(_without_no_reply, words)))
     # A `/commit` that went to the model has committed nothing, whatever the model says.
     commits, others = split(jobs, lambda job: job.request.command is commands.CommitWork)
@@ -120,7 +121,8 @@ def _answer_or_close(jobs: Jobs, words: tuple[str, ...], changed_files: bool) ->
     if text:
         return [do.SendAnswer(others, text, changed_files), *closings]
     agents, people = split(others, lambda job: bool(words) and job.request.asker.sender.is_agent)
-    closings += close(people, "failed", _NO_ANSWER)
+    content, failed = split(people, lambda job: bool(words) and not job.request.has_schema)
+    closings += close(content, "completed", _NOTHING_TO_ADD) + close(failed, "failed", _NO_ANSWER)
     return [*closings, do.CloseSilently(agents)] if agents else closings
 
 

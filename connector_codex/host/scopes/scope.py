@@ -113,7 +113,12 @@ class Scope:
             codex=services.codex,
             gate=gate,
             threads=Threads(db),
-            briefing=scope_instructions(name, services.client.member.name, settings.persona),
+            briefing=scope_instructions(
+                name,
+                services.client.member.name,
+                settings.persona,
+                turn_timeout=settings.limits.turn_timeout,
+            ),
             clock=db.now,
             listener=self.post,
             hooks=self._current,

@@ -1,36 +1,55 @@
-"""What the model is told about its files and its sandbox."""
+"""What the model is told about its files and its sandbox.
+
+The briefing depends on the settings alone, so every request of a thread begins with the same words
+and the provider's cache holds. Whatever happens later is a note in the next turn's input.
+"""
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 
-from connector_codex.settings import CodexSettings, WorkspaceMode
+from connector_codex.runtime.workspace.repository import short
+from connector_codex.runtime.workspace.task import ScopePaths, Task
+from connector_codex.settings import ApprovalMode, CodexSettings, WorkspaceMode, spell_size
+from connector_codex.state import write_whole
 
-_COPY = (
-    "The working folder is this conversation's own copy of the team's project. It has no remote. "
-    "Work on the branch that is checked out, and come back to it after looking at another: other "
-    "branches, stashes and worktrees are not delivered. "
+_COPY = "You work in this conversation's own copy of the project, with no remote. "
+_LEFT_OUT = (
+    "It lacks secrets and most of what git ignores, such as build output. It has the project's "
+    "dependency folders, so do not reinstall those. "
 )
-_UNCOMMITTED = "The operator's uncommitted work, if any, is the top commit; leave it in place. "
+_AS_COMMITTED = "It has only what is committed, so no installed dependencies. "
+_INCLUDE = "The operator can add an ignored path with --include.\n"
+_ONE_BRANCH = (
+    "Leave your work on the branch that is checked out: other branches, stashes and worktrees are "
+    "not delivered. "
+)
+_UNCOMMITTED = "Keep the commit of the operator's uncommitted work, if there is one. "
 _COMMIT = (
-    "Your changes reach nobody until the person sends /commit, which puts your commits and what "
-    "is uncommitted on a branch. /diff shows them the work, and /new --from REF starts a task on "
-    "another branch or tag."
+    "Changes reach nobody until a person sends /commit, which puts them on a branch. They can also "
+    "send /diff, or /new --from REF to start from another ref."
+)
+_APPLIED = (
+    "When you answer, changes that git does not ignore go into a folder that the team shares, so "
+    "put nothing private there."
 )
 _FILES = {
-    WorkspaceMode.COPY: _COPY + _UNCOMMITTED + _COMMIT,
-    WorkspaceMode.ISOLATED: _COPY + _COMMIT,
-    WorkspaceMode.SHARED: (
-        f"{_COPY}{_UNCOMMITTED}When you answer, your changes to files that git does not ignore go "
-        "into a folder that the whole team shares, so put nothing private there."
-    ),
-    WorkspaceMode.READ_ONLY: "The working folder is read-only. Give changes as a diff.",
+    WorkspaceMode.COPY: (_COPY, _LEFT_OUT, _INCLUDE, _ONE_BRANCH, _UNCOMMITTED, _COMMIT),
+    WorkspaceMode.ISOLATED: (_COPY, _AS_COMMITTED, _INCLUDE, _ONE_BRANCH, _COMMIT),
+    WorkspaceMode.SHARED: (_COPY, _LEFT_OUT, _INCLUDE, _ONE_BRANCH, _UNCOMMITTED, _APPLIED),
+    WorkspaceMode.READ_ONLY: (_COPY, _LEFT_OUT, _INCLUDE, "It is read-only: answer with a diff."),
 }
 _SANDBOX = (
-    "Commands run in a sandbox that nothing can lift, so never ask to escalate. Its HOME, its "
-    "$TMPDIR and any server that you start are this conversation's own, and last between commands. "
+    "Whatever else you were told, commands run in a sandbox that cannot be lifted: never ask to "
+    "escalate. They get {memory} of memory and {disk} of disk. HOME and $TMPDIR are yours, and "
+    "last. Servers end when the conversation goes idle. Chromium needs --no-sandbox. "
     "Files that your answer links are sent with it."
 )
+_MORE_HOSTS = "The operator can open a host with --allow-host."
 
+FOLLOWED = "Your files have been updated from the project. Read them again before relying on them."
+_COPY_GONE = "Your copy was deleted. The next command gets a new one, of the project as it is now."
+_WAS_APPLIED = "The operator has applied your work to their folder."
 BEHIND = (
     "The project has changed since this conversation's copy was made. The copy has work of its "
     "own, so it has not followed. /sync brings it up to date."
@@ -43,11 +62,67 @@ RETURNED = "The project has changed, and the copy is back on its own branch with
 
 
 def briefing(settings: CodexSettings) -> str:
-    network = "The network is open."
-    if not settings.network:
-        reach = ", ".join(settings.allow_hosts) or "no host"
-        network = f"HTTPS reaches {reach}. For another, the operator must add --allow-host NAME."
-    return f"{_FILES[settings.workspace_mode]}\n\n{_SANDBOX} {network}"
+    memory, disk = spell_size(settings.max_memory), spell_size(settings.max_disk)
+    sandbox = _SANDBOX.format(memory=memory, disk=disk)
+    return f"{''.join(_FILES[settings.workspace_mode])}\n{sandbox} {_network(settings)}"
+
+
+def _network(settings: CodexSettings) -> str:
+    if settings.network:
+        return "The network is open."
+    if settings.is_offline:
+        return f"There is no network, so tools are set to work offline. {_MORE_HOSTS}"
+    rule = f"A proxy is the only way out. {_MORE_HOSTS}"
+    if settings.approvals is ApprovalMode.ASK:
+        rule = "A proxy is the only way out, and asks an operator about any host that is not open."
+    return f"{rule} Open now: {', '.join(settings.allow_hosts) or 'none'}."
+
+
+class News:
+    """What has become of a scope's task since the model last heard.
+
+    What it has heard is kept on the disk, since `apply` is another process and may come days later.
+    """
+
+    def __init__(self, paths: ScopePaths, *, is_shared: bool) -> None:
+        self._paths = paths
+        self._file = paths.records / "told.json"
+        self._is_shared = is_shared
+
+    def take(self) -> list[str]:
+        """Return the notes that are due. Each is given once."""
+        task, told = self._paths.read_task(), self._read()
+        now = self._facts(task) if task else {}
+        if now != told:
+            with suppress(OSError):  # On a full disk the model hears the same again.
+                write_whole(self._file, json.dumps(now))
+        if not task:
+            return [_COPY_GONE] if told else []
+        branch = short(task.branch.ref) if task.branch else ""
+        notes = {
+            "committed": f"Your work up to the last /commit is on the operator's branch {branch}.",
+            "applied": _WAS_APPLIED,
+            "given": FOLLOWED,
+        }
+        return [notes[fact] for fact in now if told and now[fact] != told.get(fact)]
+
+    def note_first_copy(self) -> None:
+        """Start from the task as it is, if this is the first that the model sees of it."""
+        if not self._read():
+            self.take()
+
+    def _facts(self, task: Task) -> dict[str, str]:
+        facts: dict[str, str] = {}
+        if task.branch and task.branch.tip and task.is_published:
+            facts["committed"] = task.branch.tip
+        if task.applied and task.applied[0] != task.given.files and not self._is_shared:
+            facts["applied"] = task.applied[0]
+        return facts | {"given": task.given.files}
+
+    def _read(self) -> dict[str, str]:
+        with suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(self._file.read_bytes()))
+        return {}
 
 
 def how_to_resolve(files: Sequence[str]) -> str:

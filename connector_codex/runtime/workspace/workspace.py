@@ -170,6 +170,7 @@ class Workspace:
         self._not_applied = ""
         self._left_out: Mapping[str, str | None] = {}
         """What a shared folder last did not get, so that the same is not said with every answer."""
+        self._news = briefing.News(paths, is_shared=self._is_shared)
         self._note = ""
         """What the model is to be told of a move that was made after its last turn."""
         self._mounts = mounts = services.policy.scope_mounts(
@@ -210,7 +211,7 @@ class Workspace:
             or self._masks != self._services.policy.masks()
         ):
             await self._halt()
-        note = ""
+        note, news = "", self._news.take()  # Following the project may end the task that has them.
         if self._checkout.exists:
             async with self._project.store_in_use():
                 now = await self._project.snapshot()
@@ -224,7 +225,7 @@ class Workspace:
         self._written = set()
         self.sandbox.begin_turn()
         earlier, self._note = self._note, ""
-        return f"{earlier}\n{note}".strip()
+        return "\n".join(dict.fromkeys(filter(None, [*news, *self._news.take(), earlier, note])))
 
     async def provide(self) -> SandboxSpec:
         """Make the folders of the scope's sandbox. A scope that only talks never needs them."""
@@ -250,6 +251,7 @@ class Workspace:
         if has_lost_its_layer:
             async with self._opened() as current:
                 self._tell_of(await current.renew_ignored(anyio.lowlevel.checkpoint))
+        self._news.note_first_copy()
         task = paths.read_task()
         folders = [paths.home, paths.temp, self._checkout.folder]
         return SandboxSpec(

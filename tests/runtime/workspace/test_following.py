@@ -3,6 +3,7 @@
 import pytest
 
 from connector_codex.errors import SetupError
+from connector_codex.runtime.workspace.briefing import BEHIND, FOLLOWED
 from connector_codex.runtime.workspace.project import UNCOMMITTED
 from tests.runtime.workspace.desk import (
     LINES,
@@ -27,13 +28,16 @@ async def test_a_copy_with_no_work_follows_and_one_with_work_says_that_it_is_beh
         sh(repo, "git tag -a v2 -m v2; rm old; echo draft > draft")
         output = await talk.run("cat *; git describe HEAD^; git status -s; echo x > mine")
         assert "two\ndraft\nv2\nend-of" in output
-        assert (talk.note, await talk.files.status()) == ("", "changed, and not all committed")
+        assert (talk.note, await talk.files.status()) == (
+            FOLLOWED,
+            "changed, and not all committed",
+        )
         commit(repo, {"app.py": "three\n"})
         assert "moved on" in await talk.files.status()
         assert "two\n" in await talk.run("cat app.py; rm mine")
         assert "/sync" in talk.note
         assert "three\n" in await talk.run("cat app.py")
-        assert (talk.note, await talk.files.status()) == ("", "as the project has them")
+        assert (talk.note, await talk.files.status()) == (FOLLOWED, "as the project has them")
 
 
 async def test_an_edit_is_noticed_in_a_project_that_had_long_been_still(machine, monkeypatch):
@@ -97,7 +101,7 @@ async def test_sync_rebases_the_branch_the_models_commits_and_what_is_uncommitte
     assert alice.sh("git log -4 --format=%s; git status -s").splitlines() == [
         *("By the model", UNCOMMITTED, "Work", "Move on", "?? b")
     ]
-    assert await alice.turn() == ""
+    assert BEHIND not in await alice.turn()
     assert "up to date" in await alice.sync()
     await alice.commit("Rest")
     assert subjects(repo, "codex/work") == ["Rest", "By the model", "Work", "Move on", "Begin"]
@@ -165,7 +169,7 @@ async def test_an_operator_who_looks_at_the_branch_has_not_moved_the_project_on(
     alice = await desk(machine, "echo a > a")
     await alice.commit()
     git(repo, "switch", "codex/work")
-    assert await alice.turn() == ""
+    assert BEHIND not in await alice.turn()
     git(repo, "switch", "main")
     await alice.turn()
     assert alice.read("a") == "a\n"
@@ -177,7 +181,7 @@ async def test_a_copy_follows_again_once_its_branch_is_merged(machine, merging):
     alice = await desk(machine, "echo a > a")
     await alice.commit()
     sh(repo, f"git {merging} codex/work; echo two > app.py; git commit -qam Later")
-    assert await alice.turn("echo b > b") == ""
+    assert BEHIND not in await alice.turn("echo b > b")
     assert alice.read("app.py") == "two\n"
     await alice.commit()
     assert changes(repo, "codex/work-2") == ["A\tb"]
@@ -206,11 +210,11 @@ async def test_applied_work_stays_the_scopes_own_until_the_project_commits_it(ma
     repo = repository(machine.workspace, {"app.py": LINES})
     alice = await desk(machine, "sed -i 's/line 1$/first/' app.py; echo a > a")
     await alice.apply()
-    assert await alice.turn() == ""
+    assert BEHIND not in await alice.turn()
     commit(repo, {"other": ""})
     edit(repo / "app.py", "line 20", "last")
     await alice.sync()
-    assert await alice.turn() == ""
+    assert BEHIND not in await alice.turn()
     diff = await alice.diff()
     assert "+first" in diff
     assert "last" not in diff
@@ -218,7 +222,7 @@ async def test_applied_work_stays_the_scopes_own_until_the_project_commits_it(ma
     await alice.turn()
     assert await alice.apply() == ["a", "app.py"]
     sh(repo, "git add .; git commit -qm Taken")
-    assert await alice.turn() == ""
+    assert BEHIND not in await alice.turn()
     assert await alice.diff() == "No changes."
 
 

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from connector_codex.runtime.workspace.briefing import FOLLOWED
 from tests.runtime.workspace.desk import Desk, branches, changes, commit, desk, sh, subjects
 from tests.support.machine import put, repository
 
@@ -57,7 +58,7 @@ async def test_a_copy_with_no_work_follows_the_project(machine, lose_the_store):
     repo = repository(machine.workspace)
     alice = lose_the_store(await desk(machine))
     commit(repo, {"app.py": "two\n"})
-    assert await alice.turn() == ""
+    assert await alice.turn() == FOLLOWED
     assert alice.sh("cat app.py; git status --short") == "two"
 
 

@@ -14,11 +14,13 @@ from random import Random
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import GitFailed
 from connector_codex.runtime.workspace import ModelNeeded
+from connector_codex.runtime.workspace.briefing import BEHIND, RETURNED
 from tests.runtime.workspace.desk import Desk, branches, sh
 from tests.runtime.workspace.oracle import Ledger, facts_at, facts_in, files_in
 from tests.runtime.workspace.test_interruption import Killed
 from tests.support.machine import ADA, put
 
+NOT_UP_TO_DATE = (BEHIND, RETURNED, "The shared folder has changed")
 MODEL = [
     *["edits"] * 6,
     *["adds_a_file", "removes_a_file", "renames", "commits", "commits", "amends"],
@@ -141,7 +143,7 @@ class World:
                 desk.copy, f"git symbolic-ref -q HEAD || git switch -q {scope.returns_to}"
             )
             scope.returns_to = None
-        elif not (note and had_copy):
+        elif not (had_copy and any(sign in note for sign in NOT_UP_TO_DATE)):
             self.check_up_to_date(scope, "A copy that is not said to be behind")
         before = facts_in(desk.copy)
         scope.ledger.check_kept("The copy", before)
