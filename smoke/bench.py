@@ -1,6 +1,6 @@
 """What the peer costs over bare Codex.
 
-python -m smoke.bench [latency large parallel memory disk start idle control restart]
+python -m smoke.bench [MEASURE ...] [--project PATH] [--scale FACTOR] [--no-overlays]
 """
 
 import argparse
@@ -9,11 +9,17 @@ import platform
 import signal
 import sys
 import time
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from statistics import median
 
 import anyio
 import psutil
 
+from connector_codex.system.disk import size_of
+from smoke.projects import Generated, Real, tracked_files
 from smoke.rig import Rig, rig
 from tests.support.machine import git, put, repository
 from tests.support.model import CODEX_BIN
@@ -21,6 +27,10 @@ from tests.support.waiting import eventually
 
 REST = 0.1
 """Seconds between samples, so that one side's after-work is not charged to the other."""
+
+MID = Generated(tracked=3000, dependencies=30_000, commits=10_000)
+MANY_FILES = Generated(tracked=20_000)
+LONG_HISTORY = Generated(tracked=3000, commits=12_000)
 
 BARE_START = """
 import anyio, nats, structlog, subprocess, sys
@@ -217,19 +227,151 @@ async def restart(rig: Rig):
     report("SIGTERM mid-turn, to the exit", stops)
 
 
-MEASURES = {
-    f.__name__: f for f in (latency, large, parallel, memory, disk, start, idle, control, restart)
+async def first_command(rig: Rig, rounds):
+    async def measure(ask, round):
+        await rig.settle()
+        return await timed(ask(f"first{round}", "List the files."))
+
+    await rig.directly("warm", "List the files.")
+    report(
+        "The peer's very first command", [await timed(rig.through_peer("warm", "List the files."))]
+    )
+    sides = (partial(measure, rig.through_peer), partial(measure, rig.directly))
+    await compare("A new conversation's first command", rounds, *sides)
+
+
+async def copy_disk(rig: Rig, rounds):
+    """What all conversations share is made for the first, which is left out."""
+
+    async def used_after(scopes):
+        for scope in scopes:
+            await rig.through_peer(f"copy{scope}", "List the files.")
+        await rig.settle()
+        return await size_of([rig.peer.state_dir])
+
+    before, after = await used_after([0]), await used_after(range(1, rounds + 1))
+    tracked = sum(512 * path.stat().st_blocks for path in tracked_files(rig.bare_project))
+    print(
+        f"Disk for a conversation with a copy: {(after - before) / rounds / 1e6:.1f} MB, against "
+        f"{tracked / 1e6:.1f} MB of tracked files; {before / 1e6:.0f} MB in all for the first"
+    )
+
+
+async def turn_after(rig: Rig, rounds, title, act):
+    """Before each turn the operator does `act` in that side's folder."""
+
+    async def measure(ask, folder, _):
+        act(folder)
+        return await timed(ask("turns", "List the files."))
+
+    ours = partial(measure, rig.through_peer, rig.peer.workspace)
+    bare = partial(measure, rig.directly, rig.bare_project)
+    for round in range(2):  # Not timed: these make the copy and the threads.
+        await ours(round)
+        await bare(round)
+        await rig.settle()
+    await compare(f"A turn with a command, {title}", 2 * rounds, ours, bare)
+
+
+async def untouched(rig: Rig, rounds):
+    await turn_after(rig, rounds, "the project untouched", lambda folder: None)
+
+
+async def after_status(rig: Rig, rounds):
+    await turn_after(rig, rounds, "after `git status`", lambda folder: git(folder, "status"))
+
+
+async def after_edit(rig: Rig, rounds):
+    name = tracked_files(rig.bare_project)[-1].relative_to(rig.bare_project)
+
+    def edit(folder):
+        with (folder / name).open("a") as file:
+            file.write("\n")
+
+    await turn_after(rig, rounds, "after an edit", edit)
+
+
+async def commit(long: Rig, rounds, short: Rig):
+    async def measure(rig, _):
+        await rig.through_peer("commit", "Make a patch.")
+        return await timed(rig.through_peer("commit", "/commit Add a file"))
+
+    for each in (long, short):
+        await measure(each, 0)
+        await each.settle()
+    sides = (partial(measure, long), partial(measure, short))
+    await compare("/commit on a long history, against one commit", rounds, *sides)
+    for each in (long, short):
+        made = git(each.peer.workspace, "rev-list", "--count", "HEAD..codex/add-a-file")
+        assert int(made) == rounds + 1
+
+
+async def watching(rig: Rig, rounds):
+    """Each round is 3 s."""
+    for scope in range(16):
+        await rig.through_peer(f"server{scope}", "Start a server.")
+    async with AsyncExitStack() as others:
+        for _ in range(300):
+            other = await others.enter_async_context(
+                await anyio.open_process(["sleep", "1009"], stdin=None, stdout=None, stderr=None)
+            )
+            others.callback(other.kill)
+        await anyio.sleep(10)
+        before, began = rig.cpu_time(), time.perf_counter()
+        await anyio.sleep(3 * rounds)
+        share = (rig.cpu_time() - before) / (time.perf_counter() - began)
+    family = psutil.Process(rig.peer.pid).children(recursive=True)
+    assert sum(process.cmdline() == ["sleep", "1008"] for process in family) == 16
+    print(f"Watching 16 sleeping servers, among 300 other processes: {share:.1%} of a core")
+
+
+ON_ONE_FILE = (latency, large, parallel, memory, disk, start, idle, control, restart)
+ON_A_PROJECT = {
+    first_command: MID,
+    copy_disk: MID,
+    untouched: MANY_FILES,
+    after_status: MANY_FILES,
+    after_edit: MANY_FILES,
+    commit: LONG_HISTORY,
+    watching: MID,
 }
+MEASURES = {measure.__name__: measure for measure in (*ON_ONE_FILE, *ON_A_PROJECT)}
 
 
-async def run(names):
+async def run(options):
     print(f"{platform.platform()}, {psutil.cpu_count()} cores, Python {platform.python_version()}")
-    for name in names or MEASURES:
-        async with rig() as fresh:
-            await MEASURES[name](fresh)
+    fresh = partial(rig, overlays=not options.no_overlays)
+    for measure in map(MEASURES.get, options.measures or MEASURES):
+        if measure in ON_ONE_FILE:
+            async with fresh() as ready:
+                await measure(ready)
+            continue
+        if options.project:
+            project, one_commit = Real(options.project), Real(options.project, has_history=False)
+        else:
+            project = ON_A_PROJECT[measure].scaled(options.scale)
+            one_commit = replace(project, commits=1)
+        print(f"On {project}{', without overlays' if options.no_overlays else ''}:")
+        async with fresh(project) as ready:
+            if measure is commit:
+                async with fresh(one_commit) as other:
+                    await commit(ready, options.rounds, other)
+            else:
+                await measure(ready, options.rounds)
+
+
+def repository_at(text):
+    if not (path := Path(text).resolve()).joinpath(".git").is_dir():
+        raise argparse.ArgumentTypeError(f"{text} has no .git folder")
+    return path
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="*", choices=[*MEASURES, []])
-    anyio.run(run, parser.parse_args().measures)
+    parser.add_argument("--no-overlays", action="store_true", help="copy dependencies instead")
+    on_a_project = parser.add_argument_group("for first_command and the measures after it")
+    on_a_project.add_argument("--project", type=repository_at, help="a real one, which is copied")
+    on_a_project.add_argument("--scale", type=float, default=1, help="of the generated projects")
+    on_a_project.add_argument("--rounds", type=int, default=10)
+    anyio.run(run, parser.parse_args())
