@@ -60,11 +60,11 @@ async def test_each_question_arrives_at_once_and_the_sleep_for_it_lends_the_slot
     assert (await alice.outcome_of(work)).text == "Painted."
 
 
-async def test_the_model_is_told_when_nobody_can_answer_its_question(team, model):
+async def test_the_model_is_woken_if_it_sleeps_for_an_answer_that_nobody_can_give(team, model):
     await team.peer()
     await (await team.agent()).says("Paint it.")
     (await model.asked()).sends(question("Which colour?"))
-    (await model.asked()).runs("true")
+    (await model.asked()).sends(SLEEP)
 
     assert "Nobody can answer" in (await model.asked()).instructions
 

@@ -94,7 +94,7 @@ class RunningTurn:
         self._comments: deque[str] = deque(maxlen=MAX_COMMENTS)
         self._waiting_for: list[str] = []
         self._has_asked = False
-        """Whether the model has asked its people something, and read no input since."""
+        """Whether the model has asked a question, and read no input since."""
         self._is_asleep = False
         self._spawn(self._report_progress)
 
@@ -210,16 +210,18 @@ class RunningTurn:
                 with suppress(ValueError):  # It may be an earlier turn's.
                     self._commands.remove(command)
             case codex.ItemCompleted(item=codex.AgentMessage(text, "question")):
-                self._has_asked = self._ask_people(text)
-                if not self._has_asked:
-                    self._spawn(partial(self._tell_the_model, _NOBODY_TO_ASK))
+                self._has_asked = True
+                self._ask_people(text)
             case codex.ItemCompleted(item=codex.UserMessage()):
                 self._has_asked = False
                 self._wake()
             case codex.ItemStarted(item=codex.Sleep()):
                 self._is_asleep = True
-                if self._has_asked:
+                if self._has_asked and self._people():
                     self._spawn(self._lend_while_asleep)
+                elif self._has_asked:
+                    self._has_asked = False
+                    self._spawn(partial(self._tell_the_model, _NOBODY_TO_ASK))
             case codex.ItemCompleted(item=codex.Sleep()):
                 self._wake()
             case codex.ItemCompleted(item=codex.AgentMessage(text, "aside")):
