@@ -133,8 +133,9 @@ def _samples_in(proc: str) -> Iterator[_Sample]:
     with suppress(OSError), os.scandir(proc) as entries:
         for folder in [entry.path for entry in entries if entry.name.isdigit()]:
             with suppress(OSError, IndexError):
+                with open(f"{folder}/stat", "rb", buffering=0) as file:  # noqa: PTH123 - It is faster.
+                    fields = file.read(4096).rpartition(b")")[2].split()
                 # These are the fields of proc_pid_stat(5), from the third on.
-                fields = Path(folder, "stat").read_bytes().rpartition(b")")[2].split()
                 cpu = sum(map(int, fields[11:15])) / _TICKS_PER_SECOND
                 yield _Sample(folder, int(fields[17]), _PAGE * int(fields[21]), cpu)
 

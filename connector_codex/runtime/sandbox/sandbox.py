@@ -42,8 +42,8 @@ log = structlog.get_logger()
 
 TICK = 0.2
 """Seconds between looks at a sandbox whose commands are at work."""
-SLOW_TICK = 1
-"""Seconds between looks at one whose commands all sleep, as a server does."""
+SLOW_TICK = 2
+"""The most seconds between looks at one whose commands all sleep, as a server does."""
 RECONNECT_TIMEOUT = 1
 """Seconds within which a living Codex reconnects after we have closed its connection."""
 
@@ -372,7 +372,9 @@ class Sandbox:
                 return
             self._pool.reserve.hold()
             if active_at == self._active_at:
-                await self._changes.wait(min(due_in, SLOW_TICK - TICK) if has_commands else due_in)
+                # The longer the commands have slept, the longer they are likely to sleep on.
+                pause = min((anyio.current_time() - active_at) / 4, SLOW_TICK - TICK)
+                await self._changes.wait(min(due_in, pause) if has_commands else due_in)
 
     async def _look(self, running: _Running, *, exact_above: int) -> Load:
         load = await run_sync(partial(running.processes.load, exact_above=exact_above))
