@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from connector_codex.system.paths import read_plain_file
+from connector_codex.system.paths import read_plain_file, real
 
 _SETTINGS = (
     *(".env*", ".flaskenv", ".dev.vars", ".netrc", "_netrc", ".git-credentials", ".git/config"),
@@ -30,8 +30,15 @@ _CREDENTIALS = (
     *("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "id_*_sk", "*.ppk", "*.ovpn", "*.keytab"),
     *("*.key", "*.pem", "*.p8", "*.p12", "*.pfx", "*.jks", "*.keystore", "*.kdbx"),
     *("*.creds", "*.nk", "*.secret", "*.secrets", "*.token", "token.json", "token.txt"),
-    *(".aws/*", ".azure/*", ".ssh/*", ".gnupg/*", ".kube/*", ".secrets/*", ".config/gcloud/*"),
-    *(".docker/config.json", ".dockercfg", "kubeconfig", "*.kubeconfig", "gh/hosts.yml"),
+    *(".aws/*", ".azure/*", ".ssh/*", ".gnupg/*", ".kube/*", ".secrets/*", ".envs/*"),
+    *(
+        ".docker/config.json",
+        ".dockercfg",
+        "kubeconfig",
+        "*.kubeconfig",
+        "gh/hosts.yml",
+        ".config/gcloud/*",
+    ),
     *(".pgpass", ".my.cnf", ".htpasswd", ".s3cfg", ".boto", ".terraformrc", "rclone.conf"),
     *(".vault-token", ".vault?pass*", ".sentryclirc", "auth.json", "client_secret*.json"),
     *("credentials", "*credentials.json", "*service?account*.json", "serviceaccount*.json"),
@@ -55,6 +62,15 @@ SYSTEM_CONFIG = Path("/etc")
 _MORE_CONFIG = (Path("/usr/etc"), Path("/usr/local/etc"))
 _SERVICES = ("lib/systemd/system", "lib/systemd/user", "lib/environment.d")
 _PRIVATE_KEY = re.compile(r'(^|: *")-----BEGIN [A-Z ]*PRIVATE KEY|^AGE-SECRET-KEY-', re.M)
+_AT_THE_TOP = re.compile(r"(\.[^/]+/)?[^/]+")
+_TOKEN = re.compile(
+    r"https?://[^/\s\"@]+@|^\s*(export|setenv|set -g?x) +\w*(TOKEN|SECRET|PASSW|KEY)", re.M
+)
+_MAY_HOLD_A_TOKEN = (
+    *("activate", "activate.csh", "activate.fish", "direct_url.json"),
+    *(".package-lock.json", ".modules.yaml", ".yarn-integrity"),
+)
+"""Installers write these. They are withheld only if they have gained a token."""
 _MAY_BE_A_KEY = ("", ".asc", ".json", ".pem", ".priv", ".private", ".txt")
 
 
@@ -82,9 +98,15 @@ def is_secret(path: str) -> bool:
     return bool(_IS_SECRET.search(path))
 
 
-def is_secret_in_installation(path: str) -> bool:
-    """Like `is_secret`, for a path from the top of a dependency folder or a toolchain."""
-    return is_settings(path) if "/" in path else is_secret(path)
+def is_secret_in_installation(path: str, file: str) -> bool:
+    """Whether `file` is secret, given its `path` from the top of a dependency or a toolchain."""
+    if path.rpartition("/")[2] in _MAY_HOLD_A_TOKEN:
+        return bool(_TOKEN.search(read_plain_file(real(Path(file)), 2**24)))
+    if not (is_secret(path) if _AT_THE_TOP.fullmatch(path) else is_settings(path)):
+        return False
+    # There a `.pem` file mostly holds trusted certificates, and a folder is a package.
+    place = real(Path(file))
+    return holds_private_key(place) if path.endswith(".pem") else os.path.isfile(place)  # noqa: PTH113
 
 
 def holds_private_key(file: Path) -> bool:
@@ -118,10 +140,7 @@ def in_installation(folder: Path) -> Iterator[Path]:
     for inner in ("", "bin/", "conf/", "conda-meta/", "etc/", "etc/conda/activate.d/"):
         with suppress(OSError), os.scandir(folder / inner) as entries:
             for entry in entries:
-                if not (is_secret_in_installation(inner + entry.name) and entry.is_file()):
-                    continue
-                # A toolchain's `.pem` files are mostly the certificates that it trusts.
-                if not entry.name.endswith(".pem") or holds_private_key(Path(entry)):
+                if is_secret_in_installation(inner + entry.name, entry.path):
                     yield Path(entry)
     if folder.name in ("versions", "installs", "envs"):
         for pattern in ("*/", "*/envs/*/", "*/[0-9]*/"):

@@ -7,6 +7,7 @@ import pytest
 
 from connector_codex.runtime import diagnose
 from connector_codex.runtime.sandbox import policy
+from tests.runtime.sandbox.apart import apart
 from tests.support.machine import link, names_in, program, put, repository
 
 CRATE = ".cargo/registry/src/crate"
@@ -29,6 +30,7 @@ def home(machine):
     return machine.home
 
 
+@apart
 async def test_views_are_private_and_writable_and_keep_what_the_scope_had(machine, home):
     program(home / ".local/bin/theirs", "echo 'their tool;'")
     put(home / ".cache/ms-playwright/chromium/chrome", "the browser;")
@@ -53,6 +55,16 @@ async def test_views_are_private_and_writable_and_keep_what_the_scope_had(machin
     assert (own / CRATE).read_text() == "changed\n"  # Where --max-disk counts it.
     assert names_in(outside / "registry") == ["a"]
     assert not [*machine.state.glob("drafts/work-*")]
+
+
+async def test_a_cache_outside_home_is_a_view_too_and_shows_no_settings(machine, home):
+    cache = put(machine.folder / "disk/modules/a", "the module;").parent
+    put(cache / ".netrc", "CANARY")
+    put(machine.workspace / "go.mod")
+    machine.export(GOMODCACHE=cache)
+    script = "cd $GOMODCACHE; echo new > b; cat a b; grep -r CANAR[Y] ~ ."
+    assert "\nthe module;new\nend" in await machine.run(script, caches=True)
+    assert names_in(cache) == [".netrc", "a"]
 
 
 async def test_without_overlays_a_cache_is_read_only_and_only_where_nothing_can_fetch(

@@ -156,7 +156,7 @@ async def test_a_conda_environment(machine, is_active):
         machine.export(CONDA_PREFIX=environment)
         machine.put_on_path(environment / "bin")
     output = await model_runs(machine, "micromamba run sh -c 'command -v jq; jq -n 6*7'")
-    assert f"{environment}/bin/jq\n42\n" in output
+    assert f"{TOOLS}/conda/bin/jq\n42\n" in output
 
 
 @pytest.fixture

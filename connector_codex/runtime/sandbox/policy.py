@@ -53,6 +53,8 @@ OTHER_HOME = Path("/home/sandbox")
 
 _INSTALLED_INTO = (".cache", ".cargo/bin", ".gradle", ".local", ".m2", ".virtualenvs", "bin", "go")
 """Where, in HOME, a command would install things beside the operator's."""
+_VIEWS = ".views"
+"""The folder in a scope's HOME for what it writes to views that lie outside HOME."""
 _FOR_GIT = (SYSTEM_CONFIG / "alternatives", SYSTEM_CONFIG / "ld.so.cache")
 _VARIABLES = {
     "LANG": "C.UTF-8",
@@ -200,9 +202,9 @@ class Policy:
         settings = self._settings
         files = namespace.view_of(own.project.source) if namespace else own.project.source
         venv = self._virtual_environment(files)
-        interpreter = self._interpreter(python) if (python := venv or self._environment) else []
+        interpreter = self._interpreter(venv) if venv else []
         views = self._views() if self._has_overlays else []
-        overlays = [self._overlay(folder, own.home.source) for folder in views]
+        overlays = [self._overlay(folder, own.home) for folder in views]
         mounts = [
             own.project,
             *(Mount(path, path, "read") for path in map(real, interpreter)),
@@ -214,7 +216,10 @@ class Policy:
         links = _other_spellings(spelled, mounts)
         scratch = [own.home, own.temp]
         scratch.append(self.launcher.mount(own.temp.source, Path("/var/tmp"), "write"))
-        if not any(within(mount.target, [OTHER_HOME]) for mount in (own.home, *mounts)):
+        if any(within(each.upper, [own.home.source / _VIEWS]) for each in overlays):
+            # HOME would show those views a second time, without the mounts that hide secrets.
+            scratch.append(Mount(own.home.source / _VIEWS, own.home.target / _VIEWS, "deny"))
+        if not _overlaps(OTHER_HOME, [mount.target for mount in (own.home, *mounts)]):
             if overlays:
                 links[OTHER_HOME] = own.home.target
             else:
@@ -289,7 +294,7 @@ class Policy:
     def _is_named(self, path: Path) -> bool:
         """Whether a flag opens the path, or something in it."""
         named = [*map(real, self._settings.allow_read), *self._writable]
-        return within(real(path), named) or any(within(each, [real(path)]) for each in named)
+        return _overlaps(real(path), named)
 
     def _cache_paths(self) -> list[Path]:
         return [path for cache in self.open_caches for path in cache.paths]
@@ -298,7 +303,9 @@ class Policy:
         """Where commands find their HOME: at the operator's, unless that place is taken."""
         home = real(Path.home())
         is_taken = access(self.rules, home) or home in map(Path, ("/", "/tmp", "/var/tmp"))
-        return OTHER_HOME if is_taken or not home.is_dir() else home
+        if home.is_dir() and not is_taken:
+            return home
+        return Path("/run/home") if access(self.rules, OTHER_HOME) else OTHER_HOME
 
     def _views(self) -> list[Path]:
         """The operator's folders of which each scope gets a writable view, if overlays work."""
@@ -308,25 +315,22 @@ class Policy:
             folders += (real(path) for cache in self._caches for path in cache.paths)
         kept = [self._top, *self._writable, *map(real, self.protected.secret)]
         return outermost(
-            folder
-            for folder in folders
-            if folder.is_dir()
-            and not any(within(folder, [each]) or within(each, [folder]) for each in kept)
+            folder for folder in folders if folder.is_dir() and not _overlaps(folder, kept)
         )
 
-    def _overlay(self, folder: Path, home: Path) -> Overlay:
-        if within(folder, [operators := real(Path.home())]):
-            upper = home / folder.relative_to(operators)
+    def _overlay(self, folder: Path, home: Mount) -> Overlay:
+        if within(folder, [home.target]):
+            upper = home.source / folder.relative_to(home.target)
         else:
-            upper = home / ".views" / folder.relative_to("/")
-        make_way(home, upper, is_folder=True)
+            upper = home.source / _VIEWS / folder.relative_to("/")
+        make_way(home.source, upper, is_folder=True)
         return Overlay(folder, upper, self._temp / f"work-{secrets.token_hex(8)}")
 
     def _empty_caches(self, home: Path) -> Iterator[Mount]:
         """Give the scope a folder of its own where a cache is hidden, so that the tool can work."""
         for path in (real(path) for cache in self._caches for path in cache.paths):
             if self.rules.get(path) == "deny":
-                make_way(home, own := home / ".views" / path.relative_to("/"), is_folder=True)
+                make_way(home, own := home / _VIEWS / path.relative_to("/"), is_folder=True)
                 yield self.launcher.mount(own, path, "write")
 
     def _variables(self, own: ScopeMounts, venv: Path | None) -> dict[str, str]:
@@ -411,6 +415,10 @@ class Policy:
                 f"--allow-write takes only a folder, not {folder}",
                 "Create it, or name the folder that holds it.",
             )
+
+
+def _overlaps(path: Path, others: Sequence[Path]) -> bool:
+    return within(path, others) or any(within(each, [path]) for each in others)
 
 
 def _other_spellings(paths: Sequence[Path], mounts: Sequence[Mount]) -> dict[Path, Path]:

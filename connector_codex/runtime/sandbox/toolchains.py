@@ -130,6 +130,9 @@ def find_toolchains(search: Sequence[Path], *, writable: Sequence[Path]) -> Tool
         for target in _link_targets(entry, writable):
             if not within(target, paths) and not _is_system(target, writable):
                 paths += _openable(_behind_link(target, writable), writable)
+    # A tool that pipx installed runs on a Python that need not be on PATH.
+    for venv in [path for path in paths if not within(real(path), writable)]:
+        paths += interpreter_of(real(venv), untrusted=writable)
     return Toolchains(outermost(paths), environment)
 
 

@@ -141,7 +141,9 @@ class Project:
         if beneath(path, self.includes):
             return secret_files.is_settings(path)
         inner = path.removeprefix(f"{copied}/")
-        return secret_files.is_settings(path) or secret_files.is_secret_in_installation(inner)
+        return secret_files.is_settings(path) or secret_files.is_secret_in_installation(
+            inner, f"{self.top}/{path}"
+        )
 
     def may_be_read(self, path: str, now: Snapshot) -> bool:
         """Whether senders may know what the folder has at this path."""

@@ -28,12 +28,16 @@ async def test_credentials_stay_out_unless_they_are_committed_or_named(machine):
     for name in (
         *("id_ed25519", "tls/Server.KEY", "prod.env", ".netrc", ".aws/credentials", ".npmrc"),
         *(".aws/sso/cache/a.json", "infra/terraform.tfstate.backup", "tests/fixture.key"),
-        *("certs/.env", ".venv/pip.conf", ".venv/deploy.pem", "node_modules/a/.npmrc"),
+        *("certs/.env", ".venv/pip.conf", ".venv/.ssh/id_rsa", "node_modules/a/.npmrc"),
     ):
         put(repo / name, "CANARY")
-    put(repo / "deploy", KEY)
+    for name in ("deploy", ".venv/deploy.pem"):
+        put(repo / name, KEY)
+    put(repo / ".venv/bin/activate", "export API_TOKEN=CANARY")
+    put(repo / "node_modules/.package-lock.json", '"https://ada:CANARY@packages.test/a.tgz"')
     put(repo / "project-1234.json", f'{{"private_key": "{KEY}"}}')
     wanted = ["new.py", "named.key", "certs/a.pem", ".venv/lib/certifi/cacert.pem", ".venv/.npmrc"]
+    wanted += ["node_modules/credentials/index.js", ".venv/bin/activate.fish"]
     for name in (*wanted, "later"):
         put(repo / name, "given")
     alice = await desk(machine, include=(repo / "named.key", repo / "certs", repo / ".venv/.npmrc"))
