@@ -1,6 +1,6 @@
 """What a peer runs with, once flags, variables and files have been reconciled."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -75,6 +75,8 @@ class CodexSettings:
     """Each is a `Destination`, as that spells itself."""
     caches: bool = False
     """Whether commands get the operator's download caches, for the tools that the project uses."""
+    has_guests: Callable[[], bool] | None = field(default=None, compare=False, repr=False)
+    """Where `caches` is only the default, this tells whether someone has been invited since."""
     allow_read: tuple[Path, ...] = ()
     allow_write: tuple[Path, ...] = ()
     approvals: ApprovalMode = ApprovalMode.NEVER

@@ -9,7 +9,7 @@ import pytest
 
 import mesh
 from tests.support.broker import nats_server
-from tests.support.machine import program, repository
+from tests.support.machine import program, put, repository
 from tests.support.peer import answering
 from tests.support.waiting import eventually
 
@@ -27,6 +27,19 @@ async def test_with_no_account_the_stand_in_runs_a_command_and_says_what_it_is(u
     assert "42000" in result.out
     assert result.out.count("stand-in") == 2
     assert "stand-in" in result.err
+
+
+async def test_caches_are_open_only_while_the_operator_alone_can_send(user):
+    put(user.workspace / "go.mod")
+    put(user.home / "go/pkg/mod/a", "the module")
+    look = '!echo "<$(cat ~/go/pkg/mod/a 2>/dev/null)>" {}$((6 * 7))\n'
+    async with user.starts("up") as up:
+        await up.types(look.format("alone"))
+        await up.shows("<the module> alone42")
+        assert "with Go" in (await user.runs("doctor")).out
+        assert (await user.runs("invite", "bob")).code == 0
+        await up.types(look.format("invited"))
+        await up.shows("<> invited42")
 
 
 async def test_the_conversation_and_the_link_outlast_a_restart(user, model):

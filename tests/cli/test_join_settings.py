@@ -74,6 +74,7 @@ def test_every_flag_reaches_the_settings(join, user):
     assert (codex.state_dir, codex.codex_home) == (user.home / "s", user.home / "profile")
     assert codex.codex_bin == user.workspace / "bin/codex"
     assert (codex.model, codex.effort, codex.options, codex.env) == ("m", "low", ("a=b",), ("CI",))
+    assert (codex.caches, join("--caches").codex.caches) == (False, True)
     assert (codex.allow_read, codex.allow_write) == ((Path("/r"),), (Path("/w"),))
     assert codex.hooks == user.workspace / "hooks.json"
     assert codex.trusted == (user.workspace / "Makefile",)

@@ -6,13 +6,12 @@ from functools import partial
 
 import mesh
 from connector_codex import folders
-from connector_codex.broker.people import PeopleFile
 from connector_codex.broker.record import running_in
 from connector_codex.cli.commands.up import find_nats_server
 from connector_codex.cli.config.connection import stated
 from connector_codex.cli.config.destination import find_destination, person_member
 from connector_codex.cli.config.flags import DoctorFlags, MeshFlags, PeerFlags, UpFlags
-from connector_codex.cli.config.resolve import for_the_operator_alone
+from connector_codex.cli.config.resolve import for_local_up
 from connector_codex.cli.config.sources import Sources
 from connector_codex.cli.event_loop import run_until_stopped
 from connector_codex.cli.exits import ExitCode
@@ -28,14 +27,12 @@ from mesh import Access, Invitation, MeshError
 def run(flags: Sources[DoctorFlags]) -> ExitCode:
     settings = settings_to_start(flags)
     if _is_for_local_up(settings.codex, flags):
-        settings = for_the_operator_alone(settings, flags.merged)
+        settings = for_local_up(settings, flags.merged)
     return run_until_stopped(partial(_check_all, settings, flags))
 
 
 def _is_for_local_up(settings: CodexSettings, flags: Sources[DoctorFlags]) -> bool:
-    """Whether the peer to check is that of an `up` which only its operator can reach."""
-    if PeopleFile(settings.state_dir).latest().present:
-        return False
+    """Whether the peer to check is that of an `up` which listens only on this machine."""
     if running := running_in(settings.workspace):
         return running[0] == settings.state_dir and running[1].gateway_is_local
     is_ups = settings.state_dir == folders.up_folder(settings.workspace)

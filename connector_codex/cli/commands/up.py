@@ -30,7 +30,7 @@ from connector_codex.cli.config.destination import person_member
 from connector_codex.cli.config.file import key_of
 from connector_codex.cli.config.flags import UpFlags
 from connector_codex.cli.config.resolve import (
-    for_the_operator_alone,
+    for_local_up,
     peer_settings,
     up_persona,
     workspace_of,
@@ -113,8 +113,8 @@ async def _up(flags: Sources[UpFlags]) -> ExitCode:
             tell(UPGRADED)
         await running.enter_async_context(run_gateway(broker, state_dir, listener))
         settings = peer_settings(broker.access, persona, flags, state_dir)
-        if not (listener or people.read().present):
-            settings = for_the_operator_alone(settings, merged)
+        if not listener:
+            settings = for_local_up(settings, merged)
         settings = _protecting_broker(settings, program, listener)
         settings = await _with_trust(settings, merged, people)
         banner = partial(_banner, settings, flags, broker, version)

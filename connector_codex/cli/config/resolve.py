@@ -14,6 +14,7 @@ import structlog
 
 import mesh
 from connector_codex import folders
+from connector_codex.broker.people import PeopleFile
 from connector_codex.cli.config import launched, variables
 from connector_codex.cli.config.agent_file import Persona, read_agent_file
 from connector_codex.cli.config.connection import access_for, link_channels, link_in_file, stated
@@ -115,9 +116,13 @@ def peer_settings(
     )
 
 
-def for_the_operator_alone(settings: Settings, flags: CodexFlags) -> Settings:
-    """Apply the defaults of a peer that nobody but its operator can send to."""
-    return replace(settings, codex=replace(settings.codex, caches=flags.caches is not False))
+def for_local_up(settings: Settings, flags: CodexFlags) -> Settings:
+    """Apply the defaults of an `up` that only its operator can send to, until they invite."""
+    if flags.caches is not None:
+        return settings
+    people = PeopleFile(settings.codex.state_dir)
+    codex = replace(settings.codex, caches=True, has_guests=lambda: bool(people.latest().present))
+    return replace(settings, codex=codex)
 
 
 def _join_persona(flags: Sources[JoinFlags]) -> Persona:

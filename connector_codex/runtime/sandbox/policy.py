@@ -131,14 +131,20 @@ class Policy:
             if path not in allowed and path not in self._tools.paths
         )
         self._private += (p for p in secret_files.in_system_folders() if not self._is_named(p))
-        self.rules = self._write_rules()
+        self._rules: dict[tuple[Cache, ...], Rules] = {}
+
+    @property
+    def rules(self) -> Rules:
+        """The rules as they are now. They change only with the caches that are open."""
+        if (opened := tuple(self.open_caches)) not in self._rules:
+            self._rules[opened] = self._write_rules()
+        return self._rules[opened]
 
     async def try_overlays(self) -> None:
         """Find out, once, whether scopes can have writable views of the operator's folders."""
         if self._has_overlays is None and self._views():
             can_mount = self.launcher.mount(self._temp, OTHER_HOME, "read").target == OTHER_HOME
             self._has_overlays = can_mount and not await why_no_overlays(self._temp)
-            self.rules = self._write_rules()
 
     @property
     def open_caches(self) -> list[Cache]:
@@ -147,8 +153,10 @@ class Policy:
         Without overlays they are read-only, which would stop a tool that can fetch from doing so.
         """
         settings = self._settings
-        if not settings.caches or self._has_overlays:
-            return self._caches if settings.caches else []
+        if not self._shares_caches:
+            return []
+        if self._has_overlays:
+            return self._caches
         can_fetch = settings.network or settings.allow_hosts
         return [cache for cache in self._caches if cache.is_essential and not can_fetch]
 
@@ -165,7 +173,7 @@ class Policy:
             notes.append(f"The download caches of {opened} are filled: try their offline modes.")
         if missing := caches.tools_of(self.missing_caches):
             notes.append(f"The download caches of {missing} start empty.")
-            if not self._settings.caches:
+            if not self._shares_caches:
                 notes.append("If a build needs them, say that the operator must add --caches.")
         return " ".join(notes)
 
@@ -176,7 +184,7 @@ class Policy:
             how = "a private view of" if self._has_overlays else "to read"
             notes.append(f"senders get {how} all that you have fetched with {opened}")
         if missing := caches.tools_of(self.missing_caches):
-            why = "overlays do not work here" if self._settings.caches else "--caches opens them"
+            why = "overlays do not work here" if self._shares_caches else "--caches opens them"
             notes.append(f"the project needs your caches of {missing}, which are withheld: {why}")
         return "; ".join(notes)
 
@@ -276,6 +284,11 @@ class Policy:
                 found.append((mount.target, mount.target.lstat().st_ino))
         return found
 
+    @property
+    def _shares_caches(self) -> bool:
+        has_guests = self._settings.has_guests
+        return self._settings.caches and not (has_guests and has_guests())
+
     def _write_rules(self) -> Rules:
         # A cache can lie among the system's folders, as /usr/local/cargo does.
         closed = (
@@ -311,7 +324,7 @@ class Policy:
         """The operator's folders of which each scope gets a writable view, if overlays work."""
         shared = [real(Path.home() / name) for name in _INSTALLED_INTO]
         folders = [path for path in map(real, self._tools.paths) if within(path, shared)]
-        if self._settings.caches:
+        if self._shares_caches:
             folders += (real(path) for cache in self._caches for path in cache.paths)
         kept = [self._top, *self._writable, *map(real, self.protected.secret)]
         return outermost(
