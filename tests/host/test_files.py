@@ -10,7 +10,7 @@ from connector_codex.host.store.database import open_database
 from connector_codex.protocol import RequestOptions
 from connector_codex.runtime import Workspace
 from connector_codex.state import StateFolder
-from tests.support.peer import hang
+from tests.support.peer import answering, hang
 
 TAKES_FILES = RequestOptions(files="content").as_extra()
 
@@ -74,6 +74,14 @@ async def test_files_survive_a_stop_before_they_are_read_and_one_before_they_are
     await peer.has_settled_all()
     with open_database(StateFolder(peer.state_dir).journal, read_only=True) as db:
         assert db.one("SELECT count(*) FROM reply_files") == (0,)
+
+
+async def test_a_linked_file_is_sent_although_the_scope_has_run_no_command(team, model):
+    (team.workspace / "guide.md").write_text("walrus")
+    await team.peer()
+    alice, model.script = await team.person(), answering("Read [the guide](guide.md).")
+    await alice.outcome_of(request := await alice.says("Where do I start?", extra=TAKES_FILES))
+    assert uploaded(alice, request) == b"walrus"
 
 
 async def test_another_client_is_told_what_it_missed_and_a_cut_diff_is_no_success(team, model):

@@ -130,6 +130,7 @@ async def test_a_peer_finishes_what_the_first_release_left(open_team, model):
 def test_format_2_keeps_a_half_sent_reply_and_the_operators_request(tmp_path):
     with open_database(restore("journal-format-2", tmp_path)) as db:
         (queued,), typed = Outcomes(db).unsent(), Requests(db).whole("typed")
+        Outcomes(db).finish(queued.place, [])  # This needs the table of files.
 
     assert (queued.reply.text, queued.sent) == ("Hello, wörld.", 7)
     assert queued.reply.askers[0].route.id == "odd \ud800"

@@ -109,7 +109,9 @@ class AnswerSender:
         workspace = self._thread.workspace
         text = with_relative_links(answer.text, workspace.cwd)
         carries_files = any(asker.route.carries_files for asker in askers_of(answer.jobs))
-        links = links_in(text) if carries_files and workspace.has_copy else []
+        links = links_in(text) if carries_files else []
+        if links and not workspace.has_copy:  # No copy is made only to send code that is cited.
+            links = [link for link in links if not link.cites_a_line]
         if links or self._waiting:
             self._waiting += 1
             self._worker.submit(None, partial(self._read_then_close, answer, text, summary, links))

@@ -1,6 +1,7 @@
 """`/get`: one file from inside the sandbox, or all the work as a patch for a clone."""
 
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -21,7 +22,7 @@ async def test_a_file_is_read_as_commands_see_it_and_no_link_leads_out(machine):
     script = f"ln -s {outside} out; ln -s {repo}/private in; ln -s app.py alias; mkfifo pipe"
     alice = await desk(machine, f"{script}; echo two > app.py; echo odd > './-$(a) b'")
     read = alice.workspace.read_file
-    attached = await alice.workspace.add_attachment("shot.png", b"\0\xff")
+    attached = await alice.workspace.add_attachment("shot.png", 2, [b"\0\xff"])
 
     assert await read("alias", limit=ALL) == await read(f"{repo}/app.py", limit=ALL) == b"two\n"
     assert await read("-$(a) b", limit=2) == b"od"
@@ -32,6 +33,19 @@ async def test_a_file_is_read_as_commands_see_it_and_no_link_leads_out(machine):
     for path, why in ((".", "a folder"), ("pipe", "not a plain file")):
         with pytest.raises(NotRead, match=why):
             await read(path, limit=ALL)
+
+
+async def test_reading_does_not_hide_that_the_running_sandbox_is_out_of_date(machine):
+    put(allowed := machine.folder / "allowed", "one")
+    alice = await desk(machine, allow_read=(allowed,))
+    put(machine.folder / "new", "two")
+    (machine.folder / "new").replace(allowed)
+    alice.workspace.sandbox.stop = stop = AsyncMock()
+
+    assert await alice.workspace.read_file(str(allowed), limit=ALL) == b"two"
+    await alice.workspace.begin_turn()
+
+    stop.assert_awaited_once()
 
 
 @pytest.mark.parametrize(
