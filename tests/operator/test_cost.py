@@ -9,6 +9,7 @@ from connector_codex.host.store.status import reading
 from connector_codex.stand_in import responses
 from tests.host.test_repair import FLAGGED, OPENAI, refuse
 from tests.operator.conftest import exchange
+from tests.support.model import PLAIN_TOOLS
 from tests.support.peer import answering
 from tests.support.waiting import eventually
 
@@ -203,6 +204,7 @@ async def test_requests_that_are_cut_off_count_against_the_budget(team, model, o
 
 
 async def test_a_steer_during_a_command_cuts_nothing_off(team, model):
+    model.name = PLAIN_TOOLS  # Only its commands keep a steer unread.
     peer, alice = await team.peer(), await team.person()
     ask = await alice.says("Run it.")
     (await model.asked()).runs("until [ -e go ]; do sleep 0.05; done")
