@@ -271,11 +271,13 @@ async def test_only_secrets_are_hidden(machine):
         "PROJECT_KEY_SECRET": "whispered",
         "POSTHOG_PROJECT_KEY": "phc_0a1b2c3d4e5f60718293a4b5",
         "AUTHORIZATION": "open sesame",
+        "WORKSPACE_KEY": "0a1b/2c3d4e5f60718293a4b5==",
+        "SERVICE_ACCOUNT": "eyJ0eXBlIjoic2VydmljZV9hY2NvdW50In0=",
     }
     url = "https://tracker.test/mcp?project_ref=a1b2c3d4e5&features=database,docs"
-    env = ordinary | secret | {"SITE": f"{url}&apikey=alphabet&t=Zx-81-Qp-77"}
+    env = ordinary | secret | {"SITE": f"{url}&apikey=alphabet&pwd=swordfish"}
     hidden = placed(machine, {"command": "sh", "env": env}).listing.secrets
-    assert hidden == {*secret.values(), "alphabet", "Zx-81-Qp-77"}
+    assert hidden == {*secret.values(), "alphabet", "swordfish"}
 
 
 @pytest.mark.parametrize("way", ["pipes", "application/json", "text/event-stream"])

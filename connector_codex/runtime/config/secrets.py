@@ -23,10 +23,12 @@ _SECRET_NAME = re.compile(
     r"key|token|secret|passw|credential|cookie|auth(?!_mode)|_pat$|_pass$", re.I
 )
 _OPAQUE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=]{20,}")
+_GENERATED = re.compile(r"(?=.*\d)[^\s@]{20,}")
+"""Looser than `_OPAQUE`, for a value whose name could be either a secret's or a setting's."""
 _USER_INFO = re.compile(r"(?:^|://)([^/\s]+)@")
 _QUERY = re.compile(r"[?&]([^=&]+)=([^&#]+)")
 _LOOKS_SECRET = re.compile(
-    r"(project|space|issue|board|team|repo|partition|primary|sort|cache)[_-]?keys?"
+    r"(project|space|issue|board|team|partition|sort)[_-]?keys?"
     r"|key(word|space|board|cloak)|tokenizer|author(?!iz)"
     r"|(key|token|auth)[_-]?(mode|type|method|provider|scopes?|user(name)?|email|prefix|limit)$",
     re.I,
@@ -34,11 +36,15 @@ _LOOKS_SECRET = re.compile(
 """The parts of ordinary names, such as JIRA_PROJECT_KEY, that `_SECRET_NAME` would match."""
 _IDENTIFIER = re.compile(
     r"(project|workspace|org|organization|account|tenant|team|database|page|base|zone|repo)"
-    r"[_-]?(id|ref|name)?$",
+    r"[_-]?(id|ref)$",
     re.I,
 )
 """The names of values that say where a server works. They can look as random as a key."""
-_WORDS = re.compile(r"[a-z_]{1,15}(,[a-z_]{1,15})*")
+_PLAIN_PARAMETERS = {
+    *("features", "tools", "toolsets", "mode", "transport", "format", "version", "region"),
+    *("project", "workspace", "org", "team", "database", "schema", "sslmode"),
+}
+"""The parts of a URL's query that are known to be settings. Any other may be a password."""
 
 
 def of_profile(profile: Profile) -> set[str]:
@@ -69,7 +75,7 @@ def of_named_values(named: Collection[tuple[str, str]]) -> set[str]:
     for url in (value for _, value in named if "://" in value):
         found += _in_user_info(url)
         for name, value in _QUERY.findall(url):
-            is_plain = _IDENTIFIER.search(name) or _WORDS.fullmatch(unquote(value))
+            is_plain = _IDENTIFIER.search(name) or name in _PLAIN_PARAMETERS
             if _is_secret(name, value) or not is_plain:
                 found += value, unquote(value)
     return {value for value in _spellings(found) if len(value) >= SHORTEST_IN_PROSE}
@@ -94,6 +100,8 @@ def _is_secret(name: str, value: str) -> bool:
     """Judge a value by its name, and where that says nothing, by its shape."""
     if is_secret_name(_LOOKS_SECRET.sub("", name)):
         return True
+    if is_secret_name(name):
+        return bool(_GENERATED.fullmatch(value))
     return bool(_OPAQUE.fullmatch(value)) and not _IDENTIFIER.search(name)
 
 
