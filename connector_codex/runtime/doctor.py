@@ -209,6 +209,6 @@ async def _what_senders_get(codex: Codex) -> list[Check]:
         "senders get": "; ".join(files) or "an empty folder",
         "tools": listed([*map(str, policy.tools)], 50),
         "withheld": "; ".join([*hidden, "your home folder, your variables and most of /etc"]),
-        "caches": policy.describe_caches(),
+        "caches": policy.caches.note_for_the_operator(),
     }
     return [Check(name, True, detail) for name, detail in lines.items() if detail]

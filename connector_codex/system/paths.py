@@ -3,7 +3,7 @@
 import os
 import secrets
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +21,11 @@ def within(path: Path, folders: Iterable[Path]) -> bool:
     # Several times quicker than `is_relative_to`, and start-up asks thousands of times.
     text = f"{path}/"
     return any(text.startswith(f"{str(folder).rstrip('/')}/") for folder in folders)
+
+
+def overlaps(path: Path, others: Collection[Path]) -> bool:
+    """Whether `path` is one of the others, lies beneath one, or holds one."""
+    return within(path, others) or any(within(each, [path]) for each in others)
 
 
 def outermost(paths: Iterable[Path]) -> list[Path]:

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from connector_codex.runtime.sandbox.path_rules import is_named
 from connector_codex.runtime.sandbox.toolchains import ToolFolder
+from connector_codex.settings import CodexSettings
 
 _DEPTH = 3
 _MAX_NAMES = 20_000
@@ -83,8 +85,71 @@ CACHES = (
 )
 
 
-def used_by(folders: Sequence[Path]) -> list[Cache]:
-    """Find the caches of a project's tools. `folders` has the workspace, then those above it."""
+class Caches:
+    """Which caches one project's commands get, and what people are told of that."""
+
+    def __init__(self, settings: CodexSettings, folders: Sequence[Path]) -> None:
+        """`folders` has the workspace, and then those above it in its repository."""
+        self.used = _used_by(folders)
+        self.has_overlays: bool | None = None
+        """Whether scopes can have writable views. It is None until that has been tried."""
+        self._settings = settings
+
+    @property
+    def are_shared(self) -> bool:
+        has_guests = self._settings.has_guests
+        return self._settings.caches and not (has_guests and has_guests())
+
+    @property
+    def opened(self) -> list[Cache]:
+        """The caches that commands get.
+
+        Without overlays they are read-only, which would stop a tool that can fetch from doing so.
+        """
+        if not self.are_shared:
+            return []
+        if self.has_overlays:
+            return self.used
+        can_fetch = self._settings.network or self._settings.allow_hosts
+        return [cache for cache in self.used if cache.is_essential and not can_fetch]
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for cache in self.opened for path in cache.paths]
+
+    def note_for_the_model(self) -> str:
+        """The note is empty if the project has no use for any cache."""
+        notes = []
+        if opened := _tools_of(self.opened):
+            notes.append(f"The download caches of {opened} are filled: try their offline modes.")
+        if missing := _tools_of(self._missing()):
+            notes.append(f"The download caches of {missing} start empty.")
+            if not self.are_shared:
+                notes.append("If a build needs them, say that the operator must add --caches.")
+        return " ".join(notes)
+
+    def note_for_the_operator(self) -> str:
+        notes = []
+        if opened := _tools_of(self.opened):
+            how = "a private view of" if self.has_overlays else "to read"
+            notes.append(f"senders get {how} all that you have fetched with {opened}")
+        if missing := _tools_of(self._missing()):
+            why = "overlays do not work here" if self.are_shared else "--caches opens them"
+            notes.append(f"the project needs your caches of {missing}, which are withheld: {why}")
+        return "; ".join(notes)
+
+    def _missing(self) -> list[Cache]:
+        """The caches that commands do not get, although the project cannot be built without."""
+        return [
+            cache
+            for cache in self.used
+            if cache.is_essential
+            and cache not in self.opened
+            and not all(is_named(path, self._settings) for path in cache.paths)
+        ]
+
+
+def _used_by(folders: Sequence[Path]) -> list[Cache]:
     names = {*islice(_names_beneath(folders[0]), _MAX_NAMES)}
 
     def is_used(name: str) -> bool:
@@ -93,7 +158,7 @@ def used_by(folders: Sequence[Path]) -> list[Cache]:
     return [cache for cache in CACHES if any(map(is_used, cache.used_with)) and cache.paths]
 
 
-def tools_of(caches: Sequence[Cache]) -> str:
+def _tools_of(caches: Sequence[Cache]) -> str:
     return ", ".join(dict.fromkeys(cache.program for cache in caches))
 
 

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from connector_codex.runtime.sandbox.plan import Access
-from connector_codex.system.paths import outermost, real, within
+from connector_codex.settings import CodexSettings
+from connector_codex.system.paths import outermost, overlaps, real, within
 
 Rules = dict[Path, Access]
 
@@ -26,6 +27,11 @@ def rules_for(
         if access(rules, path) == "read":
             rules[path] = "deny"
     return rules
+
+
+def is_named(path: Path, settings: CodexSettings) -> bool:
+    """Whether `--allow-read` or `--allow-write` opens the path, or something in it."""
+    return overlaps(real(path), [*map(real, (*settings.allow_read, *settings.allow_write))])
 
 
 def access(rules: Rules, path: Path) -> Access | None:

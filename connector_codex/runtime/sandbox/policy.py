@@ -23,10 +23,9 @@ from pathlib import Path
 from connector_codex.errors import SetupError
 from connector_codex.runtime import secret_files
 from connector_codex.runtime.protected import Protected
-from connector_codex.runtime.sandbox import caches
-from connector_codex.runtime.sandbox.caches import Cache
+from connector_codex.runtime.sandbox.caches import CACHES, PNPM, Cache, Caches
 from connector_codex.runtime.sandbox.overlay import MountNamespace, Overlay, why_no_overlays
-from connector_codex.runtime.sandbox.path_rules import Rules, access, rules_for
+from connector_codex.runtime.sandbox.path_rules import Rules, access, is_named, rules_for
 from connector_codex.runtime.sandbox.plan import Launcher, Mount, Plan
 from connector_codex.runtime.sandbox.toolchains import (
     SYSTEM,
@@ -42,6 +41,7 @@ from connector_codex.system.paths import (
     links_on_the_way,
     make_way,
     outermost,
+    overlaps,
     real,
     search_path,
     within,
@@ -118,75 +118,32 @@ class Policy:
         self._readable += secret_files.public_config()
         if settings.network:
             self._readable.append(SYSTEM_CONFIG / "resolv.conf")  # Often a link into /run.
-        self._caches = caches.used_by(self._above)
-        self._has_overlays: bool | None = None
+        self.caches = Caches(settings, self._above)
         allowed = (*settings.allow_read, *settings.allow_write)
         self._private = [path for path in _not_public(SYSTEM_CONFIG) if path not in allowed]
         self._check_flags(self._private)
-        installations = [*self._tools.paths, *(cache.root for cache in caches.CACHES)]
+        installations = [*self._tools.paths, *(cache.root for cache in CACHES)]
         self._private += (
             path
             for installation in installations
             for path in secret_files.in_installation(installation)
             if path not in allowed and path not in self._tools.paths
         )
-        self._private += (p for p in secret_files.in_system_folders() if not self._is_named(p))
+        self._private += (p for p in secret_files.in_system_folders() if not is_named(p, settings))
         self._rules: dict[tuple[Cache, ...], Rules] = {}
 
     @property
     def rules(self) -> Rules:
         """The rules as they are now. They change only with the caches that are open."""
-        if (opened := tuple(self.open_caches)) not in self._rules:
+        if (opened := tuple(self.caches.opened)) not in self._rules:
             self._rules[opened] = self._write_rules()
         return self._rules[opened]
 
     async def try_overlays(self) -> None:
         """Find out, once, whether scopes can have writable views of the operator's folders."""
-        if self._has_overlays is None and self._views():
+        if self.caches.has_overlays is None and self._views():
             can_mount = self.launcher.mount(self._temp, OTHER_HOME, "read").target == OTHER_HOME
-            self._has_overlays = can_mount and not await why_no_overlays(self._temp)
-
-    @property
-    def open_caches(self) -> list[Cache]:
-        """The caches that commands get.
-
-        Without overlays they are read-only, which would stop a tool that can fetch from doing so.
-        """
-        settings = self._settings
-        if not self._shares_caches:
-            return []
-        if self._has_overlays:
-            return self._caches
-        can_fetch = settings.network or settings.allow_hosts
-        return [cache for cache in self._caches if cache.is_essential and not can_fetch]
-
-    @property
-    def missing_caches(self) -> list[Cache]:
-        """The caches that commands do not get, although the project cannot be built without."""
-        closed = (cache for cache in self._caches if cache not in self.open_caches)
-        return [c for c in closed if c.is_essential and not all(map(self._is_named, c.paths))]
-
-    def note_on_caches(self) -> str:
-        """What the model is told of the caches. It is empty if the project has no use for any."""
-        notes = []
-        if opened := caches.tools_of(self.open_caches):
-            notes.append(f"The download caches of {opened} are filled: try their offline modes.")
-        if missing := caches.tools_of(self.missing_caches):
-            notes.append(f"The download caches of {missing} start empty.")
-            if not self._shares_caches:
-                notes.append("If a build needs them, say that the operator must add --caches.")
-        return " ".join(notes)
-
-    def describe_caches(self) -> str:
-        """What `doctor` says of the caches. It is empty if the project has no use for any."""
-        notes = []
-        if opened := caches.tools_of(self.open_caches):
-            how = "a private view of" if self._has_overlays else "to read"
-            notes.append(f"senders get {how} all that you have fetched with {opened}")
-        if missing := caches.tools_of(self.missing_caches):
-            why = "overlays do not work here" if self._shares_caches else "--caches opens them"
-            notes.append(f"the project needs your caches of {missing}, which are withheld: {why}")
-        return "; ".join(notes)
+            self.caches.has_overlays = can_mount and not await why_no_overlays(self._temp)
 
     @property
     def tools(self) -> Sequence[Path]:
@@ -211,7 +168,7 @@ class Policy:
         files = namespace.view_of(own.project.source) if namespace else own.project.source
         venv = self._virtual_environment(files)
         interpreter = self._interpreter(venv) if venv else []
-        views = self._views() if self._has_overlays else []
+        views = self._views() if self.caches.has_overlays else []
         overlays = [self._overlay(folder, own.home) for folder in views]
         mounts = [
             own.project,
@@ -220,14 +177,14 @@ class Policy:
             *(Mount(each.upper, each.lower, "write") for each in overlays),
             *self._empty_caches(own.home.source),
         ]
-        spelled = [Path.home(), *self._readable, *self._cache_paths(), *interpreter]
+        spelled = [Path.home(), *self._readable, *self.caches.paths, *interpreter]
         links = _other_spellings(spelled, mounts)
         scratch = [own.home, own.temp]
         scratch.append(self.launcher.mount(own.temp.source, Path("/var/tmp"), "write"))
         if any(within(each.upper, [own.home.source / _VIEWS]) for each in overlays):
             # HOME would show those views a second time, without the mounts that hide secrets.
             scratch.append(Mount(own.home.source / _VIEWS, own.home.target / _VIEWS, "deny"))
-        if not _overlaps(OTHER_HOME, [mount.target for mount in (own.home, *mounts)]):
+        if not overlaps(OTHER_HOME, [mount.target for mount in (own.home, *mounts)]):
             if overlays:
                 links[OTHER_HOME] = own.home.target
             else:
@@ -284,33 +241,18 @@ class Policy:
                 found.append((mount.target, mount.target.lstat().st_ino))
         return found
 
-    @property
-    def _shares_caches(self) -> bool:
-        has_guests = self._settings.has_guests
-        return self._settings.caches and not (has_guests and has_guests())
-
     def _write_rules(self) -> Rules:
         # A cache can lie among the system's folders, as /usr/local/cargo does.
-        closed = (
-            p for cache in caches.CACHES if cache not in self.open_caches for p in cache.paths
-        )
+        closed = (p for cache in CACHES if cache not in self.caches.opened for p in cache.paths)
         return rules_for(
-            readable=[*SYSTEM, *self._readable, *self._cache_paths()],
+            readable=[*SYSTEM, *self._readable, *self.caches.paths],
             writable=self._writable,
             denied=[
                 *self.protected.secret,
                 *self._private,
-                *(path for path in closed if not self._is_named(path)),
+                *(path for path in closed if not is_named(path, self._settings)),
             ],
         )
-
-    def _is_named(self, path: Path) -> bool:
-        """Whether a flag opens the path, or something in it."""
-        named = [*map(real, self._settings.allow_read), *self._writable]
-        return _overlaps(real(path), named)
-
-    def _cache_paths(self) -> list[Path]:
-        return [path for cache in self.open_caches for path in cache.paths]
 
     def _home(self) -> Path:
         """Where commands find their HOME: at the operator's, unless that place is taken."""
@@ -324,11 +266,11 @@ class Policy:
         """The operator's folders of which each scope gets a writable view, if overlays work."""
         shared = [real(Path.home() / name) for name in _INSTALLED_INTO]
         folders = [path for path in map(real, self._tools.paths) if within(path, shared)]
-        if self._shares_caches:
-            folders += (real(path) for cache in self._caches for path in cache.paths)
+        if self.caches.are_shared:
+            folders += (real(path) for cache in self.caches.used for path in cache.paths)
         kept = [self._top, *self._writable, *map(real, self.protected.secret)]
         return outermost(
-            folder for folder in folders if folder.is_dir() and not _overlaps(folder, kept)
+            folder for folder in folders if folder.is_dir() and not overlaps(folder, kept)
         )
 
     def _overlay(self, folder: Path, home: Mount) -> Overlay:
@@ -341,18 +283,18 @@ class Policy:
 
     def _empty_caches(self, home: Path) -> Iterator[Mount]:
         """Give the scope a folder of its own where a cache is hidden, so that the tool can work."""
-        for path in (real(path) for cache in self._caches for path in cache.paths):
+        for path in (real(path) for cache in self.caches.used for path in cache.paths):
             if self.rules.get(path) == "deny":
                 make_way(home, own := home / _VIEWS / path.relative_to("/"), is_folder=True)
                 yield self.launcher.mount(own, path, "write")
 
     def _variables(self, own: ScopeMounts, venv: Path | None) -> dict[str, str]:
         variables = _VARIABLES | self._tools.environment
-        for cache in self.open_caches:
+        for cache in self.caches.opened:
             variables |= cache.environment
-        if caches.PNPM in self._caches and within(caches.PNPM.root, [own.home.target]):
+        if PNPM in self.caches.used and within(PNPM.root, [own.home.target]):
             # Else pnpm picks a store on the copy's mount, and rejects what the operator installed.
-            variables |= caches.PNPM.environment
+            variables |= PNPM.environment
         if python := venv or self._environment:
             is_condas = not venv and (python / "conda-meta").is_dir()
             variables["CONDA_PREFIX" if is_condas else "VIRTUAL_ENV"] = str(python)
@@ -428,10 +370,6 @@ class Policy:
                 f"--allow-write takes only a folder, not {folder}",
                 "Create it, or name the folder that holds it.",
             )
-
-
-def _overlaps(path: Path, others: Sequence[Path]) -> bool:
-    return within(path, others) or any(within(each, [path]) for each in others)
 
 
 def _other_spellings(paths: Sequence[Path], mounts: Sequence[Mount]) -> dict[Path, Path]:

@@ -196,7 +196,8 @@ class Workspace:
     async def instructions(self) -> str:
         await self._services.policy.try_overlays()
         projects = await self._services.instructions.read()
-        ours = f"{briefing.briefing(self._settings)} {self._services.policy.note_on_caches()}"
+        caches = self._services.policy.caches.note_for_the_model()
+        ours = f"{briefing.briefing(self._settings)} {caches}"
         return f"{ours.strip()}\n\n{projects}".strip()
 
     async def skills_named_in(self, text: str) -> dict[str, str]:
