@@ -1,6 +1,7 @@
-"""A team of five and their host, each with a home and a network namespace of their own.
+"""Teams under `up`, with a home for each member.
 
-The namespaces are joined by a bridge, and have no other link. So the stand-in answers.
+In the first, each has a network namespace too. Those are joined by a bridge and have no other link,
+so the stand-in answers.
 """
 
 import json
@@ -10,7 +11,8 @@ from contextlib import AsyncExitStack, ExitStack, suppress
 import psutil
 import pytest
 
-from tests.support.machine import repository
+from tests.support.machine import put, repository
+from tests.support.peer import answering
 from tests.support.user import COTAL_CODEX, User
 from tests.support.waiting import eventually
 
@@ -125,3 +127,89 @@ async def test_five_join_by_their_links_and_one_is_removed_in_mid_turn(network):
             "cy": 1,
             "di": 1,
         }
+
+
+@pytest.mark.timeout(600)
+async def test_invitations_carry_a_second_peer_files_approvals_and_removals(user, folder, model):
+    repository(user.workspace, {"Cargo.toml": ""})
+    put(user.home / ".cargo/registry/private", "the operator's crate")
+    up = (
+        "up",
+        "--headless",
+        "--approvals=ask",
+        "--operator=bo",
+        "--codex-home",
+        model.profile(user.home),
+    )
+    bo, eve, rita = (User(folder / name) for name in ("bo", "eve", "rita"))
+
+    async def invite(*arguments):
+        return (await user.runs("invite", *arguments)).out.strip()
+
+    async def reads_the_cache(person, *flags):
+        async with person.starts("ask", *flags, "Look in the cache.") as ask:
+            (await model.asked("Look in the cache.")).runs("cat ~/.cargo/registry/private")
+            (request := await model.asked("Process exited")).says("Seen.")
+            await ask.ends()
+        return "the operator's crate" in request.tool_output
+
+    async with AsyncExitStack() as running:
+        start = running.enter_async_context
+        host = await start(user.starts(*up))
+        await host.shows("is online")
+        assert await reads_the_cache(user)
+        assert not await reads_the_cache(bo, "--link", await invite("bo"))
+
+        attached = put(folder / "large.txt", "x" * 3_000_000)
+        async with bo.starts("ask", "--file", attached, "Count it.") as ask:
+            request = await model.asked("Count it.")
+            request.says("Counted.")
+            assert (await ask.ends()).out == "Counted.\n"
+
+        bos = await start(bo.starts("chat"))
+        eves = await start(eve.starts("chat", "--link", await invite("eve"), "--to", "#general"))
+        await eves.types("@codex Fetch it.\n")
+        (await model.asked("Fetch it.")).runs("curl -s https://unlisted.invalid/")
+        code = (await bos.shows(r"/approve (\w+)"))[1]
+        assert "Only an operator" in (await eve.runs("ask", f"/approve {code}")).err
+        await bos.types(f"/deny {code}\n/to #general\n")
+        (await model.asked("Process exited")).runs("sleep 1003")
+        await eventually(lambda: is_running(host, "sleep 1003"))
+        await bos.types("@codex Mine too.\n")
+        await eventually(lambda: "Mine too." in eves.err)
+        await user.runs("revoke", "eve")
+        assert not is_running(host, "sleep 1003")
+        (await model.asked("Mine too.")).says("Yours is done.")
+        await bos.shows("Yours is done.")
+
+        ritas = await invite("rita", "--role", "review")
+        flags = ("--link", ritas, "--codex-home", model.profile(rita.home))
+        assert "is for rita" in (await rita.runs("join", *flags, "--name", "codex")).err
+        repository(rita.workspace)
+        second = await start(rita.starts("join", *flags))
+        await second.shows("peer.online")
+        async with bo.starts("ask", "--to", "role:review", "Review it.") as ask:
+            (await model.asked("Review it.")).says("Reviewed.")
+            assert (await ask.ends()).out == "Reviewed.\n"
+
+        await bos.types("/model costly\n")
+        await bos.shows("is now costly")
+
+        # Someone who is removed while the host is down has their open request refused.
+        await start(eve.starts("ask", "--link", await invite("mal"), "Never finish this."))
+        await model.asked("Never finish this.")
+        host.process.kill()
+        await host.process.wait()
+        assert (await user.runs("revoke", "mal")).code == 0
+        model.script, asked = answering("Back again."), len(model.requests)
+        await (await start(user.starts(*up, "--allow-model=cheap"))).shows("is online")
+        await bos.types("@codex Still there?\n")
+        await bos.shows("Back again.")
+        assert not any("Never finish" in each.everything for each in model.requests[asked:])
+        assert model.requests[-1].model == model.name
+        async with bo.starts("chat", terminal=True) as at_a_terminal:
+            await at_a_terminal.shows("codex> ")
+            await user.runs("revoke", "bo")
+            assert "revoked your invitation" in (await at_a_terminal.ends()).out.splitlines()[-1]
+        await user.runs("revoke", "rita")
+        assert "revoked your invitation" in (await second.ends()).err.splitlines()[-1]

@@ -65,7 +65,7 @@ async def test_the_conversation_and_its_work_follow_a_project_that_is_moved(user
     async with user.starts(*up) as first:
         await first.types("The word is heron\n")
         (await model.asked("heron")).runs("echo precious > work")
-        (await model.asked("Exit code: 0")).says("Noted")
+        (await model.asked("Process exited")).says("Noted")
         await first.shows("Noted")
         await first.process.stdin.aclose()
         await first.ends()

@@ -41,7 +41,7 @@ async def run(person, text):
 async def work(person, model, command):
     ask = await person.says("Remember the walrus.")
     (await model.asked("walrus")).runs(command)
-    (request := await model.asked("Exit code: 0")).says("Done.")
+    (request := await model.asked("Process exited")).says("Done.")
     await person.outcome_of(ask)
     return request
 
@@ -114,7 +114,7 @@ async def test_the_operator_can_reach_the_conversation_that_ask_has_left(
     old = {"PYTHONPATH": str(released)}
     async with user.starts("ask", *flags, "Remember the walrus.", env=old) as ask:
         (await model.asked("walrus")).runs("echo uncommitted > work")
-        (await model.asked("Exit code: 0")).says("Done.")
+        (await model.asked("Process exited")).says("Done.")
         await ask.ends()
     await peer.kill()
     peer.prefix = []
@@ -137,7 +137,7 @@ async def test_up_keeps_its_operators_chat_and_a_shared_folders_stash(model, rel
         await old.shows("is online")
         await old.types("Remember the walrus.\n")
         (await model.asked("walrus")).runs("echo stashed > app.py; git stash; echo kept > new")
-        (await model.asked("Exit code: 0")).says("Noted.")
+        (await model.asked("Process exited")).says("Noted.")
         await old.shows("Noted.")
         await old.process.stdin.aclose()
         await old.ends()
@@ -168,7 +168,7 @@ async def test_a_team_that_shared_a_link_carries_over_by_adoption(model, release
         shared = (await host.shows(r"cotal://\S+"))[0]
         async with bo.starts("ask", "--link", shared, "Remember the walrus.", env=old) as ask:
             (await model.asked("walrus")).runs("echo precious > work")
-            (await model.asked("Exit code: 0")).says("Noted.")
+            (await model.asked("Process exited")).says("Noted.")
             await ask.ends()
         async with bo.starts("chat", "--link", shared, env=old) as chat:
             await chat.types("Remember the heron.\n")

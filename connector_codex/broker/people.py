@@ -13,6 +13,7 @@ import time
 import unicodedata
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from hmac import compare_digest
 from pathlib import Path
 from typing import Annotated
@@ -153,12 +154,22 @@ class PeopleFile:
             log.info("gateway.invitation_redeemed", name=person.name)
         return person, ticket
 
+
+@dataclass(frozen=True)
+class InvitedPeople:
+    """What the peer is told of the people."""
+
+    file: PeopleFile
+    operator: str
+    """The operator's own principal, which their laptop may adopt. Revoking that leaves it."""
+
     def principal_of(self, name: str) -> str | None:
-        person = self.latest().named(name)
+        person = self.file.latest().named(name)
         return person.principal if person else None
 
     def is_removed(self, principal: str) -> bool:
-        return principal.removeprefix("local.") in self.latest().removed_actors
+        actor = principal.removeprefix("local.")
+        return principal != self.operator and actor in self.file.latest().removed_actors
 
 
 def same_name(one: str, other: str) -> bool:

@@ -36,7 +36,7 @@ def find_peer(flags: Sources[WhichPeerFlags]) -> Path:
         return typed.state_dir.resolve()
     join = _as_join(flags)
     settings = join_settings(join)
-    usual, name = _usual_folder(join, settings), settings.member.name
+    usual, name = _usual_folder(join, settings), typed.name or settings.member.name
     if not typed.name and (invitation := guests_invitation(join, usual)):
         raise SetupError(
             f"That command runs on the host, and you are a guest of {invitation.servers[0]}",

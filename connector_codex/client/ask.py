@@ -334,7 +334,10 @@ async def _reach(
         ):
             yield connection, address
             return
-    async with _connect(access, identity, identity.separate_member, None) as connection:
+    async with (
+        identity.set_apart(access, progress.tell) as member,
+        _connect(access, identity, member, None) as connection,
+    ):
         yield connection, address
 
 

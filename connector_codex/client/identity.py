@@ -63,10 +63,17 @@ class ClientIdentity:
     """The conversation's name. None is the unnamed one, which other Cotal clients write in too."""
     history: ChatHistory
 
-    @property
-    def separate_member(self) -> Member:
-        """A member with a principal of its own, for a teammate that knows no conversations."""
-        return replace(self.member, actor=_id_of(self.member, self.conversation))
+    @asynccontextmanager
+    async def set_apart(self, access: Access, tell: Callable[[str], None]) -> AsyncIterator[Member]:
+        """Yield a member that gets only its own answers from a teammate with no conversations.
+
+        On an open mesh it has a principal of its own. An invitation has only one, so it waits.
+        """
+        if isinstance(access.auth, Invitation):
+            with await _lock_credentials(access, tell):
+                yield self.member
+        else:
+            yield replace(self.member, actor=_id_of(self.member, self.conversation))
 
     def save(self, delivery: Delivery) -> None:
         mark = mark_of(delivery.message)

@@ -15,6 +15,7 @@ from connector_codex.broker.gateway import limits, server
 from connector_codex.broker.gateway.rules import WEEK
 from connector_codex.broker.listener import Listener
 from connector_codex.broker.tls import Certificate, own_pin
+from connector_codex.client.identity import open_identity
 from connector_codex.errors import ungrouped
 from mesh import Channel, Direct, Member, Role, jetstream
 from tests.broker.hosting import (
@@ -29,7 +30,7 @@ from tests.broker.hosting import (
     token_session,
 )
 from tests.runtime.test_toolchains import TOOLS
-from tests.support.broker import free_port, nats_server
+from tests.support.broker import Broker, free_port, nats_server
 from tests.support.certificates import certify
 from tests.support.waiting import PATIENCE, eventually
 
@@ -143,7 +144,7 @@ async def test_a_line_that_cannot_be_parsed_ends_only_its_own_connection(host):
         b"HPUB a 9 2\r\n": b"Unknown Protocol",
         b"PUB a 1\r\nxx\r\n": b"Wrong Payload Size",
         b"PUB a 1048576\r\n": b"Maximum Payload",
-        b"SUB " + b"a" * 5000 + b" 1\r\n": b"Maximum Control Line",
+        b"SUB " + b"a" * 4091 + b" 1\r\n": b"Maximum Control Line",
         b"a" * 100_000: b"Maximum Control Line",
     }
     async with host.raw(access) as bystander:
@@ -293,3 +294,26 @@ async def test_a_renewed_certificate_is_taken_up_and_a_pin_outlasts_it(folder, m
         with pytest.raises(mesh.Unreachable, match="not trusted"):
             await joins(access)
         assert await joins(replace(access, auth=replace(access.auth, pin=own_pin(host.state_dir))))
+
+
+async def test_asks_to_another_make_of_agent_take_turns_under_an_invitation():
+    access = mesh.Access(("127.0.0.1:1",), "main", mesh.Invitation("a", "0" * 32, "ada"))
+    async with (
+        open_identity(access, Member("ada"), "ask", tell=pytest.fail) as first,
+        open_identity(access, Member("ada"), "ask", tell=pytest.fail) as second,
+        first.set_apart(access, pytest.fail),
+    ):
+        with anyio.CancelScope() as waiting:
+            async with second.set_apart(access, lambda _: waiting.cancel()):
+                pytest.fail("It did not wait.")
+
+
+async def test_a_client_whose_token_is_refused_after_a_restart_says_so(folder):
+    with Broker(folder / "broker", 'authorization { token: "old" }') as broker:
+        access = mesh.Access((broker.url,), "main", mesh.Token("old"))
+        async with mesh.connect(access, Member("ada")) as ada:
+            broker.config = 'authorization { token: "new" }'
+            broker.restart()
+            await eventually(lambda: "refused the login" in (ada.outage or ""))
+            with pytest.raises(mesh.Unavailable, match="refused the login"):
+                await ada.publish(ada.compose(Direct("local.bo"), "Hi."), now_or_never=True)

@@ -124,9 +124,7 @@ async def _read_line(client: BufferedByteReceiveStream) -> str:
     try:
         line = await client.receive_until(END, MAX_LINE + len(END))
     except anyio.DelimiterNotFound:
-        line = None
-    if line is None or len(line) > MAX_LINE:  # A long line is returned if it came in one read.
-        raise ProtocolError("Maximum Control Line Exceeded")
+        raise ProtocolError("Maximum Control Line Exceeded") from None
     return line.decode(errors="replace")
 
 

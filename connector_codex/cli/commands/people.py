@@ -86,8 +86,8 @@ async def _invite(state_dir: Path, record: BrokerRecord, name: str, flags: Invit
     earlier = [key for key, known in senders.items() if same_name(known, name) and key not in taken]
     if earlier and len(person.tickets) == 1 and not adopted:
         tell(
-            f"{person.name} starts with no conversations. To give them those of {earlier[0]}, "
-            "who had that name, revoke them and invite them again with --adopt."
+            f"{person.name} starts with no conversations. To give them those from before, "
+            f"revoke them, and invite them again with --adopt {earlier[0]}."
         )
     if not given and record.gateway_is_local:
         tell("This link works only on this machine. For others, give `up` --listen.")

@@ -18,7 +18,7 @@ from connector_codex import folders
 from connector_codex.broker.erasing import erasing
 from connector_codex.broker.gateway.server import run_gateway
 from connector_codex.broker.listener import Listener
-from connector_codex.broker.people import PeopleFile
+from connector_codex.broker.people import InvitedPeople, PeopleFile
 from connector_codex.broker.record import BrokerRecord, parse_record, record_path
 from connector_codex.broker.server import run_broker
 from connector_codex.broker.tls import Certificate
@@ -179,7 +179,7 @@ async def _with_trust(settings: Settings, flags: UpFlags, people: PeopleFile) ->
         codex=replace(settings.codex, approvals=flags.approvals or ApprovalMode.NEVER),
         allow_from=frozenset([own, *flags.allow_from] if flags.allow_from else ()),
         operators=frozenset([own, *(flags.operator or ())]),
-        invited=people,
+        invited=InvitedPeople(people, operator=own),
     )
 
 

@@ -46,7 +46,8 @@ def join_settings(flags: Sources[JoinFlags]) -> Settings:
     if is_launched := launched.is_launched():
         flags = flags.ignoring_in_file(*_DECIDED_BY_THE_LAUNCHER)
     access, persona = access_for(stated(flags)), _join_persona(flags)
-    persona = _as_invited(access, persona, flags.typed)
+    if isinstance(access.auth, Invitation):  # The gateway puts that name on all that it sends.
+        persona = persona.overridden(name=access.auth.name)
     _check_launch(access, persona)
     _check_no_names(flags.merged)
     _check_approvals(access, flags.merged)
@@ -279,18 +280,6 @@ def _check_launch(access: Access, persona: Persona) -> None:
     if persona.capabilities:
         # A capability permits tools and asks for nothing, so the peer can do without them.
         log.warning("launch.capabilities_unused", capabilities=persona.capabilities)
-
-
-def _as_invited(access: Access, persona: Persona, typed: PeerFlags) -> Persona:
-    """Give a peer the name of its invitation, which the gateway puts on all that it sends."""
-    if not isinstance(access.auth, Invitation):
-        return persona
-    if typed.name and typed.name.casefold() != access.auth.name.casefold():
-        raise SetupError(
-            f"This invitation is for {access.auth.name}, not {typed.name}",
-            f"Drop --name, or ask the host for `cotal-codex invite {typed.name}`.",
-        )
-    return persona.overridden(name=access.auth.name)
 
 
 def _check_no_names(trust: TrustFlags) -> None:

@@ -127,7 +127,7 @@ def invited_name(text: str) -> str:
     from mesh import is_owner, is_principal
 
     if not re.fullmatch(r"\w[\w.-]{0,63}", text) or is_principal(text) or is_owner(text):
-        raise ValueError(f"{text!r} is not a name: use up to 64 letters, digits and . _ -")
+        raise ValueError(f"{text!r} is not a name of up to 64 letters, digits, dots and dashes")
     return text
 
 
