@@ -4,14 +4,15 @@ import json
 import re
 import time
 from base64 import b64encode
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import anyio
+import psutil
 
 import mesh
-from connector_codex.broker import erasing
-from connector_codex.broker.record import store_path
+from connector_codex.broker import erasing, server
+from connector_codex.broker.record import parse_record, record_path, store_path
 from connector_codex.broker.server import run_broker
 from tests.host.test_full_disk import FILLER, fill
 from tests.operator.conftest import files_holding
@@ -31,14 +32,24 @@ async def test_up_serves_again_after_a_full_disk_and_status_says_when_it_cannot(
     ) as up:
         await up.shows("is online")
         assert (await user.runs("status", state)).code == 0
-        fill()
-        async with user.starts("ask", "Are you there? " * 4000):
-            await up.shows("broker.disk_full")
+        access = parse_record(record_path(SMALL_DISK / "state").read_text()).access
+        async with mesh.connect(
+            access, mesh.Member("bo", actor="bo", lifecycle_uid="b" * 26)
+        ) as bo:
+            to_peer = mesh.Direct(bo.roster.resolve("codex"))
+            await bo.publish(bo.compose(to_peer, "Before."))
+            await anext(bo.inbox())
+            fill()
+            # A failed write to a block that is in use hangs 2.9, which logs nothing.
+            with anyio.move_on_after(1), suppress(mesh.MeshError):
+                await bo.publish(bo.compose(to_peer, "Meanwhile. " * 1000))
+            await up.shows("broker.stopped")
         status = await user.runs("status", state)
         assert (status.code, "its disk is full" in status.out) == (5, True)
 
         FILLER.unlink()
 
+        await up.shows("broker.restarted")
         assert (await user.runs("ask", "And now?")).out == "Here.\n"
         assert json.loads((await user.runs("status", "--json", state)).out)["fault"] is None
 
@@ -49,6 +60,19 @@ async def broker_of(user, monkeypatch):
     async with run_broker(nats_server(), user.home, user.workspace, "codex", ()) as broker:
         await mesh.create_space(broker.access)
         yield broker
+
+
+async def test_a_broker_that_hangs_is_started_again(user, monkeypatch):
+    def running():
+        with suppress(psutil.Error):
+            return [each for each in psutil.Process().children() if each.name() == "nats-server"]
+        return []
+
+    monkeypatch.setattr(server, "STREAM_CHECK", 0.5)
+    async with broker_of(user, monkeypatch):
+        [hung] = running()
+        hung.suspend()
+        await eventually(lambda: running() not in ([], [hung]))
 
 
 async def test_only_what_has_been_read_is_erased(user, monkeypatch):

@@ -1,6 +1,8 @@
-"""Starting and stopping the nats-server of `up`, and starting it again after a full disk.
+"""Starting and stopping the nats-server of `up`, and starting it again when it is out of service.
 
-Once a write has failed, the server stays up but stores nothing until it is restarted.
+Once a write has failed, the server stays up but stores nothing until it is restarted. 2.15 logs
+that, while 2.9 can hang without a word. So the server is stopped as soon as the disk is nearly
+full, its log reports a failed write, or its streams stop answering. It starts when there is room.
 """
 
 import json
@@ -19,6 +21,7 @@ import structlog
 from anyio.abc import Process, TaskStatus
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+import mesh
 from connector_codex import locks
 from connector_codex.broker.listener import Listener, address
 from connector_codex.broker.record import (
@@ -33,11 +36,15 @@ from connector_codex.broker.upgrade import retire_shared_token
 from connector_codex.errors import SetupError, ungrouped
 from connector_codex.system import disk
 from connector_codex.system.processes import Invocation, run, spawn
+from connector_codex.system.tasks import poll_until
 
 log = structlog.get_logger()
 
 START_TIMEOUT = 60
 STOP_TIMEOUT = 1
+DISK_CHECK = 1
+STREAM_CHECK = 30
+"""Seconds between checks that the streams answer, and the time that they have to do so."""
 SYNCS_ON_REQUEST = (2, 10)
 """The first version that has `sync_interval`. An earlier one refuses to start with that key."""
 
@@ -133,7 +140,7 @@ async def _serving(
     life = anyio.CancelScope()
     with ungrouped():
         async with anyio.create_task_group() as tasks:
-            await tasks.start(_keep_running, command, life)
+            await tasks.start(_keep_running, command, local.access, life)
             try:
                 yield
             finally:
@@ -146,19 +153,26 @@ async def _version(program: Path) -> tuple[int, ...]:
 
 
 async def _keep_running(
-    command: Invocation, life: anyio.CancelScope, *, task_status: TaskStatus[None]
+    command: Invocation,
+    access: mesh.Access,
+    life: anyio.CancelScope,
+    *,
+    task_status: TaskStatus[None],
 ) -> None:
+    has_started = False
     with life:
         while True:
             starting = spawn(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
             async with starting as server:
                 lines = _log_lines(server)
                 await _until_ready(lines)
-                if not life.shield:
-                    life.shield = True
+                if has_started:
+                    log.info("broker.restarted")
+                else:
+                    has_started = life.shield = True
                     task_status.started()
-                await _until_store_fails(lines)
-            log.error("broker.disk_full", remedy="Free some space. It then starts again by itself.")
+                cause = await _until_out_of_service(lines, access, command.cwd)
+            log.error("broker.stopped", cause=cause, remedy="It starts again when there is room.")
             await anyio.sleep(disk.PAUSE)  # A quota can refuse writes while the disk shows room.
             await disk.wait_for_space(lambda: disk.free_space(command.cwd), at_least=disk.ENOUGH)
 
@@ -181,8 +195,37 @@ async def _until_ready(lines: AsyncIterator[str]) -> None:
     raise SetupError(f"nats-server did not start: {line}")
 
 
-async def _until_store_fails(lines: AsyncIterator[str]) -> None:
-    async for line in lines:
-        if _STORE_FAILED.search(line):
-            return
-    raise SetupError("nats-server has stopped. Run `up` again; the conversation is kept.")
+async def _until_out_of_service(
+    lines: AsyncIterator[str], access: mesh.Access, folder: Path
+) -> str:
+    """Return the first reason to restart the server. If it exits, raise `SetupError`."""
+    cause = "the disk is full"
+
+    async def read_log() -> None:
+        async for line in lines:
+            if _STORE_FAILED.search(line):
+                return watchers.cancel_scope.cancel()
+        raise SetupError("nats-server has stopped. Run `up` again; the conversation is kept.")
+
+    async def watch_disk() -> None:
+        await poll_until(lambda: disk.free_space(folder) < disk.FULL, every=DISK_CHECK)
+        watchers.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as watchers:
+        watchers.start_soon(read_log)
+        watchers.start_soon(watch_disk)
+        await _until_unresponsive(access)
+        cause = "it does not answer"
+        watchers.cancel_scope.cancel()
+    return cause
+
+
+async def _until_unresponsive(access: mesh.Access) -> None:
+    """Return once the streams have failed to answer twice running. Once may be only load."""
+    failures = 0
+    while failures < 2:
+        await anyio.sleep(STREAM_CHECK)
+        failures += 1
+        with anyio.move_on_after(STREAM_CHECK), suppress(mesh.MeshError):
+            await mesh.create_space(access)  # This looks up each stream.
+            failures = 0
