@@ -190,8 +190,11 @@ class Files:
         self.scope, self.chance, self.witness = scope, chance, witness
         self.sandbox = self
 
-    def instructions(self):
+    async def instructions(self):
         return ""
+
+    async def skills_named_in(self, text):
+        return {}
 
     def release(self):
         pass
@@ -240,7 +243,7 @@ class Files:
 class Codex:
     """What is on disk outlives each of its processes."""
 
-    model, effort, secrets = "model", None, ()
+    model, effort, secrets, databases = "model", None, (), ()
 
     def __init__(self, chance, witness):
         self.chance, self.witness = chance, witness
@@ -305,7 +308,7 @@ class Server:
         if self.dead.is_set():
             raise codex.Gone("dead")
 
-    ping = unsubscribe = add_instructions = delete = call
+    ping = unsubscribe = unload_now = add_instructions = delete = call
 
     async def revert(self, thread, *, before):
         await self.call()

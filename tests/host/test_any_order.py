@@ -1,6 +1,7 @@
 """The real host over several scopes, under seeded orders of everything that can happen."""
 
 import json
+import os
 import random
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -171,8 +172,15 @@ async def play(seed, path):
     return outcomes
 
 
+async def without_a_thread(function, *arguments, **_):
+    """A thread takes real time, in which the simulated clock would run on by chance."""
+    return function(*arguments)
+
+
 @pytest.mark.parametrize("seeds", [range(30), range(30, 60)], ids=str)
-def test_every_request_closes_once_and_is_settled_after_its_reply(seeds, tmp_path):
+def test_every_request_closes_once_and_is_settled_after_its_reply(seeds, tmp_path, monkeypatch):
+    monkeypatch.setattr(anyio.to_thread, "run_sync", without_a_thread)
+    monkeypatch.setattr(os, "fsync", id)
     outcomes = Counter()
     with structlog.testing.capture_logs() as logs:
         for seed in seeds:
