@@ -53,6 +53,10 @@ class CodexSettings:
     """The ref that every new task builds on, in place of the branch that is checked out."""
     allow_refs: tuple[str, ...] = ()
     """Patterns for more refs that senders may read, and start a task from."""
+    remote: str | None = None
+    """The git remote that tasks start from, and that `/commit` pushes to."""
+    allow_ci_changes: bool = False
+    """Whether a change to a CI workflow may be pushed."""
     include: tuple[Path, ...] = ()
     """Paths that git ignores, and that each copy gets all the same."""
     codex_bin: Path | None = None

@@ -19,7 +19,7 @@ from connector_codex.settings import CodexSettings
 
 _SAVED_SETTINGS = {
     *("workspace", "workspace_mode", "base", "allow_refs", "include", "codex_bin", "codex_home"),
-    *("max_disk", "max_memory", "secrets", "trusted"),
+    *("max_disk", "max_memory", "secrets", "trusted", "remote"),
 }
 """The fields of `CodexSettings` that are saved. None holds a secret: `secrets` has only paths."""
 

@@ -184,6 +184,13 @@ class CodexFlags(Flags):
         list[str] | None,
         _flag(_SANDBOX, "PATTERN", "Open these branches and tags to senders too. Repeatable."),
     ] = None
+    remote: Annotated[
+        str | None, _flag(_SANDBOX, "NAME", "Start tasks from this git remote, and push to it.")
+    ] = None
+    allow_ci_changes: Annotated[
+        bool | None,
+        _switch(_SANDBOX, "Push changes to CI workflows too.", "--no-allow-ci-changes"),
+    ] = None
     include: Annotated[
         list[Path] | None,
         _flag(_SANDBOX, "PATH", "Copy this too, though git ignores it. Repeatable.", absolute),

@@ -215,6 +215,8 @@ def _codex_settings(
         workspace_given=flags.workspace is not None,
         workspace_mode=flags.workspace_mode or CodexSettings.workspace_mode,
         base=flags.base,
+        remote=flags.remote,
+        allow_ci_changes=bool(flags.allow_ci_changes),
         allow_refs=tuple(flags.allow_ref or ()),
         codex_bin=typed.codex_bin or variables.path("COTAL_CODEX_BIN") or flags.codex_bin,
         codex_home=home or Path.home() / ".codex",

@@ -75,8 +75,10 @@ class CommandRunner:
             case commands.CommitWork(branch, message):
                 result = await self.thread.workspace.commit(branch, message, person(request.asker))
                 text = work_commands.committed(result)
-                if result.published:
-                    return CommandDone(text, enclosed=(BranchName(name=result.published.branch),))
+                if update := result.published:
+                    named = (BranchName(name=update.branch),)
+                    is_stuck = update.push and update.push.failure
+                    return CommandDone(text, "refused" if is_stuck else "completed", named)
                 return CommandDone(f"{text} /list shows which conversations have work.", "refused")
             case commands.Sync():
                 return CommandDone(work_commands.synced(await self.thread.workspace.sync()))

@@ -23,6 +23,8 @@ def status(task: workspace.TaskStatus) -> str:
         text = "committed" if task.branch else "as the project has them"
     if task.branch:
         text += f" to {task.branch}"
+    if task.is_unpushed:
+        text += ", but not pushed"
     if task.is_branch_deleted:
         text += ", which has since been deleted"
     return f"{text}. The project has moved on since; /sync catches up" if task.is_behind else text
@@ -102,7 +104,25 @@ def committed(result: workspace.Committed) -> str:
             text += f" It builds on {result.base}."
         if result.is_unsigned:
             text += " The operator signs commits, and these are unsigned."
-    return " ".join([text, *_left_out(result)])
+    return " ".join([text, *_left_out(result), *(_pushed(published) if published else [])])
+
+
+def _pushed(update: workspace.BranchUpdate) -> list[str]:
+    """The link comes last, so that nothing after it is taken for a part of it."""
+    push, said = update.push, []
+    if not push:
+        return []
+    if update.replaces:
+        said.append(
+            f"It is a new branch, since going on with {update.replaces} would have overwritten "
+            "commits there."
+        )
+    if not update.is_local:
+        said.append("The operator is using their own branch of that name, which stays as it is.")
+    if push.failure:
+        return [*said, f"Not pushed. {push.failure}"]
+    said.append(f"Pushed to {push.remote}." if update.summary else f"{push.remote} has it.")
+    return [*said, f"The remote's link: {push.link}"] if push.link else said
 
 
 def synced(result: workspace.Synced) -> str:
@@ -169,6 +189,8 @@ def handed_over(needed: workspace.ModelNeeded) -> str:
 
 def _left_out(result: workspace.Outcome) -> list[str]:
     said = []
+    if result.not_fetched:
+        said.append(f"{result.not_fetched}, so that is as it was last fetched.")
     if paths := listed(result.renewed.paths):
         said.append(f"Copied {paths} from the project again, and stopped what was running here.")
     if lost := listed(result.renewed.lost):

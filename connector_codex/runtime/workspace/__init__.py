@@ -45,8 +45,10 @@ Code outside this package imports only what is named here.
 
 from connector_codex.runtime.workspace.branch import Person
 from connector_codex.runtime.workspace.briefing import how_to_resolve
+from connector_codex.runtime.workspace.commit import BranchUpdate
 from connector_codex.runtime.workspace.diff import MAX_DIFF_BYTES
 from connector_codex.runtime.workspace.names import listed
+from connector_codex.runtime.workspace.push import Push
 from connector_codex.runtime.workspace.reading import IsAFolder, NotRead
 from connector_codex.runtime.workspace.repository import top_of
 from connector_codex.runtime.workspace.upgrade import move_checkouts, remove_placeholders
@@ -70,6 +72,7 @@ from connector_codex.runtime.workspace.workspaces import (
     check_workspace,
     has_moved,
     project_of,
+    remote_url,
     scopes_of_branch,
     state_of_work,
 )
@@ -77,6 +80,7 @@ from connector_codex.runtime.workspace.workspaces import (
 __all__ = [
     "MAX_DIFF_BYTES",
     "Applied",
+    "BranchUpdate",
     "Committed",
     "Diffed",
     "Discarded",
@@ -86,6 +90,7 @@ __all__ = [
     "Outcome",
     "Patched",
     "Person",
+    "Push",
     "Started",
     "Synced",
     "TaskStatus",
@@ -99,6 +104,7 @@ __all__ = [
     "listed",
     "move_checkouts",
     "project_of",
+    "remote_url",
     "remove_placeholders",
     "scopes_of_branch",
     "state_of_work",

@@ -3,6 +3,8 @@
 The *open* refs are the default branch, here and on `origin`, the branch that a new task would
 start on, and those that `--allow-ref` names. Senders may read and name anything in their history.
 Nothing else of the operator's repository reaches a copy, or can be told apart from a typing error.
+
+With `--remote`, the refs are the remote's, and a sender may name any of them.
 """
 
 import re
@@ -12,6 +14,7 @@ from fnmatch import fnmatchcase
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import EMAIL, terminated
+from connector_codex.runtime.workspace.mirror import pull_ref
 from connector_codex.runtime.workspace.objects import PEER_EMAIL, CommitId
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.repository import PREFIX, short
@@ -20,6 +23,10 @@ from connector_codex.runtime.workspace.task import Base
 _A_TASKS_BRANCH = re.compile(r"refs/(heads|remotes/[^/]+)/codex/")
 _A_REVISION = re.compile(r"(?P<name>[\w+@][\w./+@-]{0,200})(?P<steps>([~^]\d{0,6}){0,10})")
 """A name and steps back from it. Git's other spellings search reflogs or messages, on any ref."""
+
+
+class NoSuchBase(SetupError):
+    """The remote lacks what was asked for, as far as the last fetch shows."""
 
 
 @dataclass
@@ -36,18 +43,26 @@ class Bases:
 
     async def default(self, now: Snapshot) -> Base:
         """The base of a new task: `--base`, or else what is checked out, unless it is a task's."""
-        repository = self.project.repository
+        repository, mirror = self.project.upstream, self.project.mirror
         if repository is None:
             return Base(commit=now.head)
         if self.fixed:
-            if (ref := await repository.full_name(self.fixed)) in now.refs:
+            name = self.plain_name(self.fixed, now)
+            if (ref := await repository.full_name(name)) in now.refs:
                 return await self._at(ref, now)
-            if commit := await repository.resolve(self.fixed):
+            if commit := await repository.resolve(name):
                 await self.project.fetch(commit)
                 return Base(commit=commit, name=self.fixed)
             raise SetupError(
                 f"The project has no {self.fixed}, which --base names",
                 "Ask the operator to mend that.",
+            )
+        if now.remote_default:
+            return await self._at(now.remote_default, now)
+        if mirror:
+            raise NoSuchBase(
+                f"The peer has found no default branch on the remote {mirror.name}",
+                "Ask the operator to push one, or to run `cotal-codex doctor`.",
             )
         if now.on and (self.follows_folder or not now.on.startswith(PREFIX)):
             return Base(commit=now.head, ref=now.on, name=short(now.on))
@@ -65,7 +80,7 @@ class Bases:
 
     async def latest(self, base: Base, now: Snapshot) -> Base | None:
         """Where a task's base is now. None if it is gone or closed, or was left with no name."""
-        repository, store = self.project.repository, self.project.store
+        repository, store = self.project.upstream, self.project.store
         if self.follows_folder or repository is None:
             return await self.default(now)
         followed = await self.open_refs(now, None) if base.needs_allow_ref else now.refs
@@ -82,31 +97,46 @@ class Bases:
 
     async def named(self, word: str, now: Snapshot, current: Base | None) -> Base:
         """The base that a sender's `--from` names. `current` is that of their task."""
-        repository = self.project.repository
+        repository, mirror = self.project.upstream, self.project.mirror
         if repository is None:
             raise SetupError("The project is not in a git repository", "Leave out --from.")
-        tips = await self.open_refs(now, current)
+        if (pull := pull_ref(word)) and pull in now.refs:
+            return (await self._at(pull, now)).but(name=word, is_chosen=True)
+        tips = now.refs if mirror else await self.open_refs(now, current)
+        word = self.plain_name(word, now)
         visible = {*tips.values(), (await self.default(now)).commit}
         if current and not current.ref and await self.is_the_projects(current.commit, now):
             visible.add(current.commit)
         if spelled := _A_REVISION.fullmatch(word):
             ref = await repository.full_name(spelled["name"])
             if ref in tips and not spelled["steps"]:
-                needs_flag = ref not in await replace(self, allowed=()).open_refs(now, current)
+                always = tips if mirror else await replace(self, allowed=()).open_refs(now, current)
+                needs_flag = ref not in always
                 return (await self._at(ref, now)).but(is_chosen=True, needs_allow_ref=needs_flag)
             start, commit = [await repository.resolve(each) for each in (spelled["name"], word)]
             if start and commit and await repository.is_reachable(start, visible):
                 await self.project.fetch(commit)
                 # It does not follow its ref, which may go on to commits that are not open.
                 return Base(commit=commit, name=word, is_chosen=True)
+        if mirror:
+            raise NoSuchBase(
+                f"The remote {mirror.name} has no such branch, tag, commit or pull request",
+                "Check the name, and that it has been pushed.",
+            )
         raise SetupError(
             "That is not a branch, tag or commit that you may start from",
             "Name the default branch, something in its history, or a codex/ branch of your own. "
             "The operator can open others with --allow-ref.",
         )
 
+    def plain_name(self, word: str, now: Snapshot) -> str:
+        """The remote's own name for a branch that someone has spelled as `origin/main`."""
+        if not self.project.mirror or f"refs/heads/{word}" in now.refs:
+            return word
+        return word.removeprefix("refs/remotes/").removeprefix(f"{self.project.mirror.name}/")
+
     async def open_refs(self, now: Snapshot, base: Base | None) -> dict[str, CommitId]:
-        """The refs whose history is open, for a task on this base."""
+        """The open refs, which a copy is given, for a task on this base."""
         refs = [
             *await self._default_branches(now),
             (await self.default(now)).ref,
@@ -120,7 +150,7 @@ class Bases:
 
     async def refs_within(self, commits: Sequence[CommitId], now: Snapshot) -> dict[str, str]:
         """The tags and branches that point into this history, apart from other tasks' branches."""
-        repository = self.project.repository
+        repository = self.project.upstream
         if repository is None:
             return {}
         question, refs = self._within or (None, {})
@@ -132,9 +162,9 @@ class Bases:
 
     async def is_the_projects(self, commit: CommitId, now: Snapshot) -> bool:
         """Whether the commit is still in the project's history, rather than only a task's."""
-        repository = self.project.repository
+        repository = self.project.upstream
         tips = {tip for ref, tip in now.refs.items() if not _A_TASKS_BRANCH.match(ref)}
-        if not now.on:
+        if not (now.on or self.project.mirror):
             tips.add(now.head)
         return repository is not None and await repository.is_reachable(commit, tips)
 
@@ -144,6 +174,8 @@ class Bases:
         return Base(commit=now.refs[ref], ref=followed, name=short(ref))
 
     async def _default_branches(self, now: Snapshot) -> list[str]:
+        if self.project.mirror:
+            return [now.remote_default] if now.remote_default else []
         repository, origins = self.project.repository, "refs/remotes/origin/"
         known = [now.settings.get("init.defaultbranch", "main"), "main", "master"]
         if repository and f"{origins}HEAD" in now.refs:

@@ -30,6 +30,7 @@ OR_APPLY = "The operator can take the files with `cotal-codex apply`."
 
 _CREDIT = "Requested-by"
 _A_CREDIT = re.compile(r"\W*requested\W?by\s*:", re.IGNORECASE)
+_CREDITED = re.compile(rf"^{_CREDIT}: (.+)$", re.MULTILINE)
 _A_TRAILER = re.compile(r"[\w-]+: .+(\n[ \t].+)*(\n|$)")
 _SAFE_NAME = re.compile(r"\w[\w./+-]{0,99}")
 """No character of it means anything to a shell."""
@@ -42,6 +43,11 @@ class Person:
 
     def __str__(self) -> str:
         return f"{self.name} ({self.principal})"
+
+
+class BranchMoved(SetupError):
+    def __init__(self, ref: str) -> None:
+        super().__init__(f"{short(ref)} has just been changed", "Send /commit again.")
 
 
 class Branches:
@@ -66,24 +72,41 @@ class Branches:
         except ValidationError:
             return None
 
+    def link(self, ref: str, printed: str | None) -> str | None:
+        """The address that the remote has just `printed` for the branch, or else the last one."""
+        note = self._note(ref).with_suffix(".link")
+        if printed:
+            write_whole(note, printed)
+        return read_plain_file(note) or None
+
     async def tip(self, task: Task, scope: str, now: Snapshot) -> CommitId | None:
-        """Where the task's branch is. None if it is gone, or its name is now someone else's."""
+        """Where the task's branch is. None if it is gone, merged, or now someone else's."""
         store, branch = self._store, task.branch
         if not (branch and (tip := now.refs.get(branch.ref)) and scope in self.owners(branch.ref)):
+            return None
+        if branch.merged:
             return None
         if tip in (branch.tip, task.committed):
             return tip
         await self._project.fetch(tip)
         if await store.contains(tip, branch.tip or task.committed):
             return tip
-        # A reviewer may have amended or rebased it, which keeps the author.
+        # A reviewer may have amended or rebased it, which keeps the author and the date.
         others = [each for each in (now.refs.get(task.base.ref or ""), branch.fork) if each]
         await self._project.fetch(*others[:-1])
-        commits = await store.log(tip, since=others) if branch.tip else []
-        return tip if any(commit.email == EMAIL for commit in commits) else None
+        if not branch.tip:
+            return None
+        ours = {(each.email, each.date) for each in await store.log(branch.tip, since=others)}
+        commits = await store.log(tip, since=others)
+        return tip if any((each.email, each.date) in ours for each in commits) else None
 
     async def is_own(self, ref: str, scope: str, person: Person, now: Snapshot) -> bool:
-        """Whether the scope made the branch, or one of its commits credits the person."""
+        """Whether the scope made the branch, or one of its commits credits the person.
+
+        On a remote, anyone may go on with any task's branch.
+        """
+        if self._project.mirror:
+            return ref.startswith(PREFIX) and ref in now.refs
         if not (ref in now.refs and self.owners(ref)):
             return False
         if scope in self.owners(ref):
@@ -99,9 +122,11 @@ class Branches:
         self, current: str | None, name: str | None, hints: Iterable[str], scope: str, tip: CommitId
     ) -> tuple[str, CommitId | None]:
         """The branch that `tip` is to go on, and its commit now. `current` is the task's own."""
-        repository = self._project.repository
+        repository, mirror = self._project.repository, self._project.mirror
         assert repository
-        refs = await repository.refs()
+        local = await repository.refs()
+        upstream = await mirror.refs() if mirror else local
+        refs = local | upstream
         if PREFIX.rstrip("/") in refs:
             cause = "The project has a branch named codex, so git cannot make any named codex/…"
             raise SetupError(cause, "Ask the operator to rename it.")
@@ -123,12 +148,12 @@ class Branches:
                 if not (is_earlier and await self._store.contains(tip, refs[ref])):
                     cause = f"There is a branch {short(rival)} already, with other work"
                     raise SetupError(cause, "Choose another name.")
-        if refs.get(ref) != tip and await repository.is_in_use(ref):
+        if not mirror and refs.get(ref) != tip and await repository.is_in_use(ref):
             raise SetupError(
                 f"{short(ref)} is checked out in the operator's folder, so it cannot move",
                 "Ask them to switch away from it, or send /commit --branch ANOTHER-NAME.",
             )
-        return ref, refs.get(ref)
+        return ref, upstream.get(ref)
 
     def _note(self, ref: str) -> Path:
         return owners_note(self._store.path, ref)
@@ -255,6 +280,12 @@ class Committer:
                 f"The branch would replace the operator's ignored {names.listed(lost, 3)}",
                 "Have Codex delete its own, or give it another name.",
             )
+
+
+def credited_in(commits: Iterable[Commit]) -> list[str]:
+    """Who asked for these commits. Only Codex's own say so reliably."""
+    messages = (each.message for each in commits if each.email == EMAIL)
+    return [*dict.fromkeys(person for text in messages for person in _CREDITED.findall(text))]
 
 
 def with_credits(message: str, people: Collection[str]) -> str:

@@ -5,34 +5,24 @@ the new objects, the record says what is to be done, the copy is changed, and th
 """
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
-from connector_codex.errors import SetupError
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.apply import Applier, NotApplied
 from connector_codex.runtime.workspace.bases import Bases
-from connector_codex.runtime.workspace.branch import OR_APPLY, Branches, Committer, Person
+from connector_codex.runtime.workspace.branch import Branches, Person
 from connector_codex.runtime.workspace.checkout import Checkout, Renewal
+from connector_codex.runtime.workspace.mirror import pull_ref
 from connector_codex.runtime.workspace.objects import CommitId, Entries, ObjectStore
 from connector_codex.runtime.workspace.project import Project, Snapshot
-from connector_codex.runtime.workspace.rebase import Comparison, Landed, Rebaser
-from connector_codex.runtime.workspace.repository import PREFIX, short
+from connector_codex.runtime.workspace.rebase import Comparison, Rebaser
+from connector_codex.runtime.workspace.repository import PREFIX, PULLS, short
 from connector_codex.runtime.workspace.task import Base, Branch, Move, ScopePaths, Task, as_json
 from connector_codex.runtime.workspace.work import ModelNeeded, Work, marked_files, read_work
 
 _WITHOUT_A_BRANCH = "refs/heads/task"
 """The copy's branch, where the base is a tag or a commit."""
-
-
-@dataclass(frozen=True)
-class Published:
-    """What a `/commit` has put on a branch."""
-
-    branch: str
-    commit: CommitId
-    summary: str | None
-    """Git's count of the changes. None if the branch had them already."""
 
 
 @dataclass
@@ -210,7 +200,7 @@ class CurrentTask:
         committed = branch.tip if branch and branch.tip else base.commit
         start = await self.rebaser.start_for(base.commit, given, committed)
         on = _WITHOUT_A_BRANCH if base.name else "refs/heads/main"
-        if base.ref:
+        if base.ref and not base.ref.startswith(PULLS):
             on = (
                 f"refs/heads/{base.name.partition('/')[2]}"
                 if base.ref.startswith("refs/remotes/")
@@ -248,13 +238,24 @@ class CurrentTask:
             *await self.rebaser.rebase(task, work, await self.compare(task, work, base))
         )
 
-    async def own_branch(self, word: str, person: Person) -> tuple[Base, Branch] | None:
-        """If the word names a branch of the person's own, what a task needs to go on with it."""
+    async def own_branch(
+        self, word: str, person: Person, onto: str | None = None
+    ) -> tuple[Base, Branch] | None:
+        """If the word names a branch of the person's own, what a task needs to go on with it.
+
+        `onto` names the branch's base, if the caller knows it.
+        """
+        refs, word = self.now.refs, self.bases.plain_name(word, self.now)
         ref = word if word.startswith(PREFIX) else f"refs/heads/{word}"
+        if head := refs.get(pull_ref(word) or ""):
+            heads = [each for each in refs if each.startswith(PREFIX) and refs[each] == head]
+            ref = heads[0] if len(heads) == 1 else ref
         if not await self.branches.is_own(ref, self.paths.scope, person, self.now):
             return None
         store, tip, base = self.store, self.now.refs[ref], self.branches.base_of(ref)
         await self.project.fetch(tip)
+        if onto and not (base and base.name == onto):
+            base = await self.bases.named(onto, self.now, None)
         if not (base and await store.present([base.commit])):
             base = await self.bases.default(self.now)
         latest = await self.bases.latest(base, self.now) or base
@@ -272,12 +273,36 @@ class CurrentTask:
     async def branch_tip(self) -> CommitId | None:
         return await self.branches.tip(self.task, self.paths.scope, self.now)
 
+    async def note_arrived_push(self) -> None:
+        """Record a push that a crash, a cancel or an outage kept us from seeing arrive."""
+        task, pushed = self.task, self.task.pushing
+        if not (pushed and pushed.tip and task.branch and task.branch.ref == pushed.ref):
+            return
+        if tip := self.now.refs.get(pushed.ref):
+            await self.project.fetch(tip)
+            if await self.store.contains(tip, pushed.tip):
+                is_all = task.committed == pushed.tip
+                await self.save(task.but(branch=pushed, pushing=None, is_published=is_all))
+
     async def with_reviews(self, work: Work, latest: Base) -> tuple[Task, Work]:
         """The task and its work, with whatever others have done to its branch. Nothing is saved."""
         task, tip = self.task, await self.branch_tip()
         if not (task.branch and tip) or tip == task.branch.tip:
             return task, work
         return await self.rebaser.adopt_branch(task, work, tip, latest.commit)
+
+    async def take_in_reviews(self) -> None:
+        """Bring what others have done to the branch into the copy, once that can take it."""
+        task = self.task
+        if not task.branch or await self.branch_tip() in (None, task.branch.tip):
+            return
+        await self.refuse_unfinished(work := await self.read())
+        task, work = await self.with_reviews(
+            work, await self.bases.latest(task.base, self.now) or task.base
+        )
+        await self.move(task, work)
+        if work.conflicts:
+            raise ModelNeeded("The branch has changes that conflict with the work", work.conflicts)
 
     async def is_delivered(self, work: Work) -> bool:
         """Whether the task's branch or the project's history has all its changes."""
@@ -305,57 +330,6 @@ class CurrentTask:
         refs = await self.bases.refs_within([commit], self.now)
         exact = sorted(ref for ref in refs if self.now.refs.get(ref) == commit)
         return short(exact[-1]) if exact else commit[:10]
-
-    async def commit(
-        self, work: Work, name: str | None, message: str, by: Person
-    ) -> Published | None:
-        """Put all the work on the task's branch. Returns None if there is none to put."""
-        repository = self.project.repository
-        if repository is None:
-            raise SetupError(
-                "The project is not in a git repository, so it has no branches", OR_APPLY
-            )
-        work = await self._ready_to_commit(work)
-        task, scope = self.task, self.paths.scope
-        committer = Committer(self.project, repository, self.bases, self.now, task)
-        tip, start = await committer.commit(work, message, [*task.credits, str(by)])
-        if tip == task.base.commit:
-            return None
-        was = await self.branch_tip()
-        current = (
-            task.branch.ref
-            if task.branch and (was or task.branch.ref not in self.now.refs)
-            else None
-        )
-        hints = (message, *(each.message for each in work.commits), by.name)
-        async with self.branches.naming:
-            ref, found = await self.branches.choose(current, name, hints, scope, tip)
-            if ref == current and found != was:
-                raise SetupError(f"{short(ref)} has just been changed", "Send /commit again.")
-            self.branches.claim(
-                ref, [*(self.branches.owners(ref) if found else []), scope], task.base
-            )
-            earlier = task.branch if task.branch and ref == current and found else None
-            branch = earlier or Branch(ref=ref, tip=found, fork=task.base.commit)
-            task = task.but(
-                committed=tip, start=start, branch=branch, is_published=found == tip, credits=()
-            )
-            if task != self.task:
-                await self.move(task, replace(work, commits=()), sets_refs=False)
-            if found != tip:
-                await repository.put(self.store, ref, tip, was=found, on=task.base.commit)
-            await self.save(
-                self.task.but(
-                    branch=Branch(ref=ref, tip=tip, fork=task.base.commit), is_published=True
-                )
-            )
-        if found == tip:
-            return Published(short(ref), tip, None)
-        since = (
-            found if found and earlier and earlier.fork == task.base.commit else task.base.commit
-        )
-        summary = await self.store.git("diff-tree", "--shortstat", since, tip)
-        return Published(short(ref), tip, summary.strip() or "no change")
 
     async def apply(self, work: Work, applier: Applier) -> Sequence[str]:
         """Merge the work into the operator's folder. Returns the paths that changed there."""
@@ -390,41 +364,6 @@ class CurrentTask:
                 "its uncommitted changes unless it is moved away first",
                 "Move it out of the folder, apply again, and then put it back.",
             )
-
-    async def _ready_to_commit(self, work: Work) -> Work:
-        """Catch up with the branch, and with a base that has dropped commits or taken work."""
-        base = self.task.base
-        name = base.name or base.commit[:7]
-        if work.elsewhere and (work.is_backport or work.files != self.task.start.files):
-            other = await self.name_of(work.elsewhere)
-            raise SetupError(
-                f"Codex made its changes on {other}, but this task builds on {name}",
-                f"Send /new --from {other} to keep them there, or /sync to move them.",
-            )
-        if (latest := await self.bases.latest(base, self.now)) is None:
-            default = await self.bases.default(self.now)
-            raise SetupError(
-                f"This task builds on {name}, which the project no longer has or allows",
-                f"Send /sync to move the work onto {default.name or 'its current commit'}.",
-            )
-        task, work = await self.with_reviews(work, latest)
-        is_dropped = latest.ref != base.ref or not await self.store.contains(
-            latest.commit, task.base.commit
-        )
-        if is_dropped or await self.rebaser.landed(task, work, latest.commit) != Landed(
-            task.given.files
-        ):
-            task, work = await self.rebaser.rebase(
-                task, work, await self.compare(task, work, latest)
-            )
-        if task != self.task or work.conflicts:
-            await self.move(task, work)
-            work = replace(work, on_disk=work.files, elsewhere=None)
-        if work.conflicts:
-            raise ModelNeeded(
-                "The project or the branch has changes that conflict with the work", work.conflicts
-            )
-        return work
 
     async def _refs_within(self) -> dict[str, str]:
         pending = self.task.pending

@@ -13,7 +13,7 @@ from pathlib import Path
 import anyio
 
 from connector_codex.runtime.git import Git, terminated
-from connector_codex.runtime.workspace.objects import ObjectStore, Treeish
+from connector_codex.runtime.workspace.objects import CommitId, ObjectStore, Treeish
 from connector_codex.runtime.workspace.repository import Repository
 
 LFS = "lfs"
@@ -103,6 +103,22 @@ async def from_lfs_pointer(entry: str, repository: Repository, store: ObjectStor
         if pointer and (content := _lfs_object(repository, pointer[1].decode())).exists():
             return f"{mode} {await store.git('hash-object', '-w', '--no-filters', content)}"
     return entry
+
+
+async def lfs_files_added(
+    tip: CommitId, known: Collection[CommitId], git: Git, repository: Repository
+) -> list[str]:
+    """The ids of the operator's LFS files that `tip` points to, in commits that `known` lack."""
+    if not (repository.common / "lfs/objects").exists():
+        return []
+    small = ("--filter=object:type=blob", "--filter=blob:limit=1024", "--filter-provided-objects")
+    revisions = terminated([tip, *(f"^{each}" for each in known)], "\n")
+    blobs = await git(
+        "rev-list", "--objects", "--no-object-names", *small, "--stdin", stdin=revisions
+    )
+    contents = os.fsencode(await git("cat-file", "--batch", stdin=f"{blobs}\n")) if blobs else b""
+    found = {name.decode() for name in _A_POINTER.findall(contents)}
+    return sorted(name for name in found if _lfs_object(repository, name).exists())
 
 
 def _lfs_object(repository: Repository, name: str) -> Path:

@@ -158,10 +158,11 @@ class ObjectStore:
 
     # Passing objects between repositories
 
-    def git_reading(self, objects: Path) -> Git:
-        """The store's git, able to read another repository's objects as well."""
-        quoted = re.sub(r'(["\\])', r"\\\1", str(objects))  # Else a colon would split the path.
-        return self.git.using(GIT_ALTERNATE_OBJECT_DIRECTORIES=f'"{quoted}"')
+    def git_reading(self, *objects: Path) -> Git:
+        """The store's git, able to read other repositories' objects as well."""
+        escaped = (re.sub(r'(["\\])', r"\\\1", str(each)) for each in objects)
+        quoted = (f'"{each}"' for each in escaped)  # Else a colon would split a path.
+        return self.git.using(GIT_ALTERNATE_OBJECT_DIRECTORIES=":".join(quoted))
 
     async def pack(
         self,

@@ -21,6 +21,7 @@ from connector_codex.errors import SetupError
 from connector_codex.runtime import secret_files
 from connector_codex.runtime.git import Git, GitFailed, terminated
 from connector_codex.runtime.workspace import filters, names
+from connector_codex.runtime.workspace.mirror import Mirror
 from connector_codex.runtime.workspace.names import beneath
 from connector_codex.runtime.workspace.objects import (
     GITLINK,
@@ -30,7 +31,12 @@ from connector_codex.runtime.workspace.objects import (
     TreeId,
 )
 from connector_codex.runtime.workspace.once_ignored import once_ignored
-from connector_codex.runtime.workspace.repository import Repository, operators_git, versions_of
+from connector_codex.runtime.workspace.repository import (
+    Repository,
+    is_partial,
+    operators_git,
+    versions_of,
+)
 from connector_codex.runtime.workspace.task import Revision
 from connector_codex.runtime.workspace.watch import Watch
 from connector_codex.state import write_whole
@@ -67,6 +73,9 @@ class Snapshot:
     submodules: Mapping[str, str]
     """The commit of each one that is checked out."""
     refs: Mapping[str, CommitId]
+    """Those that tasks build on: the remote's if there is one, and else the operator's."""
+    remote_default: str | None = None
+    """The remote's default branch."""
     settings: Mapping[str, str]
     ignored: Sequence[str]
     """What git ignores. A folder that is ignored whole is listed without its files."""
@@ -79,7 +88,7 @@ class Snapshot:
     @property
     def is_partial(self) -> bool:
         """Whether the repository is a partial clone, which may get a commit's files later."""
-        return _is_partial(self.settings)
+        return is_partial(self.settings)
 
     def is_on(self, setting: str, *, default: bool = False) -> bool:
         return self.settings[setting].lower() not in _FALSE if setting in self.settings else default
@@ -108,10 +117,12 @@ class Project:
         secrets: Iterable[Path],
         includes: Iterable[Path],
         gives_uncommitted: bool,
+        remote: str | None = None,
     ) -> None:
         """`top` is the top of the working tree that holds `folder`, or else `folder` itself."""
         self.folder, self.top, self.store = folder, top, store
         self.repository = Repository.find(git, top)
+        self.mirror = Mirror(remote, self.repository, store) if remote and self.repository else None
         self.inner = self.relative(folder)
         self.withheld = sorted({self.relative(p) for p in map(real, secrets) if within(p, [top])})
         self._git = git
@@ -127,6 +138,17 @@ class Project:
         self._fetched: set[CommitId] = set()
         self._lock = anyio.Lock(fast_acquire=True)
         self._fetching = anyio.Lock(fast_acquire=True)
+
+    @property
+    def upstream(self) -> Repository | None:
+        """The repository whose refs tasks build on: the remote's mirror, or the operator's."""
+        return self.mirror.repository if self.mirror else self.repository
+
+    @property
+    def git_reading_history(self) -> Git:
+        """The store's git, able to read the objects of the operator and of the remote as well."""
+        places = {each.common / "objects" for each in (self.repository, self.upstream) if each}
+        return self.store.git_reading(*sorted(filter(Path.exists, places)))
 
     def relative(self, path: Path) -> str:
         return "/".join(path.relative_to(self.top).parts)
@@ -174,6 +196,9 @@ class Project:
                 with await locks.wait_to_claim(self.store.path / "snapshot.lock"):
                     updated = await self._take()
             taken, anchor = updated
+            if self.mirror:
+                refs = await self.mirror.refs()
+                taken = replace(taken, refs=refs, remote_default=self.mirror.default_branch(refs))
             self._latest = (latest if latest and latest == taken else taken), anchor
             return self._latest[0]
 
@@ -194,10 +219,11 @@ class Project:
         return self._latest == (snapshot, self.store.kept("project"))
 
     async def fetch(self, *commits: CommitId) -> None:
-        """Bring these commits of the operator's repository, with their history, into the store."""
+        """Bring these commits of the project's, with their history, into the store."""
         async with self._fetching:
             if self.repository and (new := [*{*commits} - self._fetched]):
-                await self.repository.fetch(new, self.store, self.is_withheld)
+                git = self.git_reading_history
+                await self.repository.fetch(new, self.store, git, self.is_withheld)
                 self._fetched = {*new} if len(self._fetched) > 1000 else {*new, *self._fetched}
 
     async def revision_of(self, commit: CommitId, now: Snapshot) -> Revision:
@@ -426,7 +452,7 @@ class Project:
 
     async def _absent(self, entries: Mapping[str, str], settings: Mapping[str, str]) -> list[str]:
         """The paths whose content a partial clone has not fetched."""
-        if not _is_partial(settings):
+        if not is_partial(settings):
             return []
         blobs = {path: e.split()[1] for path, e in entries.items() if not e.startswith(GITLINK)}
         wanted = {*blobs.values()}
@@ -436,11 +462,11 @@ class Project:
 
     async def _fetch_trees(self, commit: CommitId, settings: Mapping[str, str]) -> None:
         """A partial clone may get a commit's trees later than the commit, or never."""
-        if not (self.repository and _is_partial(settings)):
+        if not (self.repository and is_partial(settings)):
             return
         store, listing = self.store, ("ls-tree", "-r", "-d", commit)
         if not await store.git.succeeds(*listing):
-            git = store.git_reading(self.repository.common / "objects")
+            git = self.git_reading_history
             if not await git.succeeds(*listing):
                 raise NotFetched(commit)
             tree = await git("rev-parse", f"{commit}^{{tree}}")
@@ -450,7 +476,7 @@ class Project:
     async def _fetch_blobs(self, blobs: Collection[str]) -> set[str]:
         if not self.repository:
             return set()
-        git = self.store.git_reading(self.repository.common / "objects")
+        git = self.git_reading_history
         if present := await self.store.present(blobs, git):
             await self.store.pack(present, [], self.store.path / "objects/pack", git)
         return present
@@ -626,10 +652,6 @@ def with_known_modes(
         if mode.startswith("100") and known != GITLINK and setting in distrusted:
             files[path] = f"{known} {blob}"
     return files
-
-
-def _is_partial(settings: Mapping[str, str]) -> bool:
-    return any(key.endswith((".promisor", ".partialclone")) for key in settings)
 
 
 def _difference(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:

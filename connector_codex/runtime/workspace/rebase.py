@@ -68,7 +68,8 @@ class Rebaser:
     async def project_at(self, base: Base) -> Revision:
         """The base, with the operator's uncommitted work if they have that base checked out."""
         now = self._now
-        if base.commit == now.head and base.ref == now.on and (base.ref or not base.is_chosen):
+        is_checked_out = base.commit == now.head and base.ref == now.on
+        if is_checked_out and (base.ref or not base.is_chosen) and not self._project.mirror:
             return now.folder
         return await self.revision_of(base.commit)
 
@@ -108,7 +109,7 @@ class Rebaser:
         store, base, given, landed = self._store, onto.base, onto.given, onto.landed
         merged = await store.merge(landed.files, work.files, given.files)
         committed = await self._move_commits(
-            task.committed, task.base.commit, base.commit, landed.commit
+            task, task.committed, task.base.commit, base.commit, landed.commit
         )
         if onto.in_folder != landed.files:
             applied = [await store.merge_taking_theirs(landed.files, given.files, onto.in_folder)]
@@ -118,10 +119,12 @@ class Rebaser:
                 for a in task.applied
             ]
         has_ended = task.has_commits and landed.commit == task.committed
+        has_ended |= bool(task.branch and task.branch.merged)
         moved = task.but(
             base=base,
             given=given,
             branch=None if has_ended else task.branch,
+            is_published=committed == base.commit if has_ended else task.is_published,
             applied=tuple(each for each in applied if each != given.files),
         )
         return await self._restart(task, moved, committed, work, merged)
@@ -159,9 +162,12 @@ class Rebaser:
             given=given,
             applied=applied,
             branch=Branch(ref=branch.ref, tip=tip, fork=fork),
-            is_published=True,
         )
-        committed = await self._move_commits(tip, fork, base.commit, None)
+        theirs = committed = await self._move_commits(adopted, tip, fork, base.commit, None)
+        if not task.is_published and await store.contains(task.committed, old):
+            unsent = await store.log(task.committed, since=[old, task.base.commit])
+            committed, _ = await self._replay(unsent, theirs)
+        adopted = adopted.but(is_published=committed == theirs)
         return await self._restart(task, adopted, committed, work, merged)
 
     async def landed(self, task: Task, work: Work, commit: CommitId) -> Landed:
@@ -195,8 +201,13 @@ class Rebaser:
             return False
 
         files, newest = given, None
+        # A forge's word holds for the remote's base, and not for the operator's older checkout.
+        is_latest = commit == self._now.refs.get(task.base.ref or "")
+        head = task.branch.merged if task.branch and is_latest else None
         for each in reversed(await store.log(task.committed, since=[base], most=MAX_STATES)):
-            is_merged = await store.contains(commit, each.id)
+            is_merged = await store.contains(commit, each.id) or (
+                head is not None and await store.contains(head, each.id)
+            )
             if not (is_merged or trees):
                 continue
             state = await self._given_at(task, each.id)
@@ -304,9 +315,9 @@ class Rebaser:
         )
 
     async def _move_commits(
-        self, tip: CommitId, fork: CommitId, onto: CommitId, landed: CommitId | None
+        self, task: Task, tip: CommitId, fork: CommitId, onto: CommitId, landed: CommitId | None
     ) -> CommitId:
-        """Rebase our own commits. Once others have added theirs, merge the project in instead.
+        """Rebase our own commits. Once they are pushed, or others have added theirs, merge instead.
 
         A merge would bring back whatever the project has dropped from its history or squashed, so
         then the commits are rebased whoever made them.
@@ -318,7 +329,9 @@ class Rebaser:
         if not is_rewritten and await store.contains(tip, onto):
             return tip
         commits = await store.log(tip, since=[fork, onto, *filter(None, [landed])])
-        if is_rewritten or all(c.committer == EMAIL and len(c.parents) == 1 for c in commits):
+        is_pushed = self._project.mirror and task.branch and task.branch.tip
+        are_ours = all(each.committer == EMAIL and len(each.parents) == 1 for each in commits)
+        if is_rewritten or (are_ours and not is_pushed):
             rebased, is_whole = await self._replay(commits, onto)
             if is_whole or is_rewritten:
                 return rebased

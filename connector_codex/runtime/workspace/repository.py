@@ -5,7 +5,7 @@ Git here only lists and copies. It compares no files, so it runs none of the rep
 
 import os
 import subprocess
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,8 @@ from connector_codex.system.paths import read_plain_file, real, within
 
 PREFIX = "refs/heads/codex/"
 """The start of every branch that a task makes."""
+PULLS = "refs/pull/"
+"""The start of the refs that hold the heads of pull requests."""
 
 _NAMED = ("refs/heads", "refs/remotes", "refs/tags")
 
@@ -45,6 +47,11 @@ def operators_git(git: Git, top: Path) -> Git:
 
 def short(ref: str) -> str:
     return ref.split("/", 2)[-1]
+
+
+def is_partial(settings: Mapping[str, str]) -> bool:
+    """Whether these are the settings of a partial clone, which may get a commit's files later."""
+    return any(key.endswith((".promisor", ".partialclone")) for key in settings)
 
 
 @dataclass(frozen=True)
@@ -100,10 +107,10 @@ class Repository:
     async def current_branch(self) -> str | None:
         return await self.git("symbolic-ref", "-q", "HEAD", ok=(0, 1)) or None
 
-    async def refs(self) -> dict[str, CommitId]:
-        """The commit of each branch, remote branch and tag."""
+    async def refs(self, *more: str) -> dict[str, CommitId]:
+        """The commit of each branch, remote branch and tag, and of the refs under `more`."""
         layout = "--format=%(refname) %(objecttype) %(objectname) %(*objecttype) %(*objectname)"
-        rows = map(str.split, (await self.git("for-each-ref", layout, *_NAMED)).split("\n"))
+        rows = map(str.split, (await self.git("for-each-ref", layout, *_NAMED, *more)).split("\n"))
         return {row[0]: CommitId(row[-1]) for row in rows if row and row[-2] == "commit"}
 
     async def refs_within(self, commits: Collection[CommitId]) -> dict[str, str]:
@@ -136,10 +143,16 @@ class Repository:
         return next(filter(None, (read_plain_file(real(note)) for note in notes)), None)
 
     async def fetch(
-        self, tips: Sequence[CommitId], store: ObjectStore, is_withheld: Callable[[str], bool]
+        self,
+        tips: Sequence[CommitId],
+        store: ObjectStore,
+        git: Git,
+        is_withheld: Callable[[str], bool],
     ) -> None:
-        """Copy the tips' history into the store, without any version of a withheld file."""
-        git = store.git_reading(self.common / "objects")
+        """Copy the tips' history into the store, without any version of a withheld file.
+
+        `git` is the store's, able to read that history.
+        """
         if shallow := read_plain_file(real(self.common / "shallow"), 2**24):
             roots = {*shallow.split(), *read_plain_file(store.path / "shallow", 2**24).split()}
             write_whole(store.path / "shallow", terminated(sorted(roots), "\n"), durably=True)
@@ -163,6 +176,18 @@ class Repository:
             with anyio.CancelScope(shield=True):  # A kill would leave locks in their repository.
                 await git("unpack-objects", "-q", stdin=pack)
                 await git("update-ref", "-m", "cotal-codex", ref, commit, was or "")
+
+    async def put_from(
+        self, other: "Repository", ref: str, commit: CommitId, *, was: CommitId | None
+    ) -> None:
+        """As `put`, for a commit in a repository that may be far ahead of this one."""
+        git = self.git.configured({"core.fsync": "committed,reference", "protocol.version": "2"})
+        only_objects = ("--no-tags", "--no-write-fetch-head", "--no-auto-gc")
+        quietly = ("--no-recurse-submodules", "--no-write-commit-graph", "--no-prune")
+        with anyio.CancelScope(shield=True):
+            local = git.using(GIT_ALLOW_PROTOCOL="file")
+            await local("fetch", *only_objects, *quietly, other.common, commit)
+            await git("update-ref", "-m", "cotal-codex", ref, commit, was or "")
 
     async def is_in_use(self, ref: str) -> bool:
         """Whether the branch is checked out or being rebased, in any of the working trees."""

@@ -44,13 +44,15 @@ class Revision(_Record, frozen=True):
 
 
 class Branch(_Record, frozen=True):
-    """The task's branch in the operator's repository, as we last wrote or read it."""
+    """The task's branch as we last wrote or read it: on the remote, or else the operator's."""
 
     ref: str
     tip: CommitId | None = None
     """None from choosing the branch's name until the branch is made."""
     fork: CommitId
     """The commit of the project's that `tip` builds on."""
+    merged: CommitId | None = None
+    """The head of its pull request, once a forge has said that it is merged."""
 
 
 class Move(_Record, frozen=True):
@@ -88,7 +90,9 @@ class Task(_Record, frozen=True):
     """The copy's own branch that was last set to `start`."""
     branch: Branch | None = None
     is_published: bool = True
-    """Whether the last `/commit` got as far as the operator's repository."""
+    """Whether the last `/commit` got as far as the remote, or else the operator's repository."""
+    pushing: Branch | None = None
+    """The branch as it is if the last push has arrived, for as long as that is not known."""
     applied: tuple[TreeId, ...] = ()
     """The files that `apply` last merged into the operator's folder, then others they may have."""
     conflicts: tuple[str, ...] = ()
@@ -114,8 +118,9 @@ class Task(_Record, frozen=True):
         for revision in (self.given, self.start):
             yield revision.commit
             yield revision.files
-        if self.branch and self.branch.tip:
-            yield from (self.branch.tip, self.branch.fork)
+        for branch in filter(None, (self.branch, self.pushing)):
+            if branch.tip:
+                yield from filter(None, (branch.tip, branch.fork, branch.merged))
         if self.pending:
             yield from (self.pending.before, self.pending.after)
             yield self.pending.head

@@ -255,7 +255,7 @@ async def _fork_of(current: CurrentTask, head: CommitId | None, default: Base) -
 
 async def _base_at(current: CurrentTask, fork: CommitId) -> Base:
     """Name the branch that a task began on, which no earlier release recorded."""
-    now, repository = current.now, current.project.repository
+    now, repository = current.now, current.project.upstream
     default = await current.bases.default(now)
     if repository and not await current.store.contains(default.commit, fork):
         with suppress(GitFailed):

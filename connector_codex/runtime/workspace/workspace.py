@@ -3,6 +3,7 @@
 The commands return values, and the caller words them. A refusal is a `SetupError`.
 """
 
+import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -22,19 +23,28 @@ from connector_codex.runtime.sandbox.pool import SandboxPool
 from connector_codex.runtime.sandbox.sandbox import Sandbox, SandboxSpec, TurnHooks
 from connector_codex.runtime.workspace import briefing, names, reading, upgrade
 from connector_codex.runtime.workspace.apply import Applier, NotApplied
-from connector_codex.runtime.workspace.bases import Bases
-from connector_codex.runtime.workspace.branch import Branches, Person
+from connector_codex.runtime.workspace.bases import Bases, NoSuchBase
+from connector_codex.runtime.workspace.branch import Branches, BranchMoved, Person
 from connector_codex.runtime.workspace.checkout import Checkout, Renewal, SharedParts, Unreadable
-from connector_codex.runtime.workspace.current import CurrentTask, Published
+from connector_codex.runtime.workspace.commit import BranchUpdate, BranchUpdater
+from connector_codex.runtime.workspace.current import CurrentTask
 from connector_codex.runtime.workspace.diff import Patch, diff
 from connector_codex.runtime.workspace.instructions import Instructions
+from connector_codex.runtime.workspace.mirror import pull_ref
 from connector_codex.runtime.workspace.patch import patch_of
 from connector_codex.runtime.workspace.project import Project, Snapshot
-from connector_codex.runtime.workspace.repository import PREFIX, short
+from connector_codex.runtime.workspace.push import Pusher
+from connector_codex.runtime.workspace.remote import RemoteFailed
+from connector_codex.runtime.workspace.repository import PREFIX, PULLS, short
 from connector_codex.runtime.workspace.task import ScopePaths
 from connector_codex.runtime.workspace.work import ModelNeeded, Work
 from connector_codex.settings import CodexSettings, WorkspaceMode
 from connector_codex.system import disk
+
+COMMIT_ATTEMPTS = 3
+"""How often `/commit` starts again from a branch that others keep moving."""
+OUTAGE_PAUSE = 60
+"""Seconds after a failed fetch in which no turn waits for another."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,7 @@ class Services:
     policy: Policy
     instructions: Instructions
     shared: SharedParts
+    pusher: Pusher | None
 
 
 class OtherCopies(Protocol):
@@ -66,6 +77,7 @@ class TaskStatus:
     branch: str | None = None
     is_branch_deleted: bool = False
     is_edited: bool = False
+    is_unpushed: bool = False
     is_behind: bool = False
     operators_branch: str | None = None
     """What the operator has checked out, if a new task would start there and this one did not."""
@@ -83,6 +95,8 @@ class Outcome:
     renewed: Renewal = field(default_factory=Renewal)
     is_backport: bool = False
     """Whether it has made changes there that the base has already, and `--from` would keep."""
+    not_fetched: str | None = None
+    """Why the remote's refs are as they were at an earlier fetch."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +113,7 @@ class Patched(Outcome):
 
 @dataclass(frozen=True, kw_only=True)
 class Committed(Outcome):
-    published: Published | None = None
+    published: BranchUpdate | None = None
     leaves_changes: bool = False
     """Whether the task changes files although it has nothing for a branch."""
     is_unsigned: bool = False
@@ -173,6 +187,8 @@ class Workspace:
         self._news = briefing.News(paths, is_shared=self._is_shared)
         self._note = ""
         """What the model is to be told of a move that was made after its last turn."""
+        self._outage: str | None = None
+        """What the scope's people were last told of a fetch before a turn."""
         self._mounts = mounts = services.policy.scope_mounts(
             home=paths.home,
             temp=paths.temp,
@@ -212,6 +228,7 @@ class Workspace:
             or self._masks != self._services.policy.masks()
         ):
             await self._halt()
+        await self._fetch_for_a_turn()
         note, news = "", self._news.take()  # Following the project may end the task that has them.
         if self._checkout.exists:
             async with self._project.store_in_use():
@@ -347,20 +364,28 @@ class Workspace:
         if self._paths.read_task() is None and self._checkout.exists and not self.sandbox.in_turn:
             async with self._opened():  # Opening rebuilds a record that is lost or out of date.
                 pass
-        task, repository = self._paths.read_task(), self._project.repository
-        on = await repository.current_branch() if repository else None
+        task, repository, mirror = (
+            self._paths.read_task(),
+            self._project.upstream,
+            self._project.mirror,
+        )
+        on = await repository.current_branch() if repository and repository.own.exists() else None
         on = None if self._settings.base or (on or "").startswith(PREFIX) else on
         if task is None:
-            return TaskStatus(base=self._settings.base or short(on or ""))
+            unnamed = f"the default branch of {mirror.name}" if mirror else ""
+            return TaskStatus(base=self._settings.base or short(on or "") or unnamed)
+        on = None if mirror else on
         base, is_edited = task.base, task.is_edited and self._checkout.exists
         tip = await repository.resolve(base.ref) if repository and base.ref else base.commit
         has_moved = tip != base.commit or bool(self._followed and self._followed[1])
         branch = task.branch.ref if task.branch and task.branch.tip else None
+        unpushed = task.branch.ref if task.branch and mirror else None
         return TaskStatus(
             base=base.name,
-            branch=short(branch) if branch else None,
+            branch=short(branch or unpushed or "") or None,
             is_branch_deleted=bool(branch and repository and not await repository.resolve(branch)),
-            is_edited=is_edited or not task.is_published,
+            is_edited=is_edited or not (task.is_published or mirror),
+            is_unpushed=bool(mirror and not task.is_published),
             is_behind=has_moved and (is_edited or task.has_commits),
             operators_branch=short(on) if on and on != base.ref and not self._is_shared else None,
         )
@@ -375,7 +400,7 @@ class Workspace:
             if self._is_shared and work:
                 onto = await current.compare(current.task, work, await current.bases.default(now))
                 new = (await current.rebaser.rebase(current.task, work, onto))[1].files
-            if self._is_read_only or self._is_shared:
+            if (self._is_read_only and not self._project.mirror) or self._is_shared:
                 old = (await current.rebaser.revision_of(now.head)).files
                 new = new if self._is_shared else now.folder.files
             patch = await diff(self._project, old, new, stat=stat, path=path)
@@ -399,17 +424,40 @@ class Workspace:
                 **await self._outcome(current, work),
             )
 
-    async def commit(self, branch: str | None, message: str, by: Person) -> Committed:
-        """Put the task's work on its branch. Raises `ModelNeeded` if it is unfinished."""
+    async def commit(
+        self, branch: str | None, message: str, by: Person, *, only_to: str | None = None
+    ) -> Committed:
+        """Put the task's work on its branch. Raises `ModelNeeded` if it is unfinished.
+
+        With `only_to`, it refuses to make a new branch in place of that one on the remote.
+        """
         if self._is_read_only or self._is_shared:
             why = "shared, so the work is in it already" if self._is_shared else "read-only"
             remedy = "The operator can change that with --workspace-mode copy."
             raise SetupError(f"There is nothing to commit, because the workspace is {why}", remedy)
+        outage = await self._fetch()
+        for _ in range(COMMIT_ATTEMPTS - 1):
+            with suppress(BranchMoved):
+                result = await self._commit(branch, message, by, outage, only_to)
+                push = result.published and result.published.push
+                if not (push and push.was_overtaken):
+                    return result
+        return await self._commit(branch, message, by, outage, only_to)
+
+    async def _commit(
+        self,
+        branch: str | None,
+        message: str,
+        by: Person,
+        outage: RemoteFailed | None,
+        only_to: str | None,
+    ) -> Committed:
         async with self._opened() as current:
             if not current.saved:
                 return Committed()
             await current.refuse_unfinished(work := await current.read())
-            published = await current.commit(work, branch, message, by)
+            updater = BranchUpdater(current, self._services.pusher, outage, only_to)
+            published = await updater.commit(work, branch, message, by)
             return Committed(
                 published=published,
                 leaves_changes=not published
@@ -421,6 +469,8 @@ class Workspace:
 
     async def sync(self) -> Synced:
         """Move the task onto its base's newest commit. Raises `ModelNeeded` for a conflict."""
+        if outage := await self._fetch():
+            raise outage
         async with self._opened() as current:
             bases, now = current.bases, current.now
             if not current.saved:
@@ -459,11 +509,59 @@ class Workspace:
                 "The workspace is shared, so every task builds on what it holds",
                 "Leave out --from.",
             )
+        outage = await self._fetch(named)
+        try:
+            started = await self._start_task(named, by)
+        except NoSuchBase as unknown:
+            raise outage or unknown from None
+        return replace(started, not_fetched=outage.cause if outage else None)
+
+    async def join_branch(self, branch: str, base: str, by: Person) -> None:
+        """Make the scope's task that of a `codex/` branch on the remote, unless it is already.
+
+        `base` is the branch that it is to be merged into. Raises `ModelNeeded` if others' new
+        commits conflict with work that is not pushed.
+        """
+        if outage := await self._fetch():
+            raise outage
+        async with self._opened() as current:
+            ref = f"refs/heads/{branch}"
+            if not (ref.startswith(PREFIX) and ref in current.now.refs):
+                raise SetupError(f"The remote has no task's branch {branch}", "Push it again.")
+            own = current.saved and current.saved.branch
+            if own and own.ref == ref and await current.branch_tip():
+                return await current.take_in_reviews()
+        await self._start_task(branch, by, onto=base)
+        return None
+
+    async def note_merged(self, branch: str, number: int, head: str) -> bool:
+        """Note that pull request `number` was merged with the branch at the commit `head`.
+
+        It touches no file. The task ends at its next turn or command, and any later work goes on
+        to a new branch. Returns whether the task was on that branch.
+        """
+        ref, task = f"refs/heads/{branch}", self._paths.read_task()
+        if not (task and task.branch and task.branch.ref == ref):
+            return False
+        if outage := await self._fetch(f"#{number}"):
+            raise outage
+        async with self._opened() as current:
+            own, upstream = current.saved and current.saved.branch, self._project.upstream
+            if not (own and own.ref == ref and upstream):
+                return False
+            # If the remote has dropped that commit, only the files can tell what was merged.
+            merged = await upstream.resolve(head) or current.task.base.commit
+            await self._project.fetch(merged)
+            own = own.but(tip=own.tip or merged, merged=merged)
+            await current.save(current.task.but(branch=own, pushing=None))
+            return True
+
+    async def _start_task(self, named: str | None, by: Person, onto: str | None = None) -> Started:
         async with self._opened() as current:
             old, now = current.saved, current.now
             if not (old or named):
                 return Started(base=(await current.bases.default(now)).name)
-            base, branch = (named and await current.own_branch(named, by)) or (None, None)
+            base, branch = (named and await current.own_branch(named, by, onto)) or (None, None)
             if named and not base:
                 base = await current.bases.named(named, now, old.base if old else None)
             base = base or await current.bases.default(now)
@@ -621,6 +719,31 @@ class Workspace:
                 await current.make_copy(lambda: self._follow(current))
         self._changes = {}
 
+    async def _fetch(self, named: str | None = None) -> RemoteFailed | None:
+        """Fetch from the remote, if there is one, with no lock held. Returns why that failed."""
+        if not (mirror := self._project.mirror):
+            return None
+        task = self._paths.read_task()
+        refs = (pull_ref(named or ""), task.base.ref if task else None)
+        try:
+            async with self._project.store_in_use():
+                await mirror.fetch(*{ref for ref in refs if ref and ref.startswith(PULLS)})
+        except RemoteFailed as outage:
+            return outage
+        return None
+
+    async def _fetch_for_a_turn(self) -> None:
+        """A copy with uncommitted work would not follow, so its turns need not wait for a fetch."""
+        mirror, task = self._project.mirror, self._paths.read_task()
+        if not mirror or (task and task.is_edited):
+            return
+        failed_at, outage = mirror.outage or (-math.inf, None)
+        if anyio.current_time() > failed_at + OUTAGE_PAUSE:
+            outage = await self._fetch()
+        if outage and outage.cause != self._outage:
+            self._hooks.tell(f"{outage.cause}, so I am working from what was last fetched.")
+        self._outage = outage.cause if outage else None
+
     def _note_use(self) -> None:
         if self._others:
             self._others.note_use(self._paths.scope)
@@ -658,6 +781,7 @@ class Workspace:
                     await upgrade.open_task(current)
                     if current.saved:
                         await current.finish_move()
+                        await current.note_arrived_push()
                 before = current.saved
                 yield current
                 if before and (not current.saved or current.task.start != before.start):
@@ -696,6 +820,8 @@ class Workspace:
         task, work = await current.with_reviews(found, base)
         onto = await current.compare(task, work, base)
         if onto.is_all_landed:
+            if task.branch and task.branch.merged:
+                base = await bases.default(now)
             if not is_current or task.applied or task.has_commits:
                 await current.restart(base, found)
             note = briefing.RETURNED if found.elsewhere and not is_current else ""

@@ -33,6 +33,8 @@ from connector_codex.runtime.workspace.idle_copies import SPARE, IdleCopies
 from connector_codex.runtime.workspace.instructions import USUAL, Instructions
 from connector_codex.runtime.workspace.objects import ObjectStore
 from connector_codex.runtime.workspace.project import Project
+from connector_codex.runtime.workspace.push import Pusher
+from connector_codex.runtime.workspace.remote import address_of
 from connector_codex.runtime.workspace.repository import Repository, holds_most_files, short, top_of
 from connector_codex.runtime.workspace.task import ScopePaths
 from connector_codex.runtime.workspace.upgrade import released_record
@@ -108,6 +110,15 @@ class Workspaces:
             paths, self._services_for(folder), self._settings, self._pool, _Nobody(), {}
         )
 
+    async def remote_default_branch(self) -> str | None:
+        """Fetch, and name the remote's default branch. Raises `SetupError` if that fails."""
+        project = self.usual.project
+        if not (mirror := project.mirror):
+            return None
+        async with project.store_in_use():
+            await mirror.fetch()
+            return short(mirror.default_branch(await mirror.refs()) or "") or None
+
     async def clear_temp(self) -> None:
         """Clear up after a crash. Nothing else may be using the state folder."""
         await remove(*self.temp.glob("*"))
@@ -133,6 +144,8 @@ class Workspaces:
         for services in [*self._services.values()]:
             await services.project.store.prune()
             await services.shared.remove_unused()
+            if services.project.mirror:
+                await services.project.mirror.tidy()
 
     def _services_for(self, folder: Path) -> Services:
         if folder in self._services:
@@ -164,7 +177,11 @@ class Workspaces:
                 *(p for p in (*settings.allow_read, *skills) if real(p) != top),
             ],
             gives_uncommitted=mode is not WorkspaceMode.ISOLATED,
+            remote=settings.remote if folder == real(settings.workspace) else None,
         )
+        pusher = None
+        if project.mirror and project.repository:
+            pusher = Pusher(project.mirror, project.repository, settings.allow_ci_changes)
         bases = Bases(
             project, settings.base, settings.allow_refs, follows_folder=mode is WorkspaceMode.SHARED
         )
@@ -179,6 +196,7 @@ class Workspaces:
             policy,
             instructions,
             SharedParts(project, self.state),
+            pusher,
         )
         return self._services[folder]
 
@@ -302,7 +320,14 @@ def check_folders(settings: CodexSettings) -> None:
     if settings.base and mode is WorkspaceMode.SHARED:
         cause = "In a shared workspace every task builds on what you have checked out"
         raise SetupError(cause, "Leave out --base, or use --workspace-mode copy.")
-    if settings.base and not (repository and repository.has(settings.base)):
+    if settings.remote and mode is WorkspaceMode.SHARED:
+        cause = "In a shared workspace the work goes into your folder, and not to a remote"
+        raise SetupError(cause, "Leave out --remote, or use --workspace-mode copy.")
+    if settings.allow_ci_changes and not settings.remote:
+        raise SetupError("--allow-ci-changes is about what is pushed", "Add --remote NAME.")
+    if settings.remote:
+        remote_url(settings)
+    elif settings.base and not (repository and repository.has(settings.base)):
         cause = f"--base {settings.base} is not a branch, tag or commit in {folder}"
         raise SetupError(cause, "Check its name with `git branch --all`.")
     for path in settings.include:
@@ -312,6 +337,17 @@ def check_folders(settings: CodexSettings) -> None:
             )
         if not os.path.lexists(path):
             raise SetupError(f"--include {path} does not exist", "Check the path.")
+
+
+def remote_url(settings: CodexSettings) -> str:
+    """The address that `--remote` fetches from, with no credential in it. It blocks."""
+    assert settings.remote
+    folder = real(settings.workspace)
+    git = Git.find(outside=folder)
+    if not (repository := Repository.find(git, top_of(folder, git))):
+        cause = f"--remote needs a git repository, and {folder} is in none"
+        raise SetupError(cause, "Name one with --workspace, or leave out --remote.")
+    return address_of(settings.remote, repository)
 
 
 class _Nobody:

@@ -81,8 +81,8 @@ async def test_diff_shows_all_the_work_or_a_summary_or_one_path(machine):
         await alice.diff(path="../secret")
     put(alice.copy / "large", "line\n" * MAX_DIFF_BYTES)
     cut = await alice.diff()
-    assert len(cut) < MAX_DIFF_BYTES + 100
-    assert cut.endswith("Try /diff --stat, or /diff PATH.")
+    assert len(cut) < MAX_DIFF_BYTES + 200
+    assert cut.endswith("/get --patch for all of it.")
 
 
 async def test_a_read_only_scope_sees_the_operators_changes_and_cannot_commit(machine):

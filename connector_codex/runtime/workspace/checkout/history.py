@@ -185,7 +185,7 @@ class CopyHistory:
         async with store.temp_dir() as folder:
             (packs := folder / "git/objects/pack").mkdir(parents=True)
             repository = self._project.repository
-            source = store.git_reading(repository.common / "objects") if repository else None
+            source = self._project.git_reading_history if repository else None
             shared = self._copy.storage.history
             wanted = {move.head, task.start.commit, *refs.values()}
             await store.pack(wanted, [*known, *filter(None, [shared])], packs, source)
