@@ -193,6 +193,8 @@ def _left_out(result: workspace.Outcome) -> list[str]:
         said.append(f"{result.not_fetched}, so that is as it was last fetched.")
     if paths := listed(result.renewed.paths):
         said.append(f"Copied {paths} from the project again, and stopped what was running here.")
+    if removed := listed(result.renewed.removed):
+        said.append(f"Removed the ignored files of {removed}, which the project no longer has.")
     if lost := listed(result.renewed.lost):
         said.append(f"What only this conversation had installed there is gone: {lost}.")
     if result.is_backport:

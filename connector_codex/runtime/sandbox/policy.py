@@ -20,8 +20,12 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import anyio
+import structlog
+
 from connector_codex.errors import SetupError
 from connector_codex.runtime import secret_files
+from connector_codex.runtime.faults import writing
 from connector_codex.runtime.protected import Protected
 from connector_codex.runtime.sandbox.caches import CACHES, PNPM, Cache, Caches
 from connector_codex.runtime.sandbox.overlay import MountNamespace, Overlay, why_no_overlays
@@ -47,6 +51,8 @@ from connector_codex.system.paths import (
     within,
 )
 from connector_codex.system.processes import Invocation
+
+log = structlog.get_logger()
 
 OTHER_HOME = Path("/home/sandbox")
 """A second path to a scope's HOME. What scopes installed under earlier releases names it."""
@@ -131,6 +137,8 @@ class Policy:
         )
         self._private += (p for p in secret_files.in_system_folders() if not is_named(p, settings))
         self._rules: dict[tuple[Cache, ...], Rules] = {}
+        self._can_mount_overlays: bool | None = None
+        self._trying = anyio.Lock(fast_acquire=True)
 
     @property
     def rules(self) -> Rules:
@@ -139,11 +147,23 @@ class Policy:
             self._rules[opened] = self._write_rules()
         return self._rules[opened]
 
+    async def can_mount_overlays(self) -> bool:
+        """Whether overlays work in the state folder. It is tried once."""
+        async with self._trying:
+            if self._can_mount_overlays is None:
+                why: str | None = "the sandbox has no mounts"
+                if self.launcher.mount(self._temp, OTHER_HOME, "read").target == OTHER_HOME:
+                    with writing(self._temp):
+                        self._temp.mkdir(parents=True, exist_ok=True)
+                        why = await why_no_overlays(self._temp)
+                log.info("overlays.tried", works=why is None, why_not=why)
+                self._can_mount_overlays = why is None
+            return self._can_mount_overlays
+
     async def try_overlays(self) -> None:
-        """Find out, once, whether scopes can have writable views of the operator's folders."""
+        """Find out whether scopes can have writable views of the operator's folders."""
         if self.caches.has_overlays is None and self._views():
-            can_mount = self.launcher.mount(self._temp, OTHER_HOME, "read").target == OTHER_HOME
-            self.caches.has_overlays = can_mount and not await why_no_overlays(self._temp)
+            self.caches.has_overlays = await self.can_mount_overlays()
 
     @property
     def tools(self) -> Sequence[Path]:

@@ -15,8 +15,8 @@ from connector_codex.state import write_whole
 
 _COPY = "You work in this conversation's own copy of the project, with no remote. "
 _LEFT_OUT = (
-    "It lacks secrets and most of what git ignores, such as build output. It has the project's "
-    "dependency folders, so do not reinstall those. "
+    "It lacks secrets and most of what git ignores, such as build output. Dependencies that the "
+    "operator has installed are there: do not reinstall them. "
 )
 _AS_COMMITTED = "It has only what is committed, so no installed dependencies. "
 _INCLUDE = "The operator can add an ignored path with --include.\n"

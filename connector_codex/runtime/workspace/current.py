@@ -5,14 +5,16 @@ the new objects, the record says what is to be done, the copy is changed, and th
 """
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+from connector_codex.runtime.git import GitFailed
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.apply import Applier, NotApplied
 from connector_codex.runtime.workspace.bases import Bases
 from connector_codex.runtime.workspace.branch import Branches, Person
-from connector_codex.runtime.workspace.checkout import Checkout, Renewal
+from connector_codex.runtime.workspace.checkout import Checkout, Renewal, Unreadable
 from connector_codex.runtime.workspace.mirror import pull_ref
 from connector_codex.runtime.workspace.objects import CommitId, Entries, ObjectStore
 from connector_codex.runtime.workspace.project import Project, Snapshot
@@ -164,24 +166,25 @@ class CurrentTask:
         stop: Callable[[], Awaitable[None]],
         *,
         changed: Collection[str] | None = None,
-        only_damaged: bool = False,
+        only_if_damaged: bool = False,
     ) -> Renewal:
         """Copy the dependencies again where the operator's have changed.
 
         Given the paths that the task has `changed`, it also restores those that are damaged. With
-        `only_damaged` it leaves newer ones alone, since the task has not moved to the newer code.
+        `only_if_damaged` newer ones are no reason, since the task has not moved to the newer code.
         """
         task, now = self.task, self.now
         if not self.checkout.exists:
             return Renewal()
-        paths = await self.checkout.to_renew(task, now, changed)
-        if only_damaged:
-            paths = [p for p in paths if task.ignored_copies.get(p) == now.ignored_copies[p]]
+        paths = await self.checkout.to_renew(task, now, changed, only_if_damaged=only_if_damaged)
         if not paths:
             return Renewal()
         await stop()
-        renewal = await self.checkout.renew(paths, task, now)
-        copies = {**task.ignored_copies, **{path: now.ignored_copies[path] for path in paths}}
+        files = task.start.files
+        with suppress(Unreadable, GitFailed):  # The model needs its dependencies to mend that.
+            files = (await self.read(trusts_watch=True)).on_disk
+        renewal = await self.checkout.renew(paths, task, now, files)
+        copies = dict(now.ignored_copies)
         await self.save(task.but(ignored_copies=copies, size=task.size + renewal.grown))
         return renewal
 

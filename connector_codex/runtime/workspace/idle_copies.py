@@ -4,21 +4,25 @@ The spare belongs to a scope that nobody can write to. A scope that needs a copy
 rename, and another is made in the background. A small project needs none.
 
 A copy in which nothing but caches was written goes once it has been idle a while, or at once if
-room is needed. The scope's next command gets a new one.
+room is needed. The caches in its HOME go with it, and the scope's next command gets a new copy.
 """
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 import anyio
 import structlog
 
 from connector_codex.errors import SetupError
+from connector_codex.runtime.sandbox.caches import CACHES
 from connector_codex.runtime.workspace.current import CurrentTask
 from connector_codex.runtime.workspace.task import ScopePaths
 from connector_codex.runtime.workspace.workspace import Services, Workspace
 from connector_codex.system import disk
+from connector_codex.system.paths import real
 from connector_codex.system.tasks import Signal
 
 log = structlog.get_logger()
@@ -33,6 +37,8 @@ ROUND = 60
 """Seconds between bringing the spare up to date and looking for idle copies."""
 PAUSE = 2
 """Seconds for which the scope that took the spare has the machine to itself."""
+
+_BUILD_CACHES = (".cache/go-build", ".cache/ccache", ".cache/sccache")
 
 
 class IdleCopies:
@@ -50,18 +56,13 @@ class IdleCopies:
         self._taken = Signal()
 
     async def run(self) -> None:
-        state = self._spare.state
-        self._used_at = {
-            each.name: anyio.current_time()
-            for each in state.glob("copies/*")
-            if "~" not in each.name
-        }
+        self._note_all_copies()
         async with self._making:
             await self._forget_spare()  # It may hold what today's settings withhold.
         while True:
             is_made = False
             try:
-                await self._drop_untouched(idle_for=IDLE)
+                await self._drop_untouched(needs_room=False)
                 async with self._making:
                     if not self._spare.copy.exists():
                         await self._forget_spare()
@@ -96,13 +97,19 @@ class IdleCopies:
             self._taken.fire()
 
     async def make_room(self) -> None:
-        await self._drop_untouched(idle_for=0)
+        self._note_all_copies()
+        await self._drop_untouched(needs_room=True)
         await self._services.shared.remove_unused()
 
-    async def _drop_untouched(self, *, idle_for: float) -> None:
+    def _note_all_copies(self) -> None:
+        for copy in self._spare.state.glob("copies/*"):
+            if "~" not in copy.name:
+                self._used_at.setdefault(copy.name, anyio.current_time())
+
+    async def _drop_untouched(self, *, needs_room: bool) -> None:
         self._used_at.pop(SPARE, None)
         for scope, used_at in [*self._used_at.items()]:
-            if anyio.current_time() - used_at < idle_for:
+            if not needs_room and anyio.current_time() - used_at < IDLE:
                 continue
 
             def is_still_idle(scope: str = scope, used_at: float = used_at) -> bool:
@@ -111,13 +118,26 @@ class IdleCopies:
                 return self._used_at.get(scope) == used_at and not is_active
 
             try:
-                if is_still_idle() and ScopePaths(self._spare.state, scope).copy.exists():
+                paths = ScopePaths(self._spare.state, scope)
+                if is_still_idle() and paths.copy.exists():
                     workspace = self.loaded.get(scope) or self._open_unloaded(scope)
-                    await workspace.remove_if_untouched(is_still_idle)
+                    await workspace.remove_if_untouched(is_still_idle, needs_room=needs_room)
+                    if is_still_idle() and not paths.copy.exists():
+                        await self._drop_caches(paths.home)
             except SetupError as fault:
                 log.warning("copy.not_dropped", scope=scope, cause=str(fault))
             if is_still_idle():
                 del self._used_at[scope]
+
+    async def _drop_caches(self, home: Path) -> None:
+        """They are renamed before anything is awaited, since a turn may begin at any time."""
+        downloads = (f"{cache.default}/{part}" for cache in CACHES for part in cache.parts)
+        async with self._services.project.store.temp_dir() as gone:
+            for number, name in enumerate((*downloads, *_BUILD_CACHES)):
+                if real(folder := home / name) == folder:
+                    with suppress(OSError):
+                        folder.rename(gone / str(number))
+            await disk.remove(gone)
 
     async def _forget_spare(self) -> None:
         self._services.project.store.let_go(self._spare.store_ref)

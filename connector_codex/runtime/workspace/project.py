@@ -4,11 +4,10 @@ A *snapshot* holds the folder as a `Revision`: its HEAD with a commit of the unc
 top, and the files as a copy should have them. It is taken again only when something has changed.
 """
 
-import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -21,6 +20,7 @@ from connector_codex.errors import SetupError
 from connector_codex.runtime import secret_files
 from connector_codex.runtime.git import Git, GitFailed, terminated
 from connector_codex.runtime.workspace import filters, names
+from connector_codex.runtime.workspace.fingerprints import Fingerprints
 from connector_codex.runtime.workspace.mirror import Mirror
 from connector_codex.runtime.workspace.names import beneath
 from connector_codex.runtime.workspace.objects import (
@@ -134,7 +134,7 @@ class Project:
         self._latest: tuple[Snapshot, CommitId] | None = None
         self._tracked = 0
         """A hash of what the operator's index listed at the last whole snapshot."""
-        self._included: dict[str, tuple[Watch, str]] = {}
+        self._fingerprints = Fingerprints(top, tick=CLOCK_TICK)
         self._fetched: set[CommitId] = set()
         self._lock = anyio.Lock(fast_acquire=True)
         self._fetching = anyio.Lock(fast_acquire=True)
@@ -298,7 +298,7 @@ class Project:
             return None
         if "index" in git_files and (latest.submodules or await self._index_has_changed()):
             return None
-        copies = await self._fingerprints(latest.ignored_copies)
+        copies = await self._fingerprints.of(latest.ignored_copies)
         if copies != latest.ignored_copies:
             return None
         if not (paths := sorted(path.removeprefix(top) for path in changed - of_git)):
@@ -394,7 +394,7 @@ class Project:
             refs=await repository.refs() if repository else {},
             settings=settings,
             ignored=_innermost(listing.ignored),
-            ignored_copies=await self._fingerprints(self._to_copy(listing.ignored)),
+            ignored_copies=await self._fingerprints.of(self._to_copy(listing.ignored)),
             private_ignores=await repository.private_ignores() if repository else "",
             secret=sorted(listing.secret),
         )
@@ -607,21 +607,6 @@ class Project:
         outermost = (path for path in found if not beneath(names.parent(path), found))
         return sorted(path for path in outermost if not self.is_withheld(path))
 
-    async def _fingerprints(self, paths: Collection[str]) -> dict[str, str]:
-        """For dependencies only the list of packages counts. For all else, every file does."""
-        found = {}
-        for path in paths:
-            place = self.top / path
-            if names.is_dependency(self.top, path) or not place.is_dir():
-                found[path] = _fingerprint(_packages_of(place))
-                continue
-            unseen = Watch([place], tick=CLOCK_TICK), ""
-            watch, found[path] = self._included.pop(path, unseen)
-            if await watch.changes(()) != set():
-                found[path] = await anyio.to_thread.run_sync(_fingerprint, _files_of(place))
-            self._included[path] = watch, found[path]
-        return found
-
     def _git_folders_outside(self) -> list[Path]:
         common = self.repository.common if self.repository else self.top
         return [] if within(common, [self.top]) else [common]
@@ -663,30 +648,3 @@ def _innermost(paths: Sequence[str]) -> list[str]:
     """Git also lists a folder as ignored when it merely holds nothing else."""
     parents = {*map(names.parent, paths)}
     return [path for path in paths if path not in parents]
-
-
-def _fingerprint(state: Iterable[tuple[str, int]]) -> str:
-    return hashlib.sha256(ascii(sorted(state)).encode()).hexdigest()[:16]
-
-
-def _packages_of(place: Path) -> Iterator[tuple[str, int]]:
-    """What changes when a package comes or goes, and not when a tool writes its cache."""
-    with suppress(OSError):
-        if not place.is_dir():
-            yield "", place.lstat().st_mtime_ns
-        for folder in (place, *place.glob("lib/python*/site-packages")):
-            for entry in [*os.scandir(folder)]:
-                if entry.name.startswith((".", "__pycache__")):
-                    continue
-                is_package = entry.is_dir(follow_symlinks=False) and entry.name[0] != "@"
-                yield (
-                    entry.name,
-                    entry.inode() if is_package else entry.stat(follow_symlinks=False).st_mtime_ns,
-                )
-
-
-def _files_of(folder: Path) -> Iterator[tuple[str, int]]:
-    for at, _, files in os.walk(folder):
-        for file in (f"{at}/{name}" for name in files):
-            with suppress(OSError):
-                yield file.removeprefix(str(folder)), os.lstat(file).st_mtime_ns

@@ -37,7 +37,7 @@ class _Subscription:
     is_skipped: Callable[[str], bool]
     folders: set[int] = field(default_factory=set)
     changed: set[str] | None = field(default_factory=set)
-    """None once events were lost or a folder came or went, so that it must be set up anew."""
+    """None once events were lost or a folder changed, so that it must be set up anew."""
     is_ended: bool = False
 
 
@@ -95,12 +95,8 @@ class _Inotify:
         changed = subscription.changed
         if changed is None or subscription.is_skipped(path):
             return
-        is_a_folder = mask & self._flags.ISDIR
-        if (
-            mask & self._itself
-            or (is_a_folder and mask & self._names)
-            or len(changed) > MAX_CHANGES
-        ):
+        # A folder whose mode has changed may only now be open to a watch.
+        if mask & (self._itself | self._flags.ISDIR) or len(changed) > MAX_CHANGES:
             subscription.changed = None
         else:
             changed.add(path)
@@ -108,25 +104,41 @@ class _Inotify:
 
 class Watch:
     def __init__(
-        self, roots: Sequence[Path], *, tick: float, stored_in: Path | None = None
+        self,
+        roots: Sequence[Path],
+        *,
+        tick: float,
+        stored_in: Path | None = None,
+        scans: bool = True,
     ) -> None:
         """`tick` is how many seconds apart two dates must be for the file system to tell.
 
         `stored_in` is a path on the roots' file system, if their own spelling does not show it.
+        Unless it `scans`, a watch that is not notified sees no changes.
         """
         self._roots = [*map(str, roots)]
         self._tick = tick * 1e9
         self._places = [stored_in] if stored_in else roots
+        self._scans = scans
+        self._inodes: list[tuple[int, int] | None] = []
         self._skipped: frozenset[str] = frozenset()
         self._subscription: _Subscription | None = None
         self._fingerprint: int | None = None
         self._end: Callable[[], object] = lambda: None
+
+    @property
+    def is_notified(self) -> bool:
+        return self._subscription is not None
 
     async def changes(self, skipped: Collection[str]) -> set[str] | None:
         """The paths that have changed since the last look, or None if any may have.
 
         `skipped` has names and whole paths. Nothing at or beneath them counts.
         """
+        # No event says that a root is back, or that a folder above it has been replaced.
+        if (inodes := [*map(_inode, self._roots)]) != self._inodes:
+            self.forget()
+            self._inodes = inodes
         unskipped = self._skipped.difference(skipped)
         is_the_same = not unskipped and len(skipped) == len(self._skipped)
         self._skipped = self._skipped if is_the_same else frozenset(skipped)
@@ -141,6 +153,9 @@ class Watch:
             self.forget()
             if await self._subscribe(inotify):
                 return None
+        if not self._scans:
+            self._fingerprint = 0
+            return None if is_new else set()
         before, self._fingerprint = self._fingerprint, None
         now, is_settled = await anyio.to_thread.run_sync(self._scan, abandon_on_cancel=True)
         self._fingerprint = now if is_settled else 0
@@ -192,6 +207,12 @@ class Watch:
                         folders.append(entry.path)
                     else:
                         yield entry
+
+
+def _inode(path: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        return (seen := Path(path).stat()).st_dev, seen.st_ino
+    return None
 
 
 def _skipping(skipped: Collection[str]) -> Callable[[str], bool]:

@@ -585,7 +585,7 @@ class Workspace:
                     raise _in_the_way(work)
                 changed = await current.store.changes(old.given.files, work.files)
                 renewed = await current.renew_ignored(
-                    self._halt, changed=changed, only_damaged=True
+                    self._halt, changed=changed, only_if_damaged=True
                 )
                 return Started(
                     base=current.task.base.name,
@@ -685,11 +685,13 @@ class Workspace:
             task, base = current.task, await current.bases.default(current.now)
             if (base, await current.rebaser.project_at(base)) != (task.base, task.given):
                 await current.restart(base, Work(files=task.start.files, on_disk=task.start.files))
-            if not current.now.ignored_copies.items() <= task.ignored_copies.items():
+            if current.now.ignored_copies != task.ignored_copies:
                 await current.renew_ignored(anyio.lowlevel.checkpoint)
         return None
 
-    async def remove_if_untouched(self, is_still_idle: Callable[[], bool]) -> None:
+    async def remove_if_untouched(
+        self, is_still_idle: Callable[[], bool], *, needs_room: bool
+    ) -> None:
         """Delete the copy if nothing but caches was written in it. A base that was chosen stays."""
         task = self._paths.read_task()
         if not task or task.is_edited or task.has_commits or task.applied:
@@ -700,7 +702,8 @@ class Workspace:
             if work.files != task.start.files or has_moved or work.aside or work.history.unfinished:
                 return
             is_default = task.base.ref == (await current.bases.default(current.now)).ref
-            if await self._checkout.holds_only_caches(task) and is_still_idle():
+            only_caches = await self._checkout.holds_only_caches(task, counts_tagged=needs_room)
+            if only_caches and is_still_idle():
                 await self._halt()
                 if is_still_idle():
                     await (
@@ -751,8 +754,8 @@ class Workspace:
     def _tell_of(self, renewal: Renewal) -> None:
         if renewal.lost:
             self._hooks.tell(
-                f"Copied {names.listed(renewal.paths)} from the project again. What only this "
-                f"conversation had installed there is gone: {names.listed(renewal.lost)}."
+                f"The project's {names.listed([*renewal.paths, *renewal.removed])} replaced this "
+                f"conversation's. What only it had installed is gone: {names.listed(renewal.lost)}."
             )
 
     @asynccontextmanager
@@ -803,7 +806,7 @@ class Workspace:
             task.branch.tip,
         )
         is_current = (base, await current.rebaser.project_at(base)) == (task.base, task.given)
-        has_dependencies = now.ignored_copies.items() <= task.ignored_copies.items()
+        has_dependencies = now.ignored_copies == task.ignored_copies
         if is_current and has_dependencies and not (is_reviewed or task.applied):
             return ""
         behind = "" if is_current else briefing.BEHIND

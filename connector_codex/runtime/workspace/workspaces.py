@@ -195,7 +195,7 @@ class Workspaces:
             Branches(project),
             policy,
             instructions,
-            SharedParts(project, self.state),
+            SharedParts(project, policy, self.state),
             pusher,
         )
         return self._services[folder]

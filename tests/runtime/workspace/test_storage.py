@@ -5,6 +5,7 @@ import shutil
 import anyio
 import pytest
 
+from connector_codex.runtime.sandbox.overlay import MountNamespace
 from connector_codex.runtime.workspace import idle_copies
 from connector_codex.runtime.workspace.checkout import layers, shared_history
 from connector_codex.system.disk import NoSpace
@@ -73,6 +74,74 @@ async def test_each_scope_has_dependencies_of_its_own_and_gets_them_back(
     assert machine.state_files_holding("CANARY") == []
 
 
+def installed(each, script):
+    """Run a script where the copy has its layer, as a command would."""
+    return sh(each.workspace._checkout._copy.view, script)
+
+
+async def test_a_copy_follows_every_change_to_what_git_ignores(machine, repo, has_overlays):
+    one_date = "touch -d 1985-10-26 node_modules/a/index.js"
+    sh(repo, f"echo 'vendor\n*.node' >.git/info/exclude; touch fast.node; {one_date}")
+    sh(repo, "mkdir vendor; touch vendor/kept vendor/dropped vendor/third")
+    alice = await desk(machine)
+    sh(repo, f"rm fast.node; printf A >new; mv new node_modules/a/index.js; {one_date}")
+    sh(repo, "printf B >node_modules/b/index.js; rm vendor/dropped; git add -f vendor")
+    sh(repo, "echo '*.node' >.git/info/exclude; git commit -qm Vendor")
+    await alice.turn()
+    assert installed(alice, "cat node_modules/*/*; ls *.node vendor/* || :").split() == [
+        "ABcdvendor/kept",
+        "vendor/third",
+    ]
+    await alice.turn("touch vendor/new")
+    await alice.commit()
+    assert changes(repo, "codex/work") == ["A\tvendor/new"]
+
+
+async def test_sync_mends_single_files_and_keeps_work_or_tells_of_a_loss(
+    machine, repo, has_overlays
+):
+    sh(repo, "cd node_modules; mkdir .bin; ln -s ../a/index.js .bin/a; touch a/.env c/more")
+    put(repo / "node_modules/d/package.json", '{"version": "1"}')
+    alice = await desk(machine)
+    installed(alice, "cd -P node_modules; mkdir own .tmp; touch own/a .tmp/a .package-lock.json")
+    assert "Copied" not in await alice.sync()
+    installed(alice, "sed -i s/1/22/ node_modules/d/package.json")
+    assert "is gone: d, own." in await alice.sync()
+    await alice.turn()
+    installed(alice, "echo patched >node_modules/b/index.js; git add -f node_modules/b/index.js")
+    installed(alice, "echo generated >node_modules/c/more")
+    assert "Copied" not in await alice.sync()
+    installed(alice, "rm -r node_modules/.bin")
+    assert "Copied" in await alice.sync()
+    await alice.turn()
+    assert installed(alice, "cat node_modules/.bin/a node_modules/b/index.js") == "apatched"
+
+
+async def test_new_restores_dependencies_under_work_and_leaves_no_stale_output(machine, repo):
+    commit(repo, {"Makefile": "out/a: app.py\n\tcp app.py out/a\n", ".gitignore": "out"})
+    sh(repo, "mkdir out; touch out/b out/c; make")
+    alice = await desk(machine, include=(repo / "out",))
+    await alice.turn("echo mine >app.py")
+    sh(repo, "rm out/a; make; mkdir node_modules/e; printf e >node_modules/e/index.js")
+    assert "Copied" not in await alice.new()
+    installed(alice, "rm -r node_modules/a")
+    assert "Copied node_modules" in await alice.new()
+    await alice.turn()
+    assert installed(alice, "make -s; cat node_modules/*/* out/a") == "abcdemine"
+
+
+async def test_a_copy_is_mounted_once_and_overlays_are_tried_once(machine, repo, monkeypatch):
+    put(machine.home / ".npm/_cacache/a")
+    await (await desk(machine)).workspace.close()
+    mounts, create = [], MountNamespace.create
+    monkeypatch.setattr(MountNamespace, "create", lambda *a: mounts.append(a) or create(*a))
+    alice = Desk(machine.prepare(caches=True))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(alice.workspace.provide)
+        tasks.start_soon(alice.workspace.provide)
+    assert [overlays[0].upper.name for (overlays,) in mounts] == ["upper", "alice"]
+
+
 @apart
 async def test_an_ordinary_user_has_dependencies_both_ways(machine, repo, has_overlays):
     async with machine.running() as peer:
@@ -138,14 +207,18 @@ async def test_included_output_is_not_rebuilt_and_never_stands_in_for_a_newer_so
     assert alice.sh("make all >/dev/null; cat out/a out/b") == "mine\ntheirs"
 
 
-async def test_a_scope_takes_the_spare_and_brings_it_up_to_date(machine, repo):
+async def test_a_scope_takes_the_spare_and_gets_nothing_that_has_gone(machine, repo):
     spare = machine.state / "copies" / idle_copies.SPARE
+    sh(repo, "git switch -qc private; echo CANARY >plan; git add plan; git commit -qm Plan")
+    sh(repo, "echo CANARY draft >draft; echo '*.node' >.git/info/exclude; echo CANARY >a.node")
     async with machine.running() as peer, anyio.create_task_group() as tasks:
         tasks.start_soon(peer.codex.workspaces.idle.run)
         await eventually(spare.exists)
         made = spare.stat().st_ino
-        sh(repo, "git switch -qc next; echo two > app.py; git commit -qam Two")
+        sh(repo, "rm draft a.node; git switch -qc next main; echo two >app.py; git commit -qam Two")
         alice = await peer.open()
+        seen = await alice.run("cat *; git cat-file --batch-all-objects --batch; git status")
+        assert ("CANARY" in seen, "Begin" in seen, "tree clean" in seen) == (False, True, True)
         output = await alice.run("cat node_modules/*/* app.py; git branch --show-current; : >new")
         assert "abcdtwo\nnext\n" in output
         assert alice.copy.stat().st_ino == made
@@ -161,6 +234,7 @@ async def test_only_copies_with_nothing_but_caches_go_when_room_is_needed(machin
     put(repo / "node_modules/a/index.js")
     scripts = {
         "caches": "for at in __pycache__ node_modules/.cache; do mkdir $at; touch $at/a; done",
+        "built": "mkdir out; touch out/a out/CACHEDIR.TAG",
         "edited": "echo two > app.py",
         "stashed": "echo two > app.py; git stash -q",
         "result": "touch out",
@@ -170,6 +244,8 @@ async def test_only_copies_with_nothing_but_caches_go_when_room_is_needed(machin
     for scope, script in scripts.items():
         await (each := Desk(codex, scope)).turn()
         each.sh(script)
+        put(machine.state / "scratch" / scope / ".cache/go-build/a")
+        put(machine.state / "scratch" / scope / "notes")
     working = Desk(codex, "working")
     await working.turn()
     await working.workspace.begin_turn()
@@ -180,4 +256,7 @@ async def test_only_copies_with_nothing_but_caches_go_when_room_is_needed(machin
 
     monkeypatch.setattr("connector_codex.system.disk.require_spare_space", full_until_one_goes)
     await Desk(codex, "new").turn()
-    assert {*names_in(machine.state / "copies")} == {*scripts, "new", "working"} - {"caches"}
+    gone = {"caches", "built"}
+    assert {*names_in(machine.state / "copies")} == {*scripts, "new", "working"} - gone
+    assert {at.parts[-3] for at in machine.state.glob("scratch/*/.cache/*")} == {*scripts} - gone
+    assert (machine.state / "scratch/caches/notes").exists()

@@ -1,11 +1,14 @@
 """Noticing changes: by inotify, by a scan, and in a snapshot that reads only what changed."""
 
+import os
 import random
+from pathlib import Path
 
 import pytest
 
 from connector_codex.runtime.git import Git
 from connector_codex.runtime.workspace import watch
+from connector_codex.runtime.workspace.fingerprints import Fingerprints
 from tests.runtime.workspace.desk import desk, sh
 from tests.support.machine import put, repository
 
@@ -37,6 +40,48 @@ async def test_every_change_is_seen_once_and_a_skipped_one_never(folder, monkeyp
         sh(folder, "echo more >> built/out; touch a/cache/y")
         assert await watching.changes(skipped) == set(), change
     assert await watching.changes({"cache"}) is None
+
+
+async def test_a_folder_is_watched_again_when_it_is_back_or_replaced(folder):
+    root = put(folder / "above/root/file").parent
+    watching = watch.Watch([root], tick=0)
+    await watching.changes(())
+    away, back = "mv above/root away", "mv away above/root"
+    for moves in ([away, back], ["mv above old; mkdir -p above/root"]):
+        for move in moves:
+            sh(folder, move)
+            assert await watching.changes(()) is None, move
+        put(root / "new")
+        assert await watching.changes(()) == {f"{root}/new"}
+
+
+async def test_lost_events_count_as_a_change(folder):
+    quiet, busy = (put(folder / name / "file") for name in ("quiet", "busy"))
+    watches = [watch.Watch([file.parent], tick=0) for file in (quiet, busy)]
+    for each in watches:
+        await each.changes(())
+    room = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
+    for path in [busy, busy.parent] * room:  # The kernel merges an event with the same one before.
+        os.utime(path)
+    quiet.write_text("more")
+    assert await watches[0].changes(()) is None
+
+
+@pytest.mark.parametrize("has_inotify", [True, False])
+async def test_dependencies_change_with_an_install_and_not_with_their_use(
+    folder, monkeypatch, has_inotify
+):
+    if not has_inotify:
+        monkeypatch.setattr(watch, "_is_local", lambda path: False)
+    modules = put(folder / "node_modules/a/lib/index.js").parents[2]
+    fingerprints = Fingerprints(folder, tick=0)
+    installs = ["touch a/lib/late .package-lock.json", "mkdir .prisma; touch .prisma/client"]
+    for install in [*installs, *["echo patch >>a/lib/index.js"] * has_inotify]:
+        before = await fingerprints.of(["node_modules"])
+        sh(modules, "for at in .vite .astro a/__pycache__; do mkdir -p $at; date >$at/x; done")
+        assert await fingerprints.of(["node_modules"]) == before
+        sh(modules, install)
+        assert await fingerprints.of(["node_modules"]) != before, install
 
 
 async def test_a_turn_runs_no_git_for_an_untouched_project_or_one_that_was_only_looked_at(

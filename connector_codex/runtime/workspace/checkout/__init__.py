@@ -11,6 +11,7 @@ A sender may have changed anything in a copy, so git reads and writes it only in
 the store's git for its `files`, and its own for its `history`.
 """
 
+import os
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
@@ -51,9 +52,9 @@ _CLOCK_TICK = 0.02
 class SharedParts:
     """What all the copies of one project share."""
 
-    def __init__(self, project: Project, state: Path) -> None:
+    def __init__(self, project: Project, policy: Policy, state: Path) -> None:
         name = project.store.path.name
-        self.layers = Layers(project, state / "layers" / name)
+        self.layers = Layers(project, policy, state / "layers" / name)
         self.histories = SharedHistories(project.store, state / "packs" / name)
         self._state = state
 
@@ -73,6 +74,8 @@ class Renewal:
     """Which ignored paths were made as the operator has them again."""
 
     paths: Sequence[str] = ()
+    removed: Sequence[str] = ()
+    """Those that the operator no longer has, or that git no longer ignores."""
     lost: Sequence[str] = ()
     """The packages that only the scope had installed there."""
     grown: int = 0
@@ -100,6 +103,7 @@ class Checkout:
         self._files = CopyFiles(self._copy, project)
         self._history = CopyHistory(self._copy, project)
         self._ignored = IgnoredCopies(self._copy, project, shared.layers)
+        self._mounting = anyio.Lock(fast_acquire=True)
         self._watch: Watch | None = None
         self._on_disk: TreeId | None = None
         """What the files are, if the watch has seen no change since that was known."""
@@ -123,21 +127,18 @@ class Checkout:
         `within` holds more refs for it. Returns its size.
         """
         assert task.pending
-        state, copy, files = self._paths.state, self._copy, task.pending.after
+        state, files = self._paths.state, task.pending.after
         disk.require_spare_space(state)
         self._unmount()
         async with disk.sparing_the_reserve(state), self._being_made() as root:
-            tip = await self._shared.histories.choose(task.base.commit)
-            at = str(self._shared.histories.folder_of(tip)) if tip else ""
-            copy.storage = Storage(history=tip, history_at=at)
-            await self._share_history()
+            await self._choose_history(task, Storage(is_unseen=True))
             await self._files.set_ignores(task, now)
             await self._files.fill(files)
             await self._ignored.install(now.ignored_copies, now)
             if self._has_output(now.ignored_copies):
                 await self._ignored.date_sources(files, now, is_new=True)
                 await self._files.read(files, {}, now.ignored_copies)  # It notes the new dates.
-            await self._history.write(task, now, within, index=copy.notes / "index")
+            await self._history.write(task, now, within, anew=True)
             disk.require_spare_space(state)
             size = await disk.size_of([root])
         await self._start_watching(task, files)
@@ -159,6 +160,8 @@ class Checkout:
     async def plan(self, mounts: ScopeMounts) -> Plan:
         """The plan of a sandbox that shows the copy as commands are to see it."""
         await self._attach()
+        if (storage := self._copy.storage).is_unseen:
+            self._copy.storage = storage.model_copy(update={"is_unseen": False})
         plan = self._policy.plan(mounts, self._copy.namespace)
         return replace(plan, mounts=[*plan.mounts, *self._copy.history_mounts])
 
@@ -186,8 +189,11 @@ class Checkout:
         await self._take_changes(task.ignored_copies, ours=written)
         self._on_disk = task.pending.after if self._on_disk == task.pending.before else None
         await self.set_ignores(task, now)
+        # A spare must not pass on a branch that was open, or a draft that was there, before.
+        if anew := task.pending.is_fresh and self._copy.storage.is_unseen:
+            await self._choose_history(task, self._copy.storage)
         with anyio.fail_after(PATIENCE):
-            await self._history.write(task, now, within)
+            await self._history.write(task, now, within, anew=anew)
 
     async def write_files(self, before: TreeId, after: TreeId) -> None:
         await self._attach()
@@ -235,35 +241,53 @@ class Checkout:
         found = await self._files.ignored_results(task)
         return [path for path in found if not names.beneath(path.rstrip("/"), untouched)]
 
-    async def holds_only_caches(self, task: Task) -> bool:
-        """Whether nothing that git ignores would be lost with the copy."""
+    async def holds_only_caches(self, task: Task, *, counts_tagged: bool) -> bool:
+        """Whether nothing that git ignores would be lost with the copy.
+
+        `counts_tagged` takes build output for a cache if its tool does, as cargo does its `target`.
+        """
         is_known = task.ignored_copies.keys() <= self._copy.storage.ignored.keys()
         if not is_known or await self._ignored.written():
             return False
-        return not await self._files.ignored_results(task, beside=task.ignored_copies)
+        root = self._copy.root
+        return all(
+            counts_tagged
+            and path.endswith("/")
+            and os.path.lexists(root / path / "CACHEDIR.TAG")
+            and not names.is_dependency(root, path.rstrip("/"))
+            for path in await self._files.ignored_results(task, beside=task.ignored_copies)
+        )
 
     async def to_renew(
-        self, task: Task, now: Snapshot, changed: Collection[str] | None
+        self, task: Task, now: Snapshot, changed: Collection[str] | None, *, only_if_damaged: bool
     ) -> list[str]:
         """The ignored paths that are missing or out of date.
 
         Given the paths that the task has `changed`, damaged dependencies count too.
         """
         await self._attach()
-        damaged = [] if changed is None else await self._ignored.damaged(now, changed)
+        damaged = [] if changed is None else await self._ignored.damaged(task, now, changed)
+        if only_if_damaged and not damaged:
+            return []
         return sorted({*self._ignored.stale(task, now), *damaged})
 
-    async def renew(self, paths: Sequence[str], task: Task, now: Snapshot) -> Renewal:
-        """Make these paths as the operator has them. Nothing of the scope may be running."""
+    async def renew(
+        self, paths: Sequence[str], task: Task, now: Snapshot, files: TreeId
+    ) -> Renewal:
+        """Make these paths as the operator has them. Nothing of the scope may be running.
+
+        `files` are the task's, which stay even if they lie in one of the paths.
+        """
         disk.require_spare_space(self._paths.state)
-        lost = self._ignored.installed_here(paths)
+        lost = await anyio.to_thread.run_sync(self._ignored.installed_here, paths)
+        kept = await self._project.store.git.fields("ls-tree", "-r", "--name-only", files, *paths)
         await self.set_ignores(task, now)
         self._unmount()
-        grown = await self._ignored.install(paths, now)
-        if self._has_output(paths):
-            files = await self._files.read(task.start.files, {}, now.ignored_copies)
-            await self._ignored.date_sources(files, now, is_new=False)
-        return Renewal(paths, lost, grown)
+        grown = await self._ignored.install(paths, now, kept)
+        copied = [path for path in paths if path in now.ignored_copies]
+        if self._has_output(copied):
+            await self._ignored.date_sources(files, now, is_new=self._copy.storage.is_unseen)
+        return Renewal(copied, sorted({*paths} - {*copied}), lost, grown)
 
     async def has_lost_its_layer(self) -> bool:
         """As when the layer was deleted, or the machine no longer allows overlays."""
@@ -291,19 +315,26 @@ class Checkout:
         """Give the copy its shared history, and mount it over its layer."""
         await self._share_history()
         copy, layers = self._copy, self._shared.layers
-        if not (self._may_mount and not copy.namespace and (name := copy.storage.layer)):
-            return
-        if (layers.folder / name).exists() and await layers.can_mount():
-            overlay = Overlay(layers.folder / name, copy.root, copy.notes / "overlay")
-            namespace = await MountNamespace.create([overlay])
-            self._unmount()
-            copy.namespace = namespace
+        async with self._mounting:  # A second mount would break the first.
+            if not (self._may_mount and not copy.namespace and (name := copy.storage.layer)):
+                return
+            if (layers.folder / name).exists() and await self._policy.can_mount_overlays():
+                overlay = Overlay(layers.folder / name, copy.root, copy.notes / "overlay")
+                namespace = await MountNamespace.create([overlay])
+                self._unmount()
+                copy.namespace = namespace
 
     def _unmount(self) -> None:
         if self._watch:
             self._watch.forget()
         self._watch, self._on_disk, self._is_news = None, None, True
         self._copy.unmount()
+
+    async def _choose_history(self, task: Task, storage: Storage) -> None:
+        tip = await self._shared.histories.choose(task.base.commit)
+        at = str(self._shared.histories.folder_of(tip)) if tip else ""
+        self._copy.storage = storage.model_copy(update={"history": tip, "history_at": at})
+        await self._share_history()
 
     async def _share_history(self) -> None:
         storage, mounts = self._copy.storage, []

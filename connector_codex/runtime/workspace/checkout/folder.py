@@ -32,7 +32,7 @@ class AsCopied(BaseModel, frozen=True, defer_build=True):
 
     digest: str
     """Of the part that is in the copy's own folder."""
-    packages: frozenset[str]
+    packages: dict[str, str]
 
 
 class Storage(BaseModel, frozen=True, defer_build=True):
@@ -45,6 +45,8 @@ class Storage(BaseModel, frozen=True, defer_build=True):
     history_at: str = ""
     """The path by which its `.git` names that, which stays the same if the state folder moves."""
     ignored: dict[str, AsCopied] = {}
+    is_unseen: bool = False
+    """Whether no sandbox has shown it yet, as with a spare. It is then kept as good as new."""
 
 
 def read_storage(paths: ScopePaths) -> Storage:

@@ -174,12 +174,16 @@ class CopyHistory:
             ) from error
 
     async def write(
-        self, task: Task, now: Snapshot, within: Mapping[str, str], index: Path | None = None
+        self, task: Task, now: Snapshot, within: Mapping[str, str], *, anew: bool = False
     ) -> None:
-        """Give the copy's git the commits, refs and index of the move. The files are left alone."""
+        """Give the copy's git the commits, refs and index of the move. The files are left alone.
+
+        `anew` drops all else that it had, and gives it our index of the files to start from.
+        """
         store, move = self._store, task.pending
         assert move
-        known = [] if index else await self._commits_it_has(move)
+        index = self._copy.notes / "index" if anew else None
+        known = [] if anew else await self._commits_it_has(move)
         refs = {**within, **move.refs}
         refs.pop(task.on, None)
         async with store.temp_dir() as folder:
@@ -215,8 +219,7 @@ class CopyHistory:
             written = [
                 f".git/{file.relative_to(folder / 'git')}" for file in folder.glob("git/**/*")
             ]
-            if not index:
-                await disk.flush(self._copy.root, [*written, ".git/HEAD", ".git/config"])
+            await disk.flush(self._copy.root, [*written, ".git/HEAD", ".git/config"])
 
     async def _commits_it_has(self, move: Move) -> list[str]:
         """Some commits that the copy's git has. None means that it is to be made anew.

@@ -6,6 +6,7 @@ They are written from outside, so only while nothing of the scope runs and the c
 import hashlib
 import os
 import re
+import stat
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -16,11 +17,12 @@ import anyio
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.checkout.folder import AsCopied, CopyFolder
 from connector_codex.runtime.workspace.checkout.layers import Layers, packages_in
+from connector_codex.runtime.workspace.fingerprints import INSTALLERS_NOTES, files_of, source_of
 from connector_codex.runtime.workspace.objects import TreeId
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.task import Task
 from connector_codex.system import disk
-from connector_codex.system.paths import real
+from connector_codex.system.paths import make_way, real
 
 _MANIFEST = re.compile(
     r"package(-lock)?\.json|.*[.-]lock(\.yaml)?|pyproject\.toml|setup\.(py|cfg)|requirements.*\.txt"
@@ -35,42 +37,54 @@ class IgnoredCopies:
         self._layers = layers
 
     def stale(self, task: Task, now: Snapshot) -> list[str]:
-        """What the copy should get, where it lacks it or has an older one."""
+        """What the copy lacks, has an older one of, or has although the operator no longer does."""
         copy = self._copy
         has_lost_its_layer = copy.storage.layer is not None and copy.namespace is None
         return [
             path
-            for path, fingerprint in now.ignored_copies.items()
+            for path in {*now.ignored_copies, *task.ignored_copies}
             if has_lost_its_layer
-            or task.ignored_copies.get(path) != fingerprint
+            or task.ignored_copies.get(path) != now.ignored_copies.get(path)
             or not os.path.lexists(copy.view / path)
         ]
 
-    async def damaged(self, now: Snapshot, changed: Iterable[str]) -> list[str]:
-        """The dependency folders that lack packages of the operator's.
+    async def damaged(self, task: Task, now: Snapshot, changed: Collection[str]) -> list[str]:
+        """What the copy was given and has lost, and the dependency folders that have lost a part.
 
-        If the task has `changed` which packages the project has, a few may be gone on purpose.
+        If the task has `changed` which packages the project has, a few may be gone on purpose. If
+        it has changed anything, it may have patched or generated a file there on purpose.
         """
+        top, copied = self._project.top, self._copy.storage.ignored
         is_deliberate = any(_MANIFEST.fullmatch(path.rpartition("/")[2]) for path in changed)
 
         def is_damaged(path: str) -> bool:
-            wanted = packages_in(real(self._project.top / path))
-            missing = wanted - self._packages(path)
-            return len(missing) > (len(wanted) // 2 if is_deliberate else 0)
+            if not os.path.lexists(self._copy.view / path):
+                return True
+            if not names.is_dependency(top, path):
+                return False
+            wanted = copied[path].packages if path in copied else packages_in(real(top / path))
+            missing = wanted.keys() - self._packages(path)
+            if missing or is_deliberate:
+                return len(missing) > (len(wanted) // 2 if is_deliberate else 0)
+            is_current = task.ignored_copies[path] == now.ignored_copies[path]
+            return is_current and self._has_lost_a_file(path, counts_edits=not changed)
 
-        folders = [p for p in now.ignored_copies if names.is_dependency(self._project.top, p)]
-        return await anyio.to_thread.run_sync(lambda: [*filter(is_damaged, folders)])
+        given = task.ignored_copies.keys() & now.ignored_copies
+        return await anyio.to_thread.run_sync(lambda: [*filter(is_damaged, given)])
 
     def installed_here(self, paths: Iterable[str]) -> list[str]:
-        """The packages in these folders that the scope added, and that the operator lacks."""
-        top, copied = self._project.top, self._copy.storage.ignored
-        found = (
-            self._packages(path) - packages_in(real(top / path)) - given
-            for path in paths
-            if names.is_dependency(top, path)
-            for given in [copied[path].packages if path in copied else frozenset()]
-        )
-        return sorted(name for each in found for name in each if not name.endswith("-info"))
+        """The packages that the scope added to these folders, or has in a version of its own."""
+        top, copied, found = self._project.top, self._copy.storage.ignored, []
+        for path in (each for each in paths if names.is_dependency(top, each)):
+            given = copied[path].packages if path in copied else {}
+            known = {*given.items(), *packages_in(real(top / path)).items()}
+            pythons = {name.partition("-")[0] for name in given if name.endswith("-info")}
+            for name, _ in self._packages(path).items() - known:
+                if not name.endswith("-info"):
+                    found.append(name)
+                elif name.partition("-")[0] in pythons:
+                    found.append(name.rpartition(".")[0])
+        return sorted(found)
 
     async def written(self) -> set[str]:
         """Those in which a command has written more than tools' caches."""
@@ -79,18 +93,29 @@ class IgnoredCopies:
             lambda: {path for path in copied if self._digest(path) != copied[path].digest}
         )
 
-    async def install(self, paths: Collection[str], now: Snapshot) -> int:
-        """Make these paths as the operator has them. Returns the bytes by which the copy grew."""
+    async def install(
+        self, paths: Collection[str], now: Snapshot, kept: Collection[str] = ()
+    ) -> int:
+        """Make these paths as the operator has them, apart from the files to be `kept`.
+
+        The copy gets the newest layer, so the paths must include all that are `stale`. Returns the
+        bytes by which the copy grew.
+        """
         copy, layer, grown = self._copy, await self._layers.newest(now), 0
         copied = dict(copy.storage.ignored)
-        for path in paths:
-            target = copy.root / path
+        # What has gone goes first, since it may lie in a folder that is new.
+        for path in sorted(paths, key=now.ignored_copies.__contains__):
+            target, is_wanted = copy.root / path, path in now.ignored_copies
+            copied.pop(path, None)
             if real(target.parent) != target.parent:  # A sender's link would lead out of the copy.
                 continue
             async with self._project.store.temp_dir() as folder:
                 staged, old = folder / "new", folder / "old"
-                if not (layer and path in layer.paths and not self._hides_the_layer(path)):
+                is_layered = layer and path in layer.paths and not self._hides_the_layer(path)
+                if is_wanted and not is_layered:
                     await self._layers.copy(path, staged)
+                for file in (each for each in kept if names.beneath(each, [path])):
+                    _link(copy.root / file, Path(f"{staged}{file.removeprefix(path)}"), folder)
                 with suppress(OSError):  # A file of the task's may be where a folder is needed.
                     if os.path.lexists(target):
                         target.rename(old)
@@ -99,9 +124,8 @@ class IgnoredCopies:
                         target.parent.mkdir(parents=True, exist_ok=True)
                         staged.rename(target)
                 grown -= await disk.size_of([] if old.is_symlink() else [old])
-            digest = await anyio.to_thread.run_sync(self._digest, path)
-            packages = frozenset(packages_in(real(self._project.top / path)))
-            copied[path] = AsCopied(digest=digest, packages=packages)
+            if is_wanted:
+                copied[path] = await anyio.to_thread.run_sync(self._as_copied, path)
         name = layer.folder.name if layer else None
         copy.storage = copy.storage.model_copy(update={"layer": name, "ignored": copied})
         return max(0, grown)
@@ -122,17 +146,41 @@ class IgnoredCopies:
                 with suppress(OSError):
                     ours, theirs = f"{root}/{path}", f"{top}/{path}"
                     date = time.time_ns() if path in differing else os.lstat(theirs).st_mtime_ns
-                    if is_new or date > os.lstat(ours).st_mtime_ns:
+                    if date > (had := os.lstat(ours).st_mtime_ns) or (is_new and date != had):
                         os.utime(ours, ns=(date, date), follow_symlinks=False)
 
         await anyio.to_thread.run_sync(set_dates)
 
-    def _packages(self, path: str) -> set[str]:
+    def _as_copied(self, path: str) -> AsCopied:
+        packages = packages_in(real(self._project.top / path))
+        return AsCopied(digest=self._digest(path), packages=packages)
+
+    def _has_lost_a_file(self, path: str, *, counts_edits: bool) -> bool:
+        """Compare a dependency folder with the operator's, which is as it was when copied."""
+        own, source = self._copy.root / path, source_of(self._project.top, path)
+        if real(own) != own or not own.is_dir():
+            return False
+        ours = dict(files_of(self._copy.view / path, is_dependency=True))
+        for inner, theirs in files_of(source, is_dependency=True):
+            seen, is_file = ours.get(inner), stat.S_ISREG(theirs.st_mode)
+            if seen and not (counts_edits and is_file and _looks(seen) != _looks(theirs)):
+                continue
+            steps = (path + inner, *names.folders_of([path + inner]))
+            is_readable = is_file and os.access(f"{source}{inner}", os.R_OK)
+            if (
+                (is_readable or stat.S_ISLNK(theirs.st_mode))
+                and not inner.endswith(INSTALLERS_NOTES)
+                and not any(self._layers.leaves_out(s, path) for s in steps if len(s) > len(path))
+            ):
+                return True
+        return False
+
+    def _packages(self, path: str) -> dict[str, str]:
         view = self._copy.view
         is_behind_a_link = any((view / step).is_symlink() for step in Path(path).parents[:-1])
         if (view / path).is_symlink() and (self._project.top / path).is_symlink():
             return packages_in(real(self._project.top / path))
-        return set() if is_behind_a_link else packages_in(view / path)
+        return {} if is_behind_a_link else packages_in(view / path)
 
     def _hides_the_layer(self, path: str) -> bool:
         """Whether a folder above the path was deleted, which hides all beneath it in the layer."""
@@ -154,3 +202,15 @@ class IgnoredCopies:
                 if not names.is_cache(inner):
                     found.append((inner, (seen := os.lstat(file)).st_size, seen.st_mtime_ns))
         return hashlib.sha256(ascii(sorted(found)).encode()).hexdigest()[:16]
+
+
+def _looks(file: os.stat_result) -> tuple[int, int]:
+    return file.st_size, int(file.st_mtime)
+
+
+def _link(file: Path, to: Path, folder: Path) -> None:
+    """Give a sender's file a second name inside `folder`, whatever is in the way there."""
+    if real(file.parent) == file.parent and (file.is_symlink() or file.is_file()):
+        make_way(folder, to, is_folder=False)
+        to.unlink(missing_ok=True)
+        os.link(file, to, follow_symlinks=False)

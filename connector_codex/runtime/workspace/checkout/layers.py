@@ -8,26 +8,27 @@ unchanged files with the last by hard links.
 Small folders are copied into each copy, and so are large ones where overlays do not work.
 """
 
+import filecmp
 import hashlib
 import os
+import re
 import shutil
 import stat
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 import anyio
-import structlog
 
 from connector_codex.runtime.faults import writing
-from connector_codex.runtime.sandbox.overlay import why_no_overlays
+from connector_codex.runtime.sandbox.policy import Policy
+from connector_codex.runtime.workspace import names
+from connector_codex.runtime.workspace.fingerprints import files_of, source_of
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.system import disk
 from connector_codex.system.paths import real
-
-log = structlog.get_logger()
 
 LARGE_FILES = 200
 LARGE_BYTES = 2 * 2**20
@@ -46,20 +47,12 @@ class Layer:
 class Layers:
     """One project's layers, each in a folder named for the state of what it holds."""
 
-    def __init__(self, project: Project, folder: Path) -> None:
+    def __init__(self, project: Project, policy: Policy, folder: Path) -> None:
         self.folder = folder
         self._project = project
-        self._can_mount: bool | None = None
+        self._policy = policy
         self._newest: tuple[object, Layer | None] | None = None
         self._lock = anyio.Lock(fast_acquire=True)
-
-    async def can_mount(self) -> bool:
-        if self._can_mount is None:
-            with writing(self.folder):
-                why = await why_no_overlays(self._project.store.temp)
-            log.info("overlays.tried", works=why is None, why_not=why)
-            self._can_mount = why is None
-        return self._can_mount
 
     async def newest(self, now: Snapshot) -> Layer | None:
         """The layer with the operator's large folders as they are now. It is made if need be."""
@@ -68,9 +61,10 @@ class Layers:
             if state != now.ignored_copies or (layer and not layer.folder.exists()):
                 top = self._project.top
                 large = await anyio.to_thread.run_sync(
-                    lambda: [path for path in now.ignored_copies if _is_large(_source(top, path))]
+                    lambda: [path for path in now.ignored_copies if _is_large(top, path)]
                 )
-                layer = await self._make(large, now) if large and await self.can_mount() else None
+                is_of_use = large and await self._policy.can_mount_overlays()
+                layer = await self._make(large, now) if is_of_use else None
                 self._newest = now.ignored_copies, layer
             return layer
 
@@ -88,32 +82,35 @@ class Layers:
         """Copy one ignored path of the operator's to a place that no command can reach.
 
         Secrets stay out, as does whatever cannot be read. Dates are kept, since build tools go by
-        them. A file that `unchanged_in` has with the same size and date is linked instead.
+        them. A file that `unchanged_in` has already is linked instead.
         """
         project = self._project
-
-        def is_left_out(inner: str) -> bool:
-            return inner.endswith(_TOOL_CACHES) or project.is_private(inner, path)
+        # Some installers give all files one date, so two versions of a file may look alike.
+        trusts_dates = not names.is_dependency(project.top, path)
 
         def copy_all() -> None:
-            pending = [(str(_source(project.top, path)), "")]
+            pending = [(str(source_of(project.top, path)), "")]
             while pending:
                 anyio.from_thread.check_cancelled()
                 source, inner = pending.pop()
                 earlier = f"{unchanged_in}{inner}" if unchanged_in else None
                 with suppress(FileNotFoundError, PermissionError):
-                    if _copy_one(source, f"{target}{inner}", earlier):
+                    if _copy_one(source, f"{target}{inner}", earlier, trusts_dates=trusts_dates):
                         found = (f"/{name}" for name in os.listdir(source))  # noqa: PTH208
                         pending += (
                             (source + name, inner + name)
                             for name in found
-                            if not is_left_out(path + inner + name)
+                            if not self.leaves_out(path + inner + name, path)
                         )
 
         if real((place := project.top / path).parent) == place.parent:
             target.parent.mkdir(parents=True, exist_ok=True)
             async with disk.sparing_the_reserve(project.store.temp):
                 await anyio.to_thread.run_sync(copy_all)
+
+    def leaves_out(self, inner: str, path: str) -> bool:
+        """Whether a file or folder inside the ignored `path` is not copied with it."""
+        return inner.endswith(_TOOL_CACHES) or self._project.is_private(inner, path)
 
     async def _make(self, paths: list[str], now: Snapshot) -> Layer:
         rules = self._project.withheld, sorted(self._project.includes)
@@ -133,8 +130,8 @@ class Layers:
         return Layer(folder, paths)
 
 
-def packages_in(folder: Path) -> set[str]:
-    """The names of the packages in a dependency folder. One that has been emptied does not count.
+def packages_in(folder: Path) -> dict[str, str]:
+    """The packages in a dependency folder, with Node's versions. An emptied one does not count.
 
     It may be a sender's folder, so no link is followed.
     """
@@ -152,34 +149,32 @@ def packages_in(folder: Path) -> set[str]:
     for scope in [name for name in named if name.startswith("@")]:
         named |= {f"{scope}/{entry.name}": entry for entry in inside(named.pop(scope).path)}
     return {
-        name
+        name: _version(Path(entry))
         for name, entry in named.items()
         if not entry.is_dir(follow_symlinks=False) or inside(entry.path)
     }
 
 
-def _source(top: Path, path: str) -> Path:
-    """Where the content is. A `node_modules` that links to another stands for that folder."""
-    place = top / path
-    is_linked = place.name == "node_modules" and place.is_symlink()
-    marks = (".package-lock.json", ".modules.yaml", ".yarn-integrity")
-    if is_linked and (real(place).name == place.name or any((place / m).exists() for m in marks)):
-        return real(place)
-    return place
+def _version(package: Path) -> str:
+    """The link that pnpm makes has the version in its target."""
+    with suppress(OSError):
+        return ascii(str(package.readlink()))
+    with suppress(OSError):
+        flags, manifest = os.O_NOFOLLOW | os.O_NONBLOCK, package / "package.json"
+        with open(manifest, "rb", opener=lambda name, _: os.open(name, flags)) as file:
+            if found := re.search(rb'"version": *"([ -!#-~]*)"', file.read(2**16) or b""):
+                return found[1].decode()
+    return ""
 
 
-def _is_large(folder: Path) -> bool:
-    def sizes() -> Iterator[int]:
-        for at, _, files in () if folder.is_symlink() else os.walk(folder):
-            for name in files:
-                with suppress(OSError):
-                    yield Path(at, name).lstat().st_size
-
-    first = [*islice(sizes(), LARGE_FILES + 1)]
-    return len(first) > LARGE_FILES or sum(first) > LARGE_BYTES
+def _is_large(top: Path, path: str) -> bool:
+    """It goes by the files of the fingerprint, so it is the same for as long as that is."""
+    files = files_of(source := source_of(top, path), is_dependency=names.is_dependency(top, path))
+    sizes = [seen.st_size for _, seen in islice(files, LARGE_FILES + 1)]
+    return source.is_dir() and (len(sizes) > LARGE_FILES or sum(sizes) > LARGE_BYTES)
 
 
-def _copy_one(source: str, target: str, earlier: str | None) -> bool:
+def _copy_one(source: str, target: str, earlier: str | None, *, trusts_dates: bool) -> bool:
     """Copy a file or a link, or make a folder. Returns whether it was a folder.
 
     It uses `os` on strings, since `Path` would take as long as the copying.
@@ -194,10 +189,9 @@ def _copy_one(source: str, target: str, earlier: str | None) -> bool:
         mode = seen.st_mode & ~0o7000 | 0o600
         with suppress(OSError):
             old = os.lstat(earlier or "")
-            if (old.st_mode, old.st_size, old.st_mtime_ns) == (
-                mode,
-                seen.st_size,
-                seen.st_mtime_ns,
+            looks = mode, seen.st_size, seen.st_mtime_ns
+            if (old.st_mode, old.st_size, old.st_mtime_ns) == looks and (
+                trusts_dates or filecmp.cmp(source, earlier or "", shallow=False)
             ):
                 os.link(earlier or "", target, follow_symlinks=False)
                 return False
