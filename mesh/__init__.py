@@ -23,6 +23,7 @@ from mesh.names import (
     mentions_in,
 )
 from mesh.presence import Card, Condition, Presence, Status
+from mesh.removals import Removals
 from mesh.roster import Roster
 from mesh.runs import Ending, Run
 from mesh.tasks import Signal, background
@@ -58,6 +59,7 @@ __all__ = [
     "Part",
     "Password",
     "Presence",
+    "Removals",
     "Role",
     "Roster",
     "Run",

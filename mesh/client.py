@@ -28,6 +28,7 @@ from mesh.message import Message, headers_for, routed
 from mesh.names import Address, Channel, as_mentions, covers, is_event_channel
 from mesh.posts import ChannelFeed
 from mesh.presence import Condition, Heartbeat, Status
+from mesh.removals import Removals
 from mesh.roster import Roster, RosterWatch
 from mesh.session import REQUEST_TIMEOUT, wire_size
 from mesh.tasks import background, log
@@ -203,7 +204,7 @@ class Client:
                 await mailbox.reclaim()
 
     async def reread_dm(self, sequence: int) -> Delivery | None:
-        """Read one of our DMs again, even if it is acked. Only an open mesh allows that.
+        """Read one of our DMs again, even if it is acked. Cotal's credentials do not allow that.
 
         Returns None if it is not allowed, or the broker no longer has the message.
         """
@@ -283,6 +284,14 @@ class Client:
         self, status: Status, activity: str | None = None, condition: Condition | None = None
     ) -> None:
         self._heartbeat.set(status, activity, condition)
+
+    async def follow_removals(self) -> Removals | None:
+        """Return whom the host has removed, kept up to date. Only an invitation tells that."""
+        if not isinstance(self._connection.access.auth, Invitation):
+            return None
+        self._tasks.start_soon((removals := Removals(self._connection)).follow)
+        await removals.loaded.wait()
+        return removals
 
     # Being watched and driven
 

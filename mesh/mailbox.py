@@ -114,26 +114,31 @@ class DirectInbox(Mailbox):
 
     async def reread(self, sequence: int) -> Delivery | None:
         """Fetch a stored DM by its number. Settling the delivery does nothing."""
+        # A gateway allows only a search among our own, which may find a later one.
+        query = {"seq": sequence, "next_by_subj": self._subjects}
 
         async def fetch() -> Json:
             session = await self._session()
             try:
-                return await call(session, f"STREAM.MSG.GET.{self._stream}", {"seq": sequence})
+                return await call(session, f"STREAM.MSG.GET.{self._stream}", query)
             except (NotFound, Denied):
                 return {}
 
-        if not (stored := (await retry_until_done("mesh.inbox_stalled", fetch)).get("message")):
+        stored = (await retry_until_done("mesh.inbox_stalled", fetch)).get("message")
+        if not stored or stored["seq"] != sequence:
             return None
         packet = Packet(stored["subject"], "", base64.b64decode(stored.get("data", "")), {}, "")
         if delivery := self._checks.admit(packet, self.source):
             return replace(delivery, sequence=sequence, sent_at=moment(stored["time"]).timestamp())
         return None
 
+    @property
+    def _subjects(self) -> str:
+        return f"{self._checks.space.prefix}.inst.{self._checks.identity.principal}.>"
+
     async def _config(self, session: BrokerSession) -> Json:
         identity = self._checks.identity
-        config: Json = {
-            "filter_subject": f"{self._checks.space.prefix}.inst.{identity.principal}.>"
-        }
+        config: Json = {"filter_subject": self._subjects}
         stream = await stream_info(self._connection, session, self._stream)
         if identity.member.inbox_since and not self._last_seen:
             config |= from_time(identity.member.inbox_since)

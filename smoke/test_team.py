@@ -192,6 +192,13 @@ async def test_invitations_carry_a_second_peer_files_approvals_and_removals(user
             (await model.asked("Review it.")).says("Reviewed.")
             assert (await ask.ends()).out == "Reviewed.\n"
 
+        await start(eve.starts("ask", "--link", await invite("zed"), "--to", "rita", "Hold on."))
+        (await model.asked("Hold on.")).runs("sleep 1004")
+        await eventually(lambda: is_running(second, "sleep 1004"))
+        await user.runs("revoke", "zed")
+        await eventually(lambda: not is_running(second, "sleep 1004"))
+        assert "rita" in (await rita.runs("status")).out
+
         await bos.types("/model costly\n")
         await bos.shows("is now costly")
 

@@ -1,8 +1,9 @@
 """Finding the peer that an operator's command means, and the settings that it ran with.
 
 `--state-dir` names a peer outright. Otherwise the usual peer is meant: that of a plain `join`, or
-the `up` of this workspace, whichever is running or ran last. If a name is given and the usual peer
-has another, the name is looked up among all the peers under the state root.
+the `up` of this workspace, whichever is running or ran last. If neither has run, it is the peer
+that works in this folder. If a name is given and the usual peer has another, the name is looked up
+among all the peers under the state root.
 """
 
 from contextlib import suppress
@@ -37,9 +38,15 @@ def find_peer(flags: Sources[WhichPeerFlags]) -> Path:
     join = _as_join(flags)
     settings = join_settings(join)
     usual, name = _usual_folder(join, settings), typed.name or settings.member.name
+    if not (typed.name or flags.from_file.state_dir or _last_used(usual)):
+        # An invitation names its peer, so whoever started that one has typed no name.
+        here = _last_used(*filter(_works_here, folders.all_state_folders()))
+        if here and name == DEFAULT_NAME:
+            return here
     if not typed.name and (invitation := guests_invitation(join, usual)):
+        host = invitation.spelled(invitation.servers[0])
         raise SetupError(
-            f"That command runs on the host, and you are a guest of {invitation.servers[0]}",
+            f"That command runs on the host, and you are a guest of {host}",
             "Ask its operator. In `chat`, /help lists what you can do from here.",
         )
     if not typed.name and (name == DEFAULT_NAME or flags.from_file.state_dir):

@@ -15,6 +15,7 @@ from connector_codex.errors import SetupError, ungrouped
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.full_disk import DiskGuard
 from connector_codex.host.inbound.editor import LaunchPrompt
+from connector_codex.host.removals import PeopleOfTheHost, end_work_of_the_removed
 from connector_codex.host.request import IdSigner
 from connector_codex.host.store.database import Clock, Database, open_database
 from connector_codex.host.store.ledger import TurnLedger
@@ -82,11 +83,15 @@ async def _run(
                 _event_plane(client, settings.events, folder) as plane,
                 anyio.create_task_group() as tasks,
             ):
+                if removals := await client.follow_removals():
+                    settings = replace(settings, invited=PeopleOfTheHost(removals))
                 await gate.supervisor.started.wait()
                 async with client.present():  # An editor looks for us before it reads our runs.
                     signer = IdSigner(identity.secret)
                     console = start(settings, db, codex, gate, client, signer, tasks, plane, launch)
                     control = start_maintenance(settings, db, codex, gate, client, console, tasks)
+                    if removals:
+                        tasks.start_soon(end_work_of_the_removed, removals, console)
                     async with control.listening(folder):
                         online = OnlinePeer(
                             client.principal, codex.account.description, codex.model

@@ -124,6 +124,7 @@ ALLOWED = [
     pub(f"$JS.API.CONSUMER.MSG.NEXT.DM_main.{EVES}", PULL),
     pub(f"$JS.ACK.DM_main.{EVES}.1.1.1.1.0", b"+ACK"),
     pub("$JS.API.STREAM.INFO.DM_main"),
+    pub("$JS.API.STREAM.MSG.GET.DM_main", {"seq": 1, "next_by_subj": TO_EVE}),
     b"SUB cotal.main.chat.*.*.team.>  7\r\nUNSUB 7 \r\n",
 ]
 """What eve, who holds the role `review`, may send. Each forbidden line is near one of these."""
@@ -159,6 +160,10 @@ FORBIDDEN = {
     "a purge": pub("$JS.API.STREAM.PURGE.DM_main"),
     "a new stream": pub("$JS.API.STREAM.CREATE.X", {"name": "X"}),
     "a stored DM": pub("$JS.API.STREAM.MSG.GET.DM_main", {"seq": 1}),
+    "a search of another's": pub(
+        "$JS.API.STREAM.MSG.GET.DM_main", {"seq": 1, "next_by_subj": TO_ADA}
+    ),
+    "a removal of another": pub("cotal-codex.removals", {"principals": ["local.ada"]}),
     "who writes to whom": pub("$JS.API.STREAM.INFO.DM_main", {"subjects_filter": ">"}),
     "the consumers": pub("$JS.API.CONSUMER.LIST.DM_main"),
     "a pull of another's": pub(f"$JS.API.CONSUMER.MSG.NEXT.DM_main.{ADAS}", PULL),

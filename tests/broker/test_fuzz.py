@@ -87,6 +87,8 @@ def check_harmless(allowed):
             assert name == "svc_review" or name.startswith("dm_local-eve-")
         case ["$JS", "API", "STREAM", "INFO", "DM_main"]:
             assert body == b"\r\n"
+        case ["$JS", "API", "STREAM", "MSG", "GET", "DM_main"]:
+            assert json.loads(body) | {"seq": 1} == {"seq": 1, "next_by_subj": TO_EVE}
         case _:
             assert subject == "$JS.API.DIRECT.GET.KV_cotal_presence_main"
 

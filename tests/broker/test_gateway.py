@@ -85,7 +85,10 @@ async def test_invited_members_do_all_that_members_do_under_their_own_names(host
 
             largest = "x" * rita.spare(rita.compose(Direct("local.ada"), "", id="1"))
             await rita.publish(rita.compose(Direct("local.ada"), largest, id="1"))
-            assert (await anext(ada.inbox())).message.text == largest
+            await (dm := await anext(ada.inbox())).ack()
+            assert dm.message.text == (await ada.reread_dm(dm.sequence)).message.text == largest
+            await ada.publish(ada.compose(Direct("local.rita"), "Later."))
+            assert await rita.reread_dm(dm.sequence) is None
     assert (await stored(host))["consumer_count"] == 0
     assert (await stored(host, "TASK_main"))["messages"] == 0
     with pytest.raises(mesh.Invalid, match="invite ada --role review"):
@@ -195,13 +198,18 @@ async def test_a_removed_person_is_cut_off_and_told_and_nobody_else_is(host):
 
     async with mesh.connect(await host.invite("ada"), Member("ada")) as ada:
         await ada.publish(ada.compose(Role("review"), "Ada's."))
-        session = ada._connection.latest
+        session, removals = ada._connection.latest, await ada.follow_removals()
         with pytest.raises(mesh.Denied, match="revoked your invitation"):
             await be_removed()
         await server.disconnect_removed(host.record)
         assert (await stored(host))["consumer_count"] == 1
         assert (await stored(host, "TASK_main"))["messages"] == 1
         assert not session.lost.is_set()
+
+        await eventually(lambda: removals.principals == {"local.eve"})
+        assert (await ada.follow_removals()).principals == {"local.eve"}
+        assert await joins(await host.invite("eve"))
+        await eventually(lambda: not removals.principals)
 
 
 async def test_connections_subscriptions_and_consumers_are_bounded_for_each(host, monkeypatch):

@@ -2,10 +2,12 @@
 
 A person is `local.ACTOR`, and may:
 
-- get answers and deliveries only under `_INBOX_ACTOR.`, and subscribe only to that and to channels;
+- get answers and deliveries only under `_INBOX_ACTOR.`, and subscribe only to that, to channels
+  and to the list of those who were removed;
 - send messages and write presence, under their own principal and name;
 - create, read and delete consumers that bear their principal: of their own DMs, of channels and of
   presence;
+- read one of their own DMs again;
 - take the anycasts of a role, if their invitation names it;
 - look up the streams, presence and the list of channels.
 
@@ -26,6 +28,7 @@ from mesh import Invalid
 from mesh.durable import ACK_WAIT
 from mesh.jetstream import Json, nanoseconds
 from mesh.names import CHANNEL_PATTERN, PRINCIPAL
+from mesh.removals import REMOVALS
 from mesh.subjects import Space
 from mesh.wire import decode, encode
 
@@ -83,6 +86,11 @@ class _Get(_Body):
     next_by_subj: _Subject | None = None
 
 
+class _Search(_Body):
+    seq: _Number
+    next_by_subj: _Subject
+
+
 class _Consumer(_Body):
     name: str
     durable_name: str | None = None
@@ -114,6 +122,7 @@ class Rules:
         self._inbox = re.compile(rf"_INBOX_{actor}(\.{_WORD})+")
         self._inboxes = re.compile(rf"_INBOX_{actor}(\.{_WORD})+(\.\*)?")
         self._channels = space.channel_filter("")
+        self._own_dms = f"{space.prefix}.inst.{self._principal}.>"
 
         me, prefix, api = rf"local\.{actor}", re.escape(space.prefix), r"\$JS\.API"
         dms, posts, tasks = space.dm_stream, space.chat_stream, space.task_stream
@@ -141,6 +150,7 @@ class Rules:
             # A filter on these streams would show who writes to whom.
             rf"{api}\.STREAM\.INFO\.({dms}|{posts}|{tasks})": partial(_request, _Body),
             rf"{api}\.STREAM\.INFO\.{presence}": partial(_request, _Keys),
+            rf"{api}\.STREAM\.MSG\.GET\.{dms}": self._own_dm,
             rf"{api}\.STREAM\.MSG\.GET\.{registry}": partial(_request, _Get),
             rf"{api}\.DIRECT\.GET\.{presence}": partial(_request, _Get),
         }
@@ -149,7 +159,7 @@ class Rules:
     def may_subscribe(self, subject: str) -> bool:
         if subject.startswith(self._channels):
             return CHANNEL_PATTERN.fits(subject.removeprefix(self._channels))
-        return self._inboxes.fullmatch(subject) is not None
+        return subject == REMOVALS or self._inboxes.fullmatch(subject) is not None
 
     def check(self, publish: Publish) -> Allowed:
         """Return what to do in place of `publish`, or raise `Forbidden`."""
@@ -189,6 +199,11 @@ class Rules:
         if proven.get("role") != self._role:
             proven.pop("role", None)
         return proven
+
+    def _own_dm(self, publish: Publish) -> Publish:
+        if _known_keys(_Search, publish)["next_by_subj"] != self._own_dms:
+            raise Forbidden
+        return _request(_Search, publish)
 
     def _own_consumer(self, publish: Publish) -> CreateConsumer:
         creation = _creation(publish)

@@ -1,7 +1,7 @@
 """Accepts colleagues' connections, checks their invitations, and carries their lines."""
 
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,9 +23,10 @@ from connector_codex.broker.tls import ServerTls
 from connector_codex.errors import SetupError, first_of
 from mesh import MeshError, background
 from mesh.connection import Connection
-from mesh.errors import NoResponders, Unreachable
+from mesh.errors import Disconnected, NoResponders, Unreachable
 from mesh.jetstream import Json
 from mesh.login import login_for
+from mesh.removals import REMOVALS
 from mesh.tasks import repeat
 from mesh.transport import Packet
 from mesh.wire import encode
@@ -102,6 +103,8 @@ class _Gateway:
     people: PeopleFile
     limits: Limits
     callers: list[_Caller] = field(default_factory=list)
+    announced: set[str] = field(default_factory=set)
+    """The actors that were last announced as removed."""
 
     async def accept(self, listener: SocketListener, tasks: TaskGroup) -> None:
         while True:
@@ -130,8 +133,19 @@ class _Gateway:
         for caller in self.callers:
             if caller.actor in removed:
                 caller.scope.cancel()  # The client dials again, and is then told why.
+        await self._announce_removals()
         for actor in removed:
             await self.limits.release(actor)
+
+    async def _announce_removals(self) -> None:
+        """Tell the peers that joined by an invitation, so that they end those people's work."""
+        with suppress(Disconnected):  # They subscribe again when the broker is back.
+            await self.broker.latest.send(REMOVALS, self._removals().body)
+
+    def _removals(self) -> Publish:
+        self.announced = self.people.latest().removed_actors
+        principals = [f"local.{actor}" for actor in self.announced]
+        return Publish(REMOVALS, "", b"", encode({"principals": principals}))
 
     async def _serve(self, socket: SocketStream) -> None:
         """Serve one connection. Whatever goes wrong in it ends only that connection."""
@@ -174,7 +188,8 @@ class _Gateway:
             actor, rules = await self._log_in(client, caller)
             async with self._dial_broker() as broker:
                 caller.scope.deadline = float("inf")
-                await _Relay(client, broker, actor, rules, self.limits, max_payload).run()
+                limits, removals = self.limits, self._removals
+                await _Relay(client, broker, actor, rules, limits, max_payload, removals).run()
         except LoginRefused as reason:
             await client.send_last(f"Authorization Violation: {reason}")
         except _NotNow as reason:
@@ -193,6 +208,8 @@ class _Gateway:
         if sum(each.actor == actor for each in self.callers) >= MAX_CONNECTIONS:
             raise _NotNow(f"You have {MAX_CONNECTIONS} connections, which is the limit. Close one.")
         caller.actor = actor
+        if actor in self.announced:  # They have been invited again, with `--adopt`.
+            await self._announce_removals()
         return actor, Rules(self.broker.space, person.actor, person.name, ticket.role)
 
     @asynccontextmanager
@@ -248,6 +265,7 @@ class _Relay:
     rules: Rules
     limits: Limits
     max_payload: int
+    removals: Callable[[], Publish]
     subscriptions: set[int] = field(default_factory=set)
 
     async def run(self) -> None:
@@ -275,6 +293,8 @@ class _Relay:
         if has_room and self.rules.may_subscribe(command.subject):
             self.subscriptions.add(command.id)
             await self.broker.send(bytes(command))
+            if command.subject == REMOVALS:
+                await self.broker.send(bytes(self.removals()))
         else:
             await self._forbid("Subscription", command.subject)
 
