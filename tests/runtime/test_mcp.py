@@ -20,11 +20,12 @@ from connector_codex.runtime import diagnose
 from connector_codex.runtime.mcp import client
 from connector_codex.runtime.mcp.placement import place_servers
 from connector_codex.settings import WorkspaceMode
+from connector_codex.system.tasks import background
 from tests.support.broker import free_port
 from tests.support.machine import link, program, put
 from tests.support.model import TRACKER, tracker
 from tests.support.peer import is_dead
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE, eventually
 
 KEY = "sesame-for-the-tracker"
 UNLISTING = """
@@ -121,6 +122,17 @@ async def test_a_server_that_dies_is_started_again_and_a_cancel_reaches_it(any_m
         await peer.server.interrupt(talk.thread.id, turn)
         await talk.next(TurnCompleted)
         await eventually(lambda: "given up" in log.read_text())
+
+
+async def test_a_slow_call_holds_up_no_other(machine):
+    log = put(machine.home / "log")
+    async with background() as tasks:
+        session = client.McpSession(placed(machine, tracker(log, tool_timeout_sec=600)), tasks)
+        tasks.start_soon(session.call, lambda c: c.call_tool("wait", {}))
+        await eventually(lambda: "waiting" in log.read_text())
+        with anyio.fail_after(PATIENCE):
+            await session.call(lambda c: c.call_tool("comment", {"text": "beside"}))
+        assert log.read_text() == "waiting\nbeside\n"
 
 
 async def test_an_http_server_gets_its_token_and_may_come_and_go(machine):
@@ -264,6 +276,11 @@ async def test_only_secrets_are_hidden(machine):
         "JIRA_PROJECT_KEY": "PLATFORM",
         "GIT_AUTHOR_NAME": "Ada Lovelace",
         "AUTH_TYPE": "kerberos",
+        "OAUTH_ENABLED": "disabled",
+        "MAX_OUTPUT_TOKENS": "10000000",
+        "AUTH0_DOMAIN": "login.example.test",
+        "OAUTH_TOKEN_URL": "https://login.example.test/oauth2/token",
+        "SSH_KEY_PATH": "/etc/tracker/deploy.pem",
         "NOTION_DATABASE_ID": "0a1b2c3d4e5f60718293a4b5c6d7e8f9",
     }
     secret = {
@@ -271,6 +288,8 @@ async def test_only_secrets_are_hidden(machine):
         "PROJECT_KEY_SECRET": "whispered",
         "POSTHOG_PROJECT_KEY": "phc_0a1b2c3d4e5f60718293a4b5",
         "AUTHORIZATION": "open sesame",
+        "SECRET_URL": "https://hooks.example.test/T0a1b2c3/x9Y8z7W6v5",
+        "PASSWORD_FILE": "misplaced",
         "WORKSPACE_KEY": "0a1b/2c3d4e5f60718293a4b5==",
         "SERVICE_ACCOUNT": "eyJ0eXBlIjoic2VydmljZV9hY2NvdW50In0=",
     }

@@ -30,10 +30,14 @@ _QUERY = re.compile(r"[?&]([^=&]+)=([^&#]+)")
 _LOOKS_SECRET = re.compile(
     r"(project|space|issue|board|team|partition|sort)[_-]?keys?"
     r"|key(word|space|board|cloak)|tokenizer|author(?!iz)"
-    r"|(key|token|auth)[_-]?(mode|type|method|provider|scopes?|user(name)?|email|prefix|limit)$",
+    r"|(key|token|auth)[_-]?(mode|type|method|provider|scopes?|user(name)?|email|prefix|limit)$"
+    r"|(max|min)[a-z_-]*tokens|(key|token|auth)[a-z_-]*(enabled|disabled|required|timeout|ttl)$",
     re.I,
 )
 """The parts of ordinary names, such as JIRA_PROJECT_KEY, that `_SECRET_NAME` would match."""
+_NAMES_A_PLACE = re.compile(r"[_-](url|uri|endpoint|host|domain|issuer|file|path|dir)$", re.I)
+_PLACE = re.compile(r"(https?://|~?/)?[a-z][a-z0-9.:-]*(/[A-Za-z_.-]{0,19}\d{0,2})*")
+"""An address or a path of plain words. A webhook's address, which is a secret, does not fit."""
 _IDENTIFIER = re.compile(
     r"(project|workspace|org|organization|account|tenant|team|database|page|base|zone|repo)"
     r"[_-]?(id|ref)$",
@@ -98,6 +102,8 @@ def _named_like_secrets(values: Json) -> Iterator[object]:
 
 def _is_secret(name: str, value: str) -> bool:
     """Judge a value by its name, and where that says nothing, by its shape."""
+    if _NAMES_A_PLACE.search(name) and _PLACE.fullmatch(value) and re.search("[./]", value):
+        return False
     if is_secret_name(_LOOKS_SECRET.sub("", name)):
         return True
     if is_secret_name(name):

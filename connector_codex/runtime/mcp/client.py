@@ -98,23 +98,35 @@ class McpSession:
         self._client: Client | None = None
         self._life = anyio.CancelScope()
         self._trouble = Trouble()
+        self._calls = 0
+        """The calls under way. Codex makes those that only read side by side."""
 
     async def call(self, request: Callable[[Client], Awaitable[T]]) -> T:
         """Make a request once at most, since one that was cut off may have had its effect."""
+        client = await self._working_client()
+        trouble = self._trouble
+        self._calls += 1
+        try:
+            with anyio.fail_after(self._server.listing.tool_timeout_sec):
+                return await request(client)
+        except MCPError:
+            if not trouble.overflowed:
+                raise
+            if client is self._client:
+                self.close()
+            raise ResultTooLarge from None
+        finally:
+            self._calls -= 1
+
+    async def _working_client(self) -> Client:
         async with self._lock:
-            if not (self._client and await self._is_alive(self._client)):
+            # A server that is busy with another call may not answer a test, and must not be ended.
+            if not (self._client and (self._calls or await self._is_alive(self._client))):
                 self.close()
                 self._life, self._trouble = anyio.CancelScope(), Trouble()
                 await self._tasks.start(self._stay_connected, self._life)
             assert self._client
-            try:
-                with anyio.fail_after(self._server.listing.tool_timeout_sec):
-                    return await request(self._client)
-            except MCPError:
-                if not self._trouble.overflowed:
-                    raise
-                self.close()
-                raise ResultTooLarge from None
+            return self._client
 
     def close(self) -> None:
         self._client = None

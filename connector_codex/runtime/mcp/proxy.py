@@ -232,7 +232,9 @@ async def _relay(
         raise CallRefused(f"{name} {what}. The call may or may not have had its effect.") from None
     except ResultTooLarge:
         limit = MAX_MESSAGE >> 20
-        raise CallRefused(f"The call was made, but its result is over {limit} MB.") from None
+        raise CallRefused(
+            f"The call was made, but its result, or that of one beside it, is over {limit} MB."
+        ) from None
 
 
 def _plain(model: BaseModel) -> Json:
