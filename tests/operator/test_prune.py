@@ -1,6 +1,8 @@
 """`prune`: old text is gone from every file, and no work is."""
 
+import sqlite3
 import time
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -108,9 +110,21 @@ async def test_what_the_provider_quoted_leaves_codexs_log(team, model, monkeypat
     assert files_holding(peer.state_dir, "narwhal") == []
 
 
-async def test_new_leaves_none_of_the_old_text_with_codex(team, model):
+async def test_new_leaves_none_of_the_old_text_with_codex_but_rewrites_no_large_file(team, model):
     peer, alice = await team.peer(), await team.person()
     model.script = answering("Yes.")
     await exchange(alice, "Mind the narwhal.")
     await exchange(alice, "/new")
     assert files_holding(peer.state_dir / "codex", "narwhal") == []
+
+    [large] = peer.state_dir.glob("codex/thread_history_*.sqlite")
+    with closing(sqlite3.connect(large, isolation_level=None)) as db:
+        db.execute("CREATE TABLE ballast AS SELECT zeroblob(21000000)")
+        db.execute("DROP TABLE ballast")
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    await exchange(alice, "Mind the walrus.")
+    await exchange(alice, "/new")
+    assert "-wal" not in str(files_holding(peer.state_dir / "codex", "walrus"))
+    assert large.stat().st_size > 21_000_000
+    await call(peer.state_dir, "/prune", before=0.0, dry_run=False)
+    assert files_holding(peer.state_dir / "codex", "walrus") == []

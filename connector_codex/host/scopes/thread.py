@@ -247,7 +247,7 @@ class ScopeThread:
         if thread:
             try:
                 await self._gate.server.delete(thread)
-                await scrub_in_a_thread(self._codex.databases)
+                await scrub_in_a_thread(self._codex.databases, only_if_quick=True)
             except (AppServerError, SetupError) as error:
                 log.warning("thread.not_deleted", thread=thread, cause=str(error))
 

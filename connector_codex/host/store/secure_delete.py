@@ -13,27 +13,34 @@ from connector_codex.errors import SetupError
 
 PATIENCE = 5
 """Seconds for others who have the file open to finish what they are doing."""
+QUICK_TO_REWRITE = 20_000_000
+"""The most bytes in a database whose rewriting holds nobody up for long."""
 
 _ONE_AT_A_TIME = threading.Lock()
 
 
-async def scrub_in_a_thread(paths: Iterable[Path]) -> None:
-    """Rewrite databases that another process writes to, such as Codex's."""
+async def scrub_in_a_thread(paths: Iterable[Path], *, only_if_quick: bool = False) -> None:
+    """Rewrite databases that another process writes to, such as Codex's.
+
+    Every turn waits while one is rewritten. With `only_if_quick`, a large one only has its log
+    emptied.
+    """
 
     def scrub_all() -> None:
         with _ONE_AT_A_TIME:
             for path in paths:
-                scrub(path)
+                scrub(path, rewrite=not only_if_quick or path.stat().st_size <= QUICK_TO_REWRITE)
 
     await anyio.to_thread.run_sync(scrub_all)
 
 
-def scrub(path: Path) -> None:
-    """Rewrite a database, ours or Codex's, whether or not it is in use."""
+def scrub(path: Path, *, rewrite: bool = True) -> None:
+    """Rewrite a database, ours or Codex's, and empty its log, whether or not it is in use."""
     remedy = "Deleted text may still be readable in it. Mend that, and prune again."
     try:
         with closing(sqlite3.connect(path, timeout=PATIENCE, isolation_level=None)) as db:
-            db.execute("VACUUM")
+            if rewrite:
+                db.execute("VACUUM")
             deadline = time.monotonic() + PATIENCE
             # SQLite waits for readers, but not for another checkpoint, as Codex may be making.
             while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
