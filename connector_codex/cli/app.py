@@ -36,6 +36,7 @@ from connector_codex.cli.config.flags import (
 )
 from connector_codex.cli.config.sources import with_config_file
 from connector_codex.cli.exits import ExitCode, fail, flushing_stdout
+from connector_codex.commands import split_command
 from connector_codex.errors import SetupError, first_of
 
 _SCOPE = Parameter(help="A person's name, a #CHANNEL or a scope's id.", converter=converter())
@@ -360,18 +361,31 @@ def run(args: Sequence[str]) -> NoReturn:
 
 
 def _with_sentences_marked(args: Sequence[str]) -> list[str]:
-    """Mark each word with spaces as no flag, as in `ask "- [ ] fix it"`, but not `--name="A B"`."""
+    """Mark each word with spaces as no flag, as in `ask "- [ ] fix it"`, but not `--name="A B"`.
+
+    A slash command's own options are no flags either, as in `ask /diff --stat`.
+    """
     kind = COMMAND_FLAGS.get(args[0]) if args else None
     flags = {f"--{key}" for key in ("config", *keys_of(kind))} if kind else set()
 
     def is_sentence(word: str) -> bool:
         return bool(re.match(r"-\S*\s", word)) and word.partition("=")[0] not in flags
 
-    return [NOT_A_FLAG + word if is_sentence(word) else word for word in args]
+    marked: list[str] = []
+    of_the_command: list[str] = []
+    for word in args:
+        is_text = is_sentence(word) or word.partition("=")[0] in of_the_command
+        marked.append(NOT_A_FLAG + word if is_text else word)
+        if kind is AskFlags and word.startswith("/") and not of_the_command:
+            command, _ = split_command(word, "")
+            of_the_command = re.findall(r"--[\w-]+", command.arguments) if command else []
+    return marked
 
 
 def _usage_complaint(error: CycloptsError, args: Sequence[str]) -> str:
     if isinstance(error, UnusedCliTokensError):
+        if args[0] == "ask":
+            return "A flag stands inside the message. Put the whole message in quotes."
         return f"`{args[0]}` got more arguments than it takes. See --help."
     said = str(error).replace(NOT_A_FLAG, "").partition(" Available commands:")[0]
     for word in args:

@@ -363,9 +363,16 @@ async def test_on_a_terminal_ask_shows_the_steps_and_a_summary(user, codex, flag
 
 
 @pytest.mark.parametrize(
-    "words", [["- [ ] fix the test"], ["--json is broken"], ["See:", "-v\n-x", "--a=b c", "end"]]
+    "words",
+    [
+        ["- [ ] fix the test"],
+        ["--json is broken"],
+        ["See:", "-v\n-x", "--a=b c", "end"],
+        ["/get", "--patch"],
+        ["/new", "--from", "v1"],
+    ],
 )
-async def test_a_word_with_spaces_is_no_flag(user, codex, flags, words):
+async def test_a_word_with_spaces_or_a_slash_commands_option_is_no_flag(user, codex, flags, words):
     async with user.starts("ask", *words, *flags, "--name=Ada L") as ask:
         request = await codex.hears()
         await codex.replies(request, "Done.")
