@@ -62,9 +62,9 @@ def conversation_at(address: Address | None, conversation: str | None) -> str | 
     """Return the conversation to name in a message to this address.
 
     On a channel a name makes a topic, which all who give that name share. So one that was only
-    drawn to keep a person's commands apart, such as `ask` or `chat-2`, is left out there.
+    drawn to keep a person's commands apart, such as `ask`, `ask-m2` or `chat-2`, is left out.
     """
-    is_drawn = re.fullmatch(r"ask|(ask|chat)-\d+", conversation or "")
+    is_drawn = re.fullmatch(r"ask|(ask|chat)(-\d+|-m[0-9a-f]+(-\d+)?)", conversation or "")
     return None if is_drawn and isinstance(address, Channel) else conversation
 
 

@@ -7,7 +7,8 @@ import structlog
 
 from connector_codex.cli.app import run
 from connector_codex.client.identity import open_identity
-from mesh import Access, Member, Token
+from connector_codex.client.questions import conversation_at
+from mesh import Access, Channel, Member, Token
 
 HERE, THERE = "nats://127.0.0.1:1", "nats://127.0.0.1:2"
 
@@ -33,6 +34,13 @@ async def test_a_chat_on_another_mesh_does_not_cost_us_our_conversation(ours, th
 async def test_the_conversation_follows_an_up_to_another_port():
     before, after = (Access((server,), "main", Token("a")) for server in (HERE, THERE))
     assert await actor_on(before) == await actor_on(after)
+
+
+def test_no_name_that_was_only_drawn_makes_a_topic():
+    drawn = ["ask", "ask-2", "chat-3", "ask-m2", "ask-m2-2", "chat-m2-2", "ask-m0a1b2c3d"]
+    named = ["login", "ask-me-anything", "chat"]
+    topics = [conversation_at(Channel("general"), each) for each in drawn + named]
+    assert [*filter(None, topics)] == named
 
 
 def test_with_no_mesh_anywhere_the_remedy_is_up_or_a_link(user, monkeypatch, capsys):

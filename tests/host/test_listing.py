@@ -55,3 +55,5 @@ async def test_a_sender_lists_only_their_own_and_hears_of_a_mistyped_name(team, 
         await run(alice, "/diff", **named(name))
     warnings = [heard.text for heard in alice.heard if "starts a new" in heard.text]
     assert warnings == ["This starts a new conversation, isssue-12. Did you mean issue-12?"]
+    await run(alice, "A puffin.", **named("api"))
+    assert (await run(alice, "/list aip")).text.endswith("Did you mean api?")

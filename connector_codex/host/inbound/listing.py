@@ -73,12 +73,14 @@ class ConversationList:
 
 def _closest(name: str, scopes: Iterable[ScopeId]) -> str | None:
     names = {each.origin.lower(): each.origin for each in scopes if each.origin}
-    close = get_close_matches(name.lower(), names, n=1, cutoff=0.8)
+    # In a short name, two swapped letters are more than the cutoff allows.
+    swapped = [each for each in names if sorted(each) == sorted(name.lower())]
+    close = get_close_matches(name.lower(), names, n=1, cutoff=0.8) or swapped
     return names[close[0]] if close else None
 
 
 def _stem(name: str) -> str:
-    return re.sub(r"-[0-9a-f]{8}$|[-_.]?\d+", "", name)
+    return re.sub(r"-[0-9a-f]{8}$|-m(\d+|[0-9a-f]{8})\b|[-_.]?\d+", "", name)
 
 
 def _ago(seconds: float) -> str:
