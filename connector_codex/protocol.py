@@ -155,6 +155,11 @@ class RequestOptions(BaseModel, frozen=True, defer_build=True):
     attachments: tuple[Attachment, ...] = ()
     piece: Piece | None = None
     files: FilesWanted | None = None
+    received: tuple[str, ...] = ()
+    """The requests whose files have come whole, so that the broker need not keep their pieces.
+
+    A message with this is only a receipt, and no request.
+    """
 
     @classmethod
     def of(cls, message: Message) -> Self | None:

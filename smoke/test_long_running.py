@@ -18,7 +18,9 @@ from tests.host.test_full_disk import FILLER, fill
 from tests.operator.conftest import files_holding
 from tests.runtime.sandbox.apart import SMALL_DISK, apart
 from tests.support.broker import nats_server
+from tests.support.machine import put
 from tests.support.peer import answering
+from tests.support.user import User
 from tests.support.waiting import PATIENCE, eventually
 
 PRUNE = ("prune", "--older-than", "1d")
@@ -133,7 +135,8 @@ async def test_only_what_has_been_read_is_erased(user, monkeypatch):
     assert ("sync_interval" in config["jetstream"]) == (not re.search(r"v2\.\d\.", said))
 
 
-async def test_up_erases_an_attachment_by_itself_and_prune_the_messages(user, model):
+async def test_up_erases_an_attachment_by_itself_and_prune_the_messages(user, folder, model):
+    bo = User(folder / "bo")
     model.script, notes = answering("A narwhal."), user.home / "notes"
     notes.write_bytes(b"puffin" * 100)
     state, sent = user.home / "elsewhere", b64encode(b"puffin" * 5).decode()
@@ -147,12 +150,20 @@ async def test_up_erases_an_attachment_by_itself_and_prune_the_messages(user, mo
         assert (await user.runs("ask", "--file", notes, "Which whale?")).out == "A narwhal.\n"
         await eventually(lambda: not files_holding(store_path(state), sent))
         assert files_holding(store_path(state), "narwhal")
+
+        # The inbox of a closed chat lags behind, and an `ask` leaves none.
+        link = (await user.runs("invite", "bo", "--state-dir", state)).out.strip()
+        put(user.workspace / "birds", "puffin" * 100)
+        await bo.runs("chat", "--link", link, input="/help\n")
+        assert (await bo.runs("ask", "/get", "birds")).code == 0
+        await eventually(lambda: not files_holding(store_path(state), sent))
+        await eventually(lambda: not files_holding(store_path(state), '"received"'))
         planned = await user.runs(10**6, *PRUNE, "--dry-run", program=program)
         up.process.terminate()
         await up.ends()
 
     pruned = await user.runs(10**6, *PRUNE, "--state-dir", state, program=program)
 
-    assert "Would remove 2 messages from the broker" in planned.out, planned.err
-    assert "Removed 2 messages from the broker" in pruned.out, pruned.err
+    assert "Would remove 5 messages from the broker" in planned.out, planned.err
+    assert "Removed 5 messages from the broker" in pruned.out, pruned.err
     assert files_holding(state, "narwhal") == files_holding(state, "Which whale") == []

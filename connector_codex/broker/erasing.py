@@ -3,7 +3,8 @@
 The stream's own limits will not do: they drop unread messages, and leave the text on the disk. So
 each message is erased by its number, which overwrites it. Two things do that:
 
-- A *sweep* erases what is of no use once delivered: the pieces of files, and live steps.
+- A *sweep* erases what is of no use once delivered: the pieces of files, their receipts, and live
+  steps.
 - A *prune* erases every DM and post before a date, apart from those that someone has yet to read.
 
 These calls need the broker's own token, so they are here and not in `mesh`.
@@ -37,7 +38,7 @@ log = structlog.get_logger()
 SWEEP_INTERVAL = 10
 DAY = 24 * 3600
 STEP_LIFE = 600
-"""Seconds after which a live step is erased even if it is unread."""
+"""Seconds after which a live step or a receipt is erased even if it is unread."""
 PIECE_LIFE = 7 * DAY
 """Seconds for which a piece waits for an addressee who has no inbox."""
 
@@ -49,7 +50,10 @@ class _Stored:
     sequence: int
     at: float
     subject: str
-    is_piece: bool = False
+    upload: str | None = None
+    """On a piece: the upload that it is part of."""
+    received: tuple[str, ...] = ()
+    """On a receipt: the uploads that its sender has got whole."""
     is_step: bool = False
     has_mentions: bool = False
 
@@ -62,8 +66,10 @@ class _Stored:
             return cls(*place)
         extra = message.model_extra or {}
         match extra.get(MARK_FIELD) or extra.get(OPTIONS_FIELD):
-            case {"piece": dict()}:
-                return cls(*place, is_piece=True)
+            case {"piece": {"upload": str(upload)}}:
+                return cls(*place, upload=upload)
+            case {"received": [*uploads]}:
+                return cls(*place, received=tuple(map(str, uploads)))
             case {"steps": list()}:
                 return cls(*place, is_step=True)
         return cls(*place, has_mentions=bool(message.mentions))
@@ -100,12 +106,15 @@ class Eraser:
             self._seen_to, self._undelivered = 0, []
         async for message in self._messages(self._dms, after=self._seen_to):
             self._seen_to = message.sequence
-            if message.is_piece or message.is_step:
+            if message.upload is not None or message.received or message.is_step:
                 self._undelivered.append(message)
         if self._undelivered:
             inboxes, kept = await self._inboxes(), []
+            # Inboxes do not tell all: an `ask` deletes its own, and a closed chat's lags behind.
+            received = {(_sender(m.subject), id) for m in self._undelivered for id in m.received}
             for message in self._undelivered:
-                if _is_spent(message, inboxes, now):
+                is_received = (_addressee(message.subject), message.upload) in received
+                if is_received or _is_spent(message, inboxes, now):
                     await self._erase(self._dms, message)
                 else:
                     kept.append(message)
@@ -205,11 +214,16 @@ async def erasing(
 
 
 def _is_spent(message: _Stored, inboxes: _Inboxes, now: float) -> bool:
-    if message.is_step:
+    if message.upload is None:
         return not inboxes.awaits(message) or message.at < now - STEP_LIFE
     if inboxes.exists_for(message):
         return not inboxes.awaits(message)
     return message.at < now - PIECE_LIFE
+
+
+def _sender(subject: str) -> str:
+    """Return the principal at the end of a DM's subject."""
+    return ".".join(subject.split(".")[5:7])
 
 
 def _addressee(subject: str) -> str:

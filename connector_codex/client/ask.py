@@ -250,6 +250,7 @@ class _Connection:
             async with background() as tasks:
                 tasks.start_soon(self._read_on, question)  # A post can overtake its files.
                 answer.downloads = await self.downloads.save(reply, answer.out)
+            await self.downloads.confirm(self.client, reply, answer.downloads)
 
     async def _read_on(self, question: SentQuestion) -> None:
         while self.channel:

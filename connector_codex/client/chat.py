@@ -411,6 +411,7 @@ class Chat:
             await self._screen.tell(not_fetched(mark_of(reply.message)))
             return
         downloads = await self._downloads.save(reply, folders.downloads())
+        await self._downloads.confirm(self.client, reply, downloads)
         if any(each.problem for each in downloads):
             self.outcomes.add("failed")
         await self._screen.tell("\n".join(map(str, downloads)))

@@ -9,7 +9,7 @@ import hashlib
 import re
 import time
 from base64 import b64decode
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -23,7 +23,7 @@ from connector_codex.folders import label
 from connector_codex.protocol import MAX_ATTACHED, ReplyFile, ReplyMark, RequestOptions
 from connector_codex.system.tasks import Signal
 from connector_codex.text import one_line
-from mesh import Channel, Delivery
+from mesh import Channel, Client, Delivery, Direct, MeshError
 
 PIECES_KEPT = 24 * 3600
 """Seconds for which received bytes are kept, for `ask --last` or a chat that opens later."""
@@ -94,6 +94,15 @@ class Downloads:
             if waiting.cancelled_caught:
                 break
         return await anyio.to_thread.run_sync(lambda: [*self._save_each(reply, folder)])
+
+    async def confirm(self, client: Client, reply: Delivery, saved: Sequence[Download]) -> None:
+        """Send a receipt if all was saved. Without one, `up` keeps the pieces for a week."""
+        ours = tuple(filter(self._asked_for_files, mark_of(reply.message).covers))
+        if ours and not any(each.problem for each in saved):
+            options = RequestOptions(received=ours)
+            receipt = client.compose(Direct(reply.sender), "", extra=options.as_extra())
+            with suppress(MeshError):
+                await client.publish(receipt, now_or_never=True)
 
     def _save_each(self, reply: Delivery, folder: Path) -> Iterator[Download]:
         start = 0

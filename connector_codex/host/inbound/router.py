@@ -1,6 +1,6 @@
 """Decides what each mesh message is, and passes it on.
 
-- A piece of an attachment is stored until its request comes.
+- A piece of an attachment is stored until its request comes. A receipt for files is dropped.
 - A DM, an anycast or a mention is a request, and goes to `Admission`.
 - A reply to something that the model sent goes back to the scope that sent it, through `Asks`.
 - Any other post on a channel is kept as background for that channel's next turn.
@@ -60,8 +60,9 @@ class Router:
         A mention in the `backlog`, from before we joined, is only background. A `late` one, which
         came while we were long away, is refused with a notice.
         """
-        if (options := RequestOptions.of(delivery.message)) and options.piece:
-            self._keep(options.piece, delivery.sender)
+        if (options := RequestOptions.of(delivery.message)) and (options.piece or options.received):
+            if options.piece:
+                self._keep(options.piece, delivery.sender)
             delivery.settle(ACK)
             return
         reading = self._read(delivery, backlog=backlog)
