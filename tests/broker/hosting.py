@@ -32,7 +32,7 @@ async def token_session(access):
 async def hosting(program, state_dir, listener=None):
     async with run_broker(Path(program), state_dir, state_dir, "codex", (), listener) as record:
         await mesh.create_space(record.access)
-        async with run_gateway(record, state_dir, listener):
+        async with run_gateway(record, state_dir, "local.operator", listener):
             yield Host(record, state_dir)
 
 

@@ -68,14 +68,17 @@ class _Caller:
 
 @asynccontextmanager
 async def run_gateway(
-    record: BrokerRecord, state_dir: Path, listener: Listener | None = None
+    record: BrokerRecord, state_dir: Path, operator: str, listener: Listener | None = None
 ) -> AsyncIterator[None]:
-    """Serve for as long as the block runs. With no `listener`, only this machine is served."""
+    """Serve for as long as the block runs. With no `listener`, only this machine is served.
+
+    `operator` is the principal of the operator's own chat.
+    """
     listener = listener or Listener(LOOPBACK, record.gateway_port, LOOPBACK, None)
     tls = ServerTls(state_dir, listener.tls)
     broker = Connection(record.access, login_for(record.access, "gateway"))
     limits = Limits(broker, state_dir / "mesh" / "sent")
-    gateway = _Gateway(tls, record, broker, PeopleFile(state_dir), limits)
+    gateway = _Gateway(tls, record, broker, PeopleFile(state_dir), limits, operator)
     async with (
         await SocketListener.from_socket(listener.bind()) as socket,
         broker.opened(),
@@ -102,6 +105,7 @@ class _Gateway:
     broker: Connection
     people: PeopleFile
     limits: Limits
+    operator: str
     callers: list[_Caller] = field(default_factory=list)
     announced: set[str] = field(default_factory=set)
     """The actors that were last announced as removed."""
@@ -144,8 +148,9 @@ class _Gateway:
 
     def _removals(self) -> Publish:
         self.announced = self.people.latest().removed_actors
-        principals = [f"local.{actor}" for actor in self.announced]
-        return Publish(REMOVALS, "", b"", encode({"principals": principals}))
+        # The operator's laptop may have adopted their principal, and revoking that leaves it.
+        principals = {f"local.{actor}" for actor in self.announced} - {self.operator}
+        return Publish(REMOVALS, "", b"", encode({"principals": sorted(principals)}))
 
     async def _serve(self, socket: SocketStream) -> None:
         """Serve one connection. Whatever goes wrong in it ends only that connection."""

@@ -111,12 +111,13 @@ async def _up(flags: Sources[UpFlags]) -> ExitCode:
         version = await mesh.create_space(broker.access)
         if await finish_upgrade(state_dir, broker.access, move_identity):
             tell(UPGRADED)
-        await running.enter_async_context(run_gateway(broker, state_dir, listener))
+        own = await own_principal(broker.access)
+        await running.enter_async_context(run_gateway(broker, state_dir, own, listener))
         settings = peer_settings(broker.access, persona, flags, state_dir)
         if not listener:
             settings = for_local_up(settings, merged)
         settings = _protecting_broker(settings, program, listener)
-        settings = await _with_trust(settings, merged, people)
+        settings = _with_trust(settings, merged, people, own)
         banner = partial(_banner, settings, flags, broker, version)
         read_to = partial(posts_read_to, state_dir)
         await running.enter_async_context(
@@ -171,9 +172,8 @@ def _protecting_broker(settings: Settings, program: Path, listener: Listener | N
     return replace(settings, codex=codex)
 
 
-async def _with_trust(settings: Settings, flags: UpFlags, people: PeopleFile) -> Settings:
+def _with_trust(settings: Settings, flags: UpFlags, people: PeopleFile, own: str) -> Settings:
     """Add who may ask and approve. The operator's own chat may always do both."""
-    own = await own_principal(settings.access)
     return replace(
         settings,
         codex=replace(settings.codex, approvals=flags.approvals or ApprovalMode.NEVER),
