@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import ClassVar, Self, get_args
 
+MAX_TITLE = 250
 HOW_TO_SEND_AS_TEXT = (
     "To send it to Codex as text, put a word or a quotation mark before the slash."
 )
@@ -247,6 +248,23 @@ class CommitWork(SlashCommand):
 
 
 @dataclass(frozen=True)
+class OpenPullRequest(SlashCommand):
+    name = "pr"
+    arguments = "[TITLE]"
+    help = "commit and push that work, and open a pull request for it"
+
+    title: str = ""
+
+    @classmethod
+    def parse(cls, argument: str) -> Self:
+        if re.match(r"--|-[A-Za-z]+\b", argument):
+            raise cls.misused("/pr has no options.")
+        if len(argument.splitlines()) > 1 or len(argument) > MAX_TITLE:
+            raise cls.misused(f"A title is one line of at most {MAX_TITLE} characters.")
+        return cls(_unquoted(argument))
+
+
+@dataclass(frozen=True)
 class Sync(SlashCommand):
     name = "sync"
     help = "move that work onto the newest commit of its base"
@@ -255,7 +273,9 @@ class Sync(SlashCommand):
 Immediate = Cancel | AskStatus | ListConversations | Help | Approve | Deny
 """Commands about the work in hand, which cannot wait behind it. `Admission` matches on these."""
 
-Queued = New | ChooseModel | ChooseEffort | Diff | Get | CommitWork | Sync | Discard
+Queued = (
+    New | ChooseModel | ChooseEffort | Diff | Get | CommitWork | OpenPullRequest | Sync | Discard
+)
 """Commands that keep their place among a scope's messages. `CommandRunner` matches on these."""
 
 AnyCommand = Immediate | Compact | Queued

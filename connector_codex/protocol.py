@@ -106,6 +106,8 @@ class ReplyMark(BaseModel, frozen=True, defer_build=True):
     """On a notice that asks an operator for approval: the code to give `/approve` or `/deny`."""
     branch: str | None = None
     """On the reply to `/commit`: the branch that has the work."""
+    pull_request: str | None = None
+    """On the reply to `/pr`: the address of the pull request."""
     files: Annotated[tuple[ReplyFile, ...], Field(max_length=MAX_ATTACHMENTS)] | None = None
     piece: Piece | None = None
     """On `progress`: bytes of the `files` that the closing reply will list."""

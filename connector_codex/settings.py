@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from mesh import Access, Member  # `--help` shows defaults from here, and loads no mesh.
 
 DEFAULT_NAME = "codex"
+FORGE_TOKEN = "COTAL_FORGE_TOKEN"
+"""The variable that holds the forge's token. Neither Codex nor a sandbox gets it."""
 SIZE_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
@@ -32,6 +34,11 @@ class WorkspaceMode(StrEnum):
 class ApprovalMode(StrEnum):
     NEVER = "never"
     ASK = "ask"
+
+
+class ForgeKind(StrEnum):
+    GITHUB = "github"
+    GITEA = "gitea"
 
 
 class EventPlaneMode(StrEnum):
@@ -104,6 +111,18 @@ class CodexSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ForgeSettings:
+    """The forge that hosts the remote, on which the peer opens and follows pull requests."""
+
+    kind: ForgeKind
+    token: str = field(repr=False)
+    url: str | None = None
+    """Its address, where that does not follow from the remote's."""
+    poll: float = 30
+    """The seconds between looks at it."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Limits:
     max_turns: int = 8
     turns_per_hour: int = 300
@@ -161,6 +180,7 @@ class Settings:
     access: "Access"
     member: "Member"
     codex: CodexSettings
+    forge: ForgeSettings | None = None
     limits: Limits = Limits()
     timing: Timing = Timing()
     allow_from: frozenset[str] = frozenset()

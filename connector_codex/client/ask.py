@@ -54,6 +54,13 @@ class AskRequest:
     """Slash commands, such as `/model NAME`, that are sent before the text."""
     commit: str | None = None
     """The message with which to commit the work, if the turn succeeds."""
+    opens_a_pull_request: bool = False
+
+    @property
+    def afterwards(self) -> list[str]:
+        """The commands that follow a turn that succeeds, each if the one before it did."""
+        commit = [f"/commit -- {self.commit}"] if self.commit else []
+        return [*commit, "/pr"] if self.opens_a_pull_request else commit
 
     @property
     def command(self) -> type[commands.AnyCommand] | None:
@@ -63,6 +70,8 @@ class AskRequest:
     def check(self) -> None:
         if self.commit is not None and (self.command or not self.commit.strip()):
             raise SetupError("--commit takes a message, and follows a task, not a slash command.")
+        if self.opens_a_pull_request and self.command:
+            raise SetupError("--pr follows a task, not a slash command. Send /pr by itself.")
         if not (self.text.strip() or self.attached):
             raise SetupError("The message is empty. Give some text, or pipe it in.")
         if self.command and (self.attached or self.schema):
@@ -72,7 +81,7 @@ class AskRequest:
     def needs_a_known_peer(self, address: Direct | Role) -> bool:
         """Say whether a cotal-codex peer must be picked, to read options or several messages."""
         has_options = isinstance(address, Direct) and (self.conversation or self.schema)
-        return bool(self.attached or self.settings or self.commit or has_options)
+        return bool(self.attached or self.settings or self.afterwards or has_options)
 
 
 class Progress(Protocol):
@@ -102,7 +111,7 @@ class AskResult:
     seen: set[str] = field(default_factory=set)
     downloads: list[Download] = field(default_factory=list)
     committed: "AskResult | None" = None
-    """The replies to the `/commit` that followed, once that has been sent."""
+    """The replies to the `/commit` or `/pr` that followed, once that has been sent."""
 
     @property
     def outcome(self) -> Outcome | None:
@@ -112,6 +121,10 @@ class AskResult:
     def branch(self) -> str | None:
         """The branch that has the work, if it was committed."""
         return (self.committed or self).mark.branch
+
+    @property
+    def pull_request(self) -> str | None:
+        return (self.committed or self).mark.pull_request
 
     def fits(self, schema: OutputSchema | None) -> bool:
         try:
@@ -165,9 +178,11 @@ async def ask(access: Access, member: Member, request: AskRequest, answer: AskRe
         if not request.command:
             identity.history.save_question(identity.conversation, question)
         await connection.collect(question, answer)
-        if request.commit and answer.outcome == "completed" and answer.fits(request.schema):
-            answer.committed = AskResult(progress)
-            await connection.run_command(address, f"/commit -- {request.commit}", answer.committed)
+        for command in request.afterwards if answer.fits(request.schema) else ():
+            if (answer.committed or answer).outcome == "completed":
+                notices = answer.committed.notices if answer.committed else []
+                answer.committed = AskResult(progress, notices=notices)
+                await connection.run_command(address, command, answer.committed)
 
 
 async def resume(access: Access, member: Member, question: SentQuestion, answer: AskResult) -> None:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from connector_codex.host.request import ReplyAddress
 from connector_codex.settings import Invited
 from mesh import Presence, Roster, is_owner, is_principal
 
@@ -46,6 +47,10 @@ class AccessRules:
         if self._is_removed(principal):
             return False
         return not self.allow_from or _listed(principal, self._resolved(self.allow_from))
+
+    def hears(self, asker: ReplyAddress) -> bool:
+        """Whether a sender is admitted, or came by a route that has its own check."""
+        return not asker.route.obeys_allow_list or self.admits(asker.sender.principal)
 
     def is_operator(self, principal: str) -> bool:
         """Whether the principal may approve. A listed owner covers its clients, not its agents."""

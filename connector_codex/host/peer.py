@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,6 +12,7 @@ from anyio.abc import TaskStatus
 
 import mesh
 from connector_codex.errors import SetupError, ungrouped
+from connector_codex.forge import Forge, forge_of
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.full_disk import DiskGuard
 from connector_codex.host.inbound.editor import LaunchPrompt
@@ -24,7 +25,8 @@ from connector_codex.host.store.scope_projects import projects_in
 from connector_codex.host.wiring import start, start_maintenance
 from connector_codex.protocol import CHANNELS_FIELD, OPTIONS_FIELD
 from connector_codex.runtime import Codex, check_workspace, has_moved
-from connector_codex.settings import CodexSettings, EventPlaneMode, Settings
+from connector_codex.runtime.workspace import remote_url
+from connector_codex.settings import CodexSettings, EventPlaneMode, Settings, WorkspaceMode
 from connector_codex.state import PeerIdentity, StateFolder
 
 log = structlog.get_logger()
@@ -73,6 +75,7 @@ async def _run(
         sandboxes = max(settings.codex.max_sandboxes, settings.limits.max_turns)
         codex = Codex.prepare(replace(settings.codex, max_sandboxes=sandboxes))
         _log_other_projects(db, settings.codex)
+        forge = forge_for(settings)
         gate = Gate(codex, TurnLedger(db), settings.limits, settings.timing)
         async with anyio.create_task_group() as supervision:
             supervision.start_soon(gate.run)
@@ -81,6 +84,7 @@ async def _run(
             async with (
                 mesh.connect(settings.access, member, watch_roster=False) as client,
                 _event_plane(client, settings.events, folder) as plane,
+                aclosing(forge) if forge else nullcontext(),
                 anyio.create_task_group() as tasks,
             ):
                 if removals := await client.follow_removals():
@@ -88,7 +92,9 @@ async def _run(
                 await gate.supervisor.started.wait()
                 async with client.present():  # An editor looks for us before it reads our runs.
                     signer = IdSigner(identity.secret)
-                    console = start(settings, db, codex, gate, client, signer, tasks, plane, launch)
+                    console = start(
+                        settings, db, codex, gate, client, signer, tasks, plane, launch, forge
+                    )
                     control = start_maintenance(settings, db, codex, gate, client, console, tasks)
                     if removals:
                         tasks.start_soon(end_work_of_the_removed, removals, console)
@@ -101,6 +107,18 @@ async def _run(
                             task_status.started(online)
                         guard.member = member
                         await anyio.sleep_forever()
+
+
+def forge_for(settings: Settings) -> Forge | None:
+    """Return the forge that the settings name, without contacting it. Raises `SetupError`."""
+    if not settings.forge:
+        return None
+    if not settings.codex.remote:
+        raise SetupError("--forge needs a remote to push to", "Add --remote origin.")
+    if settings.codex.workspace_mode is WorkspaceMode.READ_ONLY:
+        cause = "A read-only peer has no work to open a pull request for"
+        raise SetupError(cause, "Leave out --forge, or use --workspace-mode copy.")
+    return forge_of(remote_url(settings.codex), settings.forge)
 
 
 def _log_other_projects(db: Database, codex: CodexSettings) -> None:

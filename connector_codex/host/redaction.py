@@ -32,14 +32,20 @@ class Redactor:
         del pieces[2::3]
         return "".join(pieces)
 
+    def for_the_forge(self, text: str) -> str:
+        """Redact text for a pull request, which may be public. No secret stays, even in a fence."""
+        return self.for_the_mesh(hidden(text, self._secrets_in_prose()))
+
     def for_the_log(self, text: str) -> str:
         """Redact a provider's words. Whatever looks like a key goes too, even one we never saw."""
         text = hidden(text, self.secrets())[:1000]
         return _KEY.sub(HIDDEN, _URL_QUERY.sub(rf"\1{HIDDEN}", _URL_SECRET.sub(HIDDEN, text)))
 
+    def _secrets_in_prose(self) -> list[str]:
+        return [secret for secret in self.secrets() if len(secret) >= SHORTEST_IN_PROSE]
+
     def _redact(self, text: str) -> str:
-        secrets = [secret for secret in self.secrets() if len(secret) >= SHORTEST_IN_PROSE]
-        text = _URL_SECRET.sub(HIDDEN, hidden(text, secrets))
+        text = _URL_SECRET.sub(HIDDEN, hidden(text, self._secrets_in_prose()))
         for place in sorted(self.places, key=lambda path: -len(path.parts)):
             if len(place.parts) > 1:
                 name = self.places[place]

@@ -55,9 +55,9 @@ def well_formed(text: str) -> str:
 class ScopeId:
     """The name of one conversation. Keys, reply ids, folders and branches derive from its text."""
 
-    kind: Literal["dm", "channel", "seat"]
+    kind: Literal["dm", "channel", "seat", "pull"]
     name: str
-    """The principal, the channel, or for the seat the lifecycle uid that we were spawned with."""
+    """The principal, the channel, the lifecycle uid of the seat's spawn, or `OWNER/REPO/NUMBER`."""
     origin: str | None = None
     """A subdivision of the scope: a conversation's name, or in DMs another peer's scope."""
 
@@ -66,6 +66,8 @@ class ScopeId:
         kind, _, rest = text.partition(":")
         if kind == "seat":
             return cls("seat", rest)
+        if kind == "pull":
+            return cls("pull", rest)
         name, _, origin = rest.partition("#")
         return cls("channel" if kind == "channel" else "dm", name, origin or None)
 
@@ -76,6 +78,11 @@ class ScopeId:
     def parent(self) -> "ScopeId":
         """The scope without its origin. Limits count here, since a sender can make origins up."""
         return ScopeId(self.kind, self.name)
+
+    @property
+    def is_on_the_mesh(self) -> bool:
+        """Whether its people are the mesh's. If not, its model gets no `cotal_*` tools."""
+        return self.kind != "pull"
 
     @property
     def slug(self) -> str:
@@ -172,7 +179,7 @@ class Author(StoredValue, frozen=True):
         return self.principal if owner == "local" else owner
 
 
-RouteKind = Literal["message", "seat", "console"]
+RouteKind = Literal["message", "seat", "console", "pull"]
 
 
 class ReplyRoute(StoredValue, frozen=True):
@@ -195,6 +202,11 @@ class ReplyRoute(StoredValue, frozen=True):
     carries_files: ClassVar[bool] = False
     """Whether files can go with a reply, to a client that takes them."""
 
+    @property
+    def shared_place(self) -> str | None:
+        """Where all who ask there read one reply together. If None, each sender gets their own."""
+        return None
+
     @abstractmethod
     def heading(self, who: str, *, mentions_us: bool) -> str | None:
         """Return the words that tell the model who wrote a message and where, if it needs any."""
@@ -211,6 +223,10 @@ class ByMessage(ReplyRoute, frozen=True):
     channel: str | None = None
     role: str | None = None
     """For an anycast, the role from whose queue it came."""
+
+    @property
+    def shared_place(self) -> str | None:
+        return self.channel
 
     def heading(self, who: str, *, mentions_us: bool) -> str | None:
         if self.channel:
@@ -253,13 +269,34 @@ class ByConsole(_WithoutMessage, frozen=True):
         return "this peer's operator, at its terminal"
 
 
+class ByPullRequest(_WithoutMessage, frozen=True):
+    """The route of a review, a mention or a failed check on one of our pull requests."""
+
+    obeys_allow_list = False
+    takes_follow_ups = False
+    id: ClassVar[str] = ""
+
+    kind: Literal["pull"] = "pull"
+    repository: str
+    number: int
+    is_a_check: bool = False
+    """Whether a failed check made the request. Its sender is then whoever sent `/pr`."""
+
+    @property
+    def shared_place(self) -> str | None:
+        return f"{self.repository}/{self.number}"
+
+    def heading(self, who: str, *, mentions_us: bool) -> str | None:
+        return f"pull request #{self.number}, {'its checks' if self.is_a_check else who}"
+
+
 class ReplyAddress(StoredValue, frozen=True):
     """All that a reply needs to know of a request."""
 
     key: str
     """An id that every copy of the message shares, and that no other sender's message can have."""
     sender: Author
-    route: Annotated[ByMessage | ByEditor | ByConsole, Field(discriminator="kind")]
+    route: Annotated[ByMessage | ByEditor | ByConsole | ByPullRequest, Field(discriminator="kind")]
     conversation: str | None = None
     interest: Detail | None = None
     files: FilesWanted | None = None
@@ -361,6 +398,13 @@ class BranchName(StoredValue, frozen=True):
     name: str
 
 
+class PullRequestLink(StoredValue, frozen=True):
+    """A part that gives the address of the pull request that `/pr` has opened."""
+
+    kind: Literal["pull_request"] = "pull_request"
+    url: str
+
+
 class EnclosedFile(StoredValue, frozen=True):
     """A part that names a file. The journal has its bytes if an asker wants them."""
 
@@ -385,10 +429,12 @@ class FileContent:
         return EnclosedFile(path=well_formed(self.path), size=len(self.content), sha256=self.sha256)
 
 
-Enclosure = FileContent | BranchName
+Enclosure = FileContent | BranchName | PullRequestLink
 """What a reply can have besides its text."""
 
-ReplyPart = Annotated[Text | ApprovalCode | BranchName | EnclosedFile, Field(discriminator="kind")]
+ReplyPart = Annotated[
+    Text | ApprovalCode | BranchName | PullRequestLink | EnclosedFile, Field(discriminator="kind")
+]
 
 
 class Reply(StoredValue, frozen=True):
@@ -420,6 +466,10 @@ class Reply(StoredValue, frozen=True):
     @property
     def branch(self) -> str | None:
         return next((part.name for part in self.parts if isinstance(part, BranchName)), None)
+
+    @property
+    def pull_request(self) -> str | None:
+        return next((part.url for part in self.parts if isinstance(part, PullRequestLink)), None)
 
     @property
     def files(self) -> tuple[EnclosedFile, ...]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from anyio.abc import TaskGroup
 
 import mesh
+from connector_codex.forge import Forge
 from connector_codex.host.access import AccessRules
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.cleanup import CleanupSchedule, ConversationPruner
@@ -12,6 +13,7 @@ from connector_codex.host.control.console import Console
 from connector_codex.host.control.server import ControlServer
 from connector_codex.host.inbound.admission import Admission
 from connector_codex.host.inbound.editor import EditorSource, LaunchPrompt
+from connector_codex.host.inbound.forge import ForgeSource
 from connector_codex.host.inbound.listing import ConversationList
 from connector_codex.host.inbound.parsing import MessageParser
 from connector_codex.host.inbound.router import Router
@@ -24,8 +26,10 @@ from connector_codex.host.observers.live import LiveSteps
 from connector_codex.host.observers.presence import show_presence
 from connector_codex.host.outbound.approvals import Approvals
 from connector_codex.host.outbound.asks import Asks
+from connector_codex.host.outbound.comments import CommentSender
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
+from connector_codex.host.outbound.pull_requests import PullRequests
 from connector_codex.host.outbound.replies import ReplyComposer
 from connector_codex.host.outbound.routes import (
     ConsoleSender,
@@ -62,6 +66,7 @@ def start(
     tasks: TaskGroup,
     plane: mesh.EventPlane | None = None,
     launch: LaunchPrompt | None = None,
+    forge: Forge | None = None,
 ) -> Console:
     """Start everything that takes and answers requests. Returns the operator's way to make one."""
     timing, name, launch = settings.timing, client.member.name, launch or LaunchPrompt()
@@ -72,7 +77,8 @@ def start(
     loop_guard = LoopGuard(LoopCounts(db), db.now, quiet=timing.pause)
     acked = AckedBacklog(StateFolder(settings.codex.state_dir).backlog)
     deliveries = Deliveries(ParkedAnycasts(db), acked, db.flush)
-    redactor = Redactor(lambda: codex.secrets, _places(settings.codex))
+    tokens = [settings.forge.token] if settings.forge else []
+    redactor = Redactor(lambda: {*codex.secrets, *tokens}, _places(settings.codex))
     seat_scope = ScopeId("seat", str(client.member.lifecycle_uid))
 
     def for_the_plane(text: str) -> str:
@@ -87,8 +93,10 @@ def start(
         "message": MeshSender(client, ReplyComposer(client, signer), Outcomes(db), deliveries),
         "seat": EditorSender(client, dashboard),
         "console": to_console,
+        "pull": CommentSender(forge, db, signer, redactor, name),
     }
     outbox = Outbox(Outcomes(db), deliveries, senders, db.now, redactor)
+    pulls = PullRequests(forge, db, outbox, people) if forge else None
     asks = Asks(client, SentMessages(db), background, signer)
     approvals = Approvals(people, outbox, timeout=timing.decision)
     history = HistoryRecorder(TurnHistory(db), requests, redactor)
@@ -110,6 +118,7 @@ def start(
         observers=Observers([dashboard.observe, live.observe, history.observe]),
         history=history,
         redactor=redactor,
+        pulls=pulls,
     )
     admission = Admission(
         requests=requests,
@@ -154,6 +163,8 @@ def start(
     tasks.start_soon(ChannelSource(client, router, positions, floor=settings.backfill_floor).run)
     if client.member.role:
         tasks.start_soon(AnycastSource(client, router, deliveries, outbox, gate).run)
+    if pulls and settings.forge:
+        tasks.start_soon(ForgeSource(pulls, admission, redactor, name).run, settings.forge.poll)
     tasks.start_soon(show_presence, client, gate, dashboard)
     tasks.start_soon(dashboard.show_outlines)
     return Console(admission, to_console, admission.runner, db.now)

@@ -86,6 +86,7 @@ async def test_stdin_goes_to_a_role_and_json_is_exact(user, space, codex, flags)
     assert json.loads(result.out) == {
         "outcome": "completed",
         "branch": None,
+        "pull_request": None,
         "attachments": [],
         "text": text,
         "notices": [],

@@ -4,6 +4,8 @@ pytest_plugins = [
     "tests.support.broker",
     "tests.support.cluster",
     "tests.support.folders",
+    "tests.support.gitea",
+    "tests.support.github",
     "tests.support.model",
     "tests.support.machine",
     "tests.support.peer",

@@ -39,7 +39,8 @@ def run(text: str, flags: Sources[AskFlags]) -> ExitCode:
     member = person_member(access, own_name(merged.name, destination.peer))
     printer, timeout = AnswerPrinter(bool(merged.json)), merged.timeout or DEFAULT_TIMEOUT
     if merged.last:
-        if text or merged.image or merged.file or merged.new or typed.from_ or typed.commit:
+        follows = typed.from_ or typed.commit or typed.pr
+        if text or merged.image or merged.file or merged.new or follows:
             raise SetupError("--last sends nothing", "Leave out the message and its flags.")
         work = partial(
             _print_last, access, member, merged.conversation, printer, timeout, _folder(merged.out)
@@ -49,7 +50,7 @@ def run(text: str, flags: Sources[AskFlags]) -> ExitCode:
         if request.target.startswith("#"):
             request = replace(request, target=destination.peer, channel=Channel(request.target[1:]))
         if request.command:  # `ask /commit` is about the task in hand.
-            merged = flags.ignoring_in_file("from_", "commit").merged
+            merged = flags.ignoring_in_file("from_", "commit", "pr").merged
         out = _folder(merged.out or (Path.cwd() if request.command is Get else None))
         work = partial(_send, access, member, _with_flags(request, merged), printer, timeout, out)
     with destination.explaining_no_broker():
@@ -73,6 +74,7 @@ def _with_flags(request: AskRequest, flags: AskFlags) -> AskRequest:
     return replace(
         request,
         commit=flags.commit,
+        opens_a_pull_request=bool(flags.pr),
         conversation=f"new-{secrets.token_hex(4)}" if flags.new else flags.conversation,
         attached=(
             *(LocalFile.read(path, "image") for path in flags.image or ()),
@@ -95,7 +97,7 @@ async def _send(
     with anyio.move_on_after(timeout):
         await ask(access, member, await _with_stdin(request), answer)
     outcome = printer.print(answer, request.schema)
-    if request.commit and not answer.committed:
+    if request.afterwards and not answer.committed:
         printer.tell("Nothing was committed.")
     if outcome == "cancelled" and request.command is Cancel:
         return ExitCode.DONE

@@ -19,7 +19,7 @@ from connector_codex.errors import SetupError
 from connector_codex.host.control.keys import ControlKeys
 from connector_codex.host.request import ScopeId
 from connector_codex.runtime.config.binary import find_binary
-from connector_codex.settings import CodexSettings
+from connector_codex.settings import FORGE_TOKEN, CodexSettings
 from connector_codex.state import StateFolder
 
 _TUI_CONFIG = """\
@@ -59,6 +59,7 @@ def _open_interface(settings: CodexSettings, thread: str) -> ExitCode:
         Path(home, "config.toml").write_text(_TUI_CONFIG)
         argv = [str(program), "resume", thread, "--remote", f"unix://{address}"]
         env = os.environ | _OFFLINE | {"CODEX_HOME": home}
+        env.pop(FORGE_TOKEN, None)
         with subprocess.Popen(argv, env=env, cwd=home) as tui:
             for each in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 signal.signal(each, lambda number, _: tui.send_signal(number))

@@ -1,6 +1,7 @@
 """`doctor`: check a peer's set-up, and spend no tokens."""
 
 import json
+from contextlib import aclosing
 from dataclasses import asdict, fields
 from functools import partial
 
@@ -18,6 +19,8 @@ from connector_codex.cli.exits import ExitCode
 from connector_codex.cli.find_peer import guests_invitation, settings_to_start
 from connector_codex.cli.tables import table
 from connector_codex.errors import SetupError
+from connector_codex.forge import ForgeRefused
+from connector_codex.host.peer import forge_for
 from connector_codex.runtime import Check, check_workspace, diagnose
 from connector_codex.settings import CodexSettings, Settings
 from connector_codex.state import StateFolder
@@ -46,6 +49,7 @@ async def _check_all(settings: Settings, flags: Sources[DoctorFlags]) -> ExitCod
     checks = [
         *_check_state(settings.codex),
         *await diagnose(settings.codex),
+        *await _check_forge(settings),
         await _check_broker(settings, flags),
     ]
     return _report(checks, flags)
@@ -99,6 +103,29 @@ def _check_state(settings: CodexSettings) -> list[Check]:
     except SetupError as error:
         return [Check("state folder", False, str(error))]
     return [Check("state folder", True, f"{folder.path}{', in use' if in_use else ''}")]
+
+
+async def _check_forge(settings: Settings) -> list[Check]:
+    """Make the calls that a poll makes, as far as they need no pull request of ours."""
+    try:
+        if not (forge := forge_for(settings)):
+            return []
+        async with aclosing(forge):
+            access = await forge.access()
+            for latest in (await forge.updated_since(None))[:1]:
+                await forge.discussion(latest.number)
+                await forge.checks(latest.head)
+    except SetupError as error:
+        remedy = "Check that the token may read the repository, its pull requests and its checks."
+        is_refusal = isinstance(error, ForgeRefused)
+        return [Check("forge", False, error.cause, remedy if is_refusal else error.remedy)]
+    found = f"{forge.repository}, as {access.account.login}"
+    if not access.may_write:
+        return [Check("forge", False, f"{found}, who may not write to it", "Give them that right.")]
+    if not access.knows_writers:
+        detail = f"{found}, who cannot tell everyone who may write from those who may only read"
+        return [Check("forge", False, detail, "Make that account an admin of the repository.")]
+    return [Check("forge", True, found)]
 
 
 async def _check_broker(settings: Settings, flags: Sources[MeshFlags]) -> Check:

@@ -76,7 +76,8 @@ def transcript(turn: TurnRecord, entries: list[HistoryEntry]) -> str:
 
 def _row(turn: TurnRecord) -> tuple[object, ...]:
     scope = ScopeId.parse(turn.scope)
-    place = {"channel": f"#{scope.name}", "dm": "DM"}.get(scope.kind, scope.kind)
+    pull = f"pull/{scope.name.rpartition('/')[2]}"
+    place = {"channel": f"#{scope.name}", "dm": "DM", "pull": pull}.get(scope.kind, scope.kind)
     return (
         local_time(turn.at),
         ", ".join(sender.name or sender.principal for sender in turn.senders),

@@ -20,6 +20,8 @@ from connector_codex.settings import (
     DEFAULT_NAME,
     ApprovalMode,
     CodexSettings,
+    ForgeKind,
+    ForgeSettings,
     Limits,
     WorkspaceMode,
     spell_size,
@@ -34,6 +36,7 @@ _HOSTING = Group.create_ordered("Hosting")
 _MESH = Group.create_ordered("Mesh")
 _CARD = Group.create_ordered("Identity")
 _SANDBOX = Group.create_ordered("Sandbox")
+_FORGE = Group.create_ordered("Pull requests")
 _CODEX = Group.create_ordered("Codex")
 _TRUST = Group.create_ordered("Who may ask")
 _LIMITS = Group.create_ordered("Limits and logs")
@@ -271,6 +274,27 @@ class CodexFlags(Flags):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ForgeFlags(Flags):
+    forge: Annotated[
+        ForgeKind | None,
+        _choice(_FORGE, "Open and follow pull requests, with COTAL_FORGE_TOKEN.", "none"),
+    ] = None
+    forge_url: Annotated[
+        str | None, _flag(_FORGE, "URL", "Its address.", values.site, "that of the remote")
+    ] = None
+    forge_poll: Annotated[
+        float | None,
+        _flag(
+            _FORGE,
+            "DURATION",
+            "How often to look at it. A bare number is seconds.",
+            values.poll,
+            f"{ForgeSettings.poll:g}s",
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrustFlags(Flags):
     allow_from: Annotated[
         list[str] | None,
@@ -351,6 +375,7 @@ SHARED_GROUPS = (
     HostingFlags,
     CardFlags,
     CodexFlags,
+    ForgeFlags,
     TrustFlags,
     LimitFlags,
     WhichPeerFlags,
@@ -361,7 +386,7 @@ SHARED_GROUPS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class PeerFlags(CardFlags, CodexFlags, LimitFlags):
+class PeerFlags(CardFlags, CodexFlags, ForgeFlags, LimitFlags):
     """What `up` and `join` have in common."""
 
 
@@ -418,6 +443,7 @@ class AskFlags(MeshFlags):
     commit: Annotated[
         str | None, _flag(_OWN, "MESSAGE", "Put the work on a branch if the turn succeeds.")
     ] = None
+    pr: Annotated[bool | None, _switch(_OWN, "Open a pull request if the turn succeeds.")] = None
     output_schema: Annotated[
         Path | None,
         _flag(_OWN, "FILE", "Print JSON that fits this JSON Schema, or fail.", absolute),

@@ -29,7 +29,15 @@ from connector_codex.cli.config.material import LaunchMaterial, read_material
 from connector_codex.cli.config.sources import Sources
 from connector_codex.cli.config.values import channel_names
 from connector_codex.errors import SetupError
-from connector_codex.settings import ApprovalMode, CodexSettings, EventPlaneMode, Limits, Settings
+from connector_codex.settings import (
+    FORGE_TOKEN,
+    ApprovalMode,
+    CodexSettings,
+    EventPlaneMode,
+    ForgeSettings,
+    Limits,
+    Settings,
+)
 from mesh import Access, Creds, Invitation, Kind, Member, UserAuth, device
 
 log = structlog.get_logger()
@@ -100,6 +108,7 @@ def peer_settings(
         access=access,
         member=_member(persona),
         codex=_codex_settings(access, persona, flags, state_dir),
+        forge=_forge_settings(merged),
         limits=Limits(
             max_turns=merged.max_turns or Limits.max_turns,
             turns_per_hour=merged.turns_per_hour or Limits.turns_per_hour,
@@ -241,6 +250,22 @@ def _codex_settings(
         secrets=(*secrets, *_config_files(sources.file.path)),
         trusted=(*programs, *(flags.protect or ()), *([persona.path] if persona.path else ())),
     )
+
+
+def _forge_settings(flags: PeerFlags) -> ForgeSettings | None:
+    """A missing token is refused only as the peer starts, since `status` needs none."""
+    token = variables.text(FORGE_TOKEN)
+    for name in flags.env or ():
+        if token and token in os.environ.get(name, ""):
+            cause = f"--env {name} would give every sender the forge's token"
+            raise SetupError(cause, "Take it out of --env.")
+    if flags.forge is None:
+        if flags.forge_url or flags.forge_poll:
+            cause = "--forge-url and --forge-poll need a forge"
+            raise SetupError(cause, "Add --forge github or --forge gitea.")
+        return None
+    poll = flags.forge_poll or ForgeSettings.poll
+    return ForgeSettings(kind=flags.forge, token=token or "", url=flags.forge_url, poll=poll)
 
 
 def _config_files(path: Path | None) -> list[Path]:

@@ -53,6 +53,19 @@ def duration(text: str, *, bare_unit: str) -> float:
     return float(match[1]) * _SECONDS[match[2] or bare_unit]
 
 
+def poll(text: str) -> float:
+    if (seconds := duration(text, bare_unit="s")) < 1:
+        raise ValueError(f"{text!r} is less than a second")
+    return seconds
+
+
+def site(text: str) -> str:
+    """Check a forge's address. The error does not quote it, since it may hold a password."""
+    if not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./~-]*)?", text):
+        raise ValueError("give an address such as https://git.example.com, with no user or query")
+    return text
+
+
 def age(text: str) -> float:
     """Return seconds. A bare number or `m` is refused, since a wrong guess could delete a lot."""
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(s|min|[hdw])", text.strip().lower())

@@ -36,8 +36,8 @@ class AnswerPrinter:
     def print(self, answer: AskResult, schema: OutputSchema | None) -> Outcome | None:
         """Print the result, and return the outcome of all that was asked for.
 
-        That is `failed` if the schema does not fit or a file was not saved. After `--commit`, it is
-        otherwise the commit's.
+        That is `failed` if the schema does not fit or a file was not saved. After `--commit` or
+        `--pr`, it is otherwise that command's.
         """
         text, outcome, checked = "".join(answer.parts), answer.outcome, None
         if schema and outcome == "completed":
@@ -97,6 +97,7 @@ def _record(answer: AskResult, text: str, outcome: Outcome | None) -> dict[str, 
         "usage": summary and {"tokens": summary.tokens, "seconds": summary.seconds},
         "files": summary and summary.files,
         "branch": answer.branch,
+        "pull_request": answer.pull_request,
         "attachments": [
             {
                 "path": each.file.path,

@@ -105,6 +105,8 @@ class CollectChanges:
     """Look at the files that the turn left. Results in `ChangesCollected`."""
 
     ticket: int
+    is_answered: bool = True
+    """False for a turn that failed or only compacted, whose work is not pushed."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ _SILENCE = re.compile(rf"\A(?:```\w*\n)?{_NO_REPLY}(?:\n```)?$|^{_NO_REPLY}\Z", 
 _NO_ANSWER = "Codex finished without an answer. Try asking again."
 _NOTHING_TO_ADD = "Codex has nothing to add."
 _NOT_COMMITTED = "Nothing was committed. Check the work with /diff, and send /commit again."
+_COMMITTING = (commands.CommitWork, commands.OpenPullRequest)
 
 
 def next_input(queue: Jobs) -> Jobs:
@@ -113,8 +114,8 @@ def early_replies(running: Running, before: TurnTranscript) -> list[do.Effect]:
 def _answer_or_close(jobs: Jobs, words: tuple[str, ...], changed_files: bool) -> list[do.Effect]:
     """Close jobs with what the model said. NO_REPLY sends an agent nothing, a person a notice."""
     text = "\n\n".join(filter(None, map(_without_no_reply, words)))
-    # A `/commit` that went to the model has committed nothing, whatever the model says.
-    commits, others = split(jobs, lambda job: job.request.command is commands.CommitWork)
+    # A `/commit` or `/pr` that went to the model has committed nothing, whatever the model says.
+    commits, others = split(jobs, lambda job: job.request.command in _COMMITTING)
     if text and not others:
         return [do.SendAnswer(commits, text, changed_files, "refused")]
     closings = close(commits, "refused", _NOT_COMMITTED)

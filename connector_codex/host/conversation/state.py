@@ -271,7 +271,7 @@ class Conversation:
     cancelled_at: float = 0
     """When the broker stored the scope's last cancel."""
     applies_work: bool = False
-    """Whether the workspace is shared, so that no answer may go before the work is applied."""
+    """Whether no answer may go before its work is in the shared folder, or on the pull request."""
     phase: Phase = Idle()
     ticket: int = 0
     """A number for what the phase waits for. A result or alarm with another number is stale."""

@@ -223,7 +223,8 @@ def _follow(state: Conversation, running: Running, event: on.TurnEvent) -> Trans
             return _block(state, running, reason)
         case TurnCompleted():
             state = enter(state, Finishing(running, event))
-            return state, [do.CollectChanges(state.ticket)]
+            is_answered = event.status == "completed" and not running.compacts
+            return state, [do.CollectChanges(state.ticket, is_answered)]
 
 
 def _lose_codex(state: Conversation) -> Transition:

@@ -190,7 +190,7 @@ class Admission:
 
     def _is_from_a_stranger(self, request: Request) -> bool:
         principal = request.asker.sender.principal
-        if not request.asker.route.obeys_allow_list or self.people.admits(principal):
+        if self.people.hears(request.asker):
             return False
         decides = request.command in (commands.Approve, commands.Deny)
         return not (decides and self.people.is_operator(principal))

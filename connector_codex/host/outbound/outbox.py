@@ -42,7 +42,7 @@ log = structlog.get_logger()
 RETRY = 2
 """Seconds between attempts to publish."""
 AT_ONCE = 32
-"""The most replies that are in memory and on their way."""
+"""The most replies that are in memory and on their way, on each kind of route."""
 MAX_UNSENT = 10_000
 """The number of unsent private replies at which the inbox stops taking DMs."""
 NOTE_LIFE = 60
@@ -50,15 +50,16 @@ NOTE_LIFE = 60
 
 
 class _Audience(NamedTuple):
-    """Who a reply is for: a channel, or else a principal on one kind of route."""
+    """Who a reply is for: a channel or a pull request, or else a principal on one kind of route."""
 
     route_kind: RouteKind
-    channel: str | None
+    place: str | None
     principal: str | None
 
     @classmethod
     def of(cls, reply: Reply) -> Self:
-        return cls(reply.route_kind, reply.channel, None if reply.channel else reply.to)
+        place = reply.askers[-1].route.shared_place if reply.askers else None
+        return cls(reply.route_kind, place, None if place else reply.to)
 
 
 class Outbox:
@@ -78,7 +79,7 @@ class Outbox:
         self._now = clock
         self._redact = redactor.for_the_mesh
         self._changes = Signal()
-        self._sending = anyio.Semaphore(AT_ONCE, fast_acquire=True)
+        self._sending = {kind: anyio.Semaphore(AT_ONCE, fast_acquire=True) for kind in senders}
         self._lanes: dict[_Audience, deque[int]] = {}
         self._unserved: deque[_Audience] = deque()
         self._withheld: list[int] = []
@@ -149,7 +150,7 @@ class Outbox:
 
     async def until_there_is_room(self) -> None:
         def unsent() -> int:
-            return sum(len(lane) for to, lane in self._lanes.items() if not to.channel)
+            return sum(len(lane) for to, lane in self._lanes.items() if not to.place)
 
         await self._changes.until(lambda: unsent() < MAX_UNSENT)
 
@@ -197,7 +198,7 @@ class Outbox:
             # Whether a reply should still go is judged after an outage, and never before one.
             await sender.until_connected()
             try:
-                async with self._sending:
+                async with self._sending[audience.route_kind]:
                     await self._send_or_withhold(self._outcomes.queued(lane[0]))
             except MeshError as error:
                 log.warning("reply.delayed", cause=str(error))

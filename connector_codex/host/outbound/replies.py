@@ -37,7 +37,7 @@ def for_each_context(reply: Reply) -> list[Reply]:
 
 def for_each_audience(reply: Reply) -> list[Reply]:
     """Split a reply by channel or inbox. An owner's clients share a scope, but no inbox."""
-    return _for_each(reply, lambda asker: asker.route.channel or asker.sender.principal)
+    return _for_each(reply, lambda asker: asker.route.shared_place or asker.sender.principal)
 
 
 def by_dm(reply: Reply) -> list[Reply]:
@@ -131,6 +131,7 @@ class ReplyComposer:
             changed=reply.changed_files or None,
             conversation=askers[-1].conversation if askers else None,
             branch=reply.branch,
+            pull_request=reply.pull_request,
             files=files if files and end == len(reply.text) else None,
             summary=reply.summary if end == len(reply.text) else None,
         )

@@ -13,12 +13,12 @@ from connector_codex.errors import SetupError
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.conversation.events import CommandDone, CommandNeedsModel
 from connector_codex.host.redaction import without_paths
-from connector_codex.host.request import BranchName, ReplyAddress, Request, counted
+from connector_codex.host.request import BranchName, Request, counted
 from connector_codex.host.scopes import work_commands
-from connector_codex.host.scopes.prompt import Prompts, label
+from connector_codex.host.scopes.prompt import Prompts, person
+from connector_codex.host.scopes.pull_requests import PullRequestWork
 from connector_codex.host.scopes.repair import ThreadRepair
 from connector_codex.host.scopes.thread import ScopeThread
-from connector_codex.runtime import Person
 from connector_codex.runtime.workspace import ModelNeeded
 from connector_codex.settings import Limits
 
@@ -33,10 +33,6 @@ _ANY_MODELS_EFFORTS = [*dict.fromkeys(["medium", *_EFFORTS])]
 _UNITS = ((24 * 60, "day"), (60, "hour"), (1, "minute"))
 
 
-def person(asker: ReplyAddress) -> Person:
-    return Person(label(asker.sender.name), asker.sender.principal)
-
-
 @dataclass(frozen=True)
 class CommandRunner:
     """Runs one scope's queued commands, and words its `/status`."""
@@ -46,12 +42,15 @@ class CommandRunner:
     prompts: Prompts
     gate: Gate
     limits: Limits
+    pull_requests: PullRequestWork
 
     async def run(
         self, command: commands.Queued, request: Request
     ) -> CommandDone | CommandNeedsModel:
         """Run a command that has reached the front of the queue. A `SetupError` refuses it."""
         try:
+            if not isinstance(command, commands.OpenPullRequest):  # That asks the forge first.
+                await self.pull_requests.end_merged_task()
             return await self._run(command, request)
         except ModelNeeded as needed:
             return CommandNeedsModel(
@@ -80,6 +79,8 @@ class CommandRunner:
                     is_stuck = update.push and update.push.failure
                     return CommandDone(text, "refused" if is_stuck else "completed", named)
                 return CommandDone(f"{text} /list shows which conversations have work.", "refused")
+            case commands.OpenPullRequest(title):
+                return await self.pull_requests.open(title, request.asker)
             case commands.Sync():
                 return CommandDone(work_commands.synced(await self.thread.workspace.sync()))
             case commands.Discard():

@@ -36,11 +36,13 @@ from connector_codex.host.outbound.approvals import Approvals
 from connector_codex.host.outbound.asks import Asks
 from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
+from connector_codex.host.outbound.pull_requests import PullRequests
 from connector_codex.host.redaction import Redactor, with_relative_links
 from connector_codex.host.request import Request, ScopeId, counted
 from connector_codex.host.scopes.answers import AnswerSender
 from connector_codex.host.scopes.commands import CommandRunner, in_utc
 from connector_codex.host.scopes.prompt import Attachments, Prompts, label, scope_instructions
+from connector_codex.host.scopes.pull_requests import PullRequestWork
 from connector_codex.host.scopes.repair import ThreadRepair
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.scopes.tools import Toolbox
@@ -78,6 +80,8 @@ class HostServices:
     observers: Observers
     history: HistoryRecorder
     redactor: Redactor
+    pulls: PullRequests | None
+    """None if the peer has no forge."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,8 @@ class Scope:
             settings.limits,
             settings.timing,
             CancelTimes(db).last(name),
-            applies_work=settings.codex.workspace_mode is WorkspaceMode.SHARED,
+            applies_work=settings.codex.workspace_mode is WorkspaceMode.SHARED
+            or name.kind == "pull",
         )
         self._mailbox: deque[on.Event | codex.Event] = deque()
         self._delivered = Signal()
@@ -134,6 +139,15 @@ class Scope:
         )
         self._repair = ThreadRepair(name, thread, RepairStates(db), services.outbox)
         self._prompts = Prompts(name, Requests(db), services.background, services.people)
+        pull_requests = PullRequestWork(
+            scope=name,
+            thread=thread,
+            codex=services.codex,
+            pulls=services.pulls,
+            has_remote=settings.codex.remote is not None,
+            redactor=services.redactor,
+            our_name=services.client.member.name,
+        )
         self._worker = Worker(
             name,
             thread=thread,
@@ -141,7 +155,10 @@ class Scope:
             prompts=self._prompts,
             attachments=Attachments(Uploads(db), Requests(db)),
             current=self._current,
-            commands=CommandRunner(thread, self._repair, self._prompts, gate, settings.limits),
+            commands=CommandRunner(
+                thread, self._repair, self._prompts, gate, settings.limits, pull_requests
+            ),
+            pull_requests=pull_requests,
             usage=self._usage,
             redactor=services.redactor,
         )
@@ -258,8 +275,9 @@ class Scope:
                 worker.submit(ticket, partial(worker.compact, request))
             case do.RunCommand(ticket, request):
                 worker.submit(ticket, partial(worker.run_command, request), is_slow=True)
-            case do.CollectChanges(ticket):
-                worker.submit(ticket, worker.collect_changes, is_slow=True)
+            case do.CollectChanges(ticket, is_answered):
+                collect = partial(worker.collect_changes, is_answered=is_answered)
+                worker.submit(ticket, collect, is_slow=True)
             case do.Interrupt(turn):
                 self._current.end()
                 worker.submit(None, partial(worker.interrupt, turn))

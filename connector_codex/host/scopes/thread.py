@@ -310,7 +310,8 @@ class ScopeThread:
         return self._loaded
 
     async def _load(self, tell: Callable[[str], None]) -> _Loaded:
-        server, before, on_offer = self._gate.server, self.saved, tools.specifications()
+        server, before = self._gate.server, self.saved
+        on_offer = tools.specifications() if self._scope.is_on_the_mesh else []
         thread = await self._codex.open_thread(
             server,
             self.workspace,

@@ -5,7 +5,7 @@ wants it. The result goes back under that ticket, and so does any failure, as `F
 """
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 import anyio
@@ -20,9 +20,10 @@ from connector_codex.host.conversation.queue import answer, exchanges_of
 from connector_codex.host.conversation.repair_steps import RepairStep
 from connector_codex.host.conversation.state import Jobs, askers_of
 from connector_codex.host.redaction import Redactor, without_paths
-from connector_codex.host.request import Request, ScopeId
-from connector_codex.host.scopes.commands import CommandRunner, person
-from connector_codex.host.scopes.prompt import Attachments, Prompts
+from connector_codex.host.request import ReplyAddress, Request, ScopeId
+from connector_codex.host.scopes.commands import CommandRunner
+from connector_codex.host.scopes.prompt import Attachments, Prompts, person
+from connector_codex.host.scopes.pull_requests import PullRequestWork
 from connector_codex.host.scopes.repair import ThreadRepair
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.scopes.turn import CurrentTurn
@@ -63,6 +64,7 @@ class Worker:
         attachments: Attachments,
         current: CurrentTurn,
         commands: CommandRunner,
+        pull_requests: PullRequestWork,
         usage: TurnUsage,
         redactor: Redactor,
     ) -> None:
@@ -73,6 +75,7 @@ class Worker:
         self._attachments = attachments
         self._current = current
         self._commands = commands
+        self._pull_requests = pull_requests
         self._usage = usage
         self._redactor = redactor
         self._queue, self._queued = anyio.create_memory_object_stream[_Submitted](math.inf)
@@ -121,12 +124,13 @@ class Worker:
         if len(unanswered) == len(jobs):
             return on.PastTurnsRead(turns)
         await self._thread.workspace.apply_if_shared()
-        return on.PastTurnsRead(turns, self._not_applied())
+        return on.PastTurnsRead(turns, await self._deliver(askers_of(jobs), is_answered=True))
 
     async def prepare(self, jobs: Jobs) -> on.Result:
         size = sum(job.request.size for job in jobs)
         await self._repair.apply(jobs[0].repair_step, size, askers_of(jobs))
-        note = await self._thread.workspace.begin_turn()
+        of_the_branch = await self._pull_requests.before_a_turn(askers_of(jobs))
+        note = "\n".join(filter(None, [of_the_branch, await self._thread.workspace.begin_turn()]))
         return on.Prepared(self._thread.name, note, self._repair.history(self._usage.fails_alone))
 
     async def start_turn(self, jobs: Jobs, note: str) -> on.Result:
@@ -167,11 +171,12 @@ class Worker:
         except SetupError as error:
             return on.CommandDone(without_paths(str(error)), "refused")
 
-    async def collect_changes(self) -> on.Result:
+    async def collect_changes(self, *, is_answered: bool) -> on.Result:
         people = [*map(person, self._usage.askers)]
         changed = await self._thread.workspace.end_turn(people)
         self._usage.note_files()
-        return on.ChangesCollected(changed, self._not_applied())
+        said = await self._deliver(self._usage.askers, is_answered=is_answered)
+        return on.ChangesCollected(changed, said)
 
     async def end_processes(self, *, applies_work: bool) -> on.Result:
         if not (workspace := self._thread.used_workspace):
@@ -182,7 +187,7 @@ class Worker:
         if applies_work:
             await workspace.apply_if_shared()
         self._usage.note_files()
-        return on.TeardownDone(was_busy, self._not_applied())
+        return on.TeardownDone(was_busy, await self._deliver(self._usage.askers, is_answered=False))
 
     async def unload(self) -> on.Result:
         workspace = self._thread.used_workspace
@@ -193,8 +198,14 @@ class Worker:
         self._current.tell_backlog([a for a in self._usage.askers if a.route.takes_follow_ups])
         return on.TeardownDone()
 
-    def _not_applied(self) -> str:
-        return without_paths(self._thread.workspace.not_applied())
+    async def _deliver(self, askers: Sequence[ReplyAddress], *, is_answered: bool) -> str:
+        """Push a pull request's work. Returns what an answer must say of that, or of an apply."""
+        if self._scope.kind != "pull":
+            return without_paths(self._thread.workspace.not_applied())
+        try:
+            return await self._pull_requests.push(askers, is_answered=is_answered)
+        except Exception as error:
+            return f"**Not pushed:** {self._fault_of(error).cause.rstrip('.')}."
 
     # Their failures
 

@@ -53,6 +53,17 @@ INSERT INTO peer SELECT * FROM old_peer;
 
 _FROM_FORMAT_2 = f"""
 CREATE TABLE reply_files (sha256 TEXT NOT NULL UNIQUE, content BLOB NOT NULL);
+CREATE TABLE pulls (
+    id         INTEGER PRIMARY KEY AUTOINCREMENT,
+    repository TEXT NOT NULL,
+    ended_at   REAL,
+    body       TEXT NOT NULL
+);
+CREATE TABLE pull_items (
+    pull INTEGER NOT NULL REFERENCES pulls (id) ON DELETE CASCADE,
+    item TEXT NOT NULL,
+    PRIMARY KEY (pull, item)
+) WITHOUT ROWID;
 ALTER TABLE spending ADD COLUMN input INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE spending ADD COLUMN cached INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE spending ADD COLUMN output INTEGER NOT NULL DEFAULT 0;
@@ -61,7 +72,9 @@ UPDATE outbox SET body = with_parts(body);
 UPDATE requests SET body = by_console(body)
     WHERE json_extract(body, '$.asker.sender.principal') = '{OPERATOR}';
 """
-"""In format 3 a reply has parts and files, spending has parts, and the console is a route."""
+"""In format 3 a reply has parts and files, spending has parts, and the console is a route.
+Pull requests are new.
+"""
 
 
 def bring_up_to_date(db: sqlite3.Connection, version: int) -> None:

@@ -21,9 +21,11 @@ class ScopeNames:
     _db: Database
 
     def of(self, scope: ScopeId) -> str | None:
-        """Return the scope's channel, `seat`, or the name that its sender last gave."""
+        """Return the scope's channel, `seat`, `pull/N`, or the name that its sender last gave."""
         if scope.kind == "channel":
             return f"#{scope.name}"
+        if scope.kind == "pull":
+            return f"pull/{scope.name.rpartition('/')[2]}"
         if scope.kind == "seat":
             return scope.kind
         row = self._db.one(_OF_AN_OPEN_REQUEST, str(scope)) or self._db.one(_OF_A_TURN, str(scope))
@@ -38,7 +40,9 @@ class ScopeNames:
         scopes = [ScopeId.parse(scope) for (scope,) in self._db.all(_SCOPES).fetchall()]
         if word.startswith("#"):
             word = f"channel:{word[1:]}"
-        if word.startswith(("dm:", "channel:", "seat:")):
+        if word.startswith("pull/"):
+            return [scope for scope in scopes if scope.kind == "pull" and self.of(scope) == word]
+        if word.startswith(("dm:", "channel:", "seat:", "pull:")):
             return [scope for scope in scopes if str(scope) == word]
         if by_principal := [each for each in scopes if each.kind == "dm" and each.name == word]:
             return by_principal

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from anyio.lowlevel import checkpoint
 
 from connector_codex.host.request import ScopeId
-from connector_codex.host.store.database import RETENTION, Database
+from connector_codex.host.store.database import DAY, RETENTION, Database
 
 KEYS_KEPT = 10_000
 """How many outcomes stay however old. The broker cannot have that many left to redeliver."""
+PULLS_KEPT = 90 * DAY
+"""Seconds for which a pull request is remembered after its merge or closing."""
 PAGE = 200
 """How many rows are looked at before the event loop has its turn again."""
 
@@ -25,6 +27,7 @@ _FORGOTTEN = (
     ("background", "rowid", "heard_at < :old"),
     _UNCLAIMED_UPLOADS,
     ("sent", "key", "at < :old"),
+    ("pulls", "id", f"ended_at < :old - {PULLS_KEPT - RETENTION}"),
     ("loops", "scope", "heard_at < :old"),
     ("cancels", "scope", "at < :old AND scope NOT IN (SELECT scope FROM threads)"),
 )

@@ -78,6 +78,11 @@ class Requests:
         query = f"SELECT count(*) FROM requests WHERE scope = ? AND {_NOT_PARKED}"
         return int(self._db.one(query, str(scope))[0])
 
+    def scopes_of_kind(self, kind: str) -> list[ScopeId]:
+        """Return the scopes of this kind that have an open request."""
+        query = "SELECT DISTINCT scope FROM requests WHERE scope BETWEEN ?1 || ':' AND ?1 || ';'"
+        return [ScopeId.parse(scope) for (scope,) in self._db.all(query, kind)]
+
     def backlog(self) -> int:
         query = "SELECT (SELECT count(*) FROM requests) - (SELECT count(*) FROM parked)"
         return int(self._db.one(query)[0])

@@ -160,6 +160,21 @@ CREATE TABLE sent (
     awaited   INTEGER -- Only for a question of `cotal_ask`: whether its answer is still to come.
 ) WITHOUT ROWID;
 
+-- Pulls. The pull requests that the peer has opened, as records of pulls.py.
+CREATE TABLE pulls (
+    id         INTEGER PRIMARY KEY AUTOINCREMENT,
+    repository TEXT NOT NULL,
+    ended_at   REAL,
+    body       TEXT NOT NULL
+);
+
+-- Pulls. The comments and failed checks that have become requests, or never will.
+CREATE TABLE pull_items (
+    pull INTEGER NOT NULL REFERENCES pulls (id) ON DELETE CASCADE,
+    item TEXT NOT NULL,
+    PRIMARY KEY (pull, item)
+) WITHOUT ROWID;
+
 -- ReadPositions. The stream sequence up to which each channel pattern has been read.
 CREATE TABLE cursors (
     pattern  TEXT PRIMARY KEY,

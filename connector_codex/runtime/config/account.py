@@ -13,7 +13,7 @@ from connector_codex.runtime.config.binary import find_binary
 from connector_codex.runtime.config.machine_config import REQUIREMENTS, MachineConfig
 from connector_codex.runtime.config.profile import AWS, OPENAI, Profile, read_profile
 from connector_codex.runtime.faults import LoggedOut, writing
-from connector_codex.settings import CodexSettings
+from connector_codex.settings import FORGE_TOKEN, CodexSettings
 
 KEY_VARIABLES = ("CODEX_API_KEY", "OPENAI_API_KEY")
 
@@ -82,7 +82,8 @@ def login_command(settings: CodexSettings) -> tuple[list[str], dict[str, str]]:
         (home / "config.toml").write_text(
             tomli_w.dumps(config | {"cli_auth_credentials_store": "file"})
         )
-    return [str(binary.path), "login"], {**os.environ, **profile.passed_on, "CODEX_HOME": str(home)}
+    inherited = {name: value for name, value in os.environ.items() if name != FORGE_TOKEN}
+    return [str(binary.path), "login"], {**inherited, **profile.passed_on, "CODEX_HOME": str(home)}
 
 
 def _login_home(settings: CodexSettings) -> Path:
