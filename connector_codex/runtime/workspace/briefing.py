@@ -15,8 +15,8 @@ from connector_codex.state import write_whole
 
 _COPY = "You work in this conversation's own copy of the project, with no remote. "
 _LEFT_OUT = (
-    "It lacks secrets and most of what git ignores, such as build output. Dependencies that the "
-    "operator has installed are there: do not reinstall them. "
+    "It lacks secrets and most of what git ignores, such as build output. It has whatever "
+    "dependency folders the operator has, so do not reinstall those. "
 )
 _AS_COMMITTED = "It has only what is committed, so no installed dependencies. "
 _INCLUDE = "The operator can add an ignored path with --include.\n"

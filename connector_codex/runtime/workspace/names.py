@@ -16,7 +16,7 @@ _ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
 _GENERATED = re.compile(
     r"_version\.pyi?|next-env\.d\.ts|.+\.egg-info|__generated__|.+\.(so|pyd|dylib|node)"
     r"|.+_pb2(_grpc)?\.pyi?|.+_pb\.(js|ts|d\.ts|rb)|.+\.pb(\.gw)?\.(go|h|cc|dart|swift)"
-    r"|.+\.(g|freezed)\.dart|.+_templ\.go|zz_generated.+\.go|routeTree\.gen\.ts"
+    r"|.+\.(g|freezed)\.dart|.+_templ\.go|zz_generated.+\.go|routeTree\.gen\.ts|Cargo\.lock"
 )
 _MADE_FROM_SETTINGS = re.compile(r"(env|secret|config|setting|credential|key).*\.g\.dart")
 _FOR_GENERATED = ("gen", "generated", "_generated", "proto", "protos", "pb")

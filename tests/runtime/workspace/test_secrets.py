@@ -92,13 +92,13 @@ async def test_git_crypts_files_come_encrypted_and_stay_whole(machine):
 
 
 async def test_generated_code_comes_along_and_ignored_settings_do_not(machine):
-    rules = "_version.py\n*.so\n*_pb2.py\nlocal_*\ngen/\n*.g.dart\n"
+    rules = "*.lock\n_version.py\n*.so\n*_pb2.py\nlocal_*\ngen/\n*.g.dart\n"
     repo = repository(machine.workspace, {".gitignore": rules, "pkg/slow.py": ""})
-    generated = ["_version.py", "api_pb2.py", "fast.cpython-311.so", "gen/a/b.pb.go"]
+    generated = ["Cargo.lock", "_version.py", "api_pb2.py", "fast.cpython-311.so", "gen/a/b.pb.go"]
     for name in (*generated, "local_settings.py", "slow.cpython-311.so", "env.g.dart"):
         put(repo / "pkg" / name)
     put(repo / "gen/tokens.py")
     alice = await desk(machine)
     assert names_in(alice.copy) == [".git", ".gitignore", "pkg"]
-    assert names_in(alice.copy / "pkg") == [*generated[:3], "gen", "slow.py"]
+    assert names_in(alice.copy / "pkg") == [*generated[:4], "gen", "slow.py"]
     assert await alice.diff() == "No changes."

@@ -81,14 +81,14 @@ def installed(each, script):
 
 async def test_a_copy_follows_every_change_to_what_git_ignores(machine, repo, has_overlays):
     one_date = "touch -d 1985-10-26 node_modules/a/index.js"
-    sh(repo, f"echo 'vendor\n*.node' >.git/info/exclude; touch fast.node; {one_date}")
-    sh(repo, "mkdir vendor; touch vendor/kept vendor/dropped vendor/third")
+    sh(repo, f"echo 'vendor\n*.node' >.git/info/exclude; {one_date}")
+    sh(repo, "mkdir old vendor; touch old/a.node vendor/kept vendor/dropped vendor/third")
     alice = await desk(machine)
-    sh(repo, f"rm fast.node; printf A >new; mv new node_modules/a/index.js; {one_date}")
+    sh(repo, f"rm -r old; printf A >new; mv new node_modules/a/index.js; {one_date}")
     sh(repo, "printf B >node_modules/b/index.js; rm vendor/dropped; git add -f vendor")
     sh(repo, "echo '*.node' >.git/info/exclude; git commit -qm Vendor")
     await alice.turn()
-    assert installed(alice, "cat node_modules/*/*; ls *.node vendor/* || :").split() == [
+    assert installed(alice, "cat node_modules/*/*; ls -d old vendor/* || :").split() == [
         "ABcdvendor/kept",
         "vendor/third",
     ]
@@ -180,6 +180,16 @@ async def test_shared_history_is_read_only_and_lacks_what_was_amended_away(machi
     assert "Mended" in output
     assert "CANARY" not in output
     assert "\n1\nend-of" in output
+
+
+async def test_dependencies_come_back_beneath_a_folder_that_was_made_anew(machine, repo):
+    commit(repo, {"web/app.js": ""})
+    sh(repo, "cp -r node_modules web")
+    async with machine.running() as peer:
+        alice = await peer.open()
+        await alice.run("rm -r web; git checkout web")
+        assert "Copied web/node_modules" in await alice.files.sync()
+        assert "abcd" in await alice.run("cat web/node_modules/*/*")
 
 
 async def test_a_linked_node_modules_is_copied_and_no_other_link_is(machine):

@@ -126,6 +126,9 @@ class IgnoredCopies:
                 grown -= await disk.size_of([] if old.is_symlink() else [old])
             if is_wanted:
                 copied[path] = await anyio.to_thread.run_sync(self._as_copied, path)
+            else:
+                with suppress(OSError):  # Git could not remove the folders that held only this.
+                    os.removedirs(target.parent)
         name = layer.folder.name if layer else None
         copy.storage = copy.storage.model_copy(update={"layer": name, "ignored": copied})
         return max(0, grown)
