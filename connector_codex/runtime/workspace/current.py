@@ -157,9 +157,18 @@ class CurrentTask:
         self.paths.write_task(task)
         self.saved = task
         await self.checkout.take_over(spare, task)
-        if task.base.ref != base.ref:
-            await self.restart(base, Work(files=task.start.files, on_disk=task.start.files))
+        await self.update_spare()
         return True
+
+    async def update_spare(self) -> None:
+        """Give a copy in which no command has run the files and refs that a new task would get."""
+        task, bases, now = self.task, self.bases, self.now
+        base = await bases.default(now)
+        refs = await bases.open_refs(now, base)
+        within = await bases.refs_within([base.commit, *refs.values()], now)
+        is_current = (base, await self.rebaser.project_at(base)) == (task.base, task.given)
+        if not (is_current and self.checkout.was_made_with({**within, **refs})):
+            await self.restart(base, Work(files=task.start.files, on_disk=task.start.files))
 
     async def renew_ignored(
         self,

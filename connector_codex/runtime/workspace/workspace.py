@@ -682,10 +682,8 @@ class Workspace:
         async with self._opened() as current:
             if not self._checkout.exists:
                 return await current.make_copy(anyio.lowlevel.checkpoint)
-            task, base = current.task, await current.bases.default(current.now)
-            if (base, await current.rebaser.project_at(base)) != (task.base, task.given):
-                await current.restart(base, Work(files=task.start.files, on_disk=task.start.files))
-            if current.now.ignored_copies != task.ignored_copies:
+            await current.update_spare()
+            if current.now.ignored_copies != current.task.ignored_copies:
                 await current.renew_ignored(anyio.lowlevel.checkpoint)
         return None
 

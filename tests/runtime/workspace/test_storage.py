@@ -123,6 +123,9 @@ async def test_new_restores_dependencies_under_work_and_leaves_no_stale_output(m
     alice = await desk(machine, include=(repo / "out",))
     await alice.turn("echo mine >app.py")
     sh(repo, "rm out/a; make; mkdir node_modules/e; printf e >node_modules/e/index.js")
+    await Desk(alice.codex, "bob").turn()
+    await alice.codex.workspaces.tidy()
+    assert installed(alice, "cat node_modules/*/*") == "abcd"
     assert "Copied" not in await alice.new()
     installed(alice, "rm -r node_modules/a")
     assert "Copied node_modules" in await alice.new()
@@ -239,6 +242,24 @@ async def test_a_scope_takes_the_spare_and_gets_nothing_that_has_gone(machine, r
     assert git(repo, "diff", "--name-only", "next", "codex/work") == "new"
 
 
+async def test_no_spare_has_old_refs_or_settings_and_an_idle_copy_goes(machine, repo, monkeypatch):
+    spare = machine.state / "copies" / idle_copies.SPARE
+    put(spare / "left by an earlier start")
+    git(repo, "branch", "feature")
+    codex = machine.prepare(allow_refs=("feature",))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(codex.workspaces.idle.run)
+        await eventually((spare / "app.py").exists)
+        sh(repo, "git switch -q feature; git commit -qm Newer --allow-empty; git switch -q main")
+        alice = Desk(codex)
+        await alice.turn()
+        assert alice.sh("git log -1 --format=%s feature; git status --short") == "Newer"
+        monkeypatch.setattr(idle_copies, "IDLE", 0)
+        await Desk(codex, "bob").turn()
+        await eventually(lambda: not alice.copy.exists())
+        tasks.cancel_scope.cancel()
+
+
 async def test_only_copies_with_nothing_but_caches_go_when_room_is_needed(machine, monkeypatch):
     repo = repository(machine.workspace, {"app.py": "", ".gitignore": "out\n"})
     put(repo / "node_modules/a/index.js")
@@ -256,6 +277,8 @@ async def test_only_copies_with_nothing_but_caches_go_when_room_is_needed(machin
         each.sh(script)
         put(machine.state / "scratch" / scope / ".cache/go-build/a")
         put(machine.state / "scratch" / scope / "notes")
+    put(machine.home / "elsewhere/_cacache/a")
+    (machine.state / "scratch/caches/.npm").symlink_to(machine.home / "elsewhere")
     working = Desk(codex, "working")
     await working.turn()
     await working.workspace.begin_turn()
@@ -270,3 +293,4 @@ async def test_only_copies_with_nothing_but_caches_go_when_room_is_needed(machin
     assert {*names_in(machine.state / "copies")} == {*scripts, "new", "working"} - gone
     assert {at.parts[-3] for at in machine.state.glob("scratch/*/.cache/*")} == {*scripts} - gone
     assert (machine.state / "scratch/caches/notes").exists()
+    assert (machine.home / "elsewhere/_cacache/a").exists()

@@ -55,6 +55,13 @@ async def test_a_folder_is_watched_again_when_it_is_back_or_replaced(folder):
         assert await watching.changes(()) == {f"{root}/new"}
 
 
+async def test_a_scan_does_not_vouch_for_a_file_written_within_the_clocks_tick(folder, monkeypatch):
+    monkeypatch.setattr(watch, "_is_local", lambda path: False)
+    put(folder / "file")
+    watching = watch.Watch([folder], tick=3600)
+    assert [await watching.changes(()) for _ in range(2)] == [None, None]
+
+
 async def test_lost_events_count_as_a_change(folder):
     quiet, busy = (put(folder / name / "file") for name in ("quiet", "busy"))
     watches = [watch.Watch([file.parent], tick=0) for file in (quiet, busy)]

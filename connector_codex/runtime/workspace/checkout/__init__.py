@@ -11,6 +11,7 @@ A sender may have changed anything in a copy, so git reads and writes it only in
 the store's git for its `files`, and its own for its `history`.
 """
 
+import hashlib
 import os
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -131,7 +132,7 @@ class Checkout:
         disk.require_spare_space(state)
         self._unmount()
         async with disk.sparing_the_reserve(state), self._being_made() as root:
-            await self._choose_history(task, Storage(is_unseen=True))
+            await self._choose_history(task, within, Storage(is_unseen=True))
             await self._files.set_ignores(task, now)
             await self._files.fill(files)
             await self._ignored.install(now.ignored_copies, now)
@@ -191,9 +192,12 @@ class Checkout:
         await self.set_ignores(task, now)
         # A spare must not pass on a branch that was open, or a draft that was there, before.
         if anew := task.pending.is_fresh and self._copy.storage.is_unseen:
-            await self._choose_history(task, self._copy.storage)
+            await self._choose_history(task, within, self._copy.storage)
         with anyio.fail_after(PATIENCE):
             await self._history.write(task, now, within, anew=anew)
+
+    def was_made_with(self, refs: Mapping[str, str]) -> bool:
+        return self._copy.storage.refs == _digest(refs)
 
     async def write_files(self, before: TreeId, after: TreeId) -> None:
         await self._attach()
@@ -330,10 +334,16 @@ class Checkout:
         self._watch, self._on_disk, self._is_news = None, None, True
         self._copy.unmount()
 
-    async def _choose_history(self, task: Task, storage: Storage) -> None:
+    async def _choose_history(
+        self, task: Task, within: Mapping[str, str], storage: Storage
+    ) -> None:
+        assert task.pending
         tip = await self._shared.histories.choose(task.base.commit)
         at = str(self._shared.histories.folder_of(tip)) if tip else ""
-        self._copy.storage = storage.model_copy(update={"history": tip, "history_at": at})
+        refs = _digest({**within, **task.pending.refs})
+        self._copy.storage = storage.model_copy(
+            update={"history": tip, "history_at": at, "refs": refs}
+        )
         await self._share_history()
 
     async def _share_history(self) -> None:
@@ -367,3 +377,7 @@ class Checkout:
 
     def _has_output(self, paths: Collection[str]) -> bool:
         return any(not names.is_dependency(self._project.top, path) for path in paths)
+
+
+def _digest(refs: Mapping[str, str]) -> str:
+    return hashlib.sha256(ascii(sorted(refs.items())).encode()).hexdigest()[:16]

@@ -45,6 +45,8 @@ class Storage(BaseModel, frozen=True, defer_build=True):
     history_at: str = ""
     """The path by which its `.git` names that, which stays the same if the state folder moves."""
     ignored: dict[str, AsCopied] = {}
+    refs: str = ""
+    """A digest of the refs with which its `.git` was made."""
     is_unseen: bool = False
     """Whether no sandbox has shown it yet, as with a spare. It is then kept as good as new."""
 

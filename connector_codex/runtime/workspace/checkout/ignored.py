@@ -128,7 +128,8 @@ class IgnoredCopies:
                 copied[path] = await anyio.to_thread.run_sync(self._as_copied, path)
             else:
                 with suppress(OSError):  # Git could not remove the folders that held only this.
-                    os.removedirs(target.parent)
+                    for above in Path(path).parents[:-1]:
+                        (copy.root / above).rmdir()
         name = layer.folder.name if layer else None
         copy.storage = copy.storage.model_copy(update={"layer": name, "ignored": copied})
         return max(0, grown)
