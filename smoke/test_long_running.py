@@ -113,8 +113,15 @@ async def test_only_what_has_been_read_is_erased(user, monkeypatch):
         for delivery in deliveries[:4]:
             await delivery.ack()
         with anyio.fail_after(PATIENCE):
-            while left() != words[3:]:  # The acks are on their way.
+            while "upload" in left() or "livestep" in left():  # The acks are on their way.
                 await eraser.sweep(now=time.time())
+        receipt = {"x-codex-wishes": {"received": ["u"]}}
+        await ada.publish(ada.compose(mesh.Direct("local.nobody"), "", extra=receipt))
+        await eraser.sweep(now=time.time())
+        assert left() == ["download", *words[3:]]
+        await bo.publish(bo.compose(mesh.Direct("local.nobody"), "", extra=receipt))
+        await eraser.sweep(now=time.time())
+        assert left() == words[3:]
         await eraser.sweep(now=time.time() + erasing.PIECE_LIFE)
         assert left() == ["spoken", "unread", "posted", "mention"]
 

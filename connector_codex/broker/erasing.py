@@ -40,7 +40,7 @@ DAY = 24 * 3600
 STEP_LIFE = 600
 """Seconds after which a live step or a receipt is erased even if it is unread."""
 PIECE_LIFE = 7 * DAY
-"""Seconds for which a piece waits for an addressee who has no inbox."""
+"""Seconds for which a piece waits for its receipt, or for an addressee who has no inbox."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +52,8 @@ class _Stored:
     subject: str
     upload: str | None = None
     """On a piece: the upload that it is part of."""
+    needs_a_receipt: bool = False
+    """Whether it is a piece of a reply's files, which only the machine that asked can take."""
     received: tuple[str, ...] = ()
     """On a receipt: the uploads that its sender has got whole."""
     is_step: bool = False
@@ -67,7 +69,7 @@ class _Stored:
         extra = message.model_extra or {}
         match extra.get(MARK_FIELD) or extra.get(OPTIONS_FIELD):
             case {"piece": {"upload": str(upload)}}:
-                return cls(*place, upload=upload)
+                return cls(*place, upload=upload, needs_a_receipt=MARK_FIELD in extra)
             case {"received": [*uploads]}:
                 return cls(*place, received=tuple(map(str, uploads)))
             case {"steps": list()}:
@@ -110,7 +112,6 @@ class Eraser:
                 self._undelivered.append(message)
         if self._undelivered:
             inboxes, kept = await self._inboxes(), []
-            # Inboxes do not tell all: an `ask` deletes its own, and a closed chat's lags behind.
             received = {(_sender(m.subject), id) for m in self._undelivered for id in m.received}
             for message in self._undelivered:
                 is_received = (_addressee(message.subject), message.upload) in received
@@ -216,7 +217,8 @@ async def erasing(
 def _is_spent(message: _Stored, inboxes: _Inboxes, now: float) -> bool:
     if message.upload is None:
         return not inboxes.awaits(message) or message.at < now - STEP_LIFE
-    if inboxes.exists_for(message):
+    # A person's inboxes prove nothing: each `ask` has a new one, which starts after all before it.
+    if inboxes.exists_for(message) and not message.needs_a_receipt:
         return not inboxes.awaits(message)
     return message.at < now - PIECE_LIFE
 

@@ -34,7 +34,7 @@ from connector_codex.errors import SetupError
 from connector_codex.protocol import Detail, Outcome, ReplyMark, RequestOptions, Step
 from connector_codex.system.tasks import background
 from connector_codex.text import one_line
-from mesh import Access, Channel, Client, Delivery, Direct, Member, Role
+from mesh import Access, Channel, Client, Delivery, Direct, Member, MeshError, Role
 
 HAND_BACK_DELAY = 1
 RESTART_WAIT = 60
@@ -174,9 +174,15 @@ async def ask(access: Access, member: Member, request: AskRequest, answer: AskRe
                 return
         question = await connection.prepare(address, request, answer)
         answer.was_sent = True
-        await connection.client.publish(question.message)
-        if not request.command:
-            identity.history.save_question(identity.conversation, question)
+        is_refused = False
+        try:
+            await connection.client.publish(question.message)
+        except MeshError:
+            is_refused = True
+            raise
+        finally:  # Ctrl-C can come after the broker has the message, and before its receipt.
+            if not (request.command or is_refused):
+                identity.history.save_question(identity.conversation, question)
         await connection.collect(question, answer)
         for command in request.afterwards if answer.fits(request.schema) else ():
             if (answer.committed or answer).outcome == "completed":

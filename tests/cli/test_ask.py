@@ -347,6 +347,7 @@ async def test_last_prints_an_answer_that_came_late_and_does_so_again(user, any_
             await codex.replies(request, "te.")
             assert (await last.ends()).out == "Late.\n"
     assert (await user.runs("ask", *flags, "--last")).out == "Late.\n"
+    assert "asked without --out" in (await user.runs("ask", *flags, "--last", "--out", "o")).err
 
 
 async def test_on_a_terminal_ask_shows_the_steps_and_a_summary(user, codex, flags):

@@ -1,14 +1,17 @@
 """Who the person at the keyboard is on each mesh."""
 
 import socket
+from types import SimpleNamespace
 
+import anyio
 import pytest
 import structlog
 
 from connector_codex.cli.app import run
-from connector_codex.client.identity import open_identity
+from connector_codex.client.ask import AskRequest, AskResult, ask
+from connector_codex.client.identity import history_of, open_identity
 from connector_codex.client.questions import conversation_at
-from mesh import Access, Channel, Member, Token
+from mesh import Access, Channel, Client, Member, Token
 
 HERE, THERE = "nats://127.0.0.1:1", "nats://127.0.0.1:2"
 
@@ -57,3 +60,16 @@ def test_with_no_mesh_anywhere_the_remedy_is_up_or_a_link(user, monkeypatch, cap
             assert server in said
             assert ("`cotal-codex up`" in said and "--link" in said) == ("--server" not in args)
     structlog.reset_defaults()
+
+
+async def test_an_ask_that_is_stopped_before_the_brokers_receipt_is_remembered(space, monkeypatch):
+    async def stopped_meanwhile(*_):
+        waiting.cancel()
+        await anyio.sleep_forever()
+
+    access, member = Access((space.broker.url,), "main"), Member("ada")
+    monkeypatch.setattr(Client, "publish", stopped_meanwhile)
+    with anyio.CancelScope() as waiting:
+        request = AskRequest(target="local.codex", text="Hello.")
+        await ask(access, member, request, AskResult(SimpleNamespace(detail=None)))
+    assert history_of(access).last_question(None).message.text == "Hello."

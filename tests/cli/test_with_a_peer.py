@@ -152,6 +152,7 @@ async def test_ask_from_starts_there_and_sends_nothing_if_that_is_refused(peer, 
     assert "may start from" in refused.err
     fresh = await user.runs("ask", *flags, "--new", "--from", "v1", "Hello")
     assert (fresh.out, "those of v1" in fresh.err) == ("Yes.\n", True)
+    assert "those of v1" in (await user.runs("ask", *flags, "--from", "v1", "/new")).out
 
     put(user.home / ".config/cotal-codex/config.toml", '[ask]\nfrom = "v1"')
     assert "those of v1" in (await user.runs("ask", *flags, "Hello")).err

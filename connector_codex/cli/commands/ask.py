@@ -19,7 +19,7 @@ from connector_codex.client.ask import AskRequest, AskResult, ask, resume
 from connector_codex.client.identity import history_of, own_name
 from connector_codex.client.schema import OutputSchema
 from connector_codex.client.uploads import LocalFile
-from connector_codex.commands import Cancel, Get
+from connector_codex.commands import Cancel, Get, New
 from connector_codex.errors import SetupError
 from connector_codex.protocol import Outcome, RequestOptions
 from mesh import Access, Channel, Member
@@ -71,6 +71,8 @@ def _with_flags(request: AskRequest, flags: AskFlags) -> AskRequest:
     if flags.new and flags.conversation:
         raise SetupError("--new and --conversation exclude each other", "Give one of them.")
     settings = {"new --from": flags.from_, "model": flags.model, "effort": flags.effort}
+    if flags.from_ and request.command is New:  # Or it would undo the `--from`.
+        request = replace(request, text=f"{request.text} --from {settings.pop('new --from')}")
     return replace(
         request,
         commit=flags.commit,
@@ -115,7 +117,11 @@ async def _print_last(
     question = history_of(access).last_question(conversation)
     if question is None:
         raise SetupError("No `ask` is remembered here", "Give the flags that it was asked with.")
-    schema = (RequestOptions.of(question.message) or RequestOptions()).output_schema
+    options = RequestOptions.of(question.message) or RequestOptions()
+    if out and options.files != "content":
+        remedy = "Leave out --out. `ask /get PATH` then fetches a file that the answer names."
+        raise SetupError("That was asked without --out, so no files come with it", remedy)
+    schema = options.output_schema
     answer = AskResult(printer, out)
     with anyio.move_on_after(timeout):
         await resume(access, member, question, answer)
