@@ -63,7 +63,11 @@ class Api:
 
     @cached_property
     def _client(self) -> httpx2.AsyncClient:
-        return httpx2.AsyncClient(headers={"User-Agent": "cotal-codex"}, timeout=None)
+        return httpx2.AsyncClient(
+            headers={"User-Agent": "cotal-codex"},
+            timeout=None,
+            trust_env=self.root.startswith("https:"),  # A proxy could read a token on plain HTTP.
+        )
 
     @property
     def allowance_left(self) -> float:

@@ -106,7 +106,7 @@ class Gitea(RestForge):
             reviews = await self._with_true_dismissals(number, reviews)
         on_lines = []
         for review in reviews:
-            if review.comments_count and not review.dismissed and review.state != "PENDING":
+            if review.comments_count and review.state != "PENDING":
                 path = f"{self._path}/pulls/{number}/reviews/{review.id}/comments"
                 on_lines += await self._api.get(list[LineCommentJson], path)
         return reviews, on_lines

@@ -30,8 +30,8 @@ _BLANK_LETTERS = re.compile(
 """The characters that show nothing, although Unicode does not class them as controls."""
 _TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)?)")
 _HTML_COMMENT = re.compile(r"<!--.*?(?:-->|\Z)|<[!?][^>]*>?", re.DOTALL)
-_FOOTNOTE = re.compile(r"^ {0,3}(\[\^[^\]\s]+\]):.*(?:\n(?: {2,}|\t).*)*", re.MULTILINE)
-_PHANTOM = re.compile(r"\$[^$]*\\(?:[hv]?phantom|(?:text)?color)\b[^$]*\$")
+_FOOTNOTE = re.compile(r"^ {0,3}(\[\^[^\]\s]{1,999}\]):.*(?:\n(?: {2,}|\t).*)*", re.MULTILINE)
+_HIDING_FORMULA = re.compile(r"\$(?=[^$]*?\\(?:[hv]?phantom|(?:text)?color)\b)[^$]*+\$")
 _UNSEEN = {"script", "style", "template", "noscript", "svg", "math", "video", "audio", "iframe"}
 _BLOCKS = {"p", "div", "tr", "ul", "ol", "summary", "table", *(f"h{n}" for n in range(1, 7))}
 _VOID = {"br", "hr", "img", "input", "source", "wbr", "col", "meta", "link"}
@@ -39,8 +39,8 @@ _VOID = {"br", "hr", "img", "input", "source", "wbr", "col", "meta", "link"}
 _CODE_SPAN = re.compile(r"(?<![`\\])(`+)(?!`)[^\n|]*?(?<!`)\1(?!`)")
 _LIVE = re.compile(
     r"@(?=\w)|^[ \t]*/(?=\w)|!(?=\[)|&(?=#|commat;)|<(?=[A-Za-z/!?])"
-    r"|\b[cfr](?=(?:lose[sd]?|ix(?:e[sd])?|esolve[sd]?|eopen(?:s|ed)?)\b[\s:*_]*"
-    r"(?:[\w./-]*[#!]\d|GH-\d|<?https?://|\[))",
+    r"|\b[cfr](?=(?:lose[sd]?|ix(?:e[sd])?|esolve[sd]?|eopen(?:s|ed)?)\b[\s:*_]{0,20}"
+    r"(?:[\w./-]{0,200}[#!]\d|GH-\d|<?https?://|\[))",
     re.IGNORECASE | re.MULTILINE,
 )
 
@@ -59,8 +59,6 @@ def visible(markdown: str) -> str:
 
 def mentions(markdown: str, names: Collection[str]) -> bool:
     """Whether the author's own visible words, outside code and quotations, mention a name."""
-    if "@" not in markdown:
-        return False
     pattern = rf"(?<![\w/@.-])@(?:{'|'.join(map(re.escape, names))})(?![\w/@-]|\.\w)"
     return bool(re.search(pattern, "".join(_read(markdown).prose), re.IGNORECASE))
 
@@ -103,7 +101,7 @@ def _parser(*, html: bool) -> MarkdownIt:
 
 def _read(markdown: str) -> "_Reader":
     markdown = markdown[:MAX_READ].replace("\r\n", "\n")
-    cited = {*re.findall(r"\[\^[^\]\s]+\](?!:)", markdown)}
+    cited = {*re.findall(r"\[\^[^\]\[\s]+\](?!:)", markdown)}
     markdown = _FOOTNOTE.sub(lambda note: note[0] if note[1] in cited else "", markdown)
     reader = _Reader()
     reader.feed(_HTML_COMMENT.sub("", _parser(html=True).render(markdown)))
@@ -150,7 +148,7 @@ class _Reader(HTMLParser):
         if not self._is_seen:
             return
         if not self._is_inside("code", "pre"):
-            data = _PHANTOM.sub("", data)
+            data = _HIDING_FORMULA.sub("", data)
         is_quoted = self._is_inside("blockquote")
         self.text.append(data.replace("\n", "\n> ") if is_quoted else data)
         self.prose.append(" " if is_quoted or self._is_inside("code", "pre") else data)

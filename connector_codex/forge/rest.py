@@ -98,8 +98,24 @@ class LineCommentJson(CommentJson, frozen=True):
 class ReviewJson(_Authored, frozen=True):
     state: str
     submitted_at: datetime | None = None
+    updated_at: datetime | None = None
     dismissed: bool = False
     comments_count: int = 0
+
+    @property
+    def at(self) -> float:
+        """When it was submitted. Gitea's `submitted_at` is when its draft was begun."""
+        date = self.updated_at or self.submitted_at
+        return date.timestamp() if date else 0
+
+    @property
+    def is_dismissed(self) -> bool:
+        return self.dismissed or self.state == "DISMISSED"
+
+    def includes(self, comment: LineCommentJson) -> bool:
+        """Gitea also files each reply, whoever wrote it, under the review that it answers."""
+        is_later = comment.created_at.timestamp() > self.at + _SAME_MOMENT
+        return comment.author == self.author and not is_later
 
 
 class RestForge(ABC):
@@ -183,35 +199,27 @@ class RestForge(ABC):
     ) -> Iterator[Comment]:
         """Yield what the reviews say, apart from those that are pending or dismissed."""
         approved = {each.author: each.id for each in reviews if each.state == "APPROVED"}
-        standing = {
-            each.id: each
-            for each in reviews
-            if each.submitted_at and not (each.dismissed or each.state in ("PENDING", "DISMISSED"))
-        }
+        submitted = {each.id: each for each in reviews if each.state != "PENDING"}
 
         def asks(review: ReviewJson) -> bool:
             is_withdrawn = approved.get(review.author, 0) > review.id
             return review.state == self.asks_for_changes and not is_withdrawn
 
-        for review in standing.values():
-            assert review.submitted_at
-            if review.body or asks(review):
+        for review in submitted.values():
+            if not review.is_dismissed and (review.body or asks(review)):
                 yield Comment(
                     id=f"review-{review.id}",
                     author=review.author,
                     body=review.body or "",
-                    at=review.submitted_at.timestamp(),
+                    at=review.at,
                     asks_for_changes=asks(review),
                 )
         for each in on_lines:
-            if parent := standing.get(each.pull_request_review_id or 0):
-                # Gitea files a reply, whoever wrote it and whenever, under the review it answers.
-                assert parent.submitted_at
-                delay = (each.created_at - parent.submitted_at).total_seconds()
-                is_part = each.author == parent.author and delay <= _SAME_MOMENT
+            parent = submitted.get(each.pull_request_review_id or 0)
+            if parent and not (parent.is_dismissed and parent.includes(each)):
                 yield each.parsed(
                     "line",
-                    asks_for_changes=is_part and asks(parent),
+                    asks_for_changes=parent.includes(each) and asks(parent),
                     path=each.path,
                     line=self._line_of(each),
                     hunk=each.diff_hunk,

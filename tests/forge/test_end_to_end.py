@@ -5,16 +5,18 @@ import os
 import subprocess
 import sys
 from base64 import b64encode
+from dataclasses import replace
 
 import anyio
 import pytest
 
+from connector_codex.cli.commands.doctor import _check_forge
 from connector_codex.forge.rest import RestForge
 from connector_codex.host.inbound.forge import ForgeSource
 from connector_codex.host.outbound.pull_requests import PullRequests
 from connector_codex.host.scopes.pull_requests import PullRequestWork
 from connector_codex.runtime.workspace import Workspace
-from connector_codex.settings import ForgeKind, ForgeSettings
+from connector_codex.settings import ForgeKind, ForgeSettings, Limits
 from tests.host.test_work import run, work
 from tests.support.machine import git, repository
 from tests.support.peer import COMMAND, ROOT
@@ -179,9 +181,11 @@ async def test_a_dm_becomes_a_merged_pull_request(project, gitea, team, model):
         "status": "pull/1",
         "history pull/1": "Use reduce here.",
         "usage": "wendy",
-        "prune --older-than 0.001s --dry-run": f"{project.name}/1",
     }.items():
         assert expected in await cli(team, *command.split(), state), command
+    assert [*peer.state_dir.glob("copies/pull-*")]
+    await cli(team, "prune", "--older-than=0.001s", state)
+    assert not [*peer.state_dir.glob("copies/pull-*")]
 
 
 async def cli(team, *arguments, check=True, **variables):
@@ -228,7 +232,7 @@ async def test_a_crash_at_any_step_repeats_nothing(project, team, model, monkeyp
 
 
 async def test_work_that_is_not_pushed_is_never_said_to_be(project, team, model):
-    _, alice = await opened(project, model)
+    peer, alice = await opened(project, model)
     tip = project.tip("codex/add-up")
 
     project.says("@codex half")
@@ -246,9 +250,21 @@ async def test_work_that_is_not_pushed_is_never_said_to_be(project, team, model)
     await alice.hears("I could not push my work on pull request #1")
     assert project.tip("codex/add-up") == tip
 
+    project.gitea.olga("POST", f"{project.path}/branch_protections", rule_name="codex/add-up")
     project.says("@codex drop the workflow")
     await answers(model, "drop the workflow", "rm -r .gitea")
-    assert (await project.replies(3)).endswith(f"Pushed {project.tip('codex/add-up')[:10]}.")
+    assert "**Not pushed.**" in await project.replies(3)
+    assert project.tip("codex/add-up") == tip
+
+    project.gitea.olga("DELETE", f"{project.path}/branch_protections/codex%2Fadd-up")
+    project.says("@codex try again")
+    (await model.asked("try again")).says("Done.")
+    assert (await project.replies(4)).endswith(f"Pushed {project.tip('codex/add-up')[:10]}.")
+    assert project.tip("codex/add-up") != tip
+
+    await peer.restart(limits=Limits(sender_tokens_per_day=1))
+    project.says("@codex more")
+    assert "You have used your 1 tokens" in await project.replies(5)
 
 
 async def fails(request):
@@ -311,14 +327,13 @@ async def test_the_command_line_opens_one_and_checks_the_forge(gitea, open_team,
     assert pull["title"] == "Tell @\u2060olga"
     doctor = ["doctor", *mesh, "--json", "--remote=origin", "--forge=gitea"]
     doctor += [f"--codex-home={peer.settings.codex.codex_home}"]
-    for token, finding in {
-        project.token: f"{project.name}, as bot",
-        gitea.rita.token: f"{project.name}, as rita, who may not write to it",
-        "a-revoked-token": "The forge does not accept the peer's token",
-    }.items():
-        said = await cli(team, *doctor, check=False, COTAL_FORGE_TOKEN=token)
-        [check] = [each for each in json.loads(said)["checks"] if each["name"] == "forge"]
-        assert (check["ok"], check["detail"]) == (token == project.token, finding)
+    said = await cli(team, *doctor, check=False, COTAL_FORGE_TOKEN=project.token)
+    [check] = [each for each in json.loads(said)["checks"] if each["name"] == "forge"]
+    assert (check["ok"], check["detail"]) == (True, f"{project.name}, as bot")
+    for token, finding in {gitea.rita.token: "may not write", "was-revoked": "not accept"}.items():
+        forge = replace(peer.settings.forge, token=token)
+        [check] = await _check_forge(replace(peer.settings, forge=forge))
+        assert (check.ok, finding in check.detail) == (False, True)
 
     await peer.restart(forge=None)
     alice = await team.person()

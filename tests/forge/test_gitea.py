@@ -3,9 +3,11 @@
 import re
 from base64 import b64encode
 
+import anyio
 import httpx2
 import pytest
 
+from connector_codex.forge import rest
 from connector_codex.settings import ForgeKind, ForgeSettings
 from tests.forge.watcher import watching
 from tests.support.gitea import PASSWORD
@@ -72,6 +74,29 @@ async def test_every_standing_review_is_read_and_only_its_authors_part(gitea, fo
             path = f"/repos/{repository}/statuses/{pull.head}"
             gitea.olga("POST", path, state=state, context=f"check{number}")
         assert {*re.findall(r"check\d", (await peer.round())["alice"])} == {"check0", "check6"}
+
+
+async def test_a_review_that_was_written_slowly_is_whole_and_a_later_reply_is_not_in_it(
+    gitea, folder, monkeypatch
+):
+    monkeypatch.setattr(rest, "_SAME_MOMENT", 0)
+    repository = gitea.repository()
+    reviews = f"/repos/{repository}/pulls/1/reviews"
+    async with watch(gitea, repository, folder) as peer:
+        await peer.opens("codex/b")
+        for text in ("Early", "Late"):
+            line = {"path": "b", "new_position": 1, "body": text}
+            review = gitea.wendy("POST", reviews, event="PENDING", body="Draft", comments=[line])
+            await anyio.sleep(1)  # Gitea's dates are whole seconds.
+        gitea.wendy("POST", f"{reviews}/{review['id']}", event="REQUEST_CHANGES", body="Both")
+
+        assert {"Early", "Late", "Both"} <= {*(await peer.round())["wendy"].split()}
+        await anyio.sleep(1)
+        replies_in_thread(gitea.wendy, repository, review, "Thanks")
+        assert await peer.round() == {}
+        gitea.olga("POST", f"{reviews}/{review['id']}/dismissals", message="Done")
+        replies_in_thread(gitea.olga, repository, review, "@codex but this")
+        assert [*await peer.round()] == ["olga"]
 
 
 async def test_a_team_of_readers_gives_no_orders_although_it_can_be_assigned(gitea, folder):

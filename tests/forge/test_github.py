@@ -72,6 +72,8 @@ async def test_a_comment_is_read_as_it_stands_when_its_round_begins(github, peer
 
 
 async def test_a_person_who_shares_the_account_is_heard_and_can_be_talked_to(github, peer):
+    access = await peer.forge.access()
+    assert (access.account.login, access.may_write) == ("bot", True)
     await peer.opens("codex/a")
     github.comment(1, "bot", "@codex by hand")
     github.comment(1, "wendy", "@bot are you sure?")
@@ -243,7 +245,7 @@ async def test_an_outage_or_a_revoked_token_loses_nothing(github, peer):
     assert await peer.round() == {"wendy": "@codex codex/a"}
 
 
-@pytest.mark.parametrize("load", ["busy", "frantic"])
+@pytest.mark.parametrize("load", ["busy", "flooded"])
 async def test_an_hour_of_polling_50_pull_requests_costs_under_a_tenth(github, peer, load):
     """The hour begins with nothing cached. The repository changes at every poll."""
     for number in range(50):
@@ -256,11 +258,11 @@ async def test_an_hour_of_polling_50_pull_requests_costs_under_a_tenth(github, p
         if poll % 12 == 0:
             github.comment(chance.randint(1, 50), "wendy", "@codex go")
             asked += 1
-        for number in range(1, 51) if load == "frantic" else ():
+        for number in range(1, 51) if load == "flooded" else ():
             github.check(number, "tests", None)
             github.comment(number, "sam", "Me too")
         heard += len(await peer.round())
 
     print(f"{load}: {github.charged} charged of {len(github.log)} requests, {heard}/{asked} heard")
     assert github.charged <= 500
-    assert heard == asked or load == "frantic"
+    assert heard == asked or load == "flooded"

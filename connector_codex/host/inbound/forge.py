@@ -32,7 +32,7 @@ from connector_codex.forge import (
 )
 from connector_codex.host.inbound import reviews
 from connector_codex.host.inbound.admission import Admission
-from connector_codex.host.outbound.comments import is_a_peers
+from connector_codex.host.outbound.comments import THE_FORGE, is_a_peers
 from connector_codex.host.outbound.pull_requests import PullRequests
 from connector_codex.host.redaction import Redactor
 from connector_codex.host.request import (
@@ -59,8 +59,6 @@ LAST_RESERVE = 0.05
 MAX_TRIES = 2
 CHECKS_PATIENCE = 600
 """Seconds for which a failed check waits for the others to end, so that one round has them all."""
-
-_THE_FORGE = Author(principal="forge", name="the forge")
 
 
 @dataclass
@@ -199,9 +197,10 @@ class ForgeSource:
         for scope in requests.scopes_of_kind("pull"):
             pull = self._records.of_scope(scope)
             if pull and pull.state != "open":
-                jobs = (job for job in requests.open_jobs() if job.request.scope == scope)
-                if not any(job.command is commands.Cancel for job in jobs):
-                    stop = self._request(pull, uuid4().hex, _THE_FORGE, "")
+                askers = [j.request.asker for j in requests.open_jobs() if j.request.scope == scope]
+                senders = {each.sender for each in askers if each.route.kind == "pull"}
+                if senders and THE_FORGE not in senders:
+                    stop = self._request(pull, uuid4().hex, THE_FORGE, "")
                     self._admission.admit(stop.but(command=commands.Cancel))
 
     # Rounds
@@ -219,37 +218,43 @@ class ForgeSource:
         seen, discussion = self._seen[pull.id], await self._forge.discussion(pull.number)
         if discussion == seen.quiet:
             return False
-        handled, account = self._records.handled(pull), await self._forge.account()
-        asking = reviews.asking(discussion, handled, self._our_name, account)
-        if not asking:
-            seen.quiet = discussion
+        handled, may_write = self._records.handled(pull), dict[User, bool | None]()
+        names = reviews.our_names(discussion, self._our_name, await self._forge.account())
+        asked: defaultdict[User, list[Comment]] = defaultdict(list)
+        for comment in discussion:
+            if comment.id in handled or not reviews.may_ask(comment, names):
+                continue
+            if await self._counts(pull, comment, may_write) and reviews.asks(comment, names):
+                asked[comment.author].append(comment)
+        if not asked:
+            seen.quiet = None if None in may_write.values() else discussion
             return False
-        by_author: defaultdict[User, list[Comment]] = defaultdict(list)
-        for comment in asking:
-            by_author[comment.author].append(comment)
-        may_write: dict[User, bool | None] = {}
-        for author, comments in by_author.items():
-            may_write[author] = await self._forge.may_write(author)
-            if may_write[author] is None:
-                self._tell_of_doubt(pull, author, handled)
-            elif not may_write[author]:  # For good: making them a writer must not revive it.
-                log.info("pull.ignored", number=pull.number, user=author.id)
-                self._records.mark_handled(pull, (each.id for each in comments))
-        if not any(may_write.values()):
-            return False
-        talk = await self._talk(discussion, {*handled, *(each.id for each in asking)}, may_write)
+        taken = {each.id for comments in asked.values() for each in comments}
+        talk = await self._talk(discussion, taken | self._records.handled(pull), may_write)
         if (await self._pulls.refreshed(pull)).state != "open":
             return True
         with self._pulls.db.transaction():
             self._records.change(pull, tries=0, failing=())
+            self._records.mark_handled(pull, taken)
             for comment in talk:
                 said = self._spoken(pull, [comment])
                 self._admission.background.keep(pull.scope, said.but(sent_at=comment.at))
-            for author, comments in by_author.items():
-                if may_write[author]:
-                    self._records.mark_handled(pull, (each.id for each in comments))
-                    self._admission.admit(self._spoken(pull, comments).but(mentions_us=True))
+            for comments in asked.values():
+                self._admission.admit(self._spoken(pull, comments))
         return True
+
+    async def _counts(
+        self, pull: Pull, comment: Comment, may_write: dict[User, bool | None]
+    ) -> bool:
+        """Whether the comment's author may write. `may_write` keeps the forge's answers."""
+        if (author := comment.author) not in may_write:
+            may_write[author] = await self._forge.may_write(author)
+        if may_write[author] is None:
+            self._tell_of_doubt(pull, author)
+        elif not may_write[author]:  # For good: to make them a writer must not revive it.
+            log.info("pull.ignored", number=pull.number, user=author.id)
+            self._records.mark_handled(pull, [comment.id])
+        return bool(may_write[author])
 
     async def _talk(
         self, discussion: Sequence[Comment], taken: set[str], may_write: dict[User, bool | None]
@@ -260,8 +265,8 @@ class ForgeSource:
             may_write[author] = await self._forge.may_write(author)
         return [each for each in talk if may_write[each.author]]
 
-    def _tell_of_doubt(self, pull: Pull, author: User, handled: set[str]) -> None:
-        if (item := f"doubt-{author.id}") not in handled:
+    def _tell_of_doubt(self, pull: Pull, author: User) -> None:
+        if (item := f"doubt-{author.id}") not in self._records.handled(pull):
             with self._pulls.db.transaction():
                 self._records.mark_handled(pull, [item])
                 self._pulls.tell(

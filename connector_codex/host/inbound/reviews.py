@@ -16,21 +16,20 @@ MAX_CHECKS = 5
 """The most failed checks whose output goes into one request."""
 
 
-def asking(
-    discussion: Sequence[Comment], handled: Collection[str], our_name: str, account: User
-) -> list[Comment]:
-    """Return the new comments that ask for changes or mention us, whoever wrote them.
+def our_names(discussion: Sequence[Comment], our_name: str, account: User) -> list[str]:
+    """Return what mentions us. The token's account does, unless a person writes here under it."""
+    is_shared = any(each.author == account and not is_a_peers(each) for each in discussion)
+    return [our_name] if is_shared else [our_name, account.login]
 
-    A mention of the token's account counts too, unless a person writes here under that account.
-    """
-    by_people = [each for each in discussion if not is_a_peers(each)]
-    is_shared = any(each.author == account for each in by_people)
-    names = [our_name] if is_shared else [our_name, account.login]
-    return [
-        each
-        for each in by_people
-        if each.id not in handled and (each.asks_for_changes or mentions(each.body, names))
-    ]
+
+def may_ask(comment: Comment, names: Collection[str]) -> bool:
+    """A quick test ahead of `asks`, so that no time goes into parsing what a stranger wrote."""
+    has_a_name = any(f"@{name}".lower() in comment.body.lower() for name in names)
+    return not is_a_peers(comment) and (comment.asks_for_changes or has_a_name)
+
+
+def asks(comment: Comment, names: Collection[str]) -> bool:
+    return comment.asks_for_changes or mentions(comment.body, names)
 
 
 def worded(comments: Sequence[Comment]) -> str:

@@ -13,7 +13,7 @@ import structlog
 from connector_codex.forge import Comment, Forge, ForgeAway, ForgeRefused, as_code, inert, plain
 from connector_codex.host.outbound import replies
 from connector_codex.host.redaction import Redactor
-from connector_codex.host.request import ByPullRequest, IdSigner, Reply
+from connector_codex.host.request import Author, ByPullRequest, IdSigner, Reply
 from connector_codex.host.store.database import Database
 from connector_codex.host.store.pulls import Pull, Pulls
 from connector_codex.host.store.requests import QueuedReply
@@ -25,6 +25,11 @@ MAX_COMMENT = 15_000
 """The most characters of an answer that are posted. GitHub takes 65,536 after all escaping."""
 MAX_WAIT = 300
 """The longest wait between attempts, in seconds, unless the forge asks for more."""
+AFTER_A_LOST_POST = 10
+"""Seconds for the forge to finish a post whose reply was lost, before we look for the comment."""
+
+THE_FORGE = Author(principal="forge", name="the forge")
+"""The sender of the `/cancel` that stops work on a pull request that is merged or closed."""
 
 _MARK = "<!-- cotal-codex "
 _POSTSCRIPT = "\n\n[peer] "
@@ -52,12 +57,14 @@ class CommentSender:
         return anyio.current_time() >= self._retry_at
 
     async def until_connected(self) -> None:
-        await anyio.sleep_until(self._retry_at)
+        while not self.is_connected:  # noqa: ASYNC110  The time can be put off meanwhile.
+            await anyio.sleep_until(self._retry_at)
 
     async def send(self, queued: QueuedReply) -> list[Reply]:
         """Post a reply that closes its requests. Progress is dropped, since a round gets one."""
         reply = queued.reply
-        if not (reply.outcome and reply.parts):
+        stopped_nothing = all(each.sender == THE_FORGE for each in reply.askers)
+        if stopped_nothing or not (reply.outcome and reply.parts):
             return []
         route, forge = reply.askers[-1].route, self.forge
         assert isinstance(route, ByPullRequest)
@@ -66,14 +73,14 @@ class CommentSender:
         if not (forge and is_ours and pull):
             raise Denied(f"The peer no longer follows pull requests of {route.repository}.")
         mark = f"{_MARK}{self.signer.sign(reply.askers[0].key, reply.nonce)} -->"
+        least_wait = 0
         try:
             comments = await forge.comments(route.number)
             if not any(each.body.startswith(mark) for each in comments):
+                least_wait = AFTER_A_LOST_POST
                 await forge.comment(route.number, f"{mark}\n{self._worded(reply, pull)}")
         except ForgeAway as error:
-            if self.is_connected:
-                self._retry_at = anyio.current_time() + max(error.wait, self._wait)
-                self._wait = min(2 * self._wait, MAX_WAIT)
+            self._back_off(max(error.wait, least_wait))
             raise Unavailable(str(error)) from None
         except ForgeRefused as error:
             log.error("reply.undeliverable", keys=reply.closes, cause=str(error))
@@ -83,6 +90,12 @@ class CommentSender:
             return [notice, reply.but(parts=())]
         self._wait = 1
         return []
+
+    def _back_off(self, least: float) -> None:
+        """Put off the next attempt. Replies that fail together double the wait only once."""
+        if self.is_connected:
+            self._wait = min(2 * self._wait, MAX_WAIT)
+        self._retry_at = max(self._retry_at, anyio.current_time() + max(least, self._wait))
 
     def _worded(self, reply: Reply, pull: Pull) -> str:
         """Return the model's words and then ours, each made inert apart, so ours always show."""
