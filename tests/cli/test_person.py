@@ -71,5 +71,5 @@ async def test_an_ask_that_is_stopped_before_the_brokers_receipt_is_remembered(s
     monkeypatch.setattr(Client, "publish", stopped_meanwhile)
     with anyio.CancelScope() as waiting:
         request = AskRequest(target="local.codex", text="Hello.")
-        await ask(access, member, request, AskResult(SimpleNamespace(detail=None)))
+        await ask(access, member, request, AskResult(SimpleNamespace(detail=None, tell=print)))
     assert history_of(access).last_question(None).message.text == "Hello."
