@@ -2,9 +2,13 @@
 
 import json
 import os
+import re
+import shlex
 import sys
 import uuid
 from contextlib import asynccontextmanager
+from itertools import count
+from subprocess import DEVNULL
 
 import anyio
 import psutil
@@ -18,7 +22,7 @@ from tests.support.broker import Broker
 from tests.support.folders import scratch_folder
 from tests.support.machine import repository
 from tests.support.model import CODEX_BIN, ScriptedModel
-from tests.support.peer import gather
+from tests.support.peer import COMMAND, ROOT, gather
 from tests.support.space import OpenSpace
 
 OFFLINE = """
@@ -53,6 +57,8 @@ class Model(ScriptedModel):
             request.runs("cat app.py")
         elif "List the files." in request.prompt:
             request.runs("ls")
+        elif added := re.search("Add a line to `(.+?)`", request.prompt):
+            request.runs(f"echo >> {shlex.quote(added[1])}")
         elif "Start a server." in request.prompt:
             request.runs("setsid -f sleep 1008 >/dev/null 2>&1; sleep 0.1")
         elif "Make a patch." in request.prompt:
@@ -73,6 +79,10 @@ class Rig:
         self._server = server
         self._threads = {}
         self._answers = {}
+        self._numbers = count()
+
+    def new_scope(self):
+        return f"scope{next(self._numbers)}"
 
     async def listen(self):
         async def heard(message):
@@ -110,6 +120,21 @@ class Rig:
         turn = {"threadId": thread, "input": [{"type": "text", "text": text}]}
         await self._server._call("turn/start", turn)
         await done.wait()
+
+    async def ask_new(self, text):
+        server = self.peer.settings.access.servers[0]
+        argv = [COMMAND, "ask", "--new", f"--server={server}", "--space=main", "--name=ada", text]
+        await self._run(argv, PYTHONPATH=str(ROOT))
+
+    async def codex_exec(self, text):
+        argv = [find_binary(CODEX_BIN).path, "exec", "--sandbox=workspace-write", text]
+        await self._run(argv, CODEX_HOME=str(self.bare_home))
+
+    async def _run(self, argv, **env):
+        env |= {"HOME": str(self.bare_home.parent), "PATH": os.environ["PATH"]}
+        options = {"cwd": self.bare_project, "env": env, "stdin": DEVNULL, "check": False}
+        result = await anyio.run_process(argv, **options)
+        assert result.stdout.strip() == b"Done.", result
 
     def cpu_time(self):
         """The seconds that the peer has used, with the programs that it has run to their end."""

@@ -1,4 +1,4 @@
-"""What the gateway adds to a message: `python -m smoke.bench_gateway`.
+"""What the gateway adds to a message: `python -m smoke.bench.gateway`.
 
 A second process publishes 1 KB DMs and waits for each acknowledgement, by turns straight to the
 broker and through the gateway. So each is timed over two passes of the gateway, in and out.
