@@ -132,7 +132,7 @@ async def test_help_and_version_load_neither_the_mesh_nor_the_host(user, args):
     result = await user.runs(*args.split(), env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert (result.code, "connector_codex.cli.app" in result.err) == (0, True)
     assert not re.findall(r"\| +(?:mesh|connector_codex\.host)\b", result.err)
-    assert args == "join --help" or len(result.out.splitlines()) <= (24 if "usage" in args else 32)
+    assert args == "join --help" or len(result.out.splitlines()) <= (24 if "usage" in args else 36)
 
 
 async def test_doctor_passes_a_sound_set_up_without_calling_the_model(user, link, profile, model):

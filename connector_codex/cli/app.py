@@ -156,7 +156,7 @@ def who(*, flags: WhoFlags = WhoFlags()) -> ExitCode | None:
     )
 )
 def invite(person: Person, /, *, flags: InviteFlags = InviteFlags()) -> ExitCode | None:
-    """Print a link that lets a colleague in, from one machine.
+    """Print a link that lets one colleague's machine in.
 
     Invite the same name again for each further machine of theirs.
     """
@@ -183,7 +183,7 @@ def people(*, flags: StatusFlags = StatusFlags()) -> ExitCode | None:
 
 @app.command(help_epilogue='Example: `COTAL_LINK="$(cotal-codex link)" python agent.py`')
 def link(*, flags: WhichPeerFlags = WhichPeerFlags()) -> ExitCode | None:
-    """Print the broker's own link, for your programs on this machine.
+    """Print the broker's own link, for your local programs.
 
     Whoever has it can read every message and pose as anyone. For a colleague, use `invite`.
     """

@@ -17,6 +17,7 @@ import structlog
 from connector_codex import app_server
 from connector_codex.host.request import ScopeId
 from connector_codex.host.scopes import prompt, tools
+from connector_codex.protocol import RequestOptions
 from connector_codex.runtime.config.binary import find_binary
 from tests.support.broker import Broker
 from tests.support.folders import scratch_folder
@@ -79,6 +80,7 @@ class Rig:
         self._server = server
         self._threads = {}
         self._answers = {}
+        self._failures = []
         self._numbers = count()
 
     def new_scope(self):
@@ -86,9 +88,10 @@ class Rig:
 
     async def listen(self):
         async def heard(message):
-            mark = json.loads(message.data)["x-codex"]
+            mark = json.loads(message.data).get("x-codex", {})
             for id in mark["covers"] if "outcome" in mark else ():
-                assert mark["outcome"] in ("completed", "cancelled"), message.data
+                if mark["outcome"] not in ("completed", "cancelled"):
+                    self._failures.append(message.data)
                 if id in self._answers:
                     self._answers.pop(id).set()
 
@@ -99,12 +102,14 @@ class Rig:
         """Returns an event that is set when the message has its outcome."""
         sender, to = f"local.{scope}", self.peer.principal
         body = self._space.envelope(sender, text, to=to)
+        body |= RequestOptions(files="content").as_extra()
         answered = self._answers[body["id"]] = anyio.Event()
         await self._space.publish_raw(f"cotal.main.inst.{to}.{sender}", body)
         return answered
 
     async def through_peer(self, scope, text="Hello."):
         await (await self.send(scope, text)).wait()
+        assert not self._failures
 
     async def directly(self, scope, text="Hello."):
         if scope not in self._threads:

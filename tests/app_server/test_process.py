@@ -143,6 +143,7 @@ async def test_a_killed_client_leaves_neither_codex_nor_its_commands(machine):
 async def test_resuming_a_thread_that_is_being_unloaded_waits_for_that(folder):
     closing = {"code": -32600, "message": "thread t is closing; retry thread/resume after it is"}
     opened = {"thread": {"id": "t"}, "cwd": "/", "model": "m", "approvalPolicy": "never"}
+    opened["sandbox"] = {"type": "dangerFullAccess"}
     answers = [{"id": 2, "error": closing}, {"id": 3, "result": opened}]
     source = FAKE.replace(
         'print(open("script").read())', "print(next(script), flush=True); continue"

@@ -109,7 +109,7 @@ async def test_a_table_loses_none_of_its_text(chat, codex):
 
 async def test_an_outage_is_shown_and_a_line_waits_at_the_prompt(chat, codex, space):
     space.broker.stop()
-    await chat.shows("reconnecting")
+    await chat.shows("Reconnecting")
     await chat.types("Still there?\r")
     await chat.shows("Not sent")
 

@@ -120,7 +120,7 @@ async def test_a_plain_reply_is_one_that_was_stored_after_the_question(space, wr
     async with joined(space, "bob") as bob:
         await say(bob, mesh.Direct(space.principal(member)), "Before.")
         async with mesh.connect(access, member) as ada:
-            question = _Connection(ada, None, None, False)._question(
+            question = _Connection(ada, None, None, None, None, False)._question(
                 mesh.Direct(bob.principal), "Well?", RequestOptions()
             )
             await ada.publish(question.message)

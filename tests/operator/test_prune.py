@@ -96,15 +96,14 @@ def test_an_age_that_could_be_misread_is_refused(text):
 
 
 async def test_what_the_provider_quoted_leaves_codexs_log(team, model, monkeypatch):
-    monkeypatch.setattr(
-        "connector_codex.runtime.config.codex_log.keep_only_warnings", id
-    )  # A warning can too.
+    # Codex's traces quote the provider, as a warning also can.
+    monkeypatch.setattr("connector_codex.runtime.config.codex_log.keep_only_warnings", id)
     peer, alice = await team.peer(), await team.person()
     model.script = refusing((400, {"code": "invalid_prompt", "message": "No narwhal."}), bool)
     await exchange(alice, "Mind the narwhal.")
     await exchange(alice, "And after a revert, the narwhal.")
-    await exchange(alice, "/new")
     await eventually(lambda: "codex/logs_" in str(files_holding(peer.state_dir, "narwhal")))
+    await exchange(alice, "/new")
     await peer.has_settled_all()
     await call(peer.state_dir, "/prune", before=time.time() + 1, dry_run=False)
     assert files_holding(peer.state_dir, "narwhal") == []

@@ -13,7 +13,6 @@ from functools import partial
 from urllib.parse import unquote
 
 import structlog
-from markdown_it import MarkdownIt
 
 from connector_codex.errors import SetupError
 from connector_codex.host.conversation.effects import SendAnswer
@@ -49,7 +48,14 @@ def links_in(answer: str) -> list[Link]:
     """Return the files that an answer's Markdown links name. Those that cite a line come last."""
     if "](" not in answer and "]:" not in answer:
         return []
-    parser, links = _AnyLinks(), dict[str, Link]()
+    from markdown_it import MarkdownIt  # It is slow to load, so a start does not wait for it.
+
+    class AnyLinks(MarkdownIt):
+        def validateLink(self, url: str) -> bool:
+            """Accept `file:` links, which the library drops for a browser's sake."""
+            return True
+
+    parser, links = AnyLinks(), dict[str, Link]()
     for block in parser.parse(answer[:MAX_PARSED]):
         for token in block.children or ():
             target = str(token.attrs.get("href") or token.attrs.get("src") or "")
@@ -61,12 +67,6 @@ def links_in(answer: str) -> list[Link]:
             if path and not (is_known or _URL.match(target)):
                 links[path] = Link(path, cites_a_line=line not in (None, "1"))
     return sorted(links.values(), key=lambda link: link.cites_a_line)
-
-
-class _AnyLinks(MarkdownIt):
-    def validateLink(self, url: str) -> bool:
-        """Accept `file:` links, which the library drops for a browser's sake."""
-        return True
 
 
 @dataclass

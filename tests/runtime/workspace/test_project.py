@@ -9,7 +9,8 @@ import pytest
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime import diagnose
-from connector_codex.runtime.workspace import checkout, objects
+from connector_codex.runtime.workspace import objects
+from connector_codex.runtime.workspace.checkout import history
 from connector_codex.settings import WorkspaceMode
 from tests.runtime.workspace.desk import Desk, changes, commit, desk, sh, subjects
 from tests.support.machine import Minder, git, put, repository
@@ -53,7 +54,7 @@ async def test_a_database_that_is_being_written_takes_bounded_room(
     machine, monkeypatch, mode, script
 ):
     size, repo = 2**19, repository(machine.workspace)
-    for module in (objects, checkout):
+    for module in (objects, history):
         monkeypatch.setattr(module, "MAX_GARBAGE", size)
     (repo / "app.db").write_bytes(os.urandom(size))
     alice = await desk(machine, script, workspace_mode=WorkspaceMode(mode))
