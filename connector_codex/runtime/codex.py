@@ -283,7 +283,7 @@ class Codex:
         await usual.policy.try_overlays()
         with writing(self._state), tempfile.TemporaryDirectory(dir=self.workspaces.temp) as draft:
             home, temp, files = (Path(draft, name) for name in ("home", "temp", "files"))
-            for folder in (home, temp, files / usual.project.inner):
+            for folder in (home, temp, files / usual.project.selection.inner):
                 folder.mkdir(parents=True)
             plan = usual.policy.plan(usual.policy.scope_mounts(home=home, temp=temp, copy=files))
             launcher = usual.policy.launcher

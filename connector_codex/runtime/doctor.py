@@ -23,7 +23,7 @@ from connector_codex.runtime.faults import BadProfile, writing
 from connector_codex.runtime.killed_turn_cleanup import move_planted_files_aside
 from connector_codex.runtime.mcp.placement import Server, place_servers
 from connector_codex.runtime.protected import Protected
-from connector_codex.runtime.workspace import check_folders, listed
+from connector_codex.runtime.workspace import check_folders, listed, try_remote
 from connector_codex.settings import CodexSettings
 from connector_codex.system.paths import real
 
@@ -75,6 +75,9 @@ async def diagnose(settings: CodexSettings) -> list[Check]:
         check_folders(settings)
         checks.append(Check("workspace", True, f"{settings.workspace} ({settings.workspace_mode})"))
         usable = True
+    if usable and settings.remote:
+        with checking("remote"):
+            checks.append(Check("remote", True, await try_remote(settings)))
     if settings.skills:
         with checking("skills"):
             names = (folder.name for folder in operators_skills(settings.skills))

@@ -118,9 +118,12 @@ def _pushed(update: workspace.BranchUpdate) -> list[str]:
             "commits there."
         )
     if not update.is_local:
-        said.append("The operator is using their own branch of that name, which stays as it is.")
+        said.append("The branch in the operator's own repository has not moved.")
     if push.failure:
-        return [*said, f"Not pushed. {push.failure}"]
+        return [
+            *said,
+            f"{'Not pushed' if update.summary else 'Nothing was pushed'}. {push.failure}",
+        ]
     said.append(f"Pushed to {push.remote}." if update.summary else f"{push.remote} has it.")
     return [*said, f"The remote's link: {push.link}"] if push.link else said
 
@@ -137,8 +140,9 @@ def started(result: workspace.Started) -> str:
     """Say what `/new` has done with the files."""
     name = result.base or "the project"
     if result.keeps_work:
+        which = "is not pushed" if result.is_unpushed else "no branch has"
         text = (
-            f"Its files stay as they were, on {name}, since they hold work that no branch has. "
+            f"Its files stay as they were, on {name}, since they hold work that {which}. "
             "/commit keeps it, and /discard drops it."
         )
     elif result.continued_branch:

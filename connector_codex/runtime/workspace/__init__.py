@@ -31,29 +31,40 @@ and the next one starts from the new `main`.
 The modes are options of this one design. `isolated` gives no uncommitted work, `read-only` mounts
 the copy so, and `shared` applies before each answer.
 
-    workspaces   which folder each scope has     workspace   the front door for one scope
-    current      a task's steps and its record   upgrade     old and damaged records
-    branch       /commit                         apply       the operator's files
-    rebase       /sync                           work        what in a copy is work
-    checkout     the copy on the disk            bases       which refs a sender may use
-    project      the operator's folder           objects     the store
-    idle_copies  the spare, and old copies       watch       what has changed in a folder
-    patch        /get --patch                    reading     a file, from inside a sandbox
+With `--remote`, the project's refs are those of the *mirror*, a second bare repository of ours.
+`given` is then the base alone, and the task's branch is the one on the remote.
+
+    workspaces       which folder each scope has     checks         settings that do not fit
+    workspace        the front door for one scope    commands       what each command does
+    following        keeping a copy up to date       outcomes       what the commands report
+    shared_folder    applying before each answer     unused         pruning, and the spare
+    idle_copies      when those are done             upgrade        old and damaged records
+    current          a task's steps and its record   work           what in a copy is work
+    commit, branch   /commit                         apply          the operator's files
+    rebase           /sync                           patch          /get --patch
+    checkout         the copy on the disk            reading        a file, from inside a sandbox
+    bases            which refs a sender may use     objects        the store
+    project          the operator's folder           listing        which of its paths a copy gets
+    project_history  its commits                     watch          what has changed in a folder
+    remote           git with their credentials      mirror         the remote's refs
+    fetching         when a scope fetches            push           the branch, on the remote
+    ci_files         what is not pushed              as_committed   submodules and LFS files
 
 Code outside this package imports only what is named here.
 """
 
 from connector_codex.runtime.workspace.branch import Person
 from connector_codex.runtime.workspace.briefing import how_to_resolve
+from connector_codex.runtime.workspace.checks import (
+    check_folders,
+    check_workspace,
+    remote_url,
+    try_remote,
+)
 from connector_codex.runtime.workspace.commit import BranchUpdate
 from connector_codex.runtime.workspace.diff import MAX_DIFF_BYTES
 from connector_codex.runtime.workspace.names import listed
-from connector_codex.runtime.workspace.push import Push
-from connector_codex.runtime.workspace.reading import IsAFolder, NotRead
-from connector_codex.runtime.workspace.repository import top_of
-from connector_codex.runtime.workspace.upgrade import move_checkouts, remove_placeholders
-from connector_codex.runtime.workspace.work import ModelNeeded
-from connector_codex.runtime.workspace.workspace import (
+from connector_codex.runtime.workspace.outcomes import (
     Applied,
     Committed,
     Diffed,
@@ -63,16 +74,18 @@ from connector_codex.runtime.workspace.workspace import (
     Started,
     Synced,
     TaskStatus,
-    Workspace,
 )
+from connector_codex.runtime.workspace.push import Push
+from connector_codex.runtime.workspace.reading import IsAFolder, NotRead
+from connector_codex.runtime.workspace.repository import top_of
+from connector_codex.runtime.workspace.upgrade import move_checkouts, remove_placeholders
+from connector_codex.runtime.workspace.work import ModelNeeded
+from connector_codex.runtime.workspace.workspace import Workspace
 from connector_codex.runtime.workspace.workspaces import (
     Workspaces,
     branch_of,
-    check_folders,
-    check_workspace,
     has_moved,
     project_of,
-    remote_url,
     scopes_of_branch,
     state_of_work,
 )
@@ -109,4 +122,5 @@ __all__ = [
     "scopes_of_branch",
     "state_of_work",
     "top_of",
+    "try_remote",
 ]

@@ -26,7 +26,7 @@ from connector_codex.runtime.workspace.objects import GITLINK, Entries, TreeId
 from connector_codex.runtime.workspace.project import Project, Snapshot, with_known_modes
 from connector_codex.runtime.workspace.rebase import Rebaser
 from connector_codex.runtime.workspace.task import Task
-from connector_codex.runtime.workspace.work import Work
+from connector_codex.runtime.workspace.work import TaskChanges
 from connector_codex.system import disk
 from connector_codex.system.paths import links_on_the_way, real, within
 
@@ -42,7 +42,7 @@ class NotApplied(SetupError):
 
 
 @dataclass(frozen=True)
-class Application:
+class ApplyPlan:
     """What an `apply` would do to the operator's folder as it was just read."""
 
     result: TreeId
@@ -61,7 +61,7 @@ class Applier:
     protected: Protected
     now: Snapshot
 
-    async def plan(self, task: Task, work: Work) -> Application:
+    async def plan(self, task: Task, work: TaskChanges) -> ApplyPlan:
         project, store, given = self.project, self.project.store, task.given.files
         states = dict.fromkeys([work.files, task.start.files, *task.applied])
         entries: dict[str, str | None] = {}
@@ -85,29 +85,27 @@ class Applier:
         ancestor = await rebaser.held_by(folder_now, task, work, landed.files)
         merged = await store.merge(ancestor, work.files, folder_now)
         changes = await store.changes(folder_now, merged.tree)
-        return Application(
-            merged.tree, landed.files, changes, merged.conflicts, seen, theirs.keys()
-        )
+        return ApplyPlan(merged.tree, landed.files, changes, merged.conflicts, seen, theirs.keys())
 
-    def check(self, application: Application) -> None:
+    def check(self, plan: ApplyPlan) -> None:
         """Raise `NotApplied` unless every change can be made."""
-        changes = application.changes
-        for path in sorted({*changes, *application.conflicts}):
+        changes = plan.changes
+        for path in sorted({*changes, *plan.conflicts}):
             if why := self._why_not(path, changes):
                 raise NotApplied(f"{names.listed([path])} {why}", "Use /commit instead.")
-        if obstacles := [*self._obstacles(application)]:
+        if obstacles := [*self._obstacles(plan)]:
             raise NotApplied(
                 f"{names.listed(obstacles, 3)} is in the way", "Move it, or use /commit."
             )
-        if application.conflicts:
+        if plan.conflicts:
             raise NotApplied(
-                f"the folder has other changes to {names.listed(application.conflicts)}",
+                f"the folder has other changes to {names.listed(plan.conflicts)}",
                 "Send /sync in that conversation, and then apply again. If those changes are to "
                 "work that was applied before, commit them first.",
             )
 
-    async def write(self, application: Application) -> None:
-        project, changes = self.project, application.changes
+    async def write(self, plan: ApplyPlan) -> None:
+        project, changes = self.project, plan.changes
         staging = project.folder / STAGING
         written = [path for path, entry in changes.items() if entry]
         with await locks.wait_to_claim(project.store.path / "apply.lock"):
@@ -119,12 +117,12 @@ class Applier:
                     git = project.git_on_folder(self.now.settings).using(
                         GIT_INDEX_FILE=folder / "index"
                     )
-                    await git("read-tree", application.result)
+                    await git("read-tree", plan.result)
                     prefix = f"--prefix={staging}/new/"
                     await git("checkout-index", prefix, "-z", "--stdin", stdin=terminated(written))
                 await disk.flush(staging / "new", written)
                 with anyio.CancelScope(shield=True):
-                    await anyio.to_thread.run_sync(self._swap, application, staging)
+                    await anyio.to_thread.run_sync(self._swap, plan, staging)
                     await disk.flush(project.top, changes)
             except (GitFailed, OSError) as error:
                 why = error.cause if isinstance(error, GitFailed) else error.strerror
@@ -134,7 +132,7 @@ class Applier:
                     await disk.remove(staging)
 
     async def needing_review(
-        self, task: Task, work: Work, is_obeyed: Callable[[str], bool]
+        self, task: Task, work: TaskChanges, is_obeyed: Callable[[str], bool]
     ) -> dict[str, str]:
         """The changed paths that must not reach the folder unless a person asks, each with why."""
         project, store = self.project, self.project.store
@@ -142,7 +140,7 @@ class Applier:
         linked = await self._guarded_links(task.given.files) if changes else {}
         found = {}
         for path in changes:
-            if not beneath(path, [project.inner]):
+            if not beneath(path, [project.selection.inner]):
                 found[path] = "is outside the workspace"
             elif why := self.protected.why_guarded(project.top, path) or self._why_not(
                 path, changes
@@ -185,7 +183,9 @@ class Applier:
     def _why_not(self, path: str, changes: Entries) -> str | None:
         project, place = self.project, self.project.top / path
         folder = next(each for each in place.parents if os.path.lexists(each))
-        if {".git", ".cotal", STAGING} & {*path.lower().split("/")} or project.is_withheld(path):
+        if {".git", ".cotal", STAGING} & {
+            *path.lower().split("/")
+        } or project.selection.is_withheld(path):
             return "belongs to git or to the peer"
         if (changes.get(path) or "").startswith(GITLINK):
             return "is a submodule"
@@ -197,9 +197,9 @@ class Applier:
             return "is in a folder that you cannot write to"
         return None
 
-    def _obstacles(self, application: Application) -> Iterator[str]:
+    def _obstacles(self, plan: ApplyPlan) -> Iterator[str]:
         """What stands where a file is to go, and is not known to be replaceable."""
-        top, changes = self.project.top, application.changes
+        top, changes = self.project.top, plan.changes
         gone = {path for path, entry in changes.items() if not entry}
         for path in (path for path, entry in changes.items() if entry):
             if beneath(names.parent(path), gone):
@@ -211,21 +211,21 @@ class Applier:
                 found += (
                     each for each in place.rglob("*") if each.is_symlink() or not each.is_dir()
                 )
-            elif os.path.lexists(place) and path not in application.readable:
+            elif os.path.lexists(place) and path not in plan.readable:
                 found.append(place)
-            yield from (each for each in map(self.project.relative, found) if each not in gone)
+            yield from (
+                each for each in map(self.project.selection.relative, found) if each not in gone
+            )
 
-    def _swap(self, application: Application, staging: Path) -> None:
-        top, changes = self.project.top, application.changes
-        spares = {
-            path: staging / str(n) for n, path in enumerate(changes) if path in application.readable
-        }
+    def _swap(self, plan: ApplyPlan, staging: Path) -> None:
+        top, changes = self.project.top, plan.changes
+        spares = {path: staging / str(n) for n, path in enumerate(changes) if path in plan.readable}
         for path, spare in spares.items():
             shutil.copy2(top / path, spare, follow_symlinks=False)
             if changes[path]:
                 _keep_permissions(top / path, staging / "new" / path)
         if moved := [
-            p for p, was in application.seen.items() if p in changes and _identity(top / p) != was
+            p for p, was in plan.seen.items() if p in changes and _identity(top / p) != was
         ]:
             raise NotApplied(f"{names.listed(moved)} changed meanwhile", "Apply again.")
         with ExitStack() as undo:

@@ -51,7 +51,7 @@ class Bases:
             if (ref := await repository.full_name(name)) in now.refs:
                 return await self._at(ref, now)
             if commit := await repository.resolve(name):
-                await self.project.fetch(commit)
+                await self.project.history.copy_in(commit)
                 return Base(commit=commit, name=self.fixed)
             raise SetupError(
                 f"The project has no {self.fixed}, which --base names",
@@ -115,7 +115,7 @@ class Bases:
                 return (await self._at(ref, now)).but(is_chosen=True, needs_allow_ref=needs_flag)
             start, commit = [await repository.resolve(each) for each in (spelled["name"], word)]
             if start and commit and await repository.is_reachable(start, visible):
-                await self.project.fetch(commit)
+                await self.project.history.copy_in(commit)
                 # It does not follow its ref, which may go on to commits that are not open.
                 return Base(commit=commit, name=word, is_chosen=True)
         if mirror:
@@ -169,7 +169,7 @@ class Bases:
         return repository is not None and await repository.is_reachable(commit, tips)
 
     async def _at(self, ref: str, now: Snapshot) -> Base:
-        await self.project.fetch(now.refs[ref])
+        await self.project.history.copy_in(now.refs[ref])
         followed = None if ref.startswith("refs/tags/") else ref
         return Base(commit=now.refs[ref], ref=followed, name=short(ref))
 

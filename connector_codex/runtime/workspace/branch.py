@@ -21,7 +21,7 @@ from connector_codex.runtime.workspace.objects import Commit, CommitId, Entries,
 from connector_codex.runtime.workspace.project import Project, Snapshot, with_uncommitted
 from connector_codex.runtime.workspace.repository import PREFIX, Repository, short
 from connector_codex.runtime.workspace.task import Base, Revision, Task
-from connector_codex.runtime.workspace.work import Work
+from connector_codex.runtime.workspace.work import TaskChanges
 from connector_codex.state import write_whole
 from connector_codex.system.paths import read_plain_file, real
 
@@ -88,12 +88,12 @@ class Branches:
             return None
         if tip in (branch.tip, task.committed):
             return tip
-        await self._project.fetch(tip)
+        await self._project.history.copy_in(tip)
         if await store.contains(tip, branch.tip or task.committed):
             return tip
         # A reviewer may have amended or rebased it, which keeps the author and the date.
         others = [each for each in (now.refs.get(task.base.ref or ""), branch.fork) if each]
-        await self._project.fetch(*others[:-1])
+        await self._project.history.copy_in(*others[:-1])
         if not branch.tip:
             return None
         ours = {(each.email, each.date) for each in await store.log(branch.tip, since=others)}
@@ -111,7 +111,7 @@ class Branches:
             return False
         if scope in self.owners(ref):
             return True
-        await self._project.fetch(now.refs[ref])
+        await self._project.history.copy_in(now.refs[ref])
         base = self.base_of(ref)
         known = await self._store.present([base.commit if base else now.head])
         commits = await self._store.log(now.refs[ref], since=[*map(CommitId, known)], most=500)
@@ -143,7 +143,7 @@ class Branches:
                 remedy = "Use letters, digits and . / _ -, as in /commit --branch fix-login."
                 raise SetupError("That is not a branch's name", remedy)
             if ref != current and (rival := _rival(refs, ref)):
-                await self._project.fetch(refs[rival])
+                await self._project.history.copy_in(refs[rival])
                 is_earlier = rival == ref and scope in self.owners(ref)
                 if not (is_earlier and await self._store.contains(tip, refs[ref])):
                     cause = f"There is a branch {short(rival)} already, with other work"
@@ -175,7 +175,7 @@ class Committer:
     task: Task
 
     async def commit(
-        self, work: Work, message: str, people: Sequence[str]
+        self, work: TaskChanges, message: str, people: Sequence[str]
     ) -> tuple[CommitId, Revision]:
         """Add the model's commits to `committed`, and then what it has left uncommitted.
 
@@ -225,7 +225,7 @@ class Committer:
         stored = dict(changes)
         for path, entry in changes.items():
             used = {found[path] for found in (now, *earlier) if path in found}
-            if self.project.is_withheld(path):
+            if self.project.selection.is_withheld(path):
                 raise SetupError(
                     f"{names.listed([path])} belongs to the peer", "Have Codex delete it."
                 )

@@ -29,6 +29,8 @@ _COMMIT = (
     "Changes reach nobody until a person sends /commit, which puts them on a branch. They can also "
     "send /diff, or /new --from REF to start from another ref."
 )
+_PUSHED = " /commit also pushes the branch."
+_PUSHED_WITHOUT_CI = " /commit also pushes the branch, unless it changes a CI workflow."
 _APPLIED = (
     "When you answer, changes that git does not ignore go into a folder that the team shares, so "
     "put nothing private there."
@@ -64,7 +66,10 @@ RETURNED = "The project has changed, and the copy is back on its own branch with
 def briefing(settings: CodexSettings) -> str:
     memory, disk = spell_size(settings.max_memory), spell_size(settings.max_disk)
     sandbox = _SANDBOX.format(memory=memory, disk=disk)
-    return f"{''.join(_FILES[settings.workspace_mode])}\n{sandbox} {_network(settings)}"
+    files = "".join(_FILES[settings.workspace_mode])
+    if settings.remote and _COMMIT in files:
+        files += _PUSHED if settings.allow_ci_changes else _PUSHED_WITHOUT_CI
+    return f"{files}\n{sandbox} {_network(settings)}"
 
 
 def _network(settings: CodexSettings) -> str:
@@ -123,6 +128,14 @@ class News:
         with suppress(OSError, ValueError, TypeError):
             return dict(json.loads(self._file.read_bytes()))
         return {}
+
+
+def other_lock_files(files: Sequence[str]) -> str:
+    return (
+        "Your dependency folders were installed for other versions of these files, so packages "
+        f"may be missing or out of date: {', '.join(map(json.dumps, files[:20]))}. Install again "
+        "if you need to and can. Otherwise say so when a test fails for that reason."
+    )
 
 
 def how_to_resolve(files: Sequence[str]) -> str:

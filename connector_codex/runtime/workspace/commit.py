@@ -16,11 +16,11 @@ from connector_codex.runtime.workspace.current import CurrentTask
 from connector_codex.runtime.workspace.objects import Commit, CommitId
 from connector_codex.runtime.workspace.project import with_uncommitted
 from connector_codex.runtime.workspace.push import Push, Pusher
-from connector_codex.runtime.workspace.rebase import Landed
+from connector_codex.runtime.workspace.rebase import AlreadyInBase
 from connector_codex.runtime.workspace.remote import RemoteFailed
 from connector_codex.runtime.workspace.repository import short
 from connector_codex.runtime.workspace.task import Branch, Revision
-from connector_codex.runtime.workspace.work import ModelNeeded, Work
+from connector_codex.runtime.workspace.work import ModelNeeded, TaskChanges
 
 MAX_SUBJECTS = 250
 
@@ -57,7 +57,7 @@ class BranchUpdater:
     """The remote's branch that the work must go to, if no new one may be made."""
 
     async def commit(
-        self, work: Work, name: str | None, message: str, by: Person
+        self, work: TaskChanges, name: str | None, message: str, by: Person
     ) -> BranchUpdate | None:
         """Put all the work on the task's branch. Returns None if there is none to put."""
         current, pusher, branches = self.current, self.pusher, self.current.branches
@@ -151,7 +151,7 @@ class BranchUpdater:
             requested_by=credited_in(commits),
         )
 
-    async def _ready_to_commit(self, work: Work) -> Work:
+    async def _ready_to_commit(self, work: TaskChanges) -> TaskChanges:
         """Catch up with the branch, and with a base that has dropped commits or taken work."""
         current = self.current
         base = current.task.base
@@ -176,7 +176,8 @@ class BranchUpdater:
         if (
             is_dropped
             or is_merged
-            or await current.rebaser.landed(task, work, latest.commit) != Landed(task.given.files)
+            or await current.rebaser.landed(task, work, latest.commit)
+            != AlreadyInBase(task.given.files)
         ):
             task, work = await current.rebaser.rebase(
                 task, work, await current.compare(task, work, latest)

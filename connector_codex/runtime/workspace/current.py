@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from connector_codex.runtime.git import GitFailed
+from connector_codex.runtime.protected import Protected
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.apply import Applier, NotApplied
 from connector_codex.runtime.workspace.bases import Bases
@@ -20,8 +21,19 @@ from connector_codex.runtime.workspace.objects import CommitId, Entries, ObjectS
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.rebase import Comparison, Rebaser
 from connector_codex.runtime.workspace.repository import PREFIX, PULLS, short
-from connector_codex.runtime.workspace.task import Base, Branch, Move, ScopePaths, Task, as_json
-from connector_codex.runtime.workspace.work import ModelNeeded, Work, marked_files, read_work
+from connector_codex.runtime.workspace.task import (
+    Base,
+    Branch,
+    PendingCheckout,
+    ScopePaths,
+    Task,
+    as_json,
+)
+from connector_codex.runtime.workspace.work import ModelNeeded, TaskChanges, marked_files, read_work
+from connector_codex.settings import WorkspaceMode
+
+Stop = Callable[[], Awaitable[None]]
+"""Ends every process of the scope."""
 
 _WITHOUT_A_BRANCH = "refs/heads/task"
 """The copy's branch, where the base is a tag or a commit."""
@@ -34,6 +46,8 @@ class CurrentTask:
     bases: Bases
     branches: Branches
     checkout: Checkout
+    mode: WorkspaceMode
+    protected: Protected
     now: Snapshot
     saved: Task | None
     """The record. A scope that has only talked has none."""
@@ -46,6 +60,18 @@ class CurrentTask:
     @property
     def store(self) -> ObjectStore:
         return self.project.store
+
+    @property
+    def is_shared(self) -> bool:
+        return self.mode is WorkspaceMode.SHARED
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.mode is WorkspaceMode.READ_ONLY
+
+    @property
+    def applier(self) -> Applier:
+        return Applier(self.project, self.protected, self.now)
 
     @cached_property
     def rebaser(self) -> Rebaser:
@@ -63,13 +89,13 @@ class CurrentTask:
             self.paths.write_task(task)
         self.saved = task
 
-    async def read(self, *, trusts_watch: bool = False) -> Work:
+    async def read(self, *, trusts_watch: bool = False) -> TaskChanges:
         return await read_work(self.task, self.checkout, self.store, trusts_watch=trusts_watch)
 
     async def move(
         self,
         task: Task,
-        work: Work,
+        work: TaskChanges,
         *,
         is_fresh: bool = False,
         sets_refs: bool = True,
@@ -96,7 +122,7 @@ class CurrentTask:
         ):
             task = task.but(on=stays_on)
         refs = given_refs if sets_refs else {}
-        await self.project.fetch(*refs.values())
+        await self.project.history.copy_in(*refs.values())
         shown = [task.start.commit, *refs.values()]
         if old:
             known = [old.start.commit, *await store.parents(old.shown)]
@@ -106,7 +132,7 @@ class CurrentTask:
             refs[f"{name}-{work.aside[name][:7]}"] = work.aside[name]
         marked = await marked_files(task, work, self.project) if work.conflicts else []
         tips = await store.git("merge-base", "--independent", *shown)
-        pending = Move(
+        pending = PendingCheckout(
             before=work.on_disk,
             after=work.files,
             head=head,
@@ -168,11 +194,11 @@ class CurrentTask:
         within = await bases.refs_within([base.commit, *refs.values()], now)
         is_current = (base, await self.rebaser.project_at(base)) == (task.base, task.given)
         if not (is_current and self.checkout.was_made_with({**within, **refs})):
-            await self.restart(base, Work(files=task.start.files, on_disk=task.start.files))
+            await self.restart(base, TaskChanges(files=task.start.files, on_disk=task.start.files))
 
     async def renew_ignored(
         self,
-        stop: Callable[[], Awaitable[None]],
+        stop: Stop,
         *,
         changed: Collection[str] | None = None,
         only_if_damaged: bool = False,
@@ -232,16 +258,18 @@ class CurrentTask:
             size=old.size if old else 0,
         )
 
-    async def restart(self, base: Base, work: Work | None, branch: Branch | None = None) -> None:
+    async def restart(
+        self, base: Base, work: TaskChanges | None, branch: Branch | None = None
+    ) -> None:
         """End the task, whose work is delivered, and start another. Commits aside stay."""
         task = await self.new_task(base, branch)
         files = task.start.files
-        empty = Work(
+        empty = TaskChanges(
             files=files, on_disk=work.on_disk if work else files, aside=work.aside if work else {}
         )
         await self.move(task, empty, is_fresh=not empty.aside)
 
-    async def restart_keeping(self, base: Base, work: Work) -> None:
+    async def restart_keeping(self, base: Base, work: TaskChanges) -> None:
         """Start a task on the commit that the model has built on, with what it did there."""
         task, bare = await self.new_task(base), await self.rebaser.revision_of(base.commit)
         task = task.but(given=bare, start=bare, shown=self.task.shown, credits=self.task.credits)
@@ -265,7 +293,7 @@ class CurrentTask:
         if not await self.branches.is_own(ref, self.paths.scope, person, self.now):
             return None
         store, tip, base = self.store, self.now.refs[ref], self.branches.base_of(ref)
-        await self.project.fetch(tip)
+        await self.project.history.copy_in(tip)
         if onto and not (base and base.name == onto):
             base = await self.bases.named(onto, self.now, None)
         if not (base and await store.present([base.commit])):
@@ -279,7 +307,7 @@ class CurrentTask:
 
     # Keeping up with the project
 
-    async def compare(self, task: Task, work: Work, base: Base) -> Comparison:
+    async def compare(self, task: Task, work: TaskChanges, base: Base) -> Comparison:
         return await self.rebaser.compare(task, work, base, hand_over=self.bases.follows_folder)
 
     async def branch_tip(self) -> CommitId | None:
@@ -291,12 +319,12 @@ class CurrentTask:
         if not (pushed and pushed.tip and task.branch and task.branch.ref == pushed.ref):
             return
         if tip := self.now.refs.get(pushed.ref):
-            await self.project.fetch(tip)
+            await self.project.history.copy_in(tip)
             if await self.store.contains(tip, pushed.tip):
                 is_all = task.committed == pushed.tip
                 await self.save(task.but(branch=pushed, pushing=None, is_published=is_all))
 
-    async def with_reviews(self, work: Work, latest: Base) -> tuple[Task, Work]:
+    async def with_reviews(self, work: TaskChanges, latest: Base) -> tuple[Task, TaskChanges]:
         """The task and its work, with whatever others have done to its branch. Nothing is saved."""
         task, tip = self.task, await self.branch_tip()
         if not (task.branch and tip) or tip == task.branch.tip:
@@ -316,7 +344,7 @@ class CurrentTask:
         if work.conflicts:
             raise ModelNeeded("The branch has changes that conflict with the work", work.conflicts)
 
-    async def is_delivered(self, work: Work) -> bool:
+    async def is_delivered(self, work: TaskChanges) -> bool:
         """Whether the task's branch or the project's history has all its changes."""
         task = self.task
         if work.history.unfinished or work.conflicts or work.is_backport:
@@ -326,9 +354,18 @@ class CurrentTask:
         base = await self.bases.latest(task.base, self.now) or await self.bases.default(self.now)
         return (await self.compare(task, work, base)).is_all_landed
 
+    async def is_on_operators_branch(self) -> bool:
+        """Whether the operator's repository has all that was committed, pushed or not."""
+        task, repository = self.task, self.project.repository
+        return bool(
+            task.branch
+            and repository
+            and await repository.resolve(task.branch.ref) == task.committed
+        )
+
     # Going home
 
-    async def refuse_unfinished(self, work: Work) -> None:
+    async def refuse_unfinished(self, work: TaskChanges) -> None:
         if what := work.history.unfinished:
             raise ModelNeeded(f"Git is still in the middle of {what}")
         if files := sorted(
@@ -337,29 +374,39 @@ class CurrentTask:
         ):
             raise ModelNeeded(f"Conflicts are not yet resolved in {names.listed(files)}", files)
 
+    async def finished_work(self) -> TaskChanges:
+        await self.refuse_unfinished(work := await self.read())
+        if work.conflicts:
+            cause = (
+                f"Codex changed {names.listed(work.conflicts)} on another commit than the task's"
+            )
+            raise ModelNeeded(cause, work.conflicts)
+        return work
+
     async def name_of(self, commit: CommitId) -> str:
         """What a sender can call one of the project's commits that their copy has."""
         refs = await self.bases.refs_within([commit], self.now)
         exact = sorted(ref for ref in refs if self.now.refs.get(ref) == commit)
         return short(exact[-1]) if exact else commit[:10]
 
-    async def apply(self, work: Work, applier: Applier) -> Sequence[str]:
+    async def apply(self, work: TaskChanges) -> Sequence[str]:
         """Merge the work into the operator's folder. Returns the paths that changed there."""
-        application = await applier.plan(self.task, work)
-        applier.check(application)
-        await self._refuse_deleting_untracked(work, application.changes)
+        applier = self.applier
+        plan = await applier.plan(self.task, work)
+        applier.check(plan)
+        await self._refuse_deleting_untracked(work, plan.changes)
         earlier = self.task.applied
-        if application.changes:
+        if plan.changes:
             # The first is what was last applied whole. `given` stands for nothing at all.
             begun = (*(earlier or [self.task.given.files]), work.files)
             await self.save(self.task.but(applied=tuple(dict.fromkeys(begun))))
-            await applier.write(application)
+            await applier.write(plan)
         # An earlier `apply` that the operator committed must still be found in their history.
-        landed = {application.landed} - {work.files, self.task.given.files}
+        landed = {plan.landed} - {work.files, self.task.given.files}
         await self.save(self.task.but(applied=(work.files, *landed)))
-        return sorted(application.changes)
+        return sorted(plan.changes)
 
-    async def _refuse_deleting_untracked(self, work: Work, changes: Entries) -> None:
+    async def _refuse_deleting_untracked(self, work: TaskChanges, changes: Entries) -> None:
         """Refuse to lose uncommitted edits to a file that the model kept, and has git ignore."""
         deleted = {path for path, entry in changes.items() if not entry}
         if not (deleted and self.project.repository and self.checkout.exists):

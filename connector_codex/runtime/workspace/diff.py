@@ -24,8 +24,10 @@ async def diff(project: Project, old: TreeId, new: TreeId, *, stat: bool, path: 
     if not f"{place}/".startswith(f"{project.top}/"):
         raise SetupError("That path is outside the project", "Give one as in /diff src/app.py.")
     options = ["-r", "-M", "--stat=100" if stat else "-p"]
-    inner = f"{project.inner}/"
-    if project.inner and all(each.startswith(inner) for each in await store.changes(old, new)):
+    inner = f"{project.selection.inner}/"
+    if project.selection.inner and all(
+        each.startswith(inner) for each in await store.changes(old, new)
+    ):
         options.append(f"--relative={inner}")
     only = [place.removeprefix(f"{project.top}/")] if path and place != str(project.top) else []
     with store.temp_file() as output:

@@ -15,7 +15,7 @@ from pathlib import Path
 import anyio
 
 from connector_codex.runtime.workspace import names
-from connector_codex.runtime.workspace.watch import Watch
+from connector_codex.runtime.workspace.watch import FolderWatcher
 from connector_codex.system.paths import real
 
 INSTALLERS_NOTES = (".package-lock.json", ".modules.yaml", ".yarn-integrity")
@@ -30,7 +30,7 @@ _BUSY = ("__pycache__", ".cache", ".lock", ".tmp", ".vite", ".vite-temp")
 @dataclass
 class _Known:
     source: Path
-    watch: Watch
+    watch: FolderWatcher
     fingerprint: str = ""
     top: int | None = None
     """A hash of the folder's own entries. It is None if the fingerprint may be out of date."""
@@ -54,7 +54,9 @@ class Fingerprints:
         known = self._known.pop(path, None)
         if not known or known.source != source:
             # Dependencies are too many to scan at each turn. Without inotify, their top must do.
-            known = _Known(source, Watch([source], tick=self._tick, scans=not is_dependency))
+            known = _Known(
+                source, FolderWatcher([source], tick=self._tick, scans=not is_dependency)
+            )
         changed = await known.watch.changes(_BUSY if is_dependency else ())
         is_guessed = is_dependency and not known.watch.is_notified
         top = hash(frozenset(_top_entries(source))) if is_guessed else 0

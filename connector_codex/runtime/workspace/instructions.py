@@ -44,7 +44,9 @@ class Instructions:
                 text = self._text(path, budget, now)
                 budget = max(0, budget - len(text.encode()))
                 if text:
-                    parts.append(f"The project's {self.project.relative(path)}:\n\n{text}")
+                    parts.append(
+                        f"The project's {self.project.selection.relative(path)}:\n\n{text}"
+                    )
         if listed := list_for_the_model(self._skills(now)):
             parts.append("\n".join([_SKILLS, *listed]))
         return "\n\n".join(parts)
@@ -93,8 +95,8 @@ class Instructions:
         source, project = real(path), self.project
         if not within(source, [project.top]):
             return ""
-        inner = project.relative(source)
-        if project.is_withheld(inner) or not (
+        inner = project.selection.relative(source)
+        if project.selection.is_withheld(inner) or not (
             source == path or (now and project.may_be_read(inner, now))
         ):
             return ""

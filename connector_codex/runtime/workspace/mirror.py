@@ -64,10 +64,13 @@ class Mirror:
         return await Connection.to(self.name, self._operators)
 
     async def refs(self) -> dict[str, CommitId]:
-        await self._create()
-        if not self._refs or self._refs[0] != self._listing(self.path):
-            self._refs = self._listing(self.path), await self.repository.refs(PULLS)
-        return self._refs[1]
+        """A mirror that has lost a ref's commit is made anew. The store has every task's work."""
+        try:
+            return await self._commits()
+        except GitFailed as fault:
+            log.warning("mirror.damaged", cause=str(fault))
+            (self.path / "packed-refs").unlink(missing_ok=True)
+            return await self._commits()
 
     def default_branch(self, refs: Mapping[str, CommitId]) -> str | None:
         """The branch that the remote's HEAD names. A bare repository's often names none."""
@@ -80,7 +83,7 @@ class Mirror:
 
     async def fetch(self, *pulls: str) -> None:
         """Fetch the branches and tags, and these refs of pull requests. Raises `RemoteFailed`."""
-        await self._create()
+        await self.refs()
         try:
             await self._fetch(await self.connect(), pulls)
         except RemoteFailed as failure:
@@ -108,14 +111,20 @@ class Mirror:
             with suppress(GitFailed):
                 await self.repository.git("gc", "--auto", "--quiet")
 
+    async def _commits(self) -> dict[str, CommitId]:
+        await self._create()
+        if not self._refs or self._refs[0] != self._listing(self.path):
+            self._refs = self._listing(self.path), await self.repository.refs(PULLS)
+        return self._refs[1]
+
     async def _fetch(self, connection: Connection, pulls: tuple[str, ...]) -> None:
         number = next(self._numbers)
         wanted = ["+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"]
         for ref in pulls:  # As patterns, since git fails for a plain name that the remote lacks.
             on_gitlab = ref.replace(PULLS, "refs/merge-requests/")
             wanted += (f"+{name}*:{ref}*" for name in (ref, on_gitlab))
-        async with self._own_refs() as own:
-            listing = await connection(own, "ls-remote", "--symref", SOURCE, "HEAD")
+        async with self.own_refs() as own:
+            head = await connection.default_branch(own)
             await connection(own, *_FETCH, "--progress", SOURCE, *wanted)
             if connection.push_url != connection.url:  # It may be another repository, as a fork is.
                 await connection(own, *_FETCH, "--progress", DESTINATION, f"+{PREFIX}*:{PREFIX}*")
@@ -125,13 +134,13 @@ class Mirror:
             self._newest = number
             refs = {ref: id for ref, id in refs.items() if ref.startswith(PULLS)}
             refs |= {ref: id for ref, id in fetched.items() if not ref.startswith(PULLS)}
-            if head := re.search(r"(?m)^ref: (refs/heads/\S+)\tHEAD$", listing):
+            if head:
                 with writing(self.path):
-                    write_whole(self.path / "HEAD", f"ref: {head[1]}\n", durably=True)
+                    write_whole(self.path / "HEAD", f"ref: {head}\n", durably=True)
         self._write(self.path, refs | {ref: fetched[ref] for ref in pulls if ref in fetched})
 
     @asynccontextmanager
-    async def _own_refs(self) -> AsyncIterator[Path]:
+    async def own_refs(self) -> AsyncIterator[Path]:
         """A repository that shares the mirror's objects, and starts with a copy of its refs."""
         async with self._store.temp_dir() as folder:
             with writing(folder):

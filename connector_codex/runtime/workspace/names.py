@@ -20,6 +20,10 @@ _GENERATED = re.compile(
 )
 _MADE_FROM_SETTINGS = re.compile(r"(env|secret|config|setting|credential|key).*\.g\.dart")
 _FOR_GENERATED = ("gen", "generated", "_generated", "proto", "protos", "pb")
+_LOCK_FILE = re.compile(
+    r".*[.-]lock(\.(json|yaml|toml)|b|ed)?|pylock(\..+)?\.toml|npm-shrinkwrap\.json|go\.sum"
+    r"|(requirements|constraints).*\.txt"
+)
 _CACHE = re.compile(r"__pycache__|\.(\w+[_-])?cache|\.vite(-temp)?|\.hypothesis|.*\.py[co]")
 
 
@@ -51,6 +55,11 @@ def is_cotals(path: str) -> bool:
 
 def is_cache(path: str) -> bool:
     return any(map(_CACHE.fullmatch, path.split("/")))
+
+
+def is_lock_file(path: str) -> bool:
+    """Whether the file fixes the versions of a project's packages."""
+    return bool(_LOCK_FILE.fullmatch(path.rpartition("/")[2]))
 
 
 def is_dependency(top: Path, ignored: str) -> bool:

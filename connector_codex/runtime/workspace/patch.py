@@ -48,7 +48,7 @@ async def _refuse_what_cannot_apply(
     ]
     for path, entry in changes.items():
         used, shown = {each[path] for each in found if path in each}, names.listed([path])
-        if project.is_withheld(path):
+        if project.selection.is_withheld(path):
             raise SetupError(f"{shown} belongs to the peer", "Have Codex delete it.")
         if others := sorted(used - {filters.LFS}):
             cause = f"{shown} goes through the git filter {names.listed(others)}"

@@ -9,18 +9,19 @@ import shutil
 import stat
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import anyio
 
 from connector_codex import locks
-from connector_codex.errors import SetupError
 from connector_codex.runtime import secret_files
 from connector_codex.runtime.git import Git, GitFailed, terminated
 from connector_codex.runtime.workspace import filters, names
+from connector_codex.runtime.workspace.as_committed import AsCommitted
 from connector_codex.runtime.workspace.fingerprints import Fingerprints
+from connector_codex.runtime.workspace.listing import Lister, Listing, Selection, innermost
 from connector_codex.runtime.workspace.mirror import Mirror
 from connector_codex.runtime.workspace.names import beneath
 from connector_codex.runtime.workspace.objects import (
@@ -30,17 +31,15 @@ from connector_codex.runtime.workspace.objects import (
     ObjectStore,
     TreeId,
 )
-from connector_codex.runtime.workspace.once_ignored import once_ignored
+from connector_codex.runtime.workspace.project_history import NotFetched, ProjectHistory
 from connector_codex.runtime.workspace.repository import (
     Repository,
     is_partial,
     operators_git,
-    versions_of,
 )
 from connector_codex.runtime.workspace.task import Revision
-from connector_codex.runtime.workspace.watch import Watch
-from connector_codex.state import write_whole
-from connector_codex.system.paths import read_plain_file, real, within
+from connector_codex.runtime.workspace.watch import FolderWatcher
+from connector_codex.system.paths import real, within
 
 UNCOMMITTED = "The operator's uncommitted work (not part of this task)"
 """The message of the commit that holds it in a copy."""
@@ -51,14 +50,6 @@ _HARMLESS = {"index", "index.lock", "FETCH_HEAD", "COMMIT_EDITMSG"}
 """Files in `.git` that tools rewrite all day."""
 _RULES = ("/.gitignore", "/.gitattributes", "/.gitmodules", "/.git")
 _FALSE = ("false", "no", "off", "0", "")
-
-
-class NotFetched(SetupError):
-    def __init__(self, commit: CommitId) -> None:
-        super().__init__(
-            f"The operator's partial clone lacks the files of the commit {commit[:7]}",
-            "Ask them to check it out once, which fetches them.",
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,90 +85,44 @@ class Snapshot:
         return self.settings[setting].lower() not in _FALSE if setting in self.settings else default
 
 
-@dataclass
-class _Listing:
-    files: list[str] = field(default_factory=list)
-    modes: dict[str, str] = field(default_factory=dict)
-    """The mode in the index of each tracked file."""
-    ignored: list[str] = field(default_factory=list)
-    secret: set[str] = field(default_factory=set)
-    as_committed: set[str] = field(default_factory=set)
-    """Tracked, but git is told not to look at them, or the submodule is not checked out."""
-    submodules: dict[str, str] = field(default_factory=dict)
-
-
 class Project:
     def __init__(
-        self,
-        folder: Path,
-        top: Path,
-        git: Git,
-        store: ObjectStore,
-        *,
-        secrets: Iterable[Path],
-        includes: Iterable[Path],
-        gives_uncommitted: bool,
-        remote: str | None = None,
+        self, selection: Selection, git: Git, store: ObjectStore, remote: str | None
     ) -> None:
-        """`top` is the top of the working tree that holds `folder`, or else `folder` itself."""
-        self.folder, self.top, self.store = folder, top, store
-        self.repository = Repository.find(git, top)
+        self.selection, self.store = selection, store
+        self.folder, self.top = selection.folder, selection.top
+        self.repository = Repository.find(git, self.top)
         self.mirror = Mirror(remote, self.repository, store) if remote and self.repository else None
-        self.inner = self.relative(folder)
-        self.withheld = sorted({self.relative(p) for p in map(real, secrets) if within(p, [top])})
+        self.history = ProjectHistory(store, selection, self.repository, self.mirror)
         self._git = git
-        places = (real(path.parent) / path.name for path in includes)
-        self.includes = {self.relative(path) for path in places if within(path, [top])}
-        self._gives_uncommitted = gives_uncommitted
-        self._roots = self.includes | ({self.inner} if gives_uncommitted else set())
-        self._watch = Watch([top, *self._git_folders_outside()], tick=CLOCK_TICK)
+        self._watch = FolderWatcher([self.top, *self._git_folders_outside()], tick=CLOCK_TICK)
+        self._fingerprints = Fingerprints(self.top, tick=CLOCK_TICK)
+        self._as_committed = AsCommitted(selection, git, store)
         self._latest: tuple[Snapshot, CommitId] | None = None
         self._tracked = 0
         """A hash of what the operator's index listed at the last whole snapshot."""
-        self._fingerprints = Fingerprints(top, tick=CLOCK_TICK)
-        self._fetched: set[CommitId] = set()
         self._lock = anyio.Lock(fast_acquire=True)
-        self._fetching = anyio.Lock(fast_acquire=True)
 
     @property
     def upstream(self) -> Repository | None:
         """The repository whose refs tasks build on: the remote's mirror, or the operator's."""
         return self.mirror.repository if self.mirror else self.repository
 
-    @property
-    def git_reading_history(self) -> Git:
-        """The store's git, able to read the objects of the operator and of the remote as well."""
-        places = {each.common / "objects" for each in (self.repository, self.upstream) if each}
-        return self.store.git_reading(*sorted(filter(Path.exists, places)))
-
-    def relative(self, path: Path) -> str:
-        return "/".join(path.relative_to(self.top).parts)
-
-    def is_withheld(self, path: str) -> bool:
-        return names.is_cotals(path) or beneath(path, self.withheld)
-
-    def is_private(self, path: str, copied: str) -> bool:
-        """Whether a file is left out of the ignored folder `copied`, which a copy gets."""
-        if self.is_withheld(path) or path in self.includes:
-            return self.is_withheld(path)
-        if beneath(path, self.includes):
-            return secret_files.is_settings(path)
-        inner = path.removeprefix(f"{copied}/")
-        return secret_files.is_settings(path) or secret_files.is_secret_in_installation(
-            inner, f"{self.top}/{path}"
-        )
-
     def may_be_read(self, path: str, now: Snapshot) -> bool:
         """Whether senders may know what the folder has at this path."""
-        if self.is_withheld(path) or ".git" in path.split("/") or path in now.secret:
+        if self.selection.is_withheld(path) or ".git" in path.split("/") or path in now.secret:
             return False
         copied = next((each for each in now.ignored_copies if beneath(path, [each])), None)
-        return not (self.is_private(path, copied) if copied else beneath(path, {*now.ignored}))
+        return not (
+            self.selection.is_private(path, copied) if copied else beneath(path, {*now.ignored})
+        )
 
     def store_in_use(self) -> AbstractAsyncContextManager[None]:
         """Every other method that reads or writes objects is called within this block."""
         if self.repository is None:  # The operator may have run `git init` since.
             self.repository = Repository.find(self._git, self.top)
+            if self.repository:
+                self.history = ProjectHistory(self.store, self.selection, self.repository, None)
         return self.store.in_use(self.repository.object_format if self.repository else "sha1")
 
     async def snapshot(self) -> Snapshot:
@@ -191,8 +136,7 @@ class Project:
             if latest and anchor and changed is not None and anchor == self.store.kept("project"):
                 updated = await self._update(latest, anchor, changed)
             if not updated:
-                if not self.store.kept("history"):
-                    self._fetched.clear()
+                self.history.forget_if_lost()
                 with await locks.wait_to_claim(self.store.path / "snapshot.lock"):
                     updated = await self._take()
             taken, anchor = updated
@@ -204,50 +148,50 @@ class Project:
 
     async def survey(self) -> tuple[list[str], list[str]]:
         """List what a copy would get that is not tracked, and what it would not get."""
-        listing = _Listing()
-        await self._list("", listing)
-        await self._set_secrets_apart(listing)
-        copied = self._to_copy(listing.ignored)
+        listing = await self._list()
+        copied = self.selection.to_copy(listing.ignored)
         untracked = sorted({*listing.files} - listing.modes.keys() - listing.secret)
-        given = [*copied, *filter(self._is_wanted, untracked)]
-        ignored = (p for p in _innermost(listing.ignored) if not beneath(p, {*copied}))
+        given = [*copied, *filter(self.selection.is_wanted, untracked)]
+        ignored = (p for p in innermost(listing.ignored) if not beneath(p, {*copied}))
         withheld = [*sorted(listing.secret), *(p for p in ignored if not names.is_cache(p))]
-        return given, withheld + [p for p in self.withheld if os.path.lexists(self.top / p)]
+        return given, withheld + [
+            p for p in self.selection.withheld if os.path.lexists(self.top / p)
+        ]
 
     def is_kept(self, snapshot: Snapshot) -> bool:
         """Whether a snapshot from an earlier use of the store is the last, and so still there."""
         return self._latest == (snapshot, self.store.kept("project"))
 
-    async def fetch(self, *commits: CommitId) -> None:
-        """Bring these commits of the project's, with their history, into the store."""
-        async with self._fetching:
-            if self.repository and (new := [*{*commits} - self._fetched]):
-                git = self.git_reading_history
-                await self.repository.fetch(new, self.store, git, self.is_withheld)
-                self._fetched = {*new} if len(self._fetched) > 1000 else {*new, *self._fetched}
-
     async def revision_of(self, commit: CommitId, now: Snapshot) -> Revision:
         """The commit with its files, filled in as far as the operator's folder allows."""
         store, repository = self.store, self.repository
-        await self._fetch_trees(commit, now.settings)
+        await self.history.copy_trees(commit, now.settings)
         differing = await store.changes(now.folder.commit, commit)
         entries = {p: e for p, e in now.substitutions.items() if not beneath(p, differing)}
-        entries |= dict.fromkeys(filter(self.is_withheld, differing))
+        entries |= dict.fromkeys(filter(self.selection.is_withheld, differing))
         others = {path: e for path, e in differing.items() if e and path not in entries}
         if repository and others:
-            await self._release(others)
-            for path in await self._absent(others, now.settings):
+            await self.history.release(others)
+            for path in await self.history.absent(others, now.settings):
                 if now.substitutions.get(path, "") is not None and (self.top / path).exists():
                     raise NotFetched(commit)
                 entries[path] = None
                 del others[path]
-        if repository and self._gives_uncommitted and (repository.common / "lfs").exists():
+        if repository and self.selection.gives_uncommitted and (repository.common / "lfs").exists():
             for path, name in (
                 await filters.attribute("filter", others, repository, store, commit)
             ).items():
                 if name == filters.LFS:
                     entries[path] = await filters.from_lfs_pointer(others[path], repository, store)
         return Revision(commit=commit, files=await store.write(entries, commit))
+
+    async def other_lock_files(self, commit: CommitId, now: Snapshot) -> list[str]:
+        """The commit's lock files that differ from those of the dependencies that a copy gets."""
+        if not any(names.is_dependency(self.top, path) for path in now.ignored_copies):
+            return []
+        return sorted(
+            filter(names.is_lock_file, await self.store.changes(now.folder.commit, commit))
+        )
 
     def git_on_folder(self, settings: Mapping[str, str]) -> Git:
         """The store's git, which has no filters, with the operator's files as its working tree."""
@@ -287,6 +231,9 @@ class Project:
                 entries[path] = f"{'100755' if present[path][0] & 0o100 else '100644'} {blob}"
         return entries
 
+    async def _list(self) -> Listing:
+        return await Lister(self.selection, self._git, self.store, self.repository).list_folder()
+
     async def _update(
         self, latest: Snapshot, anchor: CommitId, changed: set[str]
     ) -> tuple[Snapshot, CommitId] | None:
@@ -318,6 +265,7 @@ class Project:
                 return latest, anchor
             special = {
                 *latest.substitutions,
+                *latest.submodules,
                 *await filters.attribute("filter", known, repository, store, None),
             }
             if (
@@ -333,7 +281,7 @@ class Project:
                 line.split("\t", 1) for line in await git.fields("ls-files", "-s", "--", *known)
             )
         entries = {path: about.rpartition(" ")[0] for about, path in rows}
-        await self._release(entries)
+        await self.history.release(entries)
         tree = await store.write(entries, latest.folder.commit)
         commit = await with_uncommitted(store, latest.head, tree)
         now = Revision(commit=commit, files=await store.write(latest.substitutions, tree))
@@ -351,7 +299,7 @@ class Project:
         if not self.repository:
             return [*names.INSTALLED]
         listing = ("--others", "--ignored", "--exclude-standard", "--directory")
-        return _innermost(
+        return innermost(
             [p.rstrip("/") for p in await self.repository.git.fields("ls-files", *listing)]
         )
 
@@ -359,19 +307,20 @@ class Project:
         store, repository = self.store, self.repository
         head = await repository.resolve("HEAD") if repository else None
         settings = await repository.settings() if repository else {}
-        await self._withhold_from_history()
+        await self.history.withhold_secrets()
         if head:
-            await self.fetch(head)
-            await self._fetch_trees(head, settings)
+            await self.history.copy_in(head)
+            await self.history.copy_trees(head, settings)
         committed = await store.entries(head) if head else {}
-        listing = _Listing()
-        await self._list("", listing)
-        await self._set_secrets_apart(listing)
+        listing = await self._list()
+        self._tracked = listing.index_hash
         index = store.path / "index.new"
         files = await self._read_listing(listing, head, settings, index)
-        kept = await anyio.to_thread.run_sync(self._still_as_committed, committed, files, listing)
-        await self._release(kept | files)
-        for path in await self._absent(kept, settings):
+        kept = await anyio.to_thread.run_sync(
+            self.selection.still_as_committed, committed, files, listing
+        )
+        await self.history.release(kept | files)
+        for path in await self.history.absent(kept, settings):
             del kept[path]
             listing.as_committed.add(path)
         shown = kept | files
@@ -379,7 +328,11 @@ class Project:
         tree = await store.write(_difference(committed, stored), head)
         if head is None:
             head = await store.synthetic_commit(await store.write({}) if repository else tree)
-        substitutions = _difference(stored, shown)
+        substitutions: Entries = _difference(stored, shown)
+        if self.mirror and repository:
+            substitutions = await self._as_committed.substitutions(
+                substitutions, stored, listing, repository
+            )
         commit = await with_uncommitted(store, head, tree)
         folder = Revision(commit=commit, files=await store.write(substitutions, tree))
         anchor = await store.keep("project", [folder.commit, folder.files])
@@ -393,20 +346,22 @@ class Project:
             submodules=listing.submodules,
             refs=await repository.refs() if repository else {},
             settings=settings,
-            ignored=_innermost(listing.ignored),
-            ignored_copies=await self._fingerprints.of(self._to_copy(listing.ignored)),
+            ignored=innermost(listing.ignored),
+            ignored_copies=await self._fingerprints.of(self.selection.to_copy(listing.ignored)),
             private_ignores=await repository.private_ignores() if repository else "",
             secret=sorted(listing.secret),
         )
         return snapshot, anchor
 
     async def _read_listing(
-        self, listing: _Listing, head: CommitId | None, settings: Mapping[str, str], index: Path
+        self, listing: Listing, head: CommitId | None, settings: Mapping[str, str], index: Path
     ) -> dict[str, str]:
         git = self.git_on_folder(settings).using(GIT_INDEX_FILE=index)
         for leftover in (index, Path(f"{index}.lock")):
             leftover.unlink(missing_ok=True)
-        wanted = [p for p in listing.files if p not in listing.secret and self._is_wanted(p)]
+        wanted = [
+            p for p in listing.files if p not in listing.secret and self.selection.is_wanted(p)
+        ]
         if not wanted:
             return {}
         with suppress(FileNotFoundError):
@@ -418,7 +373,7 @@ class Project:
         return with_known_modes(await self.read_files(wanted, git), listing.modes, settings)
 
     async def _as_git_stores(
-        self, shown: dict[str, str], committed: dict[str, str], listing: _Listing
+        self, shown: dict[str, str], committed: dict[str, str], listing: Listing
     ) -> dict[str, str]:
         """The folder's entries, with each substituted path as git has it."""
         changed = [path for path, entry in shown.items() if committed.get(path) != entry]
@@ -431,133 +386,9 @@ class Project:
             outermost = (path for path in submodules if not beneath(names.parent(path), submodules))
             stored |= {path: f"{GITLINK} {submodules[path]}" for path in outermost}
         for path in committed.keys() - stored.keys():
-            if path in filtered or path in listing.as_committed or self.is_withheld(path):
+            if path in filtered or path in listing.as_committed or self.selection.is_withheld(path):
                 stored[path] = committed[path]
         return stored
-
-    async def _withhold_from_history(self) -> None:
-        """A file that has only now become a secret is in the history that the store has, too."""
-        store, searched = self.store, ascii(self.withheld)
-        if read_plain_file(note := store.path / "searched") != searched:
-            if anchors := await store.git("rev-parse", "--branches"):
-                await store.withhold(await versions_of(self.is_withheld, anchors, store, store.git))
-            write_whole(note, searched)
-
-    async def _release(self, entries: Mapping[str, str]) -> None:
-        """An ordinary file may happen to have the content of one that is withheld."""
-        if withheld := self.store.withheld():
-            shown = withheld & {entry.split()[1] for entry in entries.values()}
-            self.store.release(shown)
-            await self._fetch_blobs(shown)
-
-    async def _absent(self, entries: Mapping[str, str], settings: Mapping[str, str]) -> list[str]:
-        """The paths whose content a partial clone has not fetched."""
-        if not is_partial(settings):
-            return []
-        blobs = {path: e.split()[1] for path, e in entries.items() if not e.startswith(GITLINK)}
-        wanted = {*blobs.values()}
-        absent = wanted - await self.store.present(wanted)
-        absent -= await self._fetch_blobs(absent)
-        return [path for path, blob in blobs.items() if blob in absent]
-
-    async def _fetch_trees(self, commit: CommitId, settings: Mapping[str, str]) -> None:
-        """A partial clone may get a commit's trees later than the commit, or never."""
-        if not (self.repository and is_partial(settings)):
-            return
-        store, listing = self.store, ("ls-tree", "-r", "-d", commit)
-        if not await store.git.succeeds(*listing):
-            git = self.git_reading_history
-            if not await git.succeeds(*listing):
-                raise NotFetched(commit)
-            tree = await git("rev-parse", f"{commit}^{{tree}}")
-            await store.withhold(await versions_of(self.is_withheld, tree, store, git))
-            await store.pack([tree], [], store.path / "objects/pack", git)
-
-    async def _fetch_blobs(self, blobs: Collection[str]) -> set[str]:
-        if not self.repository:
-            return set()
-        git = self.git_reading_history
-        if present := await self.store.present(blobs, git):
-            await self.store.pack(present, [], self.store.path / "objects/pack", git)
-        return present
-
-    async def _list(self, prefix: str, listing: _Listing) -> None:
-        """Add one repository's files, and then those of the repositories inside it."""
-        git = operators_git(self._git, self.top / prefix)
-        if not (prefix or self.repository):
-            git = git.using(GIT_DIR=self.store.path, GIT_INDEX_FILE=self.store.path / "no-index")
-        tracked, inner = [], []
-        index = await git("ls-files", "-z", "-v", "-s")
-        if not prefix:
-            self._tracked = hash(index)
-        for line in index.split("\0")[:-1]:
-            about, path = line.split("\t", 1)
-            tracked.append(path)
-            flag, listing.modes[prefix + path] = about.split()[:2]
-            if listing.modes[prefix + path] == GITLINK:
-                inner.append(prefix + path)
-            elif flag == "S" or flag.islower():
-                listing.as_committed.add(prefix + path)
-            else:
-                listing.files.append(prefix + path)
-        rules = (f"-x{pattern}" for pattern in names.installed_patterns(tracked))
-        others = ["--others", "--exclude-standard", *rules]
-        untracked = await git.fields("ls-files", *others)
-        environments = names.environments_among(untracked, tracked)
-        for path in untracked:
-            if not beneath(path, environments):
-                (inner if path.endswith("/") else listing.files).append(prefix + path.rstrip("/"))
-        ignored = await git.fields("ls-files", *others, "--ignored", "--directory")
-        ignored = [path for path in ignored if not beneath(path, environments)]
-        listing.ignored += [prefix + path.rstrip("/") for path in (*ignored, *environments)]
-        if prefix or self.repository:
-            concealed = await filters.concealed([*tracked, *untracked], git, self.store)
-            listing.secret |= {prefix + path for path in concealed}
-        for path in inner:
-            await self._list_inner(path, listing)
-
-    async def _set_secrets_apart(self, listing: _Listing) -> None:
-        """Find the listed files that are secret, or that git ignored until its rules changed."""
-        untracked = {path for path in listing.files if path not in listing.modes}
-        ignored = _innermost(listing.ignored)
-        if found := await once_ignored(untracked, ignored, self.store, self.repository):
-            hidden = {path for path in untracked if beneath(path, found)}
-            in_use = names.folders_of(listing.modes)
-            whole = found - in_use
-            listing.ignored += sorted(whole | {p for p in hidden if not beneath(p, whole)})
-            listing.files = [path for path in listing.files if path not in hidden]
-            untracked -= hidden
-
-        def search() -> set[str]:
-            keys = (path for path in untracked if secret_files.holds_private_key(self.top / path))
-            return {*keys, *filter(secret_files.is_secret, listing.files)}
-
-        suspects = listing.secret | await anyio.to_thread.run_sync(search, abandon_on_cancel=True)
-        listing.secret = {path for path in suspects if not self._is_opened(path)}
-
-    def _is_opened(self, path: str) -> bool:
-        """Whether the operator has named the file, or a folder above it unless it is settings."""
-        in_named_folder = beneath(path, self.includes) and not secret_files.is_settings(path)
-        return path in self.includes or in_named_folder
-
-    async def _list_inner(self, path: str, listing: _Listing) -> None:
-        place = self.top / path
-        git = operators_git(self._git, place)
-        is_open = real(place) == place and os.access(place, os.X_OK)
-        if not (is_open and await git.succeeds("rev-parse", "--git-dir")):
-            listing.as_committed.add(path)
-            return
-        if listing.modes.get(path) == GITLINK:
-            head = await git("rev-parse", "-q", "--verify", "HEAD", ok=(0, 1))
-            if not (head and self._is_wanted(path)):
-                listing.as_committed.add(path)
-                return
-            listing.submodules[path] = head
-        await self._list(f"{path}/", listing)
-
-    def _is_wanted(self, path: str) -> bool:
-        """Whether a copy gets the path as it is in the folder, unless it is a secret file."""
-        return beneath(path, self._roots) and not self.is_withheld(path)
 
     def _readable(self, paths: Iterable[str]) -> dict[str, tuple[int, ...]]:
         """The mode, size and date of each path that is a file or a link, and not behind a link."""
@@ -570,42 +401,6 @@ class Project:
                 if is_file and is_plain(names.parent(path)):
                     found[path] = mode, seen.st_size, seen.st_ctime_ns
         return found
-
-    def _still_as_committed(
-        self, committed: dict[str, str], files: Collection[str], listing: _Listing
-    ) -> dict[str, str]:
-        """The committed entries that the folder was not read for, and has not lost or replaced."""
-
-        def stays(path: str) -> bool:
-            if path in listing.secret or not self._is_wanted(path):
-                return not self.is_withheld(path)
-            if path in listing.as_committed:
-                return True
-            try:
-                mode = (self.top / path).lstat().st_mode
-            except OSError as error:
-                return isinstance(error, PermissionError)
-            is_closed = stat.S_ISREG(mode) and not os.access(self.top / path, os.R_OK)
-            return is_closed and path in listing.modes
-
-        return {path: e for path, e in committed.items() if path not in files and stays(path)}
-
-    def _to_copy(self, ignored: Sequence[str]) -> list[str]:
-        """What a copy gets of the ignored paths: dependencies, generated code, and includes."""
-
-        def is_needed(path: str) -> bool:
-            above = beneath(self.inner, [names.parent(path)])
-            near = above or beneath(path, [self.inner]) or path.endswith("node_modules")
-            if not (self._gives_uncommitted and near):
-                return False
-            return names.is_dependency(self.top, path) or names.is_generated(self.top / path)
-
-        innermost = {*_innermost(ignored)}
-        found = {path for path in ignored if is_needed(path)}
-        found |= {p for p in innermost if self._is_opened(p)}
-        found |= {path for path in self.includes if beneath(path, innermost)}
-        outermost = (path for path in found if not beneath(names.parent(path), found))
-        return sorted(path for path in outermost if not self.is_withheld(path))
 
     def _git_folders_outside(self) -> list[Path]:
         common = self.repository.common if self.repository else self.top
@@ -642,9 +437,3 @@ def with_known_modes(
 def _difference(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:
     gone: dict[str, str | None] = dict.fromkeys(old.keys() - new.keys())
     return gone | {path: entry for path, entry in new.items() if old.get(path) != entry}
-
-
-def _innermost(paths: Sequence[str]) -> list[str]:
-    """Git also lists a folder as ignored when it merely holds nothing else."""
-    parents = {*map(names.parent, paths)}
-    return [path for path in paths if path not in parents]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import structlog
 
-from connector_codex.runtime.git import EMAIL
+from connector_codex.runtime.git import EMAIL, GitFailed
 from connector_codex.runtime.workspace import ci_files, filters, names
 from connector_codex.runtime.workspace.mirror import Mirror
 from connector_codex.runtime.workspace.objects import CommitId
@@ -65,7 +65,11 @@ class Pusher:
         would_drop = was and not await mirrored.is_reachable(was, [tip])
         if would_drop and await operators.git("log", "-1", "--format=%ce", ref, "--") != EMAIL:
             return False
-        await operators.put_from(mirrored, ref, tip, was=was)
+        try:
+            await operators.put_from(mirrored, ref, tip, was=was)
+        except GitFailed as fault:  # The remote can have the work all the same.
+            log.warning("branch.not_copied", cause=str(fault))
+            return False
         return True
 
     def not_pushed(self, failure: RemoteFailed) -> Push:
@@ -122,7 +126,8 @@ class Pusher:
         files = await filters.lfs_files_added(tip, known, git, self.operators)
         for at in range(0, len(files), 500):
             upload = ("lfs", "push", "--object-id", DESTINATION, *files[at : at + 500])
-            reply = await connection.run(self.mirror.path, *upload, slowness=_SLOWNESS)
+            async with self.mirror.own_refs() as own:  # It notes the address in its repository.
+                reply = await connection.run(own, *upload, slowness=_SLOWNESS)
             if reply.code:
                 detail = connection.failure(reply).detail
                 raise RemoteFailed(connection.name, "did not get the files for Git LFS", detail)

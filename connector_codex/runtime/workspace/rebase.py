@@ -20,13 +20,13 @@ from connector_codex.runtime.git import EMAIL, GitFailed, terminated
 from connector_codex.runtime.workspace.names import beneath
 from connector_codex.runtime.workspace.objects import Commit, CommitId, Merged, TreeId, Treeish
 from connector_codex.runtime.workspace.project import (
-    NotFetched,
     Project,
     Snapshot,
     with_uncommitted,
 )
+from connector_codex.runtime.workspace.project_history import NotFetched
 from connector_codex.runtime.workspace.task import Base, Branch, Revision, Task
-from connector_codex.runtime.workspace.work import Work, carry
+from connector_codex.runtime.workspace.work import TaskChanges, carry
 
 MAX_STATES = 10
 """How many of a branch's last commits are looked for in the project."""
@@ -35,7 +35,7 @@ MAX_SEARCHED = 50
 
 
 @dataclass(frozen=True)
-class Landed:
+class AlreadyInBase:
     """What a commit of the project's has had of a task."""
 
     files: TreeId
@@ -51,7 +51,7 @@ class Comparison:
     base: Base
     given: Revision
     """What the task would be given there: the project as it is, less the task's applied work."""
-    landed: Landed
+    landed: AlreadyInBase
     in_folder: TreeId
     """The old `given` files with what the operator's folder has of the task, committed or not."""
     is_all_landed: bool
@@ -82,7 +82,9 @@ class Rebaser:
         """Put the operator's uncommitted work on top of the task's commits, where it fits."""
         return await self._carry_revision(given, base, committed)
 
-    async def compare(self, task: Task, work: Work, base: Base, *, hand_over: bool) -> Comparison:
+    async def compare(
+        self, task: Task, work: TaskChanges, base: Base, *, hand_over: bool
+    ) -> Comparison:
         """With `hand_over`, applied work becomes the operator's. Otherwise it stays the task's."""
         store, project = self._store, await self.project_at(base)
         landed = await self.landed(task, work, base.commit)
@@ -104,7 +106,9 @@ class Rebaser:
         )
         return Comparison(base, given, landed, in_folder, is_all_landed)
 
-    async def rebase(self, task: Task, work: Work, onto: Comparison) -> tuple[Task, Work]:
+    async def rebase(
+        self, task: Task, work: TaskChanges, onto: Comparison
+    ) -> tuple[Task, TaskChanges]:
         """Move the task and its work. Files that conflict are left with markers."""
         store, base, given, landed = self._store, onto.base, onto.given, onto.landed
         merged = await store.merge(landed.files, work.files, given.files)
@@ -130,8 +134,8 @@ class Rebaser:
         return await self._restart(task, moved, committed, work, merged)
 
     async def adopt_branch(
-        self, task: Task, work: Work, tip: CommitId, latest: CommitId
-    ) -> tuple[Task, Work]:
+        self, task: Task, work: TaskChanges, tip: CommitId, latest: CommitId
+    ) -> tuple[Task, TaskChanges]:
         """Take in what a reviewer has done to the task's branch, which is now at `tip`.
 
         They may have added, amended or dropped commits, or moved it towards the `latest` base.
@@ -170,7 +174,7 @@ class Rebaser:
         adopted = adopted.but(is_published=committed == theirs)
         return await self._restart(task, adopted, committed, work, merged)
 
-    async def landed(self, task: Task, work: Work, commit: CommitId) -> Landed:
+    async def landed(self, task: Task, work: TaskChanges, commit: CommitId) -> AlreadyInBase:
         """What the project's history up to `commit` has had of the task.
 
         A squash shares no commit with the branch, and the same lines may have changed again since.
@@ -179,7 +183,7 @@ class Rebaser:
         store, base, given = self._store, task.base.commit, task.given.files
         states = self._states(task, work)
         if commit == base or not (states or task.has_commits):
-            return Landed(given)
+            return AlreadyInBase(given)
         paths = {path for each in states for path in await store.changes(given, each)}
         paths = {path for path in paths if "\n" not in path}
         question = terminated([commit, f"^{base}", "--", *sorted(paths)[:1000]], "\n")
@@ -216,9 +220,9 @@ class Rebaser:
                 break
         for tree in trees:
             files = await self.held_by(tree, task, work, files)
-        return Landed(files, newest)
+        return AlreadyInBase(files, newest)
 
-    async def held_by(self, tree: TreeId, task: Task, work: Work, landed: TreeId) -> TreeId:
+    async def held_by(self, tree: TreeId, task: Task, work: TaskChanges, landed: TreeId) -> TreeId:
         """`landed`, with what else a folder or a commit of the project's has of the task."""
         store, given, found = self._store, task.given.files, landed
         for applied in task.applied[:1]:
@@ -253,7 +257,7 @@ class Rebaser:
         )
         return sum(len(re.findall(r"[^\W_]+", line)) for line in changed)
 
-    def _states(self, task: Task, work: Work) -> list[TreeId]:
+    def _states(self, task: Task, work: TaskChanges) -> list[TreeId]:
         states = dict.fromkeys([task.start.files, *task.applied, work.files])
         return [each for each in states if each != task.given.files]
 
@@ -304,8 +308,8 @@ class Rebaser:
         return Revision(commit=await with_uncommitted(store, base, tree), files=files)
 
     async def _restart(
-        self, old: Task, new: Task, committed: CommitId, work: Work, merged: Merged
-    ) -> tuple[Task, Work]:
+        self, old: Task, new: Task, committed: CommitId, work: TaskChanges, merged: Merged
+    ) -> tuple[Task, TaskChanges]:
         start = await self.start_for(new.base.commit, new.given, committed)
         return new.but(committed=committed, start=start), replace(
             work,

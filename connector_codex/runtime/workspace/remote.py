@@ -15,6 +15,7 @@ from typing import Self
 from urllib.parse import unquote
 
 import anyio
+from anyio.abc import ByteReceiveStream
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.workspace.repository import Repository
@@ -30,18 +31,21 @@ LONGEST = 600
 SOURCE, DESTINATION = "source", "destination"
 """What git is to call the remote's address for fetching, and the one for pushing."""
 
-_KEPT_OF_STDERR = 16_000
+_MAX_OUTPUT = 16_000
+"""Bytes that are kept of the end of each stream."""
 _HOW_TO_CONNECT = re.compile(
     r"(credential|http|ssh|protocol|lfs)\..+|core\.(sshcommand|gitproxy)|.+\.fsck.*"
 )
 _OF_A_REMOTE = ("proxy", "proxyauthmethod", "uploadpack", "receivepack", "vcs", "lfsurl")
 _PASSED_ON = re.compile(r"GIT_(SSH|SSL|PROXY|HTTP|CONFIG|EXEC_PATH|ALLOW_PROTOCOL).*|(?!GIT_).*")
 """Git's other variables choose a repository, ask for a password, or trace one to stderr."""
-_NO_PROMPTS = {
+_UNATTENDED = {
     "GIT_ASKPASS": "",
     "GIT_TERMINAL_PROMPT": "0",
     "GCM_INTERACTIVE": "never",
+    "SSH_ASKPASS": "false",
     "SSH_ASKPASS_REQUIRE": "never",
+    "GIT_LFS_FORCE_PROGRESS": "1",
     "LC_ALL": "C",
 }
 _OUR_CONFIG = (
@@ -133,21 +137,25 @@ class Connection:
         with anyio.move_on_after(LONGEST), anyio.move_on_after(SILENCE * slowness) as silence:
             async with spawn(command, stdin=subprocess.DEVNULL) as process:
 
-                async def follow_progress() -> None:
-                    assert process.stderr
-                    async for chunk in process.stderr:
-                        err[:] = (err + chunk)[-_KEPT_OF_STDERR:]
+                async def read(stream: ByteReceiveStream | None, into: bytearray) -> None:
+                    assert stream
+                    async for chunk in stream:
+                        into[:] = (into + chunk)[-_MAX_OUTPUT:]
                         silence.deadline = anyio.current_time() + SILENCE * slowness
 
-                assert process.stdout
                 async with anyio.create_task_group() as readers:
-                    readers.start_soon(follow_progress)
-                    async for chunk in process.stdout:
-                        out += chunk
+                    readers.start_soon(read, process.stdout, out)
+                    readers.start_soon(read, process.stderr, err)
                 return Reply(
                     await process.wait(), os.fsdecode(bytes(out)), err.decode("utf-8", "replace")
                 )
         raise RemoteFailed(self.name, "did not answer in time")
+
+    async def default_branch(self, git_dir: Path) -> str | None:
+        """The ref that the remote's HEAD names. Git lists it only if that branch exists."""
+        listing = await self(git_dir, "ls-remote", "--symref", SOURCE, "HEAD")
+        head = re.search(r"(?m)^ref: (refs/heads/\S+)\tHEAD$", listing)
+        return head[1] if head else None
 
     def failure(self, reply: Reply) -> RemoteFailed:
         causes = (what for sign, what in _CAUSES.items() if re.search(sign, reply.err))
@@ -203,4 +211,4 @@ def _as_the_operator(repository: Repository, *arguments: str) -> Invocation:
 
 def _environment() -> dict[str, str]:
     passed_on = {name: value for name, value in os.environ.items() if _PASSED_ON.fullmatch(name)}
-    return passed_on | _NO_PROMPTS | {"PATH": joined(search_path())}
+    return passed_on | _UNATTENDED | {"PATH": joined(search_path())}

@@ -142,7 +142,7 @@ class Repository:
         notes = (folder or self.own).glob("rebase-*/head-name")
         return next(filter(None, (read_plain_file(real(note)) for note in notes)), None)
 
-    async def fetch(
+    async def copy_history(
         self,
         tips: Sequence[CommitId],
         store: ObjectStore,
@@ -184,9 +184,9 @@ class Repository:
         git = self.git.configured({"core.fsync": "committed,reference", "protocol.version": "2"})
         only_objects = ("--no-tags", "--no-write-fetch-head", "--no-auto-gc")
         quietly = ("--no-recurse-submodules", "--no-write-commit-graph", "--no-prune")
+        local = git.using(GIT_ALLOW_PROTOCOL="file")
+        await local("fetch", *only_objects, *quietly, other.common, commit)
         with anyio.CancelScope(shield=True):
-            local = git.using(GIT_ALLOW_PROTOCOL="file")
-            await local("fetch", *only_objects, *quietly, other.common, commit)
             await git("update-ref", "-m", "cotal-codex", ref, commit, was or "")
 
     async def is_in_use(self, ref: str) -> bool:

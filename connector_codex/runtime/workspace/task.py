@@ -55,7 +55,7 @@ class Branch(_Record, frozen=True):
     """The head of its pull request, once a forge has said that it is merged."""
 
 
-class Move(_Record, frozen=True):
+class PendingCheckout(_Record, frozen=True):
     """A change to the copy that is decided and may be half made. Making it twice does no harm."""
 
     before: TreeId
@@ -97,7 +97,7 @@ class Task(_Record, frozen=True):
     """The files that `apply` last merged into the operator's folder, then others they may have."""
     conflicts: tuple[str, ...] = ()
     """The conflicts that have no markers, such as in a binary file, until the model's next turn."""
-    pending: Move | None = None
+    pending: PendingCheckout | None = None
     is_edited: bool = False
     """Whether the copy differed from `start` at the last look. Only reports rely on it."""
     credits: tuple[str, ...] = ()

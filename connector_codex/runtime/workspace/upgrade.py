@@ -26,7 +26,7 @@ from connector_codex.runtime.workspace.objects import PEER_EMAIL, CommitId, Obje
 from connector_codex.runtime.workspace.project import with_uncommitted
 from connector_codex.runtime.workspace.repository import PREFIX, short
 from connector_codex.runtime.workspace.task import Base, Branch, Revision, ScopePaths, Task
-from connector_codex.runtime.workspace.work import Work, carry, read_work
+from connector_codex.runtime.workspace.work import TaskChanges, carry, read_work
 from connector_codex.state import write_whole
 
 log = structlog.get_logger()
@@ -163,7 +163,7 @@ async def _from_history(current: CurrentTask, record: dict[str, Any]) -> None:
     log.warning("task.rebuilt", scope=current.paths.scope)
     default = await current.bases.default(now)
     head = tip = now.refs[ref] if ref else None
-    await current.project.fetch(*filter(None, [tip]))
+    await current.project.history.copy_in(*filter(None, [tip]))
     if checkout.exists:
         recent = (await store.git("rev-list", "--max-count=500", default.commit)).split()
         history = await checkout.read_history(
@@ -173,7 +173,7 @@ async def _from_history(current: CurrentTask, record: dict[str, Any]) -> None:
     hinted = lost.base.commit if lost else (record.get("footing") or {}).get("fork")
     if hinted:
         with suppress(GitFailed):
-            await current.project.fetch(hinted)
+            await current.project.history.copy_in(hinted)
     fork = (
         hinted
         if hinted and await store.present([hinted])
@@ -197,14 +197,14 @@ async def _from_history(current: CurrentTask, record: dict[str, Any]) -> None:
     elif checkout.exists and not lost:
         # No commit says what the operator had left uncommitted. Whatever both have is theirs.
         on_disk = await checkout.read_files(given.files, {}, now.ignored_copies)
-        bare, work = task.but(given=given, start=given), Work(files=on_disk, on_disk=on_disk)
+        bare, work = task.but(given=given, start=given), TaskChanges(files=on_disk, on_disk=on_disk)
         both = await rebaser.held_by(task.given.files, bare, work, given.files)
         given = await rebaser.with_files(task.given, fork, both)
     start = await rebaser.start_for(fork, given, committed)
     if ref:
         current.branches.claim(ref, [*current.branches.owners(ref), current.paths.scope], base)
     opened = [*(await current.bases.open_refs(now, base)).values()]
-    await current.project.fetch(*opened)
+    await current.project.history.copy_in(*opened)
     shown = [start.commit, committed, *(each.id for each in uncommitted), *opened]
     await _save(
         current,
@@ -231,7 +231,7 @@ async def _branch_of(current: CurrentTask, recorded: str | None) -> str | None:
         return recorded if recorded in now.refs and owners(recorded) in ([], [scope]) else None
     if (ref := PREFIX + scope) not in now.refs or owners(ref):
         return None
-    await current.project.fetch(now.refs[ref])
+    await current.project.history.copy_in(now.refs[ref])
     commits = await current.store.log(now.refs[ref], since=[now.head])
     return ref if any(each.email == EMAIL for each in commits) else None
 

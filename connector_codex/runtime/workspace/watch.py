@@ -1,6 +1,6 @@
 """Noticing what has changed in a folder, without reading its files or trusting a clock.
 
-Where it can, a `Watch` has inotify report each change, so that a look costs next to nothing
+Where it can, a `FolderWatcher` has inotify report each change, so that a look costs next to nothing
 however large the folder is. The kernel queues an event before the write returns, so a look sees
 every change that was made before it.
 
@@ -102,7 +102,7 @@ class _Inotify:
             changed.add(path)
 
 
-class Watch:
+class FolderWatcher:
     def __init__(
         self,
         roots: Sequence[Path],

@@ -43,7 +43,7 @@ class ModelNeeded(SetupError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
+class TaskChanges:
     files: TreeId
     """The task's `given` files with all its changes. Commits are only history: this decides."""
     commits: Sequence[Commit] = ()
@@ -60,11 +60,11 @@ class Work:
 
 async def read_work(
     task: Task, checkout: Checkout, store: ObjectStore, *, trusts_watch: bool = False
-) -> Work:
+) -> TaskChanges:
     """Read the copy. A task that has none has done nothing since `start`."""
     start = task.start
     if not checkout.exists:
-        return Work(files=start.files, on_disk=start.files)
+        return TaskChanges(files=start.files, on_disk=start.files)
     history = await checkout.read_history([start.commit, *await store.parents(task.shown)])
     substituted = await store.changes(start.commit, start.files) if history else {}
     staged = (
@@ -74,14 +74,14 @@ async def read_work(
         start.files, staged, task.ignored_copies, trusts_watch=trusts_watch
     )
     if history is None:  # With no history to go by, every difference is work.
-        return Work(files=on_disk, on_disk=on_disk)
-    work = Work(files=on_disk, on_disk=on_disk, history=history)
+        return TaskChanges(files=on_disk, on_disk=on_disk)
+    work = TaskChanges(files=on_disk, on_disk=on_disk, history=history)
     if history.head != start.commit:
         work = await _from_fork(task, work, store, substituted)
     return replace(work, aside=await _aside(task, work, store))
 
 
-async def marked_files(task: Task, work: Work, project: Project) -> list[str]:
+async def marked_files(task: Task, work: TaskChanges, project: Project) -> list[str]:
     """The files that have gained conflict markers.
 
     As in git, a file that is meant to hold such lines says so with `conflict-marker-size`.
@@ -102,8 +102,8 @@ async def marked_files(task: Task, work: Work, project: Project) -> list[str]:
 
 
 async def _from_fork(
-    task: Task, work: Work, store: ObjectStore, substituted: Mapping[str, object]
-) -> Work:
+    task: Task, work: TaskChanges, store: ObjectStore, substituted: Mapping[str, object]
+) -> TaskChanges:
     start, base, head = task.start, task.base.commit, work.history.head
     commits = await store.log(head, since=[task.shown]) if head else []
     if not head or (commits and not commits[0].parents):
@@ -166,7 +166,7 @@ async def _with_merged(commit: Commit, task: Task, store: ObjectStore) -> Commit
     return replace(commit, parents=tuple(merged))
 
 
-async def _aside(task: Task, work: Work, store: ObjectStore) -> dict[str, CommitId]:
+async def _aside(task: Task, work: TaskChanges, store: ObjectStore) -> dict[str, CommitId]:
     head, found = work.history.head, dict[str, CommitId]()
     for name, tip in work.history.tips.items():
         if name.startswith("worktrees/") and len(found) < MAX_ASIDE:

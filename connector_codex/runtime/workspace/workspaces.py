@@ -1,7 +1,6 @@
 """Which folder of the operator's each scope works on, and clearing away what scopes leave."""
 
 import hashlib
-import os
 import secrets
 import sys
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
@@ -29,13 +28,19 @@ from connector_codex.runtime.sandbox.seatbelt import Seatbelt
 from connector_codex.runtime.workspace.bases import Bases
 from connector_codex.runtime.workspace.branch import Branches, owners_note
 from connector_codex.runtime.workspace.checkout import SharedParts
+from connector_codex.runtime.workspace.checks import check_workspace
 from connector_codex.runtime.workspace.idle_copies import SPARE, IdleCopies
 from connector_codex.runtime.workspace.instructions import USUAL, Instructions
+from connector_codex.runtime.workspace.listing import Selection
 from connector_codex.runtime.workspace.objects import ObjectStore
 from connector_codex.runtime.workspace.project import Project
 from connector_codex.runtime.workspace.push import Pusher
-from connector_codex.runtime.workspace.remote import address_of
-from connector_codex.runtime.workspace.repository import Repository, holds_most_files, short, top_of
+from connector_codex.runtime.workspace.repository import (
+    Repository,
+    holds_most_files,
+    short,
+    top_of,
+)
 from connector_codex.runtime.workspace.task import ScopePaths
 from connector_codex.runtime.workspace.upgrade import released_record
 from connector_codex.runtime.workspace.workspace import Services, Workspace
@@ -166,18 +171,19 @@ class Workspaces:
             temp=self.temp,
             skills=[*skills],
         )
-        project = Project(
+        selection = Selection(
             folder,
             top,
-            git,
-            ObjectStore(self._store_of(folder), git, self.temp),
             secrets=policy.protected.secret,
             includes=[
                 *settings.include,
                 *(p for p in (*settings.allow_read, *skills) if real(p) != top),
             ],
             gives_uncommitted=mode is not WorkspaceMode.ISOLATED,
-            remote=settings.remote if folder == real(settings.workspace) else None,
+        )
+        remote = settings.remote if folder == real(settings.workspace) else None
+        project = Project(
+            selection, git, ObjectStore(self._store_of(folder), git, self.temp), remote
         )
         pusher = None
         if project.mirror and project.repository:
@@ -289,65 +295,6 @@ def has_moved(state: Path, old: Path, new: Path) -> bool:
     repository = Repository.find(git, top_of(new, git))
     git = git.using(GIT_DIR=store)
     return repository.shares_history_with(git) if repository else holds_most_files(new, git)
-
-
-def check_workspace(folder: Path, state_dir: Path) -> None:
-    remedy = "Name the project's folder with --workspace."
-    if not os.path.isdir(folder):  # noqa: PTH112 - `Path.is_dir` raises if it may not look.
-        raise SetupError(f"The workspace {folder} is not a folder", remedy)
-    if within(real(Path.home()), [folder]):
-        raise SetupError(f"The workspace {folder} would open your home folder to senders", remedy)
-    if within(real(state_dir), [folder]) or within(folder, [real(state_dir)]):
-        raise SetupError(
-            f"The workspace {folder} and the state folder {state_dir} overlap",
-            "Keep them apart with --state-dir or --workspace.",
-        )
-
-
-def check_folders(settings: CodexSettings) -> None:
-    """Refuse settings that do not fit the workspace, and a repository that git cannot read."""
-    folder, mode = real(settings.workspace), settings.workspace_mode
-    check_workspace(folder, settings.state_dir)
-    git = Git.find(outside=folder)
-    repository = Repository.find(git, top := top_of(folder, git))
-    if repository:
-        repository.check()
-    elif mode is WorkspaceMode.ISOLATED:
-        raise SetupError(
-            f"--workspace-mode isolated copies what is committed, but {folder} has no .git",
-            "Name a git repository with --workspace, or leave the mode out.",
-        )
-    if settings.base and mode is WorkspaceMode.SHARED:
-        cause = "In a shared workspace every task builds on what you have checked out"
-        raise SetupError(cause, "Leave out --base, or use --workspace-mode copy.")
-    if settings.remote and mode is WorkspaceMode.SHARED:
-        cause = "In a shared workspace the work goes into your folder, and not to a remote"
-        raise SetupError(cause, "Leave out --remote, or use --workspace-mode copy.")
-    if settings.allow_ci_changes and not settings.remote:
-        raise SetupError("--allow-ci-changes is about what is pushed", "Add --remote NAME.")
-    if settings.remote:
-        remote_url(settings)
-    elif settings.base and not (repository and repository.has(settings.base)):
-        cause = f"--base {settings.base} is not a branch, tag or commit in {folder}"
-        raise SetupError(cause, "Check its name with `git branch --all`.")
-    for path in settings.include:
-        if not within(real(path.parent) / path.name, [top]):
-            raise SetupError(
-                f"--include {path} is outside the project", "Use --allow-read for that."
-            )
-        if not os.path.lexists(path):
-            raise SetupError(f"--include {path} does not exist", "Check the path.")
-
-
-def remote_url(settings: CodexSettings) -> str:
-    """The address that `--remote` fetches from, with no credential in it. It blocks."""
-    assert settings.remote
-    folder = real(settings.workspace)
-    git = Git.find(outside=folder)
-    if not (repository := Repository.find(git, top_of(folder, git))):
-        cause = f"--remote needs a git repository, and {folder} is in none"
-        raise SetupError(cause, "Name one with --workspace, or leave out --remote.")
-    return address_of(settings.remote, repository)
 
 
 class _Nobody:

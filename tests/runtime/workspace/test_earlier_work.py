@@ -109,6 +109,6 @@ async def test_taking_their_side_of_a_conflict_keeps_a_file_that_ours_renamed(ma
     base, ours, theirs = sh(repo, "git rev-parse main^ ours main").split()
     project = machine.prepare().workspaces.usual.project
     async with project.store_in_use():
-        await project.fetch(ours, theirs)
+        await project.history.copy_in(ours, theirs)
         merged = await project.store.merge_taking_theirs(base, ours, theirs)
     assert merged == sh(repo, "git rev-parse main^{tree}")

@@ -32,7 +32,7 @@ async def test_every_change_is_seen_once_and_a_skipped_one_never(folder, monkeyp
         monkeypatch.setattr(watch._inotify(), "_most", 0)
     for name in ("a/file", "built/out", "a/cache/x"):
         put(folder / name)
-    watching, skipped = watch.Watch([folder], tick=0), {f"{folder}/built", "cache"}
+    watching, skipped = watch.FolderWatcher([folder], tick=0), {f"{folder}/built", "cache"}
     assert await watching.changes(skipped) is None
     for change in CHANGES:
         sh(folder, change)

@@ -40,7 +40,7 @@ from connector_codex.runtime.workspace.checkout.shared_history import SharedHist
 from connector_codex.runtime.workspace.objects import CommitId, TreeId
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.task import ScopePaths, Task
-from connector_codex.runtime.workspace.watch import Watch
+from connector_codex.runtime.workspace.watch import FolderWatcher
 from connector_codex.system import disk
 from connector_codex.system.paths import read_plain_file
 
@@ -105,7 +105,7 @@ class Checkout:
         self._history = CopyHistory(self._copy, project)
         self._ignored = IgnoredCopies(self._copy, project, shared.layers)
         self._mounting = anyio.Lock(fast_acquire=True)
-        self._watch: Watch | None = None
+        self._watch: FolderWatcher | None = None
         self._on_disk: TreeId | None = None
         """What the files are, if the watch has seen no change since that was known."""
         self._is_news = True
@@ -364,7 +364,9 @@ class Checkout:
             self._on_disk, self._is_news = None, True
             return
         view = self._copy.view
-        self._watch = self._watch or Watch([view], tick=_CLOCK_TICK, stored_in=self._paths.state)
+        self._watch = self._watch or FolderWatcher(
+            [view], tick=_CLOCK_TICK, stored_in=self._paths.state
+        )
         tracks_some = "\n!/" in read_plain_file(self._copy.notes / "ignore", 2**20)
         skipped = {
             ".git",

@@ -127,7 +127,7 @@ class CopyFiles:
         unstored = (
             p for p, entry in (await store.changes(start.files, start.commit)).items() if not entry
         )
-        paths = [*self._project.withheld, *now.ignored_copies]
+        paths = [*self._project.selection.withheld, *now.ignored_copies]
         paths += (path for path in unstored if not beneath(path, now.submodules))
         rules = [*self._installed[1], now.private_ignores, ".cotal"]
         text = os.fsencode(terminated([*rules, *map(names.as_pattern, paths)], "\n"))

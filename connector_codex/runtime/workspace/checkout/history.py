@@ -27,7 +27,7 @@ from connector_codex.runtime.workspace.names import beneath
 from connector_codex.runtime.workspace.objects import MAX_GARBAGE, CommitId
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.repository import operators_git
-from connector_codex.runtime.workspace.task import Move, Task
+from connector_codex.runtime.workspace.task import PendingCheckout, Task
 from connector_codex.settings import spell_size
 from connector_codex.state import write_whole
 from connector_codex.system import disk
@@ -189,7 +189,7 @@ class CopyHistory:
         async with store.temp_dir() as folder:
             (packs := folder / "git/objects/pack").mkdir(parents=True)
             repository = self._project.repository
-            source = self._project.git_reading_history if repository else None
+            source = self._project.history.git if repository else None
             shared = self._copy.storage.history
             wanted = {move.head, task.start.commit, *refs.values()}
             await store.pack(wanted, [*known, *filter(None, [shared])], packs, source)
@@ -221,7 +221,7 @@ class CopyHistory:
             ]
             await disk.flush(self._copy.root, [*written, ".git/HEAD", ".git/config"])
 
-    async def _commits_it_has(self, move: Move) -> list[str]:
+    async def _commits_it_has(self, move: PendingCheckout) -> list[str]:
         """Some commits that the copy's git has. None means that it is to be made anew.
 
         That is also the case when a fresh start finds that it has grown much since it was made,
@@ -233,7 +233,9 @@ class CopyHistory:
         found = await self._git().script("rev-list", script, *move.known)
         return sorted({*found.split()}.intersection(move.known))
 
-    async def _add_substitutions(self, task: Task, move: Move, now: Snapshot, folder: Path) -> None:
+    async def _add_substitutions(
+        self, task: Task, move: PendingCheckout, now: Snapshot, folder: Path
+    ) -> None:
         """Keep the copy's `git status` quiet about the files that differ from their commit.
 
         Each submodule gets a repository with its one commit, as after a shallow update.
@@ -250,7 +252,9 @@ class CopyHistory:
             listing = await git("rev-list", "--objects", "--no-walk", "--missing=allow-any", commit)
             rows = (line.partition(" ") for line in listing.split("\n"))
             objects = (
-                id for id, _, name in rows if not self._project.is_withheld(f"{path}/{name}")
+                id
+                for id, _, name in rows
+                if not self._project.selection.is_withheld(f"{path}/{name}")
             )
             write_whole(folder / f"submodules/{number}/path", path)
             write_whole(folder / f"submodules/{number}/commit", f"{commit}\n")

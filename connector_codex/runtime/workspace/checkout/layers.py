@@ -110,10 +110,10 @@ class Layers:
 
     def leaves_out(self, inner: str, path: str) -> bool:
         """Whether a file or folder inside the ignored `path` is not copied with it."""
-        return inner.endswith(_TOOL_CACHES) or self._project.is_private(inner, path)
+        return inner.endswith(_TOOL_CACHES) or self._project.selection.is_private(inner, path)
 
     async def _make(self, paths: list[str], now: Snapshot) -> Layer:
-        rules = self._project.withheld, sorted(self._project.includes)
+        rules = self._project.selection.withheld, sorted(self._project.selection.includes)
         state = [(path, now.ignored_copies[path]) for path in paths], rules
         folder = self.folder / hashlib.sha256(ascii(state).encode()).hexdigest()[:16]
         if not folder.exists():
