@@ -127,6 +127,8 @@ class Pusher:
         for at in range(0, len(files), 500):
             upload = ("lfs", "push", "--object-id", DESTINATION, *files[at : at + 500])
             async with self.mirror.own_refs() as own:  # It notes the address in its repository.
+                (own / "lfs").mkdir()
+                (own / "lfs/objects").symlink_to(self.operators.common / "lfs/objects")
                 reply = await connection.run(own, *upload, slowness=_SLOWNESS)
             if reply.code:
                 detail = connection.failure(reply).detail
@@ -138,6 +140,8 @@ class Pusher:
 
 
 def _refusal(connection: Connection, reply: Reply) -> RemoteFailed | None:
+    if "[rejected] (stale info)" in reply.out:
+        return RemoteFailed(connection.name, "had just changed the branch")
     if not (rejected := re.search(r"(?m)^!\t\S+\t\[remote rejected\] \((.*)\)$", reply.out)):
         return None
     words = connection.without_credentials(" ".join([*said_by_remote(reply), f"({rejected[1]})"]))

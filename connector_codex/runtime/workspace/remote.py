@@ -34,7 +34,7 @@ SOURCE, DESTINATION = "source", "destination"
 _MAX_OUTPUT = 16_000
 """Bytes that are kept of the end of each stream."""
 _HOW_TO_CONNECT = re.compile(
-    r"(credential|http|ssh|protocol|lfs)\..+|core\.(sshcommand|gitproxy)|.+\.fsck.*"
+    r"(credential|http|ssh|protocol)\..+|lfs\.(?!storage).+|core\.(sshcommand|gitproxy)|.+\.fsck.*"
 )
 _OF_A_REMOTE = ("proxy", "proxyauthmethod", "uploadpack", "receivepack", "vcs", "lfsurl")
 _PASSED_ON = re.compile(r"GIT_(SSH|SSL|PROXY|HTTP|CONFIG|EXEC_PATH|ALLOW_PROTOCOL).*|(?!GIT_).*")
@@ -125,7 +125,7 @@ class Connection:
 
     async def run(self, git_dir: Path, *arguments: str, slowness: int = 1) -> Reply:
         """Raises `RemoteFailed` only if git is silent for `slowness` times `SILENCE`."""
-        config = [*self.config, *_OUR_CONFIG, ("lfs.storage", f"{self.repository.common}/lfs")]
+        config = [*self.config, *_OUR_CONFIG]
         env = {name: value for name, value in _environment().items() if "GIT_CONFIG" not in name}
         env |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
         env |= {"GIT_DIR": str(git_dir), "GIT_CONFIG_COUNT": str(len(config))}

@@ -39,3 +39,12 @@ class Hosted:
 
     def back(self):
         self.remote.with_suffix(".away").rename(self.remote)
+
+    def before_the_next_push(self, script):
+        """Run the script in the remote, after the peer has fetched and before its push arrives."""
+        once = put(self.machine.folder / "once", script)
+        self.receive_with(f"[ ! -e {once} ] || (cd $1; sh {once}; rm {once}); git receive-pack $1")
+
+    def receive_with(self, script):
+        program = put(self.machine.folder / "receive", script)
+        git(self.operator, "config", "remote.origin.receivepack", f"sh {program}")

@@ -1,6 +1,7 @@
 """Whatever the model, the operator and a reviewer do, what goes home is exactly the work.
 
-`world.py` plays seeded rounds on real git, and `oracle.py` says what must come of them. For a
+`world.py` plays seeded rounds on real git, and `oracle.py` says what must come of them.
+`remote_world.py` plays a quarter of the runs with `--remote`, and adds its faults. For a
 long run, set WORKSPACE_RUNS to a number of runs, and WORKSPACE_SEED to have other ones.
 """
 
@@ -14,6 +15,7 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
+from tests.runtime.workspace.remote_world import RemoteWorld
 from tests.runtime.workspace.test_interruption import Cutter
 from tests.runtime.workspace.world import World
 from tests.support.machine import Machine
@@ -23,7 +25,10 @@ ROUNDS = 14
 
 
 @pytest.mark.timeout(120 * RUNS)
-async def test_what_goes_home_is_exactly_the_work(folder, model, monkeypatch):
+@pytest.mark.parametrize(
+    ("world", "runs"), [(World, RUNS - RUNS // 4), (RemoteWorld, RUNS // 4 or 1)]
+)
+async def test_what_goes_home_is_exactly_the_work(folder, model, monkeypatch, world, runs):
     cutter, tally, numbers = Cutter(monkeypatch), Counter(), count()
 
     @seed(int(os.environ.get("WORKSPACE_SEED", "0")))
@@ -33,14 +38,14 @@ async def test_what_goes_home_is_exactly_the_work(folder, model, monkeypatch):
         @initialize(seed=st.integers(0, 2**32))
         def begin(self, seed):
             machine = Machine(folder / str(next(numbers)), model, monkeypatch)
-            self.world = World(machine, cutter, tally, seed)
+            self.world = world(machine, cutter, tally, seed)
 
         @rule()
         def play(self):
             anyio.from_thread.run(self.world.play)
 
     how = settings(
-        max_examples=RUNS,
+        max_examples=runs,
         stateful_step_count=ROUNDS,
         phases=[Phase.generate],  # Shrinking would take hours.
         database=None,
@@ -50,5 +55,5 @@ async def test_what_goes_home_is_exactly_the_work(folder, model, monkeypatch):
     )
     await anyio.to_thread.run_sync(lambda: run_state_machine_as_test(Rounds, settings=how))
     print(sorted(tally.items(), key=str))
-    for command in ("commit", "apply", "sync"):
+    for command in ("commit", "apply", "sync") if world is World else ["commit"]:
         assert tally[command, "done"] > tally[command, "refused"]

@@ -55,6 +55,9 @@ class Scope:
 
 
 class World:
+    commands = COMMANDS
+    longest_cut = 5
+
     def __init__(self, machine, cutter, tally, seed):
         self.machine, self.repo, self.cutter = machine, machine.workspace, cutter
         self.tally = tally
@@ -62,15 +65,18 @@ class World:
         self.dice, self.numbers = Random(seed), count()
         self.bases = {}
         """The base of each `codex/` branch that is not merged."""
-        machine.use(allow_refs=("release",))
         for _ in range(self.dice.choice([1, 2, 3])):
             self.new_file(self.repo, "first", lines=9)
         sh(self.repo, "git init -qb main; git add .; git commit -qm Begin")
         for then in ("git tag v1", "git branch release", "true"):
             self.edit(self.repo, "first")
             sh(self.repo, f"git commit -qam More --allow-empty; {then}")
+        self.set_up_the_peer()
         codex = machine.prepare()
         self.scopes = {name: Scope(name, Desk(codex, name)) for name in ("alice", "bob")}
+
+    def set_up_the_peer(self):
+        self.machine.use(allow_refs=("release",))
 
     async def play(self):
         """One round: a turn, then the team's steps, then a command, perhaps cut short at first."""
@@ -80,12 +86,12 @@ class World:
             await self.turn(scope, getattr(self, dice.choice(MODEL)), self.draw_cut())
         for _ in range(dice.randrange(4)):
             self.team_step(scope, dice.choice(TEAM + TEAM_ON_A_BRANCH if self.bases else TEAM))
-        await self.command(scope, dice.choice(COMMANDS), self.draw_cut())
+        await self.command(scope, dice.choice(self.commands), self.draw_cut())
         self.tally["rounds"] += 1
 
     def draw_cut(self):
         """The step before which the peer is to be killed. Mostly it is 0, for none."""
-        return self.dice.randint(1, 5) if self.dice.random() < 0.2 else 0
+        return self.dice.randint(1, self.longest_cut) if self.dice.random() < 0.2 else 0
 
     def say(self, text):
         print(text)  # Pytest shows it for a run that fails.
@@ -318,7 +324,7 @@ class World:
     # Commands
 
     async def command(self, scope, name, cut):
-        folder, refs = facts_in(self.repo), self.refs()
+        folder, self.refs_before = facts_in(self.repo), self.refs()
         self.say(f"{scope.name}: {name}")
 
         async def call(method, *arguments, **options):
@@ -337,12 +343,12 @@ class World:
         except SetupError as refusal:
             self.say(f"    refused: {refusal}")
             assert facts_in(self.repo) == folder
-            assert cut or self.refs() == refs
+            assert cut or self.refs() == self.refs_before
             self.tally[name, "refused"] += 1
             if isinstance(refusal, ModelNeeded):
                 await self.after_conflict(scope, name, refusal.files)
         assert name == "apply" or facts_in(self.repo) == folder
-        changed = {ref for ref, _ in refs.items() ^ self.refs().items()}
+        changed = {ref for ref, _ in self.refs_before.items() ^ self.refs().items()}
         assert changed <= ({scope.ledger.branch} if name == "commit" else set())
         for place, facts in scope.aside.items():
             assert facts <= facts_at(scope.desk.copy, place), f"{place} has lost work"
@@ -417,8 +423,11 @@ class World:
             if not outcome.leaves_changes:
                 ledger.check_kept("With nothing to commit, it", facts_at(self.repo, ledger.base))
             return
-        branch = outcome.published.branch
-        if branch == ledger.branch:
+        self.check_branch(scope, outcome.published)
+
+    def check_branch(self, scope, update):
+        ledger, branch = scope.ledger, update.branch
+        if ledger.branch and ledger.branch in (branch, update.replaces):
             ledger.take_in_reviews()
         ledger.branch, self.bases[branch] = branch, ledger.base
         fork = facts_at(self.repo, sh(self.repo, f"git merge-base {ledger.base} {branch}"))
