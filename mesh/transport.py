@@ -16,13 +16,16 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import anyio
-from nats.aio.client import Client
-from nats.errors import SecureConnWantedError, StaleConnectionError
-from nats.protocol.parser import Parser
 
 from mesh import pinning
 from mesh.access import Access, Invitation
 from mesh.errors import Denied, MeshError, Unreachable
+from mesh.lazy_import import deferring
+
+with deferring("aiohttp"):  # It takes a fifth of a client's start, and only `ws://` needs it.
+    from nats.aio.client import Client
+    from nats.errors import SecureConnWantedError, StaleConnectionError
+    from nats.protocol.parser import Parser
 
 DIAL_TIMEOUT = 5
 PING_INTERVAL = 5

@@ -74,7 +74,7 @@ async def test_join_loads_no_other_commands_library_and_exits_0_on_ctrl_c(user, 
 
     assert result.code == 0
     assert "nats" in loaded
-    assert not loaded & {"prompt_toolkit", "markdown_it"}
+    assert not loaded & {"prompt_toolkit", "markdown_it", "rich.console", "httpx2"}
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])

@@ -1,5 +1,7 @@
 """The two executables. They import the rest only once they know that they need it."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -23,6 +25,11 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # Closed, so its number would go to our first socket.
             setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115
+
+    # What the imports make lasts to the end, and searching it for cycles would take a fifth of a
+    # short command's time. `run_until_stopped` turns the collector on again.
+    gc.disable()
+    atexit.register(gc.freeze)
 
     from connector_codex.cli.app import run
 

@@ -9,6 +9,7 @@ import logging
 import re
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
@@ -339,6 +340,7 @@ def run(args: Sequence[str]) -> NoReturn:
                 _with_sentences_marked(args), exit_on_error=False, print_error=False, verbose=False
             )
             if command.__module__ == __name__:  # Not the help or the version, which log nothing.
+                _import_structlog_without_rich()
                 from connector_codex.cli.logs import log_to
 
                 log_to(sys.stderr, level=logging.ERROR)
@@ -358,6 +360,14 @@ def run(args: Sequence[str]) -> NoReturn:
             case OSError(strerror=str(reason)):
                 fail(f"{error.filename or 'The system says'}: {reason}.")
         raise
+
+
+def _import_structlog_without_rich() -> None:
+    """It would load rich, which is slow to load, for a kind of traceback that we never print."""
+    if "rich" not in sys.modules:
+        sys.modules["rich"] = None  # type: ignore[assignment]
+        import_module("structlog")
+        del sys.modules["rich"]
 
 
 def _with_sentences_marked(args: Sequence[str]) -> list[str]:

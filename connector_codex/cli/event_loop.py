@@ -1,5 +1,6 @@
 """Running a command's coroutine until it ends or is told to stop."""
 
+import gc
 from collections.abc import Awaitable, Callable
 
 import anyio
@@ -27,4 +28,6 @@ def run_until_stopped(
                 tasks.cancel_scope.cancel()
         return code
 
+    gc.freeze()  # So that what has been imported is never searched for cycles.
+    gc.enable()
     return anyio.run(supervise)

@@ -11,9 +11,6 @@ import re
 
 from connector_codex.errors import SetupError
 from connector_codex.forge.address import locate
-from connector_codex.forge.api import Api
-from connector_codex.forge.gitea import Gitea
-from connector_codex.forge.github import GitHub
 from connector_codex.forge.interface import (
     Access,
     Check,
@@ -53,6 +50,11 @@ __all__ = [
 
 def forge_of(remote_url: str, settings: ForgeSettings) -> Forge:
     """Return the forge that hosts a git remote, without contacting it. Raises `SetupError`."""
+    # A peer with no forge never loads an HTTP client.
+    from connector_codex.forge.api import Api
+    from connector_codex.forge.gitea import Gitea
+    from connector_codex.forge.github import GitHub
+
     if not re.fullmatch(r"[!-~]{8,}", settings.token):
         cause = f"--forge needs a token in {FORGE_TOKEN}"
         raise SetupError(cause, "Export one that may write to the repository's pull requests.")

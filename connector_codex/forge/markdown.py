@@ -12,8 +12,10 @@ import unicodedata
 from collections.abc import Collection, Iterator
 from functools import cache
 from html.parser import HTMLParser
+from typing import TYPE_CHECKING
 
-from markdown_it import MarkdownIt
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
 
 MAX_READ = 65_536
 """The most characters of a comment that are read, which is all that GitHub allows."""
@@ -95,7 +97,9 @@ def _disarmed(prose: str) -> Iterator[str]:
 
 
 @cache
-def _parser(*, html: bool) -> MarkdownIt:
+def _parser(*, html: bool) -> "MarkdownIt":
+    from markdown_it import MarkdownIt  # It is slow to load, so a start does not wait for it.
+
     return MarkdownIt("commonmark", {"html": html}).enable("table")
 
 

@@ -1,5 +1,7 @@
 """Fixtures and doubles that `tests/` and `smoke/` share. Pytest loads this as a plugin."""
 
+import gc
+
 pytest_plugins = [
     "tests.support.broker",
     "tests.support.cluster",
@@ -11,3 +13,8 @@ pytest_plugins = [
     "tests.support.peer",
     "tests.support.user",
 ]
+
+
+def pytest_collection_finish():
+    """Spare each full collection the search through all the tests and libraries."""
+    gc.freeze()
