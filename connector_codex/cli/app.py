@@ -334,13 +334,14 @@ def run(args: Sequence[str]) -> NoReturn:
     """Run a command, and turn each fault that the user can mend into one last line."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # The locale may not spell all that others write.
+    if args and args[0] in COMMAND_FLAGS:
+        _import_structlog_without_rich()
     try:
         with flushing_stdout():
             command, bound, _ = app.parse_args(
                 _with_sentences_marked(args), exit_on_error=False, print_error=False, verbose=False
             )
             if command.__module__ == __name__:  # Not the help or the version, which log nothing.
-                _import_structlog_without_rich()
                 from connector_codex.cli.logs import log_to
 
                 log_to(sys.stderr, level=logging.ERROR)
