@@ -163,6 +163,7 @@ async def test_invitations_carry_a_second_peer_files_approvals_and_removals(user
         attached = put(folder / "large.txt", "x" * 3_000_000)
         async with bo.starts("ask", "--file", attached, "Count it.") as ask:
             request = await model.asked("Count it.")
+            assert "Invitations prove these names." in request.everything
             request.says("Counted.")
             assert (await ask.ends()).out == "Counted.\n"
 

@@ -141,7 +141,7 @@ class PeopleFile:
     async def changing(self) -> AsyncIterator[People]:
         with await locks.wait_to_claim(self._path.with_suffix(".lock")):
             yield (people := self.read().model_copy(deep=True))
-            write_whole(self._path, people.model_dump_json(indent=2), durably=True)
+            write_whole(self._path, people.model_dump_json(indent=2).encode(), durably=True)
 
     async def log_in(self, actor: str, password: str) -> tuple[Person, Ticket]:
         """Check a password, which is `TICKET.PROOF`, and tie a new ticket to that machine."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from connector_codex import folders, locks
 from connector_codex.broker.listener import address
 from connector_codex.errors import SetupError
+from connector_codex.system.paths import read_plain_file, real
 from mesh import Access, Token
 
 LOOPBACK = "127.0.0.1"
@@ -72,6 +73,16 @@ def store_path(state_dir: Path) -> Path:
     return state_dir / "mesh" / "store"
 
 
+def saved_record(state_dir: Path) -> BrokerRecord | None:
+    """Return the record of the `up` that runs on this state folder, or that last did."""
+    return parse_record(read_plain_file(real(record_path(state_dir)), 2**16))
+
+
+def running_record(state_dir: Path) -> BrokerRecord | None:
+    """Return the record only while its broker runs. Afterwards its port may be somebody else's."""
+    return parse_record(locks.read_claimed(record_path(state_dir)) or "")
+
+
 def parse_record(text: str) -> BrokerRecord | None:
     try:
         saved = json.loads(text)
@@ -83,8 +94,7 @@ def parse_record(text: str) -> BrokerRecord | None:
 
 def _running() -> Iterator[tuple[Path, BrokerRecord]]:
     for link in (folders.state_root() / "running").glob("*"):
-        # An unclaimed record is a dead one, and its port may be somebody else's by now.
-        if local := parse_record(locks.read_claimed(record_path(link)) or ""):
+        if local := running_record(link):
             yield link.resolve(), local
 
 

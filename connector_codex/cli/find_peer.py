@@ -4,15 +4,18 @@
 the `up` of this workspace, whichever is running or ran last. If neither has run, it is the peer
 that works in this folder. If a name is given and the usual peer has another, the name is looked up
 among all the peers under the state root.
+
+The config file's `[up]` or `[join]` counts too, whichever command started that peer.
 """
 
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import mesh
 from connector_codex import folders
-from connector_codex.broker.record import running_in
+from connector_codex.broker.record import record_path, running_in
 from connector_codex.cli.config import variables
 from connector_codex.cli.config.connection import access_for, stated, stated_without_file
 from connector_codex.cli.config.flags import JoinFlags, WhichPeerFlags
@@ -25,10 +28,12 @@ from connector_codex.host.store.status import reading
 from connector_codex.settings import DEFAULT_NAME, CodexSettings, Settings
 from connector_codex.state import StateFolder
 
+F = TypeVar("F", bound=WhichPeerFlags | JoinFlags)
+
 
 def find_peer(flags: Sources[WhichPeerFlags]) -> Path:
     """Return the peer's state folder."""
-    typed = flags.typed
+    flags, typed = with_peers_table(flags), flags.typed
     if typed.state_dir:
         found = _name_in(typed.state_dir) if typed.name else None
         if typed.name and found and not _is_named(typed.state_dir, typed.name):
@@ -49,9 +54,31 @@ def find_peer(flags: Sources[WhichPeerFlags]) -> Path:
             f"That command runs on the host, and you are a guest of {host}",
             "Ask its operator. In `chat`, /help lists what you can do from here.",
         )
-    if not typed.name and (name == DEFAULT_NAME or flags.from_file.state_dir):
+    is_this_up = flags.file.started_by == "up" and _last_used(usual)  # Its name may be a flag's.
+    if not typed.name and (name == DEFAULT_NAME or flags.from_file.state_dir or is_this_up):
         return usual
     return usual if _is_named(usual, name) else _look_up(name)
+
+
+def with_peers_table(flags: Sources[F]) -> Sources[F]:
+    """Add the config file's `[up]` or `[join]`: the one whose peer runs, or else ran last."""
+    if flags.file.started_by or flags.file.entries.keys().isdisjoint(("up", "join")):
+        return flags
+    if stated_without_file(_as_join(flags).typed):
+        return flags.for_peer_of("join")
+    started_by, name = {}, flags.typed.name
+    for command in ("up", "join"):
+        with suppress(SetupError, mesh.MeshError):  # One table's mistake must not hide the other.
+            join = _as_join(flags.for_peer_of(command))
+            folder = _usual_folder(join, join_settings(join))
+            is_its_own = record_path(folder).exists() == (command == "up")
+            if is_its_own and (not name or _is_named(folder, name)):
+                started_by[folder] = command
+    if latest := _last_used(*started_by):
+        return flags.for_peer_of(started_by[latest])
+    for_join = flags.for_peer_of("join")
+    is_for_join = "up" not in flags.file.entries or stated(_as_join(for_join))
+    return for_join if is_for_join else flags.for_peer_of("up")
 
 
 def guests_invitation(flags: Sources[JoinFlags], state_dir: Path) -> mesh.Access | None:
@@ -68,6 +95,7 @@ def saved_settings(flags: Sources[WhichPeerFlags]) -> CodexSettings:
 
     The config file and the variables supply whatever the state folder has not saved.
     """
+    flags = with_peers_table(flags)
     folder = StateFolder(find_peer(flags))
     settings = folder.load_settings(join_settings(_as_join(flags)).codex)
     # The variable is the way out if the saved program has moved.
@@ -76,10 +104,9 @@ def saved_settings(flags: Sources[WhichPeerFlags]) -> CodexSettings:
 
 def settings_to_start(flags: Sources[JoinFlags]) -> Settings:
     """Return the settings for `doctor` and `login`, whose peer may never have run."""
-    if not stated(flags):  # It may be the peer of `up`, which takes names and has an operator.
-        flags = replace(
-            flags, typed=_without_trust(flags.typed), from_file=_without_trust(flags.from_file)
-        )
+    flags = with_peers_table(flags)
+    if flags.file.started_by == "up" or not stated(flags):
+        flags = _as_join(flags)  # The peer of `up` takes names, and has an operator.
     settings = join_settings(flags)
     folder, of_join = _usual_folder(flags, settings), settings.codex.state_dir
     if flags.typed.name and not _is_named(folder, flags.typed.name) and _last_used(of_join):
@@ -87,17 +114,19 @@ def settings_to_start(flags: Sources[JoinFlags]) -> Settings:
     return replace(settings, codex=replace(settings.codex, state_dir=folder))
 
 
-def _as_join(flags: Sources[WhichPeerFlags]) -> Sources[JoinFlags]:
-    """Return the flags of a `join` that has this config file, and this name and state folder."""
-    typed, own = flags.typed, flags.from_file
-    from_file = replace(flags.file.flags(JoinFlags), name=own.name, state_dir=own.state_dir)
-    # A `join` with approvals needs --creds and --operator, which may have been typed.
-    from_file = _without_trust(from_file)
-    return Sources(JoinFlags(name=typed.name, state_dir=typed.state_dir), from_file, flags.file)
+def _as_join(flags: Sources[WhichPeerFlags | JoinFlags]) -> Sources[JoinFlags]:
+    """Return the flags of a `join` with these flags and this config file.
 
+    Who may ask and approve is left out, since `join` checks that against flags that we may lack.
+    """
 
-def _without_trust(flags: JoinFlags) -> JoinFlags:
-    return replace(flags, approvals=None, allow_from=None, operator=None)
+    def laid_over(base: JoinFlags, own: WhichPeerFlags | JoinFlags) -> JoinFlags:
+        if not isinstance(own, JoinFlags):
+            own = replace(base, name=own.name, state_dir=own.state_dir)
+        return replace(own, approvals=None, allow_from=None, operator=None)
+
+    from_file = laid_over(flags.file.flags(JoinFlags), flags.from_file)
+    return Sources(laid_over(JoinFlags(), flags.typed), from_file, flags.file)
 
 
 def _usual_folder(flags: Sources[JoinFlags], settings: Settings) -> Path:

@@ -66,6 +66,10 @@ class AccessRules:
     def is_agent(self, principal: str) -> bool:
         return self.roster.kind_of(principal) == "agent" and not self.is_person(principal)
 
+    def proves_name(self, principal: str, name: str) -> bool:
+        """Whether the operator invited this principal under this name."""
+        return self.invited is not None and self.invited.principal_of(name) == principal
+
     def teammates(self) -> list[Presence]:
         """Return the roster's admitted members. Even a name is text that reaches the model."""
         return [peer for peer in self.roster.peers() if self.admits(peer.card.id)]

@@ -91,6 +91,7 @@ class Codex:
         self._has_run = False
         self._greeting: Json = {}
         self._bridge = Bridge()
+        self._open_threads: dict[Thread, TurnHooks] = {}
         self._environment_ids = (f"sandbox-{number}" for number in count(1))
         self._home = PrivateHome(self._state / "codex", profile, account, self._hooks)
         self.protected = self._with_own_paths(protected, servers)
@@ -145,6 +146,7 @@ class Codex:
             self._home.write()
         self._home.follow_machine_config()
         codex_log.delete(self._home.path)
+        self._open_threads.clear()
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._bridge.listening())
             if self._mcp_proxy:
@@ -159,7 +161,7 @@ class Codex:
                 raise self._home.explain(str(error)) from error
             self._has_run = True
             async with background() as tasks:
-                tasks.start_soon(limit_scripts, server, self._settings.max_memory)
+                tasks.start_soon(limit_scripts, server, self._settings.max_memory, self._tell)
                 yield server
 
     def has_new_login(self) -> bool:
@@ -208,11 +210,19 @@ class Codex:
         except BaseException:
             self._revoke(token)
             raise
-        return Thread(opened.id, environment, token, opened.model, instructions, opened.rollout)
+        thread = Thread(opened.id, environment, token, opened.model, instructions, opened.rollout)
+        self._open_threads[thread] = workspace.sandbox.hooks
+        return thread
 
     def revoke(self, thread: Thread) -> None:
         """Cut a thread off from its sandbox. Otherwise Codex would restart a closed one at once."""
         self._revoke(thread.token)
+        self._open_threads.pop(thread, None)
+
+    def _tell(self, thread_id: str, text: str) -> None:
+        for thread, hooks in self._open_threads.items():
+            if thread.id == thread_id:
+                hooks.tell(text)
 
     def _revoke(self, token: str) -> None:
         self._bridge.revoke(token)

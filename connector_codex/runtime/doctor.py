@@ -26,6 +26,7 @@ from connector_codex.runtime.protected import Protected
 from connector_codex.runtime.workspace import check_folders, listed, try_remote
 from connector_codex.settings import CodexSettings
 from connector_codex.system.paths import real
+from connector_codex.text import counted
 
 _PRIVATE = {
     "AGENTS.md": "your private instructions; use --agent-file",
@@ -118,7 +119,7 @@ async def _check_server(server: Server) -> Check:
         return Check(name, False, f"It has no tool {unknown[0]!r}", f"It has {', '.join(tools)}.")
     offered = [tool for tool in tools.values() if listing.offers(tool.name)]
     asked = [t.name for t in offered if listing.needs_approval(t.name, only_reads=only_reads(t))]
-    detail = "1 tool" if len(offered) == 1 else f"{len(offered)} tools"
+    detail = counted(len(offered), "tool")
     if asked:
         detail += f"; these need approval: {', '.join(asked)}"
     return Check(name, True, detail)

@@ -207,8 +207,10 @@ async def test_a_removed_person_is_cut_off_and_told_and_nobody_else_is(host):
         assert not session.lost.is_set()
 
         await eventually(lambda: removals.principals == {"local.eve"})
-        await host.invite("operator")
+        async with mesh.connect(await host.invite("operator"), Member("operator")) as laptop:
+            await laptop.publish(laptop.compose(Role("review"), "The operator's."))
         await host.revoke("operator")
+        assert (await stored(host, "TASK_main"))["messages"] == 2
         assert (await ada.follow_removals()).principals == {"local.eve"}
         assert await joins(await host.invite("eve"))
         await eventually(lambda: not removals.principals)

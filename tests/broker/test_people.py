@@ -20,6 +20,7 @@ async def test_the_peer_follows_invitations_and_removals(folder):
             people.find_or_add(name, actor)
     assert (listed.admits("local.a"), listed.admits("local.b")) == (True, False)
     assert listed.operator_principals() == unlisted.operator_principals() == {"local.a"}
+    assert [listed.proves_name("local.a", name) for name in ("ada", "bo")] == [True, False]
 
     async with file.changing() as people:
         people.named("ada").removed_at = people.named("laptop").removed_at = 1
@@ -29,6 +30,16 @@ async def test_the_peer_follows_invitations_and_removals(folder):
 
     (folder / "mesh/people.json").write_text("{")
     assert not unlisted.admits("local.a")
+
+
+async def test_names_are_saved_as_utf_8_in_any_locale(folder, monkeypatch):
+    def in_latin_1(text):
+        return text.encode("latin-1") if isinstance(text, str) else text
+
+    monkeypatch.setattr("connector_codex.state.os.fsencode", in_latin_1)
+    async with PeopleFile(folder).changing() as people:
+        people.find_or_add("José", "a")
+    assert PeopleFile(folder).read().named("José")
 
 
 def test_a_principal_is_one_persons_and_a_person_has_one():

@@ -1,11 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
 
 from connector_codex.cli.config.destination import find_destination
-from connector_codex.cli.config.flags import AskFlags, MeshFlags, WhichPeerFlags
+from connector_codex.cli.config.flags import AskFlags, JoinFlags, MeshFlags, WhichPeerFlags
 from connector_codex.cli.config.sources import Sources, with_config_file
-from connector_codex.cli.find_peer import saved_settings
+from connector_codex.cli.find_peer import find_peer, saved_settings, settings_to_start
 from connector_codex.settings import WorkspaceMode
 from mesh import Access, Token
 
@@ -142,8 +143,9 @@ def test_servers_and_skills_reach_the_peer(join, config):
 
 
 def test_a_person_means_the_files_peer(config):
-    typed = MeshFlags(server=SERVER, config=config('name = "Bo"'))
-    assert find_destination(with_config_file("who", typed)).peer == "Bo"
+    for text in ('name = "Bo"', 'name = "Al"\n[join]\nname = "Bo"'):
+        typed = MeshFlags(server=SERVER, config=config(text))
+        assert find_destination(with_config_file("who", typed)).peer == "Bo"
 
 
 def test_a_person_may_write_a_channel_as_the_chat_does():
@@ -160,3 +162,34 @@ def test_an_operators_command_needs_none_of_the_flags_that_were_typed_for_join(j
     path = config(f'server = "{SERVER}"\nstate-dir = "state"\napprovals = "ask"')
     settings = saved_settings(with_config_file("prune", WhichPeerFlags()))
     assert settings.state_dir == path.with_name("state")
+
+
+def test_an_operators_command_follows_the_table_that_started_the_peer(join, config):
+    def meant():
+        found = find_peer(with_config_file("status", WhichPeerFlags()))
+        assert settings_to_start(with_config_file("login", JoinFlags())).codex.state_dir == found
+        return found.name
+
+    def has_run(name, *files, at):
+        for file in (path.with_name(name) / each for each in ("journal.sqlite", *files)):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.touch()
+            os.utime(file, (at, at))
+
+    up = '[up]\nstate-dir = "of-up"\nname = "Al"\nallow-from = "ada"\n'
+    path = config(up)
+    assert meant() == "of-up"
+    config(f'{up}[join]\nserver = "{SERVER}"\nstate_dir = "of-join"\n')
+    assert meant() == "of-join"
+    has_run("of-up", "mesh/record.json", at=1)
+    assert meant() == "of-up"
+    has_run("of-join", at=2)
+    assert meant() == "of-join"
+    config(f"{up}[join]\nmax-turns = 0\n")
+    assert meant() == "of-up"
+
+    config(f'{up}[status]\nstate-dir = "own"')
+    assert find_peer(with_config_file("status", WhichPeerFlags())).name == "own"
+    config(f'[join]\nserver = "{SERVER}"\nname = "Bo"')
+    to_start = settings_to_start(with_config_file("login", JoinFlags()))
+    assert to_start.codex.state_dir == join().codex.state_dir

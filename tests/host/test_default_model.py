@@ -102,5 +102,7 @@ async def test_a_script_is_held_to_the_memory_limit(machine):
 
         await eventually(lambda: not named(SCRIPT_HOST, [host]), "the end of the script")
         await talk.finish(await peer.model.asked("session closed"))
+        [notice] = talk.minder.told
+        assert "200 MB of memory (--max-memory)" in notice
         assert "runtime was replaced" in await attempt(talk, "true")
         assert await works(talk)

@@ -138,7 +138,8 @@ class _Gateway:
             if caller.actor in removed:
                 caller.scope.cancel()  # The client dials again, and is then told why.
         await self._announce_removals()
-        for actor in removed:
+        # The operator's own inboxes and anycasts bear the same actor as a laptop that adopted it.
+        for actor in removed - {self.operator.removeprefix("local.")}:
             await self.limits.release(actor)
 
     async def _announce_removals(self) -> None:

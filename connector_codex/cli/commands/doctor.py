@@ -16,7 +16,7 @@ from connector_codex.cli.config.resolve import for_local_up
 from connector_codex.cli.config.sources import Sources
 from connector_codex.cli.event_loop import run_until_stopped
 from connector_codex.cli.exits import ExitCode
-from connector_codex.cli.find_peer import guests_invitation, settings_to_start
+from connector_codex.cli.find_peer import guests_invitation, settings_to_start, with_peers_table
 from connector_codex.cli.tables import table
 from connector_codex.errors import SetupError
 from connector_codex.forge import ForgeRefused
@@ -28,6 +28,7 @@ from mesh import Access, Invitation, MeshError
 
 
 def run(flags: Sources[DoctorFlags]) -> ExitCode:
+    flags = with_peers_table(flags)
     settings = settings_to_start(flags)
     if _is_for_local_up(settings.codex, flags):
         settings = for_local_up(settings, flags.merged)
@@ -39,6 +40,7 @@ def _is_for_local_up(settings: CodexSettings, flags: Sources[DoctorFlags]) -> bo
     if running := running_in(settings.workspace):
         return running[0] == settings.state_dir and running[1].gateway_is_local
     is_ups = settings.state_dir == folders.up_folder(settings.workspace)
+    is_ups = is_ups or flags.file.started_by == "up"
     return is_ups and not flags.file.flags(UpFlags, "up").listen
 
 
@@ -142,7 +144,7 @@ async def _check_broker(settings: Settings, flags: Sources[MeshFlags]) -> Check:
 
 
 def _mesh_to_check(settings: Settings, flags: Sources[MeshFlags]) -> Access | None:
-    if stated(flags):
+    if stated(flags) and flags.file.started_by != "up":
         return settings.access
     if running := running_in(settings.codex.workspace):
         return running[1].access

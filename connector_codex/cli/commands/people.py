@@ -6,11 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from connector_codex import locks
 from connector_codex.broker.gateway.server import disconnect_removed
 from connector_codex.broker.listener import address
 from connector_codex.broker.people import PeopleFile, Person, same_name
-from connector_codex.broker.record import SPACE, BrokerRecord, parse_record, record_path
+from connector_codex.broker.record import SPACE, BrokerRecord, running_record, saved_record
 from connector_codex.cli.config.flags import InviteFlags, StatusFlags, WhichPeerFlags
 from connector_codex.cli.config.sources import Sources
 from connector_codex.cli.control import call
@@ -23,7 +22,6 @@ from connector_codex.host.store.history import TurnHistory
 from connector_codex.host.store.status import read_status, reading
 from connector_codex.settings import DEFAULT_NAME
 from connector_codex.state import StateFolder
-from connector_codex.system.paths import read_plain_file
 from connector_codex.text import one_line
 from mesh import Access, Invitation, Link
 
@@ -57,8 +55,7 @@ def print_link(flags: Sources[WhichPeerFlags]) -> ExitCode:
 
 def _find_up(flags: Sources[WhichPeerFlags]) -> tuple[Path, BrokerRecord]:
     state_dir = find_peer(flags)
-    record = parse_record(read_plain_file(record_path(state_dir), 2**16))
-    if not record:
+    if not (record := saved_record(state_dir)):
         raise SetupError(
             "`up` has not run here",
             "Start `cotal-codex up` first, or go to the folder that it runs in.",
@@ -130,7 +127,7 @@ async def _revoke(state_dir: Path, record: BrokerRecord, name: str) -> None:
     if person.actor not in people.removed_actors:
         holder = next(each for each in people.present if each.actor == person.actor)
         raise SetupError(f"{person.name} has been adopted as {holder.name}", "Revoke that name.")
-    if locks.read_claimed(record_path(state_dir)) is not None:
+    if running_record(state_dir):
         await disconnect_removed(record)
     if StateFolder(state_dir).in_use():
         await call(state_dir, "/revoke", principal=person.principal)

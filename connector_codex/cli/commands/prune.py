@@ -5,9 +5,8 @@ from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
-from connector_codex import locks
 from connector_codex.broker.erasing import open_eraser
-from connector_codex.broker.record import parse_record, record_path, store_path
+from connector_codex.broker.record import running_record, store_path
 from connector_codex.broker.server import open_store
 from connector_codex.cli.commands.up import find_nats_server
 from connector_codex.cli.config.flags import JoinFlags, PruneFlags
@@ -15,7 +14,7 @@ from connector_codex.cli.config.sources import Sources
 from connector_codex.cli.control import call
 from connector_codex.cli.event_loop import run_until_stopped
 from connector_codex.cli.exits import ExitCode
-from connector_codex.cli.find_peer import saved_settings
+from connector_codex.cli.find_peer import saved_settings, with_peers_table
 from connector_codex.cli.scopes import label
 from connector_codex.errors import SetupError
 from connector_codex.host.cleanup import Pruned, prune_at_rest
@@ -25,6 +24,7 @@ from connector_codex.text import counted, one_line
 
 
 def run(flags: Sources[PruneFlags]) -> ExitCode:
+    flags = with_peers_table(flags)
     age = flags.merged.older_than or flags.file.flags(JoinFlags).prune_older_than
     if not age:
         raise SetupError("`prune` needs an age", "Give one, as in --older-than 90d.")
@@ -64,7 +64,7 @@ async def _erase_messages(state_dir: Path, *, before: float, dry_run: bool) -> i
     if not store_path(state_dir).exists():
         return 0
     async with AsyncExitStack() as stack:
-        if not (broker := parse_record(locks.read_claimed(record_path(state_dir)) or "")):
+        if not (broker := running_record(state_dir)):
             broker = await stack.enter_async_context(open_store(find_nats_server(), state_dir))
         eraser = await stack.enter_async_context(open_eraser(broker.access, state_dir))
         read_to = posts_read_to(state_dir)

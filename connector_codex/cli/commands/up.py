@@ -19,7 +19,7 @@ from connector_codex.broker.erasing import erasing
 from connector_codex.broker.gateway.server import run_gateway
 from connector_codex.broker.listener import Listener
 from connector_codex.broker.people import InvitedPeople, PeopleFile
-from connector_codex.broker.record import BrokerRecord, parse_record, record_path
+from connector_codex.broker.record import BrokerRecord, saved_record
 from connector_codex.broker.server import run_broker
 from connector_codex.broker.tls import Certificate
 from connector_codex.broker.upgrade import finish_upgrade
@@ -51,7 +51,6 @@ from connector_codex.runtime.config.profile import STAND_IN
 from connector_codex.settings import ApprovalMode, CodexSettings, Settings
 from connector_codex.state import StateFolder
 from connector_codex.system import disk
-from connector_codex.system.paths import read_plain_file
 from connector_codex.text import one_line
 
 DEFAULT_CHANNEL = "general"
@@ -134,7 +133,7 @@ async def _up(flags: Sources[UpFlags]) -> ExitCode:
 def _folder_before_move(workspace: Path) -> Path | None:
     """Take over the state folder that this project had at its last path, if it has been moved."""
     for folder in folders.all_state_folders():
-        if not (record := parse_record(read_plain_file(record_path(folder), 2**16))):
+        if not (record := saved_record(folder)):
             continue
         old = Path(record.workspace)
         if folder != folders.up_folder(old):

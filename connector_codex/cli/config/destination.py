@@ -67,7 +67,7 @@ def find_destination(
     link = Link(access_for(given))
     if text := flags.typed.link or variables.text("COTAL_LINK") or link_in_file(flags):
         link = remembered_once_accepted(replace(Link.parse(text), access=link.access))
-    peer = link.peer or str(flags.file.entries.get("name", DEFAULT_NAME))
+    peer = link.peer or flags.file.text("name", "join") or DEFAULT_NAME
     return Destination(link.access, typed or link.channels, peer, not (given or local_mesh()))
 
 

@@ -29,6 +29,8 @@ MAX_SIZE = 2**20
 class ConfigFile:
     path: Path | None = None
     entries: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    started_by: str | None = None
+    """`up` or `join`, for a command about that one's peer. Its table then counts as the top."""
 
     @classmethod
     def read(cls, named: Path | None) -> Self:
@@ -56,6 +58,11 @@ class ConfigFile:
             raise self.fault(f"`{SERVERS}` must hold tables: [{SERVERS}.NAME]")
         return servers
 
+    def text(self, key: str, command: str) -> str:
+        """Return one key as `command` would get it, without checking that command's others."""
+        top, tables = self._checked()
+        return str((top | tables.get(command, {})).get(key, ""))
+
     def fault(self, what: str) -> SetupError:
         return SetupError(f"Fix the config file {self.path}: {what.rstrip('.')}.")
 
@@ -68,6 +75,7 @@ class ConfigFile:
         if command in ("chat", "ask"):
             # Credentials are one inbox, so a person who used the peer's would take its messages.
             inherited.remove("creds")
+        top |= tables.get(self.started_by or "", {})
         entries = {key: value for key, value in top.items() if key in inherited}
         entries |= tables.get(command or "", {})
         return self._parse(kind, entries) if entries else kind()

@@ -23,6 +23,8 @@ class Sources(Generic[F_co]):
     typed: F_co
     from_file: F_co
     file: ConfigFile = field(default_factory=ConfigFile)
+    command: str | None = None
+    """The command whose table `from_file` includes."""
 
     @cached_property
     def merged(self) -> F_co:
@@ -35,7 +37,12 @@ class Sources(Generic[F_co]):
     def ignoring_in_file(self, *names: str) -> "Sources[F_co]":
         return replace(self, from_file=replace(self.from_file, **dict.fromkeys(names)))
 
+    def for_peer_of(self, started_by: str) -> "Sources[F_co]":
+        """Read the file again, with the table of `up` or `join` beneath the command's own."""
+        file = replace(self.file, started_by=started_by)
+        return replace(self, from_file=file.flags(type(self.typed), self.command), file=file)
+
 
 def with_config_file(command: str | None, typed: F) -> Sources[F]:
     file = ConfigFile.read(typed.config)
-    return Sources(typed, file.flags(type(typed), command), file)
+    return Sources(typed, file.flags(type(typed), command), file, command)

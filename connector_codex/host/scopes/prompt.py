@@ -137,13 +137,16 @@ class Prompts:
         self._shown = [*(s for s in self._shown if s.key not in kept), *heard][-KEPT:]
         if self._scope.kind == "seat":
             return "\n".join([*_background(heard), *map(self._entry, jobs)])
-        senders = dict.fromkeys(_sender(job.request.asker.sender) for job in jobs)
+        authors = [job.request.asker.sender for job in jobs]
+        senders = ", ".join(dict.fromkeys(map(_sender, authors)))
+        are_proven = all(self._people.proves_name(each.principal, each.name) for each in authors)
+        names = "Invitations prove these names." if are_proven else "Names are their own claims."
         return "\n".join(
             [
                 *_background(heard),
                 f"📨 {counted(len(jobs), 'message')}",
                 *map(self._entry, jobs),
-                f"Senders: {', '.join(senders)}. Names are their own claims.",
+                f"Senders: {senders}. {names}",
                 "Do the work and check it before you reply. Claim nothing that you did not do.",
             ]
         )
