@@ -16,7 +16,7 @@ from connector_codex.host.inbound.forge import ForgeSource
 from connector_codex.host.outbound.pull_requests import PullRequests
 from connector_codex.host.scopes.pull_requests import PullRequestWork
 from connector_codex.runtime.workspace import Workspace
-from connector_codex.settings import ForgeKind, ForgeSettings, Limits
+from connector_codex.settings import FORGE_TOKEN, ForgeKind, ForgeSettings, Limits
 from tests.host.test_work import run, work
 from tests.support.machine import git, repository
 from tests.support.peer import COMMAND, ROOT
@@ -127,7 +127,8 @@ def stop_after(monkeypatch, owner, method):
     return reached
 
 
-async def test_a_dm_becomes_a_merged_pull_request(project, gitea, team, model):
+async def test_a_dm_becomes_a_merged_pull_request(project, gitea, team, model, monkeypatch, capsys):
+    monkeypatch.setenv(FORGE_TOKEN, project.token)
     peer, alice = await project.peer(), await team.person()
     before = git(team.workspace, "rev-parse", "HEAD")
     ask = await alice.says("Add up the prices, for our secret customer.")
@@ -176,6 +177,9 @@ async def test_a_dm_becomes_a_merged_pull_request(project, gitea, team, model):
     assert git(team.workspace, "status", "--porcelain") == ""
     assert not any(project.token in each.everything for each in model.requests)
     assert not any(project.token in each.text for each in alice.heard)
+    assert project.token not in str(peer.app_server().environ())
+    log = capsys.readouterr().out
+    assert ("pull.changed" in log, project.token in log) == (True, False)
     state = f"--state-dir={peer.state_dir}"
     for command, expected in {
         "status": "pull/1",

@@ -19,7 +19,7 @@ import pytest
 from tests.support.waiting import PATIENCE
 
 TOOLS = platformdirs.user_cache_path("cotal-codex") / "tools"
-GITEA_BIN = Path(os.environ.get("GITEA_BIN") or TOOLS / "conda/bin/gitea")
+GITEA_BIN = Path(os.environ.get("GITEA_BIN") or TOOLS / "gitea/bin/gitea")
 PASSWORD = "only-for-tests"
 
 _CONFIG = """
