@@ -28,4 +28,6 @@ async def test_a_trial_says_whether_overlays_work_and_leaves_nothing(folder, mon
     assert await why_no_overlays(folder) is None
     monkeypatch.setattr("connector_codex.runtime.sandbox.overlay._MOUNT", "echo denied >&2; false")
     assert await why_no_overlays(folder) == "Cannot mount an overlay: denied"
+    monkeypatch.setattr("connector_codex.runtime.sandbox.overlay._MOUNT", "echo mounted; read -r _")
+    assert await why_no_overlays(folder)
     assert names_in(folder) == []

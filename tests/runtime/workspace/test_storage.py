@@ -160,7 +160,7 @@ async def test_an_ordinary_user_has_dependencies_both_ways(machine, repo, has_ov
 async def test_a_copy_outlives_its_layer_its_shared_history_and_overlays(
     machine, repo, monkeypatch
 ):
-    await machine.run("echo mine > app.py; git commit -qam Mine")
+    await machine.run("echo mine > app.py; git commit -qam Mine; mkdir node_modules/.cache")
     shutil.rmtree(machine.state / "layers")
     shutil.rmtree(machine.state / "packs")
     look = "cat node_modules/*/* app.py; git log --format=%s"
