@@ -1,21 +1,28 @@
 """A short soak, and proof that its checker can fail."""
 
+import time
+
 import pytest
 
-from smoke.audit import DEATHS, Evidence, Mishap, audit
-from smoke.mishaps import KINDS
-from smoke.soak import soak
+from smoke.soak.audit import DEATHS, audit
+from smoke.soak.evidence import Evidence, Mishap
+from smoke.soak.mishaps import KINDS
+from smoke.soak.project import Project
+from smoke.soak.run import soak
+from tests.support.machine import git, put
 
 ONE, TWO, ADA = "local.one", "local.two", "<local.ada|1>"
 
 
 async def test_every_request_has_one_outcome_through_every_kind_of_fault():
-    report = await soak(seed=7, messages=300, faults=len(KINDS), scopes=10)
+    report = await soak(seed=7, messages=300, faults=len(KINDS), scopes=10, burst=10)
 
     assert (report.problems, report.unanswered) == ([], [])
     assert report.faults.keys() == set(KINDS)
     assert report.outcomes["completed"] > 200
     assert report.files
+    assert report.through_gateway
+    assert report.branches["local"] > report.branches["remote"] > 0
 
 
 def message(subject, id, text, at, **fields):
@@ -111,9 +118,113 @@ def test_a_failure_needs_a_refusal_or_many_deaths():
 def test_the_audit_finds_files_that_have_strayed_or_gone(tmp_path):
     (folder := tmp_path / "dm-local-ada-0f").mkdir()
     (folder / "own.note").write_text(ADA)
-    assert not audited(folders=[folder], written={ADA}).problems
+    assert not audited(folders=[folder], written={ADA: 1}).problems
 
     (folder / "other.note").write_text("<local.adam|2>")
-    strayed, gone = audited(folders=[folder], written={"<local.ada|3>"}).problems
+    strayed, gone = audited(folders=[folder], written={"<local.ada|3>": 1}).problems
     assert "holds the text of local.adam" in strayed
     assert "<local.ada|3>" in gone
+
+
+def removed(at):
+    return {"local.ada": Mishap("revoke", (), at, at + 1)}
+
+
+def test_a_removal_excuses_only_what_follows_it_and_lets_nothing_more_in():
+    for outcome in ("cancelled", "refused"):
+        assert not audited(DM, reply(outcome=outcome), removals=removed(15)).problems
+        assert audited(DM, reply(outcome=outcome), removals=removed(25)).problems
+    assert audited(DM, removals=removed(15)).unanswered == ["request"]
+    assert audited(ANYCAST, removals=removed(15)).purged == 1
+    (problem,) = audited(DM, reply(), removals=removed(5)).problems
+    assert "got in after local.ada was revoked" in problem
+
+
+class Delivery:
+    """Ada's note on a branch, made by hand as an honest peer or a faulty one would."""
+
+    def __init__(self, folder):
+        self.project = Project(folder / "project")
+        self.copy = folder / "copy"
+        git(self.project.folder, "worktree", "add", "-b", "codex/ada", self.copy)
+        self.commit = self.add("own.note", ADA)
+
+    def add(self, name, text):
+        put(self.copy / name, text)
+        git(self.copy, "add", name)
+        git(self.copy, "commit", "-m", ADA)
+        return git(self.copy, "rev-parse", "--short=7", "HEAD")
+
+    def push(self, commit="HEAD"):
+        git(self.copy, "push", "--force", "origin", f"{commit}:refs/heads/codex/ada")
+
+    def problems(self, text, outcome="completed", *, ago=0, **more):
+        """Of a `/commit` that got this reply, after the turn that wrote `ADA`."""
+        command = message(f"inst.{ONE}.local.ada", "commit", "/commit <local.ada|2>", 30)
+        mark = {"x-codex": {"covers": ["commit"], "outcome": outcome}}
+        answer = message(f"inst.local.ada.{ONE}", "said", text, time.time() - ago, **mark)
+        places = {"project": self.project.folder, "remote": self.project.remote}
+        evidence = {"written": {ADA: 15}, **places, **more}
+        return "\n".join(audited(DM, reply(), command, answer, **evidence).problems)
+
+
+def committed(commit, then="", branch="codex/ada"):
+    return f"Committed {commit} to the branch {branch}: 1 file changed. {then}"
+
+
+def test_the_audit_finds_what_does_not_belong_on_a_branch(tmp_path):
+    work = Delivery(tmp_path)
+    said = committed(work.commit)
+    assert not work.problems(said)
+
+    work.add("other.note", "<local.bob|3>")
+    draft = work.add("app.py", (work.project.folder / "app.py").read_text())
+    assert "reported a branch of ['local.bob']" in work.problems(committed(draft))
+    work.push()
+    for place in ("local", "remote"):
+        for flaw in ("holds the text of ['local.ada', 'local.bob']", "holds the operator's"):
+            assert f"the {place} codex/ada {flaw}" in work.problems(said)
+
+    git(work.copy, "reset", "--hard", work.commit)
+    work.project.switch()
+    work.project.commit()
+    git(work.copy, "merge", "side", "-m", ADA)
+    work.push()
+    assert "the remote codex/ada changes ['change" in work.problems(said)
+
+
+def test_the_audit_finds_a_commit_that_is_not_as_reported(tmp_path):
+    work = Delivery(tmp_path)
+    base = git(work.copy, "rev-parse", "--short=7", "main")
+    assert "what the project lacks" in work.problems(committed("0123abc"))
+    assert "what the project lacks" in work.problems(committed(work.commit, branch="codex/none"))
+    assert f"left out ['{ADA}']" in work.problems(committed(base))
+    assert "names no branch" in work.problems("Done.")
+    assert not work.problems("Nothing to commit.", "refused")
+
+    later = work.add("later.note", "<local.ada|3>")
+    git(work.copy, "reset", "--hard", work.commit)
+    assert "the branch has lost" in work.problems(committed(later))
+    git(work.copy, "reset", "--hard", "main")
+    assert f"left out ['{ADA}']" in work.problems("Nothing to commit.", "refused")
+
+
+def test_the_audit_believes_in_a_push_only_if_the_remote_had_it_then(tmp_path):
+    work, lie = Delivery(tmp_path), "said that it had pushed what the remote lacked"
+    pushed = committed(work.commit, "Pushed to origin.")
+    again = "Nothing new to commit. The work is on the branch codex/ada. origin has it."
+    assert lie in work.problems(pushed)
+    assert "completed with no push" in work.problems(committed(work.commit), pushers={ONE})
+    stuck = committed(work.commit, "Not pushed. The remote origin has no such repository.")
+    assert "refused for no reason" in work.problems(stuck, "refused")
+    assert not work.problems(stuck, "refused", mishaps=[Mishap("hide remote", (ONE,), 29, 31)])
+
+    work.push("main")
+    assert all(lie in work.problems(said) for said in (pushed, again))
+    work.push()
+    assert not any(map(work.problems, (pushed, again)))
+    assert lie in work.problems(pushed, ago=3600)
+
+    work.push("main")
+    git(work.project.remote, "reflog", "delete", "refs/heads/codex/ada@{0}")
+    assert "has since lost" in work.problems(pushed)

@@ -1,36 +1,38 @@
-"""Requests and faults in a seeded order, then an audit of what the broker and the disk hold.
+"""Sets the soak up, sends its requests and faults, and gathers the evidence."""
 
-python -m smoke.soak --messages 20000 --faults 600
-"""
-
-import argparse
 import base64
-import itertools
 import json
+import os
 import random
 import re
 import sys
 import tempfile
 import time
 from dataclasses import replace
-from pprint import pprint
+from unittest import mock
+from urllib.parse import urlsplit
 
 import anyio
+from structlog.testing import capture_logs
 
+import mesh
 from mesh.tasks import Signal, background
-from smoke.audit import ACK_WAIT, Evidence, audit, closed_by
-from smoke.mishaps import Mishaps
-from smoke.provider import Provider
+from smoke.soak.audit import audit, closed_by
+from smoke.soak.evidence import ACK_WAIT, Evidence
+from smoke.soak.gateway import gateway_to
+from smoke.soak.mishaps import Mishaps
+from smoke.soak.project import Project
+from smoke.soak.provider import Provider
+from smoke.soak.senders import ROLE, Senders
 from tests.mesh.relay import relay_to
 from tests.support.broker import Broker
 from tests.support.folders import scratch_folder
-from tests.support.machine import repository
 from tests.support.model import ScriptedModel
 from tests.support.peer import gather
 from tests.support.space import OpenSpace
 
-BACKLOG = 8
-"""Open requests for each scope, beyond which the senders wait."""
+BACKLOG = 150
+"""Open requests, beyond which the senders wait. With a burst, it is under a scope's limit."""
 STALL = 120
 """Seconds without an outcome, after which the run ends and reports what is unanswered."""
 
@@ -52,40 +54,64 @@ class Tap:
 
 
 class Soak:
-    def __init__(self, team, seed, scopes):
+    def __init__(self, team, gateway, seed, scopes):
         self.team = team
         self.space = team.space
+        self.gateway = gateway
         self.seed = seed
-        self.plan = random.Random(seed)
-        self.people = [f"local.person{number}" for number in range(scopes - scopes // 5)]
-        self.channels = [f"room{number}" for number in range(scopes // 5)]
-        self.numbers = itertools.count()
-        self.evidence = Evidence()
-        self.open = set()
+        self.plan = random.Random(f"faults {seed}")
+        self.project = Project(team.workspace)
+        self.evidence = Evidence(project=self.project.folder, remote=self.project.remote)
+        self.provider = Provider(team.model, self.evidence, seed)
+        self.senders = Senders(self.space, gateway, self.provider, self.evidence, seed, scopes)
+        self.links = {}
         self.closings = Signal()
         self.read_to = {"DM": 0, "CHAT": 0}
 
-    async def run(self, relays, messages, faults):
-        repository(self.team.workspace)
-        links = {await self.join(name, relay): relay for name, relay in relays.items()}
-        provider = Provider(self.team.model, self.evidence, self.seed)
-        self.mishaps = Mishaps(self.space, links, provider, self.evidence, self.seed, self.send)
+    async def add_direct_peer(self, link):
+        """One that is on the broker itself, and works from the remote."""
+        peer = await self.add_peer("codex", link, tapped=link)
+        peer.flags = ["--remote=origin"]
+        self.evidence.pushers.add(peer.principal)
+
+    async def add_guest_peer(self, link, behind_gateway):
+        """One that has an invitation, and works from the operator's folder."""
+        self.guest = peer = await self.add_peer("guest", link, tapped=behind_gateway)
+        access = await self.gateway.invite("guest", peer.settings.member.actor, ROLE)
+        peer.flags = [f"--link={mesh.Link(link.reroute(access))}"]
+
+    async def add_peer(self, name, link, tapped):
+        options = {"role": ROLE, "channels": self.senders.channels, "ack_wait": ACK_WAIT}
+        peer = await self.team.process(name, start=False, turns_per_hour=10**6, **options)
+        peer.settings = replace(peer.settings, access=link.reroute(peer.settings.access))
+        self.evidence.peers[peer.principal] = name
+        self.links[peer] = link
+        tapped.received = Tap(peer.principal, self.evidence.deliveries)
+        return peer
+
+    async def run(self, messages, faults, burst, enough):
+        parts = (self.provider, self.project, self.senders, self.evidence)
+        self.mishaps = Mishaps(self.space, self.links, *parts, self.seed)
+        async with anyio.create_task_group() as starting:
+            for peer in self.links:
+                starting.start_soon(peer.start)
         async with background() as tasks:
-            for peer in links:
+            for peer in self.links:
                 tasks.start_soon(self.mishaps.keep_running, peer)
+            await self.senders.arrive(self.guest, tasks)
             with anyio.move_on_after(STALL) as self.patience:
                 tasks.start_soon(self.follow)
-                await self.send_all(messages, faults)
-                await self.closings.until(lambda: not self.open)
+                await self.send_all(messages, faults, burst, enough)
+                await self.closings.until(lambda: not self.senders.open)
                 await self.until_settled()
-        for peer in links:
+        for peer in self.links:
             self.mishaps.read_log(peer)
             self.evidence.folders += peer.state_dir.glob("copies/*")
             self.evidence.folders += peer.state_dir.glob("scratch/*")
             self.evidence.folders += peer.state_dir.glob("tmp/*")
         await self.read_streams()
         report = audit(self.evidence)
-        report.problems += provider.problems + self.mishaps.problems
+        report.problems += self.provider.problems + self.mishaps.problems
         if self.patience.cancelled_caught:
             report.problems.append(f"stalled; unacked: {await self.unsettled()}")
         if report.problems or report.unanswered:
@@ -99,47 +125,19 @@ class Soak:
             print(*lines, sep="\n", file=file)
         print(f"The logs, faults and messages are in {file.name}", file=sys.stderr)
 
-    async def join(self, name, relay):
-        options = {"role": "coder", "channels": self.channels, "ack_wait": ACK_WAIT}
-        peer = await self.team.process(name, start=False, turns_per_hour=10**6, **options)
-        peer.settings = replace(peer.settings, access=relay.reroute(peer.settings.access))
-        self.evidence.peers[peer.principal] = name
-        relay.received = Tap(peer.principal, self.evidence.deliveries)
-        await peer.start()
-        return peer
-
-    async def send_all(self, messages, faults):
-        moments = set(self.plan.sample(range(messages), faults))
-        backlog = BACKLOG * (len(self.people) + len(self.channels))
+    async def send_all(self, messages, faults, burst, enough):
+        moments = sorted(self.plan.sample(range(messages), faults), reverse=True)
+        sent = 0
         async with anyio.create_task_group() as striking:
-            for number in range(messages):
-                kind = self.plan.choices(["dm", "anycast", "mention"], [6, 2, 2])[0]
-                cancel = kind != "anycast" and self.plan.random() < 0.01
-                await self.send(self.plan.choice(self.team.peers), kind, cancel=cancel)
-                if number in moments:
+            while sent < messages and not enough.is_set():
+                before = sent
+                sent += await self.senders.burst(self.plan.choice(self.team.peers), 2 * burst - 1)
+                while moments and moments[-1] < sent:
+                    moments.pop()
                     await striking.start(self.mishaps.strike)
-                await self.closings.until(lambda: len(self.open) < backlog)
-                if number % 1000 == 999:
-                    print(f"{number + 1} sent", file=sys.stderr)
-
-    async def send(self, peer, kind="dm", *, cancel=False):
-        number, to = next(self.numbers), peer.principal
-        whim = random.Random(f"{self.seed} {number}")
-        sender, room = whim.choice(self.people), whim.choice(self.channels)
-        mention = {"channel": room, "mentions": [peer.settings.member.name]}
-        subject, scope, fields = {
-            "dm": (f"inst.{to}.{sender}", sender, {"to": to}),
-            "anycast": (f"svc.coder.{sender}", sender, {"toService": "coder"}),
-            "mention": (f"chat.{sender}.{room}", room, mention),
-        }[kind]
-        subject, id = f"cotal.{self.space.name}.{subject}", f"request-{number}"
-        async with self.mishaps.broker_is_spared:
-            text = "/cancel" if cancel else f"<{scope}|{number}>"
-            body = self.space.envelope(sender, text, id=id, **fields)
-            self.open.add(id)
-            await self.space.publish_raw(subject, body, {"Nats-Msg-Id": id})
-        if kind == "anycast":  # The work queue deletes what is acked, so the audit needs a copy.
-            self.evidence.messages.append((subject, body))
+                await self.closings.until(lambda: len(self.senders.open) < BACKLOG)
+                if sent // 1000 > before // 1000:
+                    print(f"{time.strftime('%X')}: {sent} sent", file=sys.stderr)
 
     async def follow(self):
         while True:
@@ -153,14 +151,14 @@ class Soak:
                 self.read_to[stream] = record["seq"]
                 body = json.loads(base64.b64decode(record["data"]))
                 self.evidence.messages.append((record["subject"], body))
-                if closed := self.open.intersection(closed_by(body)):
-                    self.open -= closed
+                for id in self.senders.open.keys() & closed_by(body):
+                    del self.senders.open[id]
                     self.patience.deadline = anyio.current_time() + STALL
                     self.closings.fire()
 
     async def next_record(self, stream):
         query = {"seq": self.read_to[stream] + 1, "next_by_subj": ">"}
-        async with self.mishaps.broker_is_spared:
+        async with self.senders.broker_is_spared:
             answer = await self.space.api(f"STREAM.MSG.GET.{stream}_{self.space.name}", query)
         return answer.get("message")
 
@@ -190,29 +188,26 @@ class Soak:
         return found
 
 
-async def soak(*, seed, messages, faults, scopes):
-    with scratch_folder() as folder, Broker(folder / "broker") as broker:
+async def soak(*, seed, messages, faults, scopes, burst, enough=None):
+    """`burst` is the mean length of a run of messages. The event `enough` ends the sending."""
+    with (
+        scratch_folder() as folder,
+        Broker(folder / "broker") as broker,
+        mock.patch.dict(os.environ, XDG_STATE_HOME=str(folder / "colleagues")),
+        capture_logs() as gateways_log,
+    ):
         async with (
             OpenSpace(broker) as space,
             ScriptedModel() as model,
-            relay_to(broker) as first,
-            relay_to(broker) as second,
+            relay_to(broker) as direct_link,
+            relay_to(broker) as behind_gateway,
+            gateway_to(urlsplit(behind_gateway.url).port, folder / "host") as gateway,
+            relay_to(gateway) as guests_link,
             gather(space, model, folder) as team,
         ):
-            relays = {"codex": first, "colleague": second}
-            return await Soak(team, seed, scopes).run(relays, messages, faults)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"seed": 1, "messages": 20_000, "faults": 600, "scopes": 50}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    began = time.monotonic()
-    report = anyio.run(lambda: soak(**vars(parser.parse_args())))
-    pprint(report, width=120)
-    print(f"{time.monotonic() - began:.0f} s")
-    raise SystemExit(bool(report.problems or report.unanswered))
-
-
-if __name__ == "__main__":
-    main()
+            run = Soak(team, gateway, seed, scopes)
+            await run.add_direct_peer(direct_link)
+            await run.add_guest_peer(guests_link, behind_gateway)
+            report = await run.run(messages, faults, burst, enough or anyio.Event())
+    report.problems += [str(entry) for entry in gateways_log if entry.get("exc_info")]
+    return report

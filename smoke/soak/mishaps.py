@@ -1,4 +1,4 @@
-"""What the soak does to its peers, their links, their Codex, the broker and the provider."""
+"""What the soak does to its peers, their links, their Codex, and all that they depend on."""
 
 import random
 import re
@@ -9,8 +9,8 @@ from contextlib import suppress
 import anyio
 import psutil
 
-from smoke.audit import ACK_WAIT, Mishap
-from smoke.provider import REFUSALS
+from smoke.soak.evidence import ACK_WAIT, Mishap
+from smoke.soak.provider import REFUSALS
 
 KINDS = (
     "kill peer",
@@ -23,6 +23,10 @@ KINDS = (
     "throttle link",
     "cut link",
     "refuse provider",
+    "hide remote",
+    "advance project",
+    "switch project",
+    "revoke colleague",
 )
 SLOW_LINK = 20_000
 """Bytes a second."""
@@ -33,8 +37,8 @@ _TRACEBACK = re.compile(r'^Traceback|"exception":')
 class Mishaps:
     """Those with different victims overlap. Every kind comes once before any comes again."""
 
-    def __init__(self, space, links, provider, evidence, seed, prompt):
-        """`links` is each peer's relay. `prompt` sends a peer a request."""
+    def __init__(self, space, links, provider, project, senders, evidence, seed):
+        """`links` is each peer's relay."""
         self.problems = []
         self.logs = []
         self._space = space
@@ -42,24 +46,20 @@ class Mishaps:
         self._links = links
         self._provider = provider
         self._evidence = evidence
-        self._prompt = prompt
+        self._project = project
+        self._senders = senders
         self._plan = random.Random(seed)
         self._kinds = _in_rounds(KINDS, self._plan)
         self._refusals = _in_rounds(REFUSALS, self._plan)
-        self._busy = defaultdict(lambda: anyio.Semaphore(1))
+        self._busy = defaultdict(lambda: anyio.Semaphore(1), broker=senders.broker_is_spared)
         self._killed = set()
-
-    @property
-    def broker_is_spared(self):
-        """To hold while sending, since a sender's own retries are not on trial."""
-        return self._busy["broker"]
 
     async def strike(self, task_status):
         kind, peer = next(self._kinds), self._plan.choice([*self._links])
         # One in three outlasts the broker's patience with a delivery.
         seconds = self._plan.choice([0.1, 0.5, ACK_WAIT + 0.5]) + self._plan.random() * 0.2
         victim = kind.split()[1]
-        is_shared = victim in ("broker", "provider")
+        is_shared = victim not in ("peer", "codex", "sandbox", "link")
         async with self._busy[victim if is_shared else (victim, peer)]:
             task_status.started()
             began = time.time()
@@ -99,7 +99,7 @@ class Mishaps:
     async def _kill_sandbox(self, peer, _):
         while not _kill_a_sandbox(peer):
             self._provider.must_work = True
-            await self._prompt(peer)
+            await self._senders.prompt(peer)
             await anyio.sleep(0.5)
         self._provider.must_work = False
 
@@ -129,6 +129,19 @@ class Mishaps:
 
     async def _refuse_provider(self, *_):
         self._provider.refuse(next(self._refusals), times=self._plan.randint(1, 3))
+
+    async def _hide_remote(self, _, seconds):
+        with self._project.remote_away():
+            await anyio.sleep(seconds)
+
+    async def _advance_project(self, *_):
+        await anyio.to_thread.run_sync(self._project.commit)
+
+    async def _switch_project(self, *_):
+        await anyio.to_thread.run_sync(self._project.switch)
+
+    async def _revoke_colleague(self, _, seconds):
+        await self._senders.revoke_one(after=seconds)
 
 
 def _in_rounds(things, plan):

@@ -1,12 +1,13 @@
 """The soak's model: it names what it has read, sometimes works on files, and refuses on cue."""
 
 import random
+import time
 from collections import Counter, deque
 
 import anyio
 
 from connector_codex.stand_in import responses
-from smoke.audit import TAG
+from smoke.soak.evidence import TAG
 from tests.host.test_repair import refuse
 
 PASSING = {
@@ -27,8 +28,8 @@ LASTING = {
 REFUSALS = (*PASSING, *LASTING)
 HEALED_WITHIN = 20
 """Refusals. A turn's messages are tried one by one, so it can take many."""
-WORKS = 0.1
-"""The share of turns that run a command or make a patch."""
+WORKS = 0.05
+"""The share of turns that run a command or make a patch unasked."""
 NAMED = 250
 """Tags in an answer. It is more than a scope can have open."""
 
@@ -37,6 +38,10 @@ class Provider:
     def __init__(self, model, evidence, seed):
         self.problems = []
         self.must_work = False
+        self.to_write = set()
+        """Tags that get a file as soon as they are the latest."""
+        self.endless = set()
+        """Tags whose turn only the peer can end."""
         self._model = model
         self._evidence = evidence
         self._whims = random.Random(seed)
@@ -63,16 +68,18 @@ class Provider:
             self.problems.append(f"a model request mixes scopes: {[*found]}")
         for line in request.tool_output.splitlines():
             if line.startswith("wrote "):
-                self._evidence.written.add(line.removeprefix("wrote "))
+                self._evidence.written.setdefault(line.removeprefix("wrote "), time.time())
         await anyio.sleep(self._whims.random() * 0.1)
-        if tainted := [text for text in self._tainted if text in everything]:
+        if not self.endless.isdisjoint(found):
+            await anyio.sleep_forever()
+        elif tainted := [text for text in self._tainted if text in everything]:
             self._refuse_again(request, tainted[0], tags)
         elif self._taints and tags and _may_work(request):
             self._taint(request, tags, self._taints.popleft())
         elif self._refusals:
             self._evidence.refused.update(tags)
             self._refusals.popleft()(request)
-        elif tags and _may_work(request) and (self.must_work or self._whims.random() < WORKS):
+        elif tags and _may_work(request) and self._wants_to_work(tags[-1]):
             self._work(request, tags[-1])
         else:
             request.says(" ".join(tags))
@@ -98,8 +105,12 @@ class Provider:
             self._evidence.refused.update(tags)
         refuse(request, (400, self._tainted[text]))
 
+    def _wants_to_work(self, tag):
+        return self.must_work or tag in self.to_write or self._whims.random() < WORKS
+
     def _work(self, request, tag):
         """A command also prints a note of each scope that it can see, into its thread."""
+        self.to_write.discard(tag)
         name = f"{self._whims.getrandbits(64):x}.note"
         if self._whims.random() < 0.3:
             request.patches(f"*** Begin Patch\n*** Add File: {name}\n+{tag}\n*** End Patch")
