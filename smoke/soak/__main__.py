@@ -13,7 +13,7 @@ import anyio
 from mesh.tasks import background
 from smoke.soak.run import soak
 
-DEFAULTS = {"seed": 1, "messages": 40_000, "faults": 1200, "scopes": 50, "burst": 20}
+DEFAULTS = {"seed": 1, "messages": 40_000, "faults": 1200, "scopes": 50, "burst": 24}
 
 
 async def soak_until_interrupted(options):
