@@ -218,9 +218,10 @@ class Committer:
         store, start = self.project.store, self.task.start
         substituted = await store.changes(start.commit, start.files)
         as_stored = await store.changes(start.files, start.commit)
+        has_new_rules = any(p.endswith(".gitattributes") for p in (*changes, *substituted))
         now, *earlier = [
             await filters.attribute("filter", changes, self.repository, store, source)
-            for source in (tree, start.commit, None)
+            for source in ((tree, start.commit, None) if has_new_rules else (tree, None))
         ]
         stored = dict(changes)
         for path, entry in changes.items():
@@ -243,7 +244,8 @@ class Committer:
                 if given and await self._pointer(given) != as_stored[path]:
                     raise _builds_on_uncommitted([path])
                 stored[path] = await self._pointer(entry)
-        return await store.write(stored, start.commit)
+        is_as_stored = stored == changes and not substituted
+        return tree if is_as_stored else await store.write(stored, start.commit)
 
     async def _pointer(self, entry: str) -> str:
         return await filters.to_lfs_pointer(entry, self.repository, self.project.store)

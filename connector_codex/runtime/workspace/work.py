@@ -15,12 +15,16 @@ so are always named.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from connector_codex.errors import SetupError
+import anyio
+
+from connector_codex.errors import SetupError, ungrouped
 from connector_codex.runtime.git import EMAIL
 from connector_codex.runtime.workspace import filters
-from connector_codex.runtime.workspace.checkout import Checkout, GitState
+from connector_codex.runtime.workspace.checkout import Checkout, GitState, Unreadable
 from connector_codex.runtime.workspace.names import beneath
 from connector_codex.runtime.workspace.objects import Commit, CommitId, ObjectStore, TreeId
 from connector_codex.runtime.workspace.project import Project
@@ -65,20 +69,38 @@ async def read_work(
     start = task.start
     if not checkout.exists:
         return TaskChanges(files=start.files, on_disk=start.files)
-    history = await checkout.read_history([start.commit, *await store.parents(task.shown)])
+    read_files = partial(
+        checkout.read_files, start.files, not_work=task.ignored_copies, trusts_watch=trusts_watch
+    )
+    on_disk: TreeId | None = None
+
+    async def read_as_if_nothing_were_staged() -> None:
+        nonlocal on_disk
+        with suppress(Unreadable):  # What is staged may leave out a file that is too large.
+            on_disk = await read_files({})
+
+    with ungrouped():  # Each read needs a sandbox, so they run side by side.
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(read_as_if_nothing_were_staged)
+            history = await checkout.read_history([start.commit, *await store.parents(task.shown)])
     substituted = await store.changes(start.commit, start.files) if history else {}
     staged = (
         {p: s for p, s in history.staged.items() if not beneath(p, substituted)} if history else {}
     )
-    on_disk = await checkout.read_files(
-        start.files, staged, task.ignored_copies, trusts_watch=trusts_watch
-    )
+    if not (on_disk and await _shows(staged, start.files, on_disk, store)):
+        on_disk = await read_files(staged)
     if history is None:  # With no history to go by, every difference is work.
         return TaskChanges(files=on_disk, on_disk=on_disk)
     work = TaskChanges(files=on_disk, on_disk=on_disk, history=history)
     if history.head != start.commit:
         work = await _from_fork(task, work, store, substituted)
     return replace(work, aside=await _aside(task, work, store))
+
+
+async def _shows(staged: Mapping[str, bool], old: TreeId, new: TreeId, store: ObjectStore) -> bool:
+    """Whether `new` has gained and lost the paths that the model has begun and ceased to track."""
+    changes = await store.changes(old, new) if staged else {}
+    return all(p in changes and bool(changes[p]) == is_tracked for p, is_tracked in staged.items())
 
 
 async def marked_files(task: Task, work: TaskChanges, project: Project) -> list[str]:
