@@ -97,6 +97,11 @@ class Applier:
             raise NotApplied(
                 f"{names.listed(obstacles, 3)} is in the way", "Move it, or use /commit."
             )
+        if plan.conflicts and self.project.mirror:
+            raise NotApplied(
+                f"{names.listed(plan.conflicts)} in the folder differs from the task's base",
+                "Check out that base and pull, send /sync in that conversation, and apply again.",
+            )
         if plan.conflicts:
             raise NotApplied(
                 f"the folder has other changes to {names.listed(plan.conflicts)}",

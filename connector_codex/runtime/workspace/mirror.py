@@ -21,7 +21,13 @@ import structlog
 from connector_codex.runtime.faults import writing
 from connector_codex.runtime.git import GitFailed, terminated
 from connector_codex.runtime.workspace.objects import CommitId, ObjectStore
-from connector_codex.runtime.workspace.remote import DESTINATION, SOURCE, Connection, RemoteFailed
+from connector_codex.runtime.workspace.remote import (
+    DESTINATION,
+    NO_ROOM,
+    SOURCE,
+    Connection,
+    RemoteFailed,
+)
 from connector_codex.runtime.workspace.repository import PREFIX, PULLS, Repository, is_partial
 from connector_codex.state import write_whole
 from connector_codex.system import disk
@@ -85,7 +91,7 @@ class Mirror:
         """Fetch the branches and tags, and these refs of pull requests. Raises `RemoteFailed`."""
         await self.refs()
         try:
-            await self._fetch(await self.connect(), pulls)
+            await self._fetch_within_the_disk(pulls)
         except RemoteFailed as failure:
             self.outage = anyio.current_time(), failure
             log.warning("remote.not_fetched", cause=failure.cause, git=failure.detail)
@@ -117,8 +123,15 @@ class Mirror:
             self._refs = self._listing(self.path), await self.repository.refs(PULLS)
         return self._refs[1]
 
-    async def _fetch(self, connection: Connection, pulls: tuple[str, ...]) -> None:
-        number = next(self._numbers)
+    async def _fetch_within_the_disk(self, pulls: tuple[str, ...]) -> None:
+        try:
+            async with disk.sparing_the_reserve(self.path):
+                await self._fetch(pulls)
+        except disk.NoSpace:
+            raise RemoteFailed(self.name, NO_ROOM) from None
+
+    async def _fetch(self, pulls: tuple[str, ...]) -> None:
+        connection, number = await self.connect(), next(self._numbers)
         wanted = ["+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"]
         for ref in pulls:  # As patterns, since git fails for a plain name that the remote lacks.
             on_gitlab = ref.replace(PULLS, "refs/merge-requests/")

@@ -30,6 +30,7 @@ LONGEST = 600
 
 SOURCE, DESTINATION = "source", "destination"
 """What git is to call the remote's address for fetching, and the one for pushing."""
+NO_ROOM = "has more than the peer's disk has room for"
 
 _MAX_OUTPUT = 16_000
 """Bytes that are kept of the end of each stream."""
@@ -60,7 +61,7 @@ _CAUSES = {
     ),
     r"error: 403|[Pp]ermission.* denied|Access denied": "does not give the operator access",
     r"not found|not appear to be a git repository": "has no such repository",
-    r"No space left": "sent more than the peer's disk has room for",
+    r"No space left": NO_ROOM,
 }
 _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"\?[^\s']*")
@@ -178,11 +179,14 @@ class Connection:
     @property
     def _secrets(self) -> list[str]:
         """A token stands in an address as its password, or else as its user."""
-        users = (_USER.search(url) for url in (self.url, self.push_url) if url.startswith("http"))
-        logins = (user[0].removesuffix("@").partition(":") for user in users if user)
-        found = [
-            user if password in ("", "x-oauth-basic") else password for user, _, password in logins
-        ]
+        found = []
+        for url in (self.url, self.push_url):
+            if url.startswith("http") and (login := _USER.search(url)):
+                user, _, password = login[0].removesuffix("@").partition(":")
+                if password not in ("", "x-oauth-basic"):
+                    found.append(password)
+                elif user not in url[login.end() :]:  # Else it only names the repository's owner.
+                    found.append(user)
         found += (v.split()[-1] for k, v in self.config if k.endswith(".extraheader") and v.strip())
         return sorted(filter(None, {*found, *map(unquote, found)}), key=len, reverse=True)
 

@@ -14,7 +14,10 @@ import pytest
 from structlog.testing import capture_logs
 
 from connector_codex.errors import SetupError
+from connector_codex.runtime.git import Git
 from connector_codex.runtime.workspace import check_folders, remote_url, try_remote
+from connector_codex.runtime.workspace.remote import Connection, Reply
+from connector_codex.runtime.workspace.repository import Repository
 from connector_codex.settings import WorkspaceMode
 from connector_codex.system.tasks import poll_until
 from tests.runtime.workspace.desk import Desk, branches, desk, sh, subjects
@@ -154,6 +157,9 @@ async def test_the_operators_login_is_used_and_goes_nowhere(machine, hosted, ser
     assert "Tasks start from main" in await try_remote(machine.settings())
     assert branches(hosted.remote) == []
     git(hosted.operator, "config", "--unset", "credential.helper")
+    git(hosted.operator, "remote", "add", "owned", "https://ada@x.example/ada/app.git")
+    owned = await Connection.to("owned", Repository.find(Git.find(outside=asker), hosted.operator))
+    assert owned.link_in(Reply(0, "", "remote: https://x.example/ada/app/pull/1"))
 
     url = f"http://operator:{TOKEN}@{served}/remote.git"
     git(hosted.operator, "remote", "set-url", "origin", url)
