@@ -6,7 +6,8 @@ from tests.support.waiting import eventually
 
 
 async def test_a_commit_is_pushed_by_the_operators_ssh_command_or_ends_as_not_pushed(team, model):
-    repo, remote, mode = repository(team.workspace), team.folder / "remote.git", team.folder / "mode"
+    repo = repository(team.workspace)
+    remote, mode = team.folder / "remote.git", team.folder / "mode"
     git(repo, "clone", "--bare", ".", remote)
     git(repo, "remote", "add", "origin", f"git@forge.invalid:{remote}")
     git(repo, "config", "ssh.variant", "simple")

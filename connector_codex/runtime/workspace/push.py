@@ -91,7 +91,7 @@ class Pusher:
         try:
             link = await self._send(connection, ref, tip, was)
         except RemoteFailed as failure:
-            refusal = _logged(failure)
+            refusal = failure
         try:
             await mirror.fetch()
         except RemoteFailed:
@@ -104,7 +104,7 @@ class Pusher:
             why = f"Someone has just changed {short(ref)} on {name}. {_AGAIN}"
             return Push(name, why, was_overtaken=True)
         return self.not_pushed(
-            refusal or RemoteFailed(name, "took the commit, but does not have it")
+            _logged(refusal or RemoteFailed(name, "took the commit, but does not have it"))
         )
 
     async def _send(

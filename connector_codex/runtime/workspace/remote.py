@@ -68,6 +68,7 @@ _QUERY = re.compile(r"\?[^\s']*")
 _KEY = re.compile(r"(?i:(?<=bearer )|(?<=basic ))\S{8,}|(?![0-9a-f]{7,12}\b)\b[\w+=]{20,}")
 _ADDRESS = re.compile(r"https?://[\w.~:/?#@!$&+,;=%\[\]-]{1,500}(?<![.,;:])(?!\w)", re.ASCII)
 _OF_A_PULL_REQUEST = re.compile(r"/(pulls?|compare|merge_requests|pull-requests)\b")
+_PROGRESS = re.compile(r"(?<![^\r\n])[^\r\n]*\d% \(\d+/\d+\)[^\r\n]*")
 _HIDDEN = "[hidden]"
 
 
@@ -160,7 +161,7 @@ class Connection:
 
     def failure(self, reply: Reply) -> RemoteFailed:
         causes = (what for sign, what in _CAUSES.items() if re.search(sign, reply.err))
-        detail = self.without_credentials(reply.err)[-500:]
+        detail = self.without_credentials(_PROGRESS.sub("", reply.err))[-500:]
         return RemoteFailed(self.name, next(causes, "could not be reached"), detail)
 
     def without_credentials(self, text: str) -> str:
@@ -194,7 +195,7 @@ class Connection:
 def said_by_remote(reply: Reply) -> list[str]:
     """The lines that the remote's hooks have printed, less its counts of progress."""
     lines = re.findall(r"(?m)^remote: *([^\r\n]*\S) *$", reply.err)
-    return [line for line in lines if not re.search(r"\d+% \(\d+/\d+\)", line)]
+    return [line for line in lines if not _PROGRESS.search(line)]
 
 
 def address_of(name: str, repository: Repository) -> str:

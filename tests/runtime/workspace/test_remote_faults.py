@@ -64,11 +64,12 @@ def served(hosted):
 
 async def test_an_outage_is_told_and_the_next_commit_pushes(machine, hosted):
     git(hosted.operator, "fetch", "origin")
+    put(hosted.operator / "uncommitted", "")
     hosted.away()
     alice, minder = Desk(machine.prepare()), Minder()
     alice.workspace = alice.codex.workspace("alice", None, minder)
     assert "as it was last fetched" in await alice.new()
-    await alice.turn()
+    await alice.turn("test ! -e uncommitted")
     await alice.turn("touch first")
     assert minder.told == [
         "The remote origin has no such repository, so I am working from what was last fetched."
