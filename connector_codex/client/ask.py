@@ -110,21 +110,27 @@ class AskResult:
     notices: list[str] = field(default_factory=list)
     seen: set[str] = field(default_factory=set)
     downloads: list[Download] = field(default_factory=list)
-    committed: "AskResult | None" = None
-    """The replies to the `/commit` or `/pr` that followed, once that has been sent."""
+    follow_ups: list["AskResult"] = field(default_factory=list)
+    """The replies to each `/commit` or `/pr` that has been sent after the turn."""
 
     @property
     def outcome(self) -> Outcome | None:
         return self.mark.outcome
 
     @property
+    def latest(self) -> "AskResult":
+        """The replies to whatever was sent last."""
+        return self.follow_ups[-1] if self.follow_ups else self
+
+    @property
     def branch(self) -> str | None:
         """The branch that has the work, if it was committed."""
-        return (self.committed or self).mark.branch
+        branches = (each.mark.branch for each in (*reversed(self.follow_ups), self))
+        return next(filter(None, branches), None)
 
     @property
     def pull_request(self) -> str | None:
-        return (self.committed or self).mark.pull_request
+        return self.latest.mark.pull_request
 
     def fits(self, schema: OutputSchema | None) -> bool:
         try:
@@ -185,10 +191,9 @@ async def ask(access: Access, member: Member, request: AskRequest, answer: AskRe
                 identity.history.save_question(identity.conversation, question)
         await connection.collect(question, answer)
         for command in request.afterwards if answer.fits(request.schema) else ():
-            if (answer.committed or answer).outcome == "completed":
-                notices = answer.committed.notices if answer.committed else []
-                answer.committed = AskResult(progress, notices=notices)
-                await connection.run_command(address, command, answer.committed)
+            if answer.latest.outcome == "completed":
+                answer.follow_ups.append(AskResult(progress))
+                await connection.run_command(address, command, answer.latest)
 
 
 async def resume(access: Access, member: Member, question: SentQuestion, answer: AskResult) -> None:

@@ -166,6 +166,17 @@ async def test_ask_from_starts_there_and_sends_nothing_if_that_is_refused(peer, 
     assert (await user.runs("ask", *flags, "--conversation", "a", "Hello")).out == "Yes.\n"
 
 
+async def test_a_refused_pull_request_does_not_hide_the_commit(peer, user, flags, model):
+    repo = repository(peer.workspace)
+    async with user.starts("ask", *flags, "--json", "--commit", "Add it", "--pr", "Do it") as ask:
+        (await model.asked()).runs("touch new.txt")
+        (await model.asked()).says("Done.")
+        result = json.loads((await ask.ends()).out)
+
+    assert (result["outcome"], result["pull_request"]) == ("refused", None)
+    assert git(repo, "log", "-1", "--format=%s", result["branch"] or "HEAD") == "Add it"
+
+
 async def test_ask_saves_files_and_commits_and_the_branch_leads_back(peer, user, flags, model):
     repo = repository(peer.workspace)
     asking = ("--conversation", "shot", "--json", "--out", "out", "--commit", "--branch x y")

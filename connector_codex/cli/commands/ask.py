@@ -99,7 +99,7 @@ async def _send(
     with anyio.move_on_after(timeout):
         await ask(access, member, await _with_stdin(request), answer)
     outcome = printer.print(answer, request.schema)
-    if request.afterwards and not answer.committed:
+    if request.afterwards and not answer.follow_ups:
         printer.tell("Nothing was committed.")
     if outcome == "cancelled" and request.command is Cancel:
         return ExitCode.DONE

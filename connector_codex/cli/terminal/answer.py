@@ -47,8 +47,8 @@ class AnswerPrinter:
                 outcome = "failed"
                 tell(text)
                 complain(f"That answer does not fit the schema: {error}. Ask again.")
-        if answer.committed:
-            outcome = answer.committed.outcome
+        if answer.follow_ups:
+            outcome = answer.latest.outcome
         if outcome == "completed" and answer.out and answer.mark.files:
             if not answer.downloads:  # The time ran out first.
                 outcome = None
@@ -91,7 +91,7 @@ def _record(answer: AskResult, text: str, outcome: Outcome | None) -> dict[str, 
     record: dict[str, object] = {
         "outcome": outcome or "unknown",
         "text": text,
-        "notices": [*answer.notices, *(answer.committed.notices if answer.committed else ())],
+        "notices": [notice for each in (answer, *answer.follow_ups) for notice in each.notices],
         "from": answer.sender,
         "conversation": answer.mark.conversation,
         "usage": summary and {"tokens": summary.tokens, "seconds": summary.seconds},
