@@ -6,6 +6,7 @@ from itertools import count
 
 import pytest
 
+from connector_codex.errors import first_of
 from connector_codex.runtime.git import Git
 from connector_codex.runtime.workspace.task import ScopePaths
 from tests.runtime.workspace.desk import Desk, branches, changes, commit, desk, sh, subjects
@@ -43,6 +44,8 @@ class Cutter:
         self._left = step
         try:
             yield
+        except BaseExceptionGroup as group:  # The step ran in a task group.
+            raise first_of(group) from None
         finally:
             self._left = 0
 
