@@ -112,6 +112,7 @@ class AskResult:
     downloads: list[Download] = field(default_factory=list)
     follow_ups: list["AskResult"] = field(default_factory=list)
     """The replies to each `/commit` or `/pr` that has been sent after the turn."""
+    follow_ups_wanted: int = 0
 
     @property
     def outcome(self) -> Outcome | None:
@@ -179,7 +180,7 @@ async def ask(access: Access, member: Member, request: AskRequest, answer: AskRe
                 answer.sender, answer.mark, answer.notices = done.sender, done.mark, done.notices
                 return
         question = await connection.prepare(address, request, answer)
-        answer.was_sent = True
+        answer.was_sent, answer.follow_ups_wanted = True, len(request.afterwards)
         is_refused = False
         try:
             await connection.client.publish(question.message)

@@ -4,6 +4,8 @@ import signal
 import psutil
 import pytest
 
+from connector_codex.cli.terminal.answer import AnswerPrinter
+from connector_codex.client.ask import AskResult
 from connector_codex.client.schema import OutputSchema
 from connector_codex.errors import SetupError
 from connector_codex.protocol import OPTIONS_FIELD, ReplyMark, RequestOptions, Step, Summary
@@ -425,3 +427,11 @@ async def test_a_mistyped_flag_is_refused_and_its_value_not_repeated(user, flags
 async def test_a_flag_that_cannot_be_meant_is_refused(user, words):
     result = await user.runs("ask", "--server", "nats://127.0.0.1:1", *words)
     assert (result.code, result.err.endswith("See --help.\n")) == (1, True)
+
+
+@pytest.mark.parametrize(("sent", "outcome"), [(0, None), (1, None), (2, "completed")])
+def test_the_outcome_is_unknown_until_each_command_after_the_turn_has_been_sent(sent, outcome):
+    printer, done = AnswerPrinter(as_json=True), ReplyMark(type="answer", outcome="completed")
+    follow_ups = [AskResult(printer, mark=done)] * sent
+    answer = AskResult(printer, mark=done, follow_ups=follow_ups, follow_ups_wanted=2)
+    assert printer.print(answer, None) == outcome

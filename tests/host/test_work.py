@@ -93,6 +93,7 @@ async def test_a_sync_hands_its_conflicts_to_the_model(team, model, alice, resta
     commit(team.workspace, "app.py", "theirs\n")
 
     sync = await alice.says("/sync")
+    assert (await alice.hears("conflict with the work")).text.startswith("The project's changes")
     request = await model.asked('"app.py"')
     if restart:
         await team.peers[0].restart()

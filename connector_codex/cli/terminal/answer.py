@@ -54,6 +54,8 @@ class AnswerPrinter:
                 outcome = None
             elif any(each.problem for each in answer.downloads):
                 outcome = "failed"
+        if outcome == "completed" and len(answer.follow_ups) < answer.follow_ups_wanted:
+            outcome = None  # The time ran out before the next could be sent.
         if sys.stderr.isatty():
             print(self._stderr.gap(), end="", file=sys.stderr)
         if self.as_json:

@@ -354,7 +354,8 @@ def _answer_then_cancel(state: Conversation, finishing: Finishing, result: on.Re
 def _not_applied(result: on.Result) -> str:
     if isinstance(result, on.ChangesCollected | on.TeardownDone):
         return result.not_applied
-    return f"The changes are not in the shared folder: {_fault_of(result).cause.rstrip('.')}."
+    cause = _fault_of(result).cause.rstrip(".")
+    return f"The changes may be only in this conversation's copy: {cause}."
 
 
 def _finish(

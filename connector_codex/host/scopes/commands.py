@@ -53,9 +53,7 @@ class CommandRunner:
                 await self.pull_requests.end_merged_task()
             return await self._run(command, request)
         except ModelNeeded as needed:
-            return CommandNeedsModel(
-                work_commands.for_the_model(needed), work_commands.handed_over(needed)
-            )
+            return work_commands.handed_over(needed, commits=not isinstance(command, commands.Sync))
 
     async def _run(self, command: commands.Queued, request: Request) -> CommandDone:
         match command:

@@ -3,7 +3,7 @@
 import re
 
 from connector_codex.errors import SetupError
-from connector_codex.host.conversation.events import CommandDone
+from connector_codex.host.conversation.events import CommandDone, CommandNeedsModel
 from connector_codex.host.request import FileContent, ReplyAddress, clip
 from connector_codex.protocol import MAX_ATTACHED
 from connector_codex.runtime import workspace
@@ -133,6 +133,11 @@ def synced(result: workspace.Synced) -> str:
     said = [f"This conversation's copy is up to date with {name}."]
     if result.commit:
         said = [f"This conversation's work is now on {name}, at {result.commit}."]
+    if result.in_lost_folders:
+        said.append(
+            f"The project has renamed or deleted the folder of {listed(result.in_lost_folders)}, "
+            "which the work adds. Ask Codex whether that should move."
+        )
     return " ".join([*said, *_left_out(result)])
 
 
@@ -174,20 +179,21 @@ def discarded(result: workspace.Discarded) -> str:
     return " ".join([*said, "The next message starts a new task."])
 
 
-def for_the_model(needed: workspace.ModelNeeded) -> str:
-    """Word the request with which a command hands its work to the model."""
-    return (
-        f"{needed.cause}, so nothing has been committed. Finish that now. Then check the result, "
-        "say what you did, and say that /commit will put it on the branch.\n"
-        f"{workspace.how_to_resolve(needed.files)}"
-    )
+def handed_over(needed: workspace.ModelNeeded, *, commits: bool) -> CommandNeedsModel:
+    """Word a command's request to the model, and the notice for its sender.
 
-
-def handed_over(needed: workspace.ModelNeeded) -> str:
-    """Tell the sender that their command has gone to the model, and why."""
-    return (
-        f"Nothing was committed. {needed.cause}. I have asked Codex to finish that. "
-        "Once it has answered, check the work with /diff."
+    `commits` is whether the command would have made a commit.
+    """
+    cause = f"Nothing was committed. {needed.cause}" if commits else needed.cause
+    return CommandNeedsModel(
+        task=(
+            f"{cause}. Finish that now. Then check the result, say what you did, and say that "
+            f"/commit will put it on the branch.\n{workspace.how_to_resolve(needed.files)}"
+        ),
+        notice=(
+            f"{cause}. I have asked Codex to finish that. Once it has answered, check the work "
+            "with /diff."
+        ),
     )
 
 
@@ -207,7 +213,10 @@ def _left_out(result: workspace.Outcome) -> list[str]:
             f"Send /new --from {result.elsewhere} to keep them there."
         )
     elif result.elsewhere:
-        said.append(f"Codex has {result.elsewhere} checked out, which is not part of the work.")
+        said.append(
+            f"Codex has moved the copy onto {result.elsewhere}, whose own changes are not part of "
+            "the work."
+        )
     if result.aside:
         said.append(
             f"Not included: what Codex left on {listed(result.aside)}. Ask it to bring that onto "

@@ -8,6 +8,8 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 
+from connector_codex.runtime.workspace.checkout import Renewal
+from connector_codex.runtime.workspace.names import listed
 from connector_codex.runtime.workspace.repository import short
 from connector_codex.runtime.workspace.task import ScopePaths, Task
 from connector_codex.settings import ApprovalMode, CodexSettings, WorkspaceMode, spell_size
@@ -60,6 +62,10 @@ NOT_RENEWED = (
     "The project's dependencies have changed, but the peer's disk has no room to copy them. This "
     "conversation still has the old ones."
 )
+_RENEWED = (
+    "These ignored paths were made as the project has them, and whatever you had running was "
+    "stopped: {}."
+)
 RETURNED = "The project has changed, and the copy is back on its own branch with the new code."
 
 
@@ -99,8 +105,7 @@ class News:
         task, told = self._paths.read_task(), self._read()
         now = self._facts(task) if task else {}
         if now != told:
-            with suppress(OSError):  # On a full disk the model hears the same again.
-                write_whole(self._file, json.dumps(now))
+            self._write(now)
         if not task:
             return [_COPY_GONE] if told else []
         branch = short(task.branch.ref) if task.branch else ""
@@ -109,7 +114,13 @@ class News:
             "applied": _WAS_APPLIED,
             "given": FOLLOWED,
         }
-        return [notes[fact] for fact in now if told and now[fact] != told.get(fact)]
+        due = [notes[fact] for fact in now if told and now[fact] != told.get(fact)]
+        return [*due, _RENEWED.format(told["renewed"])] if "renewed" in told else due
+
+    def note_renewal(self, renewal: Renewal) -> None:
+        """Keep a note that dependencies were replaced, if the model has seen the copy."""
+        if (paths := [*renewal.paths, *renewal.removed]) and (told := self._read()):
+            self._write(told | {"renewed": listed(paths)})
 
     def note_first_copy(self) -> None:
         """Start from the task as it is, if this is the first that the model sees of it."""
@@ -123,6 +134,10 @@ class News:
         if task.applied and task.applied[0] != task.given.files and not self._is_shared:
             facts["applied"] = task.applied[0]
         return facts | {"given": task.given.files}
+
+    def _write(self, told: dict[str, str]) -> None:
+        with suppress(OSError):  # A full disk must not stop the turn that could clear it.
+            write_whole(self._file, json.dumps(told))
 
     def _read(self) -> dict[str, str]:
         with suppress(OSError, ValueError, TypeError):

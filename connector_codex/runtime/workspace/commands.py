@@ -98,14 +98,22 @@ async def sync(current: CurrentTask, stop: Stop, tell_of: Callable[[Renewal], No
         await current.move(task, work)
     changed = await current.store.changes(task.given.files, work.files)
     renewed = await current.renew_ignored(stop, changed=changed)
+    lost = await current.store.lost_folders(before.given.files, task.given.files)
+    written = (path for path, entry in changed.items() if entry and path not in work.conflicts)
+    in_lost_folders = [path for path in written if names.beneath(names.parent(path), lost)]
     if work.conflicts:
         tell_of(renewed)
-        raise ModelNeeded(
-            "The project's changes conflict with the work",
-            work.conflicts,
-        )
-    commit = base.commit[:7] if has_moved else None
-    return Synced(commit=commit, renewed=renewed, base=base.name, aside=aside_of(work))
+        cause = "The project's changes conflict with the work"
+        if in_lost_folders:
+            cause += f", and rename or delete the folder of {names.listed(in_lost_folders)}"
+        raise ModelNeeded(cause, work.conflicts)
+    return Synced(
+        commit=base.commit[:7] if has_moved else None,
+        in_lost_folders=in_lost_folders,
+        renewed=renewed,
+        base=base.name,
+        aside=aside_of(work),
+    )
 
 
 async def start_task(

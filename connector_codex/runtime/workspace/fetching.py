@@ -26,6 +26,7 @@ class Fetcher:
     async def require(self, named: str | None = None) -> None:
         """Fetch, with the pull request that is `named` or is the base. Raises `RemoteFailed`."""
         if mirror := self._project.mirror:
+            self._project.require_folder()
             task = self._paths.read_task()
             refs = (pull_ref(named or ""), task.base.ref if task else None)
             async with self._project.store_in_use():

@@ -229,6 +229,14 @@ class ObjectStore:
         rows = zip(map(str.split, fields[::2]), fields[1::2], strict=True)
         return {path: None if row[4] == "D" else f"{row[1]} {row[3]}" for row, path in rows}
 
+    async def lost_folders(self, old: TreeId, new: TreeId) -> set[str]:
+        """The folders of `old` that `new` lacks."""
+        if old == new:
+            return set()
+        options = ("-r", "-d", "--name-only")
+        before, after = [{*await self.git.fields("ls-tree", *options, t)} for t in (old, new)]
+        return before - after
+
     async def write(self, entries: Entries, onto: Treeish | None = None) -> TreeId:
         """Make a tree of the entries, or of `onto` with the entries changed."""
         if not entries:

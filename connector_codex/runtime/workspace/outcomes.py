@@ -33,7 +33,7 @@ class Outcome:
     aside: Sequence[str] = ()
     """The copy's branches, commits and stash whose changes are not in its files."""
     elsewhere: str | None = None
-    """What the model has checked out, if that is not the task's base."""
+    """What the model has checked out or rebased onto, if that is not the task's base."""
     renewed: Renewal = field(default_factory=Renewal)
     is_backport: bool = False
     """Whether it has made changes there that the base has already, and `--from` would keep."""
@@ -66,6 +66,8 @@ class Committed(Outcome):
 class Synced(Outcome):
     commit: str | None = None
     """What the task is now on, if it moved."""
+    in_lost_folders: Sequence[str] = ()
+    """The files that the task adds to folders which the project no longer has."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from pathlib import Path
 import anyio
 
 from connector_codex import locks
+from connector_codex.errors import SetupError
 from connector_codex.runtime import secret_files
 from connector_codex.runtime.git import Git, GitFailed, terminated
 from connector_codex.runtime.workspace import filters, names
@@ -125,8 +126,17 @@ class Project:
                 self.history = ProjectHistory(self.store, self.selection, self.repository, None)
         return self.store.in_use(self.repository.object_format if self.repository else "sha1")
 
+    def require_folder(self) -> None:
+        """Raise `SetupError` if the operator has moved or deleted the folder, or its `.git`."""
+        remedy = "Ask the operator to put it back, or to start the peer again where the project is."
+        if not os.path.isdir(self.top):  # noqa: PTH112 - `Path.is_dir` raises if it may not look.
+            raise SetupError("The project's folder has been moved or deleted", remedy)
+        if self.repository and not os.path.isdir(self.repository.own):  # noqa: PTH112
+            raise SetupError("The project's .git has been moved or deleted", remedy)
+
     async def snapshot(self) -> Snapshot:
         """The same object is returned for as long as nothing has changed."""
+        self.require_folder()
         async with self._lock:
             latest, anchor = self._latest or (None, None)
             self._latest = None

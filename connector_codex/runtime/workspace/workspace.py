@@ -288,6 +288,7 @@ class Workspace:
 
     async def status(self) -> TaskStatus:
         """Report at once, whatever else the scope is doing, from the record alone."""
+        self._project.require_folder()
         if self._paths.read_task() is None and self._checkout.exists and not self.sandbox.in_turn:
             async with self._opened():  # Opening rebuilds a record that is lost or out of date.
                 pass
@@ -357,7 +358,9 @@ class Workspace:
         """Move the task onto its base's newest commit. Raises `ModelNeeded` for a conflict."""
         await self._fetcher.require()
         async with self._opened() as current:
-            return await commands.sync(current, self._halt, self._tell_of)
+            synced = await commands.sync(current, self._halt, self._tell_of)
+        self._news.note_renewal(synced.renewed)
+        return synced
 
     async def start_task(self, named: str | None, by: Person) -> Started:
         """Start a task on the base that is named, or the default. Undelivered work stays.
@@ -460,6 +463,7 @@ class Workspace:
             self._others.note_use(self._paths.scope)
 
     def _tell_of(self, renewal: Renewal) -> None:
+        self._news.note_renewal(renewal)
         if renewal.lost:
             self._hooks.tell(
                 f"The project's {names.listed([*renewal.paths, *renewal.removed])} replaced this "

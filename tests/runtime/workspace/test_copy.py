@@ -79,7 +79,7 @@ async def test_dependencies_are_renewed_when_the_operators_change_and_not_otherw
     await alice.turn()
     assert names_in(alice.copy / "node_modules") == ["a", "mine"]
     put(repo / "node_modules/b/index.js")
-    await alice.turn()
+    assert "stopped: node_modules." in await alice.turn()
     assert names_in(alice.copy / "node_modules") == ["a", "b"]
     alice.sh("rm -r node_modules")
     await alice.new()
@@ -94,6 +94,8 @@ async def test_sync_says_when_it_has_replaced_dependencies(machine):
     first, second = [await alice.sync() for _ in range(2)]
     assert ("node_modules" in first, "stopped" in first) == (True, True)
     assert second == "This conversation's copy is up to date with main."
+    assert "stopped: node_modules." in await Desk(alice.codex).turn()
+    assert "node_modules" not in await alice.turn()
 
 
 async def test_env_files_come_only_as_committed(machine):

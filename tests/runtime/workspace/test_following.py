@@ -150,6 +150,26 @@ async def test_sync_keeps_work_on_a_file_that_the_project_deleted(machine):
     assert alice.read("app.py") == "mine\n"
 
 
+async def test_sync_names_a_new_file_whose_folder_was_renamed(machine):
+    repo = repository(machine.workspace, {"old/a": LINES, "kept/b": ""})
+    alice = await desk(machine, "echo x >> old/a; mkdir old/sub; touch old/sub/new kept/new")
+    sh(repo, "git mv old moved; git commit -qm Rename")
+    assert "the folder of old/sub/new, which" in await alice.sync()
+    assert "folder" not in await alice.sync()
+
+
+async def test_a_project_that_is_gone_is_said_to_be(machine):
+    repo = repository(machine.workspace)
+    alice = await desk(machine, "echo a > a")
+    for place, name in ((repo, "folder"), (repo / ".git", ".git")):
+        away = place.rename(machine.folder / "away")
+        for command in (alice.turn, alice.status, alice.commit):
+            with pytest.raises(SetupError, match=f"project's {name} has been moved or deleted"):
+                await command()
+        away.rename(place)
+    assert "+++ b/a" in await alice.diff()
+
+
 async def test_sync_merges_and_so_keeps_a_reviewers_commit_as_it_is(machine):
     repo = repository(machine.workspace)
     alice = await desk(machine, "echo a > a")

@@ -45,6 +45,14 @@ async def test_a_fix_on_an_old_tag_is_refused_until_the_task_starts_there(machin
     assert changes(repo, "codex/fix") == ["M\tapp.py"]
 
 
+async def test_a_rebase_onto_another_branch_is_not_work(machine, repo):
+    sh(repo, "git switch -qc feature v1")
+    alice = await desk(machine, "touch a; git add a; git commit -qm A; git rebase -q main")
+    diff = await alice.diff(stat=True)
+    assert "1 file changed" in diff
+    assert "Codex has moved the copy onto main" in diff
+
+
 async def test_a_checkout_is_not_work(machine, repo):
     alice = await desk(machine, "git checkout -q v1")
     await alice.turn("echo mine > notes")
