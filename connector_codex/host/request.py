@@ -36,11 +36,6 @@ def clip(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
 
-def counted(number: int, noun: str) -> str:
-    """Return "1 turn" or "2 turns"."""
-    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
-
-
 def framed_size(text: str) -> int:
     """Return how many characters the text takes in the model's input, where lines are indented."""
     return len(text) + 2 * sum(map(text.count, _LINE_BREAKS))

@@ -131,7 +131,7 @@ def start(
         loop_guard=loop_guard,
         budget=gate.budget,
         listing=ConversationList(Conversations(db, settings.codex.state_dir), db.now),
-        runner=LoadedScopes(services),
+        scopes=LoadedScopes(services),
     )
     router = Router(
         parser=MessageParser(name, people, db.now),
@@ -167,7 +167,7 @@ def start(
         tasks.start_soon(ForgeSource(pulls, admission, redactor, name).run, settings.forge.poll)
     tasks.start_soon(show_presence, client, gate, dashboard)
     tasks.start_soon(dashboard.show_outlines)
-    return Console(admission, to_console, admission.runner, db.now)
+    return Console(admission, to_console, admission.scopes, db.now)
 
 
 def _places(settings: CodexSettings) -> dict[Path, str]:
@@ -191,7 +191,7 @@ def start_maintenance(
 ) -> ControlServer:
     """Start the clean-up schedule. Returns the server that the operator's commands talk to."""
     pruner = ConversationPruner(
-        db, settings.codex, codex.workspaces, lambda: gate.server, console.runner.kept_unloaded
+        db, settings.codex, codex.workspaces, lambda: gate.server, console.scopes.kept_unloaded
     )
     schedule = CleanupSchedule(
         journal=JournalPruner(db),

@@ -57,7 +57,7 @@ class Watcher:
             loop_guard=LoopGuard(LoopCounts(db), db.now, quiet=600),
             budget=Budget(TurnLedger(db), Limits()),
             listing=ConversationList(Conversations(db, self._folder), db.now),
-            runner=SimpleNamespace(post=lambda scope, event: None),
+            scopes=SimpleNamespace(post=lambda scope, event: None),
         )
         self.pulls = PullRequests(self.forge, db, self.outbox, people)
         self.poll = ForgeSource(self.pulls, self.admission, self.redactor, "codex").poll

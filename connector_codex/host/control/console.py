@@ -36,7 +36,7 @@ class Console:
 
     admission: Admission
     replies: ConsoleSender
-    runner: LoadedScopes
+    scopes: LoadedScopes
     now: Clock
 
     def ask(
@@ -80,7 +80,7 @@ class Console:
 
     async def end_work_of(self, principal: str) -> None:
         """Stop all that runs in a person's own scopes, and on channels only what they asked for."""
-        own = {scope for scope in self.runner.names() if scope.parent == ScopeId("dm", principal)}
+        own = {scope for scope in self.scopes.names() if scope.parent == ScopeId("dm", principal)}
         on_channels = {}
         for job in self.admission.requests.open_jobs():
             if job.principal != principal:
@@ -97,4 +97,4 @@ class Console:
         self.replies.stop_listening(key)
 
     def interrupt(self, scope: ScopeId, turn: str) -> None:
-        self.runner.post(scope, on.Interrupted(turn))
+        self.scopes.post(scope, on.Interrupted(turn))

@@ -73,7 +73,7 @@ class ControlServer:
                 return {"fault": await self._fault()}
             case "/work", _:
                 return {
-                    "scopes": [*map(asdict, self.console.runner.activities())],
+                    "scopes": [*map(asdict, self.console.scopes.activities())],
                     "spent_today": self.gate.budget.spent_today,
                     "tokens_per_day": self.gate.budget.per_day,
                 }

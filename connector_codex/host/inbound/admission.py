@@ -56,7 +56,7 @@ class Admission:
     loop_guard: LoopGuard
     budget: Budget
     listing: ConversationList
-    runner: LoadedScopes
+    scopes: LoadedScopes
 
     def knows(self, key: str) -> RequestProgress | None:
         return self.requests.find(key)
@@ -101,7 +101,7 @@ class Admission:
         is_a_post = request.command is commands.Cancel and request.asker.route.channel
         is_for_all = is_a_post and not request.spares_others
         if is_for_all and request.sent_at and known.outcome == "cancelled":
-            self.runner.post(request.scope, on.CancelTimeLearned(request.sent_at))
+            self.scopes.post(request.scope, on.CancelTimeLearned(request.sent_at))
         if known.done:
             self.deliveries.settle([request.key], known.outcome)
         elif known.outcome:
@@ -171,14 +171,14 @@ class Admission:
         elif isinstance(command := request.parsed_command(), commands.Immediate):
             self._run_now(command, request)
         else:
-            self.runner.post(request.scope, on.Arrived((job,)))
+            self.scopes.post(request.scope, on.Arrived((job,)))
 
     def _run_now(self, command: commands.Immediate, request: Request) -> None:
         match command:
             case commands.Cancel():
-                self.runner.post(request.scope, on.Cancelled(request))
+                self.scopes.post(request.scope, on.Cancelled(request))
             case commands.AskStatus():
-                self.runner.post(request.scope, on.StatusAsked(request))
+                self.scopes.post(request.scope, on.StatusAsked(request))
             case commands.ListConversations(name):
                 self.outbox.close([request.asker], *self.listing.answer(request, name))
             case commands.Help():

@@ -2,7 +2,7 @@
 
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.observers.dashboard import DashboardFeed
-from connector_codex.host.request import counted
+from connector_codex.text import counted
 from mesh import Client
 
 

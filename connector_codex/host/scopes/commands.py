@@ -13,7 +13,7 @@ from connector_codex.errors import SetupError
 from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.conversation.events import CommandDone, CommandNeedsModel
 from connector_codex.host.redaction import without_paths
-from connector_codex.host.request import BranchName, Request, counted
+from connector_codex.host.request import BranchName, Request
 from connector_codex.host.scopes import work_commands
 from connector_codex.host.scopes.prompt import Prompts, person
 from connector_codex.host.scopes.pull_requests import PullRequestWork
@@ -21,6 +21,7 @@ from connector_codex.host.scopes.repair import ThreadRepair
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.runtime.workspace import ModelNeeded
 from connector_codex.settings import Limits
+from connector_codex.text import counted
 
 _ELSEWHERE = (
     "\nProject: the one that this conversation began in, not the one that I was last started in. "

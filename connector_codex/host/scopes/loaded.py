@@ -9,7 +9,7 @@ import anyio
 from connector_codex.host.conversation import events as on
 from connector_codex.host.request import ScopeId
 from connector_codex.host.scopes.scope import HostServices, Scope, ScopeActivity
-from mesh.tasks import Signal
+from connector_codex.system.tasks import Signal
 
 MAX_IDLE = 64
 """Idle scopes that may stay loaded. Each one's thread costs Codex memory and file descriptors."""

@@ -28,13 +28,13 @@ from connector_codex.host.request import (
     ScopeId,
     StoredModelInput,
     clip,
-    counted,
     well_formed,
 )
 from connector_codex.host.store.background import KEPT, MAX_NOTE, Background
 from connector_codex.host.store.requests import Requests
 from connector_codex.host.store.uploads import Uploads
 from connector_codex.runtime import Person, Workspace
+from connector_codex.text import counted
 
 MAX_BACKGROUND = 24_000
 """The most characters of background in one input. The newest entries are kept."""

@@ -38,7 +38,7 @@ from connector_codex.host.outbound.deliveries import Deliveries
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.outbound.pull_requests import PullRequests
 from connector_codex.host.redaction import Redactor, with_relative_links
-from connector_codex.host.request import Request, ScopeId, counted
+from connector_codex.host.request import Request, ScopeId
 from connector_codex.host.scopes.answers import AnswerSender
 from connector_codex.host.scopes.commands import CommandRunner, in_utc
 from connector_codex.host.scopes.prompt import Attachments, Prompts, label, scope_instructions
@@ -56,7 +56,8 @@ from connector_codex.host.store.scopes import CancelTimes, RepairStates, Threads
 from connector_codex.host.store.uploads import Uploads
 from connector_codex.runtime import Codex
 from connector_codex.settings import Settings, WorkspaceMode
-from mesh.tasks import Signal
+from connector_codex.system.tasks import Signal
+from connector_codex.text import counted
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -191,8 +191,8 @@ class RunningTurn:
     def observe(self, event: codex.Event) -> None:
         match event:
             case codex.ToolCall():
-                too_large_notice = "The call failed through a fault in this peer."
-                failure = partial(event.respond, too_large_notice, success=False)
+                text = "The call failed through a fault in this peer."
+                failure = partial(event.respond, text, success=False)
                 self._spawn(partial(self._toolbox.call, event), if_it_fails=failure)
             case codex.UserInputRequest():
                 self._spawn(partial(self._put_question, event), if_it_fails=event.decline)

@@ -1,6 +1,6 @@
 """The second way home: merging a task's work into the operator's own files.
 
-Every new file is first written to a staging folder beside them, with a spare of each file that it
+Every new file is first written to a staging folder beside them, with a backup of each file that it
 replaces. Only then do the files change, each by one rename. So a full disk changes nothing, any
 other failure is undone, and a crash leaves each file whole for the next `apply` to go on from.
 """
@@ -71,7 +71,7 @@ class Applier:
             entries[path] = entry or entries[path]
         seen = {path: _identity(project.top / path) for path in entries}
         async with store.temp_dir() as folder:
-            git = project.git_on_folder(self.now.settings).using(GIT_INDEX_FILE=folder / "index")
+            git = project.git_on_folder(self.now.settings, folder / "index")
             await git("read-tree", given)
             theirs = await project.read_files(entries, git)
         as_given = await store.changes(await store.write(dict.fromkeys(entries), given), given)
@@ -119,9 +119,7 @@ class Applier:
                 staging.mkdir(mode=0o700)
                 (staging / ".gitignore").write_text("*\n")
                 async with project.store.temp_dir() as folder:
-                    git = project.git_on_folder(self.now.settings).using(
-                        GIT_INDEX_FILE=folder / "index"
-                    )
+                    git = project.git_on_folder(self.now.settings, folder / "index")
                     await git("read-tree", plan.result)
                     prefix = f"--prefix={staging}/new/"
                     await git("checkout-index", prefix, "-z", "--stdin", stdin=terminated(written))
@@ -224,9 +222,11 @@ class Applier:
 
     def _swap(self, plan: ApplyPlan, staging: Path) -> None:
         top, changes = self.project.top, plan.changes
-        spares = {path: staging / str(n) for n, path in enumerate(changes) if path in plan.readable}
-        for path, spare in spares.items():
-            shutil.copy2(top / path, spare, follow_symlinks=False)
+        backups = {
+            path: staging / str(n) for n, path in enumerate(changes) if path in plan.readable
+        }
+        for path, backup in backups.items():
+            shutil.copy2(top / path, backup, follow_symlinks=False)
             if changes[path]:
                 _keep_permissions(top / path, staging / "new" / path)
         if moved := [
@@ -239,8 +239,8 @@ class Applier:
                     _put(staging / "new" / path, top / path)
                 else:
                     _delete(top / path, top)
-                if path in spares:
-                    undo.callback(_put, spares[path], top / path)
+                if path in backups:
+                    undo.callback(_put, backups[path], top / path)
                 else:
                     undo.callback(_delete, top / path, top)
             undo.pop_all()

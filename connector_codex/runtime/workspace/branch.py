@@ -273,9 +273,7 @@ class Committer:
         if not ignored:
             return
         async with store.temp_dir() as folder:
-            git = self.project.git_on_folder(self.now.settings).using(
-                GIT_INDEX_FILE=folder / "index"
-            )
+            git = self.project.git_on_folder(self.now.settings, folder / "index")
             theirs = await self.project.read_files(changes.keys() & {*ignored}, git)
         if lost := [path for path in ignored if theirs.get(path, "") != changes.get(path)]:
             raise SetupError(

@@ -83,8 +83,8 @@ class CurrentTask:
         had = [*self.saved.objects()] if self.saved else []
         if not {*task.objects()} <= {*had} or not self.store.kept(self.paths.store_ref):
             # The old record's objects too, since a crash could come before the new is written.
-            spare = as_json(task.but(pending=None))
-            await self.store.keep(self.paths.store_ref, [*task.objects(), *had], spare)
+            backup = as_json(task.but(pending=None))
+            await self.store.keep(self.paths.store_ref, [*task.objects(), *had], backup)
         if task != self.saved:
             self.paths.write_task(task)
         self.saved = task
@@ -142,9 +142,7 @@ class CurrentTask:
         )
         await self.save(
             task.but(
-                shown=await store.synthetic_commit(
-                    await store.write({}), *map(CommitId, tips.split())
-                ),
+                shown=await store.empty_commit(*map(CommitId, tips.split())),
                 pending=pending,
                 conflicts=tuple(sorted({*work.conflicts}.difference(marked))),
                 is_edited=work.files != task.start.files,

@@ -74,7 +74,11 @@ class Fingerprints:
         files = dict(files_of(source, is_dependency=is_dependency))
         state = sorted((p, s.st_ino, s.st_mode, s.st_size, s.st_mtime_ns) for p, s in files.items())
         newest = max((seen.st_ctime for seen in files.values()), default=0)
-        return hashlib.sha256(ascii(state).encode()).hexdigest()[:16], newest
+        return digest_of(state), newest
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def source_of(top: Path, path: str) -> Path:

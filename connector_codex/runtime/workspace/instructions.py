@@ -58,14 +58,17 @@ class Instructions:
 
     def obeys(self, path: str) -> bool:
         """Whether a file at this path would be read as instructions, through a link or not."""
-        files = [folder / name for folder in self.folders for name in self.file_names]
         skills = [
             *(home / "skills" for home in self._homes),
             *(f.parent for f in self._skill_files()),
         ]
-        sources = [*files, *self._homes, *skills, *self._skill_files()]
+        sources = [*self._files, *self._homes, *skills, *self._skill_files()]
         steps = [link for source in sources for link in links_on_the_way(source)]
         return within(self.project.top / path, [*map(real, sources), *steps])
+
+    @property
+    def _files(self) -> list[Path]:
+        return [folder / name for folder in self.folders for name in self.file_names]
 
     @property
     def _homes(self) -> list[Path]:
@@ -83,8 +86,7 @@ class Instructions:
 
     async def _snapshot_if_linked(self) -> Snapshot | None:
         """Only a snapshot tells whether senders may read what a link leads to."""
-        files = [folder / name for folder in self.folders for name in self.file_names]
-        if any(real(file) != file for file in (*files, *self._skill_files())):
+        if any(real(file) != file for file in (*self._files, *self._skill_files())):
             with suppress(SetupError):
                 async with self.project.store_in_use():
                     return await self.project.snapshot()

@@ -98,7 +98,7 @@ class ObjectStore:
     async def keep(self, name: str, objects: Iterable[Treeish], note: str = "Keep") -> CommitId:
         """Hold these through pruning and power cuts, in place of what `name` held before."""
         parents = await self._as_commits([*dict.fromkeys(objects)])
-        anchor = await self.synthetic_commit(await self.write({}), *parents, message=note)
+        anchor = await self.empty_commit(*parents, message=note)
         listing = ("--objects", "--no-object-names", "--missing=allow-any")
         new = (await self.git("rev-list", *listing, anchor, "--not", "--branches")).split()
         with writing(self.path):
@@ -220,6 +220,9 @@ class ObjectStore:
     async def entries(self, tree: Treeish) -> dict[str, str]:
         rows = (line.split("\t", 1) for line in await self.git.fields("ls-tree", "-r", tree))
         return {path: " ".join(about.split()[::2]) for about, path in rows}
+
+    async def paths(self, tree: Treeish, *roots: str) -> list[str]:
+        return await self.git.fields("ls-tree", "-r", "--name-only", tree, *roots)
 
     async def changes(self, old: Treeish, new: Treeish) -> dict[str, str | None]:
         """The paths that differ, as they are in `new`."""
@@ -346,6 +349,10 @@ class ObjectStore:
         date = f"@{dates} +0000"
         commit = Commit(tree, message, "cotal-codex", PEER_EMAIL, date)
         return await self.commit(commit, *parents, at=date)
+
+    async def empty_commit(self, *parents: CommitId, message: str = "Start") -> CommitId:
+        """Write a synthetic commit with no files, which stands for the history of its parents."""
+        return await self.synthetic_commit(await self.write({}), *parents, message=message)
 
     def _tree(self, tree: str) -> TreeId:
         return self._remember(TreeId(tree), tree)

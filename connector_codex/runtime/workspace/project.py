@@ -203,16 +203,16 @@ class Project:
             filter(names.is_lock_file, await self.store.changes(now.folder.commit, commit))
         )
 
-    def git_on_folder(self, settings: Mapping[str, str]) -> Git:
+    def git_on_folder(self, settings: Mapping[str, str], index: Path) -> Git:
         """The store's git, which has no filters, with the operator's files as its working tree."""
         config = {key: settings[key] for key in ("core.autocrlf", "core.eol") if key in settings}
-        git = self.store.git.using(self.top, GIT_WORK_TREE=self.top)
+        git = self.store.git.using(self.top, GIT_WORK_TREE=self.top, GIT_INDEX_FILE=index)
         return git.configured({**config, "core.safecrlf": "false"})
 
     async def read_files(self, paths: Collection[str], git: Git) -> dict[str, str]:
         """Store those of the paths that are readable files, and return their entries.
 
-        `git` is `git_on_folder` with an index, which remembers what need not be read again.
+        `git` is from `git_on_folder`. Its index remembers what need not be read again.
         """
         present = await anyio.to_thread.run_sync(self._readable, paths, abandon_on_cancel=True)
         stale = {*await git.fields("ls-files")} - present.keys()
@@ -230,8 +230,7 @@ class Project:
                 changing |= {path for path in present if again.get(path) != present[path]}
                 if not (changing and attempts_left):
                     raise
-        rows = (line.split("\t", 1) for line in await git.fields("ls-files", "-s"))
-        entries = {path: about.rpartition(" ")[0] for about, path in rows if path not in changing}
+        entries = {p: e for p, e in (await _in_index(git)).items() if p not in changing}
         for path in changing:
             with self.store.temp_file() as content, suppress(OSError):
                 with (self.top / path).open("rb") as source:
@@ -266,7 +265,7 @@ class Project:
         if not (repository and is_usual and (store.path / "index").exists()):
             return None
         async with store.temp_dir() as folder:
-            git = self.git_on_folder(latest.settings).using(GIT_INDEX_FILE=folder / "index")
+            git = self.git_on_folder(latest.settings, folder / "index")
             shutil.copy2(store.path / "index", folder / "index")
             known = {*await git.fields("ls-files", "--", *paths)}
             if any(os.path.lexists(top + path) for path in paths if path not in known):
@@ -287,10 +286,7 @@ class Project:
                 return None
             if not await git.succeeds("update-index", "--", *known):
                 return None
-            rows = (
-                line.split("\t", 1) for line in await git.fields("ls-files", "-s", "--", *known)
-            )
-        entries = {path: about.rpartition(" ")[0] for about, path in rows}
+            entries = await _in_index(git, *known)
         await self.history.release(entries)
         tree = await store.write(entries, latest.folder.commit)
         commit = await with_uncommitted(store, latest.head, tree)
@@ -366,7 +362,7 @@ class Project:
     async def _read_listing(
         self, listing: Listing, head: CommitId | None, settings: Mapping[str, str], index: Path
     ) -> dict[str, str]:
-        git = self.git_on_folder(settings).using(GIT_INDEX_FILE=index)
+        git = self.git_on_folder(settings, index)
         for leftover in (index, Path(f"{index}.lock")):
             leftover.unlink(missing_ok=True)
         wanted = [
@@ -442,6 +438,12 @@ def with_known_modes(
         if mode.startswith("100") and known != GITLINK and setting in distrusted:
             files[path] = f"{known} {blob}"
     return files
+
+
+async def _in_index(git: Git, *paths: str) -> dict[str, str]:
+    """The index's entries for these paths, or for all if none is given."""
+    rows = (line.split("\t", 1) for line in await git.fields("ls-files", "-s", "--", *paths))
+    return {path: about.rpartition(" ")[0] for about, path in rows}
 
 
 def _difference(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:

@@ -152,11 +152,11 @@ class ScopePaths:
 
     @property
     def store_ref(self) -> str:
-        """The name under which the store keeps the task's objects, and a spare of its record."""
+        """The name under which the store keeps the task's objects, and a backup of its record."""
         return f"scope-{self.scope}"
 
     def read_task(self) -> Task | None:
-        """None if the record is missing or damaged, in which case `recovery` rebuilds it."""
+        """None if the record is missing or damaged, in which case `upgrade` rebuilds it."""
         try:
             return Task.model_validate(json.loads((self.records / "task.json").read_bytes()))
         except (FileNotFoundError, ValueError):

@@ -2,7 +2,7 @@
 
 There are three sources, from the best to the worst:
 
-1. The spare of the record, which the store keeps with the task's objects.
+1. The backup of the record, which the store keeps with the task's objects.
 2. The `record.json` of release 0.2.0, which names the same commits and trees by other words.
 3. The copy's own history and the task's branch. That is all that release 0.1.0 left.
 
@@ -40,8 +40,8 @@ async def open_task(current: CurrentTask) -> None:
         record = released_record(paths)
         if anchor and record.get("footing"):
             await _from_format_2(current, record)
-        elif anchor and (spare := await _spare(store, anchor)):
-            await _from_spare(current, spare)
+        elif anchor and (backup := await _backup(store, anchor)):
+            await _from_backup(current, backup)
         else:
             await _from_history(current, record)
     (paths.records / "record.json").unlink(missing_ok=True)
@@ -87,18 +87,18 @@ def remove_placeholders(folder: Path) -> None:
                     Path(entry).unlink()
 
 
-async def _spare(store: ObjectStore, anchor: CommitId) -> Task | None:
+async def _backup(store: ObjectStore, anchor: CommitId) -> Task | None:
     with suppress(ValueError):
         (commit,) = await store.log(anchor, since=[], most=1)
         return Task.model_validate(json.loads(commit.message))
     return None
 
 
-async def _from_spare(current: CurrentTask, spare: Task) -> None:
-    """The spare is written only when the task's objects change, so the rest may be out of date."""
-    copies = dict.fromkeys(current.now.ignored_copies, "") | spare.ignored_copies
+async def _from_backup(current: CurrentTask, backup: Task) -> None:
+    """The backup is written only when the task's objects change, so the rest may be out of date."""
+    copies = dict.fromkeys(current.now.ignored_copies, "") | backup.ignored_copies
     folder = str(current.project.folder)
-    await _save(current, spare.but(folder=folder, is_edited=True, ignored_copies=copies))
+    await _save(current, backup.but(folder=folder, is_edited=True, ignored_copies=copies))
 
 
 async def _save(current: CurrentTask, task: Task) -> None:
@@ -125,7 +125,7 @@ async def _from_format_2(current: CurrentTask, record: dict[str, Any]) -> None:
         given=await revision(fork, footing["origin"]),
         committed=committed,
         start=await revision(committed, footing["start"]),
-        shown=await store.synthetic_commit(await store.write({}), *known),
+        shown=await store.empty_commit(*known),
         applied=tuple(filter(None, [record.get("applied")])),
         credits=tuple(record.get("credits", ())),
         # Its fingerprints were taken another way. `/sync` finds any package that is missing.
@@ -212,7 +212,7 @@ async def _from_history(current: CurrentTask, record: dict[str, Any]) -> None:
             given=given,
             committed=committed,
             start=start,
-            shown=await store.synthetic_commit(await store.write({}), *shown),
+            shown=await store.empty_commit(*shown),
             branch=Branch(ref=ref, tip=committed, fork=fork) if ref else None,
             is_edited=True,
             credits=lost.credits if lost else (),

@@ -11,7 +11,6 @@ A sender may have changed anything in a copy, so git reads and writes it only in
 the store's git for its `files`, and its own for its `history`.
 """
 
-import hashlib
 import os
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -37,6 +36,7 @@ from connector_codex.runtime.workspace.checkout.history import CopyHistory, GitS
 from connector_codex.runtime.workspace.checkout.ignored import IgnoredCopies
 from connector_codex.runtime.workspace.checkout.layers import Layers
 from connector_codex.runtime.workspace.checkout.shared_history import SharedHistories
+from connector_codex.runtime.workspace.fingerprints import digest_of
 from connector_codex.runtime.workspace.objects import CommitId, TreeId
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.task import ScopePaths, Task
@@ -284,7 +284,7 @@ class Checkout:
         """
         disk.require_spare_space(self._paths.state)
         lost = await anyio.to_thread.run_sync(self._ignored.installed_here, paths)
-        kept = await self._project.store.git.fields("ls-tree", "-r", "--name-only", files, *paths)
+        kept = await self._project.store.paths(files, *paths)
         await self.set_ignores(task, now)
         self._unmount()
         grown = await self._ignored.install(paths, now, kept)
@@ -382,4 +382,4 @@ class Checkout:
 
 
 def _digest(refs: Mapping[str, str]) -> str:
-    return hashlib.sha256(ascii(sorted(refs.items())).encode()).hexdigest()[:16]
+    return digest_of(sorted(refs.items()))

@@ -122,7 +122,7 @@ class CopyFiles:
     async def set_ignores(self, task: Task, now: Snapshot) -> None:
         store, start = self._store, task.start
         if not self._installed or self._installed[0] != task.committed:
-            tracked = await store.git.fields("ls-tree", "-r", "--name-only", start.files)
+            tracked = await store.paths(start.files)
             self._installed = task.committed, names.installed_patterns(tracked)
         unstored = (
             p for p, entry in (await store.changes(start.files, start.commit)).items() if not entry
@@ -146,7 +146,7 @@ class CopyFiles:
         modified, others = fields[: fields.index("")], fields[fields.index("") + 1 :]
         others = await self._inside_repositories(others, git.using(GIT_INDEX_FILE=f"{work}/index"))
         if environments := names.environments_among(others, []):
-            environments -= names.folders_of(await self._store.entries(start))
+            environments -= names.folders_of(await self._store.paths(start))
         left_out = {*not_work, *environments}
         changed = {*modified, *(path for path in others if not beneath(path, left_out))}
         changed |= {path for path, is_tracked in staged.items() if is_tracked}

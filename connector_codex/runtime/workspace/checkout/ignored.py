@@ -3,7 +3,6 @@
 They are written from outside, so only while nothing of the scope runs and the copy is unmounted.
 """
 
-import hashlib
 import os
 import re
 import stat
@@ -17,7 +16,12 @@ import anyio
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.checkout.folder import AsCopied, CopyFolder
 from connector_codex.runtime.workspace.checkout.layers import Layers, packages_in
-from connector_codex.runtime.workspace.fingerprints import INSTALLERS_NOTES, files_of, source_of
+from connector_codex.runtime.workspace.fingerprints import (
+    INSTALLERS_NOTES,
+    digest_of,
+    files_of,
+    source_of,
+)
 from connector_codex.runtime.workspace.objects import TreeId
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.task import Task
@@ -142,7 +146,7 @@ class IgnoredCopies:
         """
         store, top, root = self._project.store, self._project.top, self._copy.root
         differing = await store.changes(now.folder.files, files)
-        paths = await store.git.fields("ls-tree", "-r", "--name-only", files)
+        paths = await store.paths(files)
 
         def set_dates() -> None:
             plain = {at for at in {"", *names.folders_of(paths)} if real(root / at) == root / at}
@@ -205,7 +209,7 @@ class IgnoredCopies:
             with suppress(OSError):
                 if not names.is_cache(inner):
                     found.append((inner, (seen := os.lstat(file)).st_size, seen.st_mtime_ns))
-        return hashlib.sha256(ascii(sorted(found)).encode()).hexdigest()[:16]
+        return digest_of(sorted(found))
 
 
 def _looks(file: os.stat_result) -> tuple[int, int]:

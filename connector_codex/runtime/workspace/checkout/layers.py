@@ -9,7 +9,6 @@ Small folders are copied into each copy, and so are large ones where overlays do
 """
 
 import filecmp
-import hashlib
 import os
 import re
 import shutil
@@ -25,7 +24,7 @@ import anyio
 from connector_codex.runtime.faults import writing
 from connector_codex.runtime.sandbox.policy import Policy
 from connector_codex.runtime.workspace import names
-from connector_codex.runtime.workspace.fingerprints import files_of, source_of
+from connector_codex.runtime.workspace.fingerprints import digest_of, files_of, source_of
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.system import disk
 from connector_codex.system.paths import real
@@ -115,7 +114,7 @@ class Layers:
     async def _make(self, paths: list[str], now: Snapshot) -> Layer:
         rules = self._project.selection.withheld, sorted(self._project.selection.includes)
         state = [(path, now.ignored_copies[path]) for path in paths], rules
-        folder = self.folder / hashlib.sha256(ascii(state).encode()).hexdigest()[:16]
+        folder = self.folder / digest_of(state)
         if not folder.exists():
             last = self._newest and self._newest[1]
             earlier = last.folder if last else next(self.folder.glob("*"), None)
