@@ -186,6 +186,15 @@ def test_the_audit_finds_what_does_not_belong_on_a_branch(tmp_path):
             assert f"the {place} codex/ada {flaw}" in work.problems(said)
 
     git(work.copy, "reset", "--hard", work.commit)
+    work.project.commit()
+    git(work.copy, "merge", "main", "-m", ADA)
+    work.push()
+    assert not work.problems(said)
+    put(work.copy / "slipped-in.txt", "In the merge alone.")
+    git(work.copy, "add", "slipped-in.txt")
+    git(work.copy, "commit", "--amend", "--no-edit")
+    assert "the local codex/ada changes ['slipped-in.txt']" in work.problems(said)
+
     work.project.switch()
     work.project.commit()
     git(work.copy, "merge", "side", "-m", ADA)

@@ -26,8 +26,11 @@ class Repository:
         self.notes = cache(self._notes)
 
     def additions(self, branch):
-        """The messages and patches of the commits that the operator's own branches lack."""
-        return self._git("log", "-m", "--patch", "--format=%B", branch, "--not", *_OPERATORS)
+        """The messages and patches of the commits that the operator's own branches lack.
+
+        Of a merge, that is only what came from neither side.
+        """
+        return self._git("log", "--cc", "--patch", "--format=%B", branch, "--not", *_OPERATORS)
 
     def has(self, commit):
         return bool(self._git("rev-parse", "--verify", "--quiet", f"{commit}^{{commit}}"))
@@ -77,7 +80,7 @@ def _strays(additions):
         yield f"holds the text of {sorted(scopes)}"
     if UNCOMMITTED in additions:
         yield "holds the operator's uncommitted work"
-    paths = re.findall(r"(?m)^diff --git a/(\S+)", additions)
+    paths = re.findall(r"(?m)^diff --(?:git a/|cc )(\S+)", additions)
     if others := sorted({path for path in paths if not path.endswith(".note")}):
         yield f"changes {others}, which no turn did"
 
