@@ -108,6 +108,8 @@ class ReplyMark(BaseModel, frozen=True, defer_build=True):
     """On the reply to `/commit`: the branch that has the work."""
     pull_request: str | None = None
     """On the reply to `/pr`: the address of the pull request."""
+    nothing_to_commit: bool | None = None
+    """On a refused `/commit` or `/pr`: whether the only reason is that there is no work."""
     files: Annotated[tuple[ReplyFile, ...], Field(max_length=MAX_ATTACHMENTS)] | None = None
     piece: Piece | None = None
     """On `progress`: bytes of the `files` that the closing reply will list."""

@@ -400,6 +400,12 @@ class PullRequestLink(StoredValue, frozen=True):
     url: str
 
 
+class NothingToCommit(StoredValue, frozen=True):
+    """A part that says that `/commit` or `/pr` was refused only because there is no work."""
+
+    kind: Literal["nothing_to_commit"] = "nothing_to_commit"
+
+
 class EnclosedFile(StoredValue, frozen=True):
     """A part that names a file. The journal has its bytes if an asker wants them."""
 
@@ -424,11 +430,12 @@ class FileContent:
         return EnclosedFile(path=well_formed(self.path), size=len(self.content), sha256=self.sha256)
 
 
-Enclosure = FileContent | BranchName | PullRequestLink
+Enclosure = FileContent | BranchName | PullRequestLink | NothingToCommit
 """What a reply can have besides its text."""
 
 ReplyPart = Annotated[
-    Text | ApprovalCode | BranchName | PullRequestLink | EnclosedFile, Field(discriminator="kind")
+    Text | ApprovalCode | BranchName | PullRequestLink | NothingToCommit | EnclosedFile,
+    Field(discriminator="kind"),
 ]
 
 
@@ -465,6 +472,10 @@ class Reply(StoredValue, frozen=True):
     @property
     def pull_request(self) -> str | None:
         return next((part.url for part in self.parts if isinstance(part, PullRequestLink)), None)
+
+    @property
+    def nothing_to_commit(self) -> bool:
+        return any(isinstance(part, NothingToCommit) for part in self.parts)
 
     @property
     def files(self) -> tuple[EnclosedFile, ...]:

@@ -89,6 +89,7 @@ async def test_stdin_goes_to_a_role_and_json_is_exact(user, space, codex, flags)
         "outcome": "completed",
         "branch": None,
         "pull_request": None,
+        "nothing_to_commit": False,
         "attachments": [],
         "text": text,
         "notices": [],

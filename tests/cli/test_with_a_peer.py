@@ -174,6 +174,7 @@ async def test_a_refused_pull_request_does_not_hide_the_commit(peer, user, flags
         result = json.loads((await ask.ends()).out)
 
     assert (result["outcome"], result["pull_request"]) == ("refused", None)
+    assert result["nothing_to_commit"] is False
     assert git(repo, "log", "-1", "--format=%s", result["branch"] or "HEAD") == "Add it"
 
 
@@ -190,8 +191,8 @@ async def test_ask_saves_files_and_commits_and_the_branch_leads_back(peer, user,
     assert saved.read_bytes() == made.read_bytes()
     assert (result["outcome"], result["text"]) == ("completed", "![it](shot.png)")
     assert git(repo, "log", "-1", "--format=%s", result["branch"]) == "--branch x y"
-    elsewhere = await user.runs("ask", *flags, "/commit")
-    assert (elsewhere.code, "Nothing to commit" in elsewhere.err) == (2, True)
+    elsewhere = await user.runs("ask", *flags, "--json", "/commit")
+    assert (elsewhere.code, json.loads(elsewhere.out)["nothing_to_commit"]) == (2, True)
 
     lines = "/list\n/switch shot\n/get --patch\n/new\n/switch shoot\nNever sent\n"
     chat = await user.runs("chat", *flags, input=lines)

@@ -153,6 +153,7 @@ async def test_a_dm_becomes_a_merged_pull_request(project, gitea, team, model, m
     assert "[pull request #1, wendy]" in request.prompt
     assert "By Wendy" in shown
     assert not any(text in request.everything for text in ["customer", "cotal_dm"])
+    assert not any(text in request.instructions for text in ["/commit", "answer links"])
     assert (await project.replies(1)).endswith(f"Pushed {project.tip(branch)[:10]}.")
     await alice.hears(f"Pushed {project.tip(branch)[:7]} to pull request #1, for wendy")
 
@@ -166,6 +167,10 @@ async def test_a_dm_becomes_a_merged_pull_request(project, gitea, team, model, m
 
     await project.merge()
     await alice.hears("Pull request #1 was merged")
+    for _ in ("before the task has heard of it", "and after"):
+        assert f"{branch} · merged" in await run(alice, "/list")
+        assert f"{branch} was merged" in await run(alice, "/status")
+        await run(alice, "/diff")
     assert "was merged, and there is no work since" in await run(alice, "/pr")
     request, _ = await work(alice, model, "git log --format=%s; echo more > MORE")
     assert "Add up the prices (#1)" in request.tool_output
@@ -298,6 +303,13 @@ async def test_a_closing_stops_the_round_and_a_reopening_allows_another(project,
     request, _ = await answers(model, "resolve that", "echo both > NOTES")
     assert all(text in request.prompt for text in ["Finish that first", "NOTES"])
     assert (await project.replies(3)).endswith(f"Pushed {project.tip('codex/add-up')[:10]}.")
+
+    project.commits("NOTES", "main")
+    project.says("@codex now main is in the way")
+    request, shown = await answers(model, "in the way", "cat NOTES; echo all > NOTES")
+    assert ("Finish that first" in request.prompt, "By Wendy" in shown) == (True, True)
+    assert (await project.replies(4)).endswith(f"Pushed {project.tip('codex/add-up')[:10]}.")
+    await project.merge()
 
 
 async def test_a_merge_that_no_poll_has_seen_gets_no_push(project, team, model, monkeypatch):

@@ -100,6 +100,7 @@ def _record(answer: AskResult, text: str, outcome: Outcome | None) -> dict[str, 
         "files": summary and summary.files,
         "branch": answer.branch,
         "pull_request": answer.pull_request,
+        "nothing_to_commit": bool(answer.latest.mark.nothing_to_commit),
         "attachments": [
             {
                 "path": each.file.path,

@@ -132,6 +132,7 @@ class ReplyComposer:
             conversation=askers[-1].conversation if askers else None,
             branch=reply.branch,
             pull_request=reply.pull_request,
+            nothing_to_commit=reply.nothing_to_commit or None,
             files=files if files and end == len(reply.text) else None,
             summary=reply.summary if end == len(reply.text) else None,
         )

@@ -72,12 +72,14 @@ class CommandRunner:
                 return await work_commands.get(self.thread.workspace, path, request.asker)
             case commands.CommitWork(branch, message):
                 result = await self.thread.workspace.commit(branch, message, person(request.asker))
-                text = work_commands.committed(result)
                 if update := result.published:
+                    text = work_commands.committed(result)
                     named = (BranchName(name=update.branch),)
                     is_stuck = update.push and update.push.failure
                     return CommandDone(text, "refused" if is_stuck else "completed", named)
-                return CommandDone(f"{text} /list shows which conversations have work.", "refused")
+                return work_commands.not_committed(
+                    result, "/list shows which conversations have work."
+                )
             case commands.OpenPullRequest(title):
                 return await self.pull_requests.open(title, request.asker)
             case commands.Sync():
@@ -91,7 +93,7 @@ class CommandRunner:
         usage = self.gate.usage(request.scope)
         try:
             workspace = self.thread.workspace
-            task = await workspace.status()
+            task = await self.pull_requests.task_status()
             folder, base, files = (
                 workspace.folder.name,
                 work_commands.base(task),

@@ -6,7 +6,7 @@ pull request's own scope starts from the branch, and pushes to it before each an
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import structlog
 
@@ -27,9 +27,9 @@ from connector_codex.host.request import (
 from connector_codex.host.scopes import work_commands
 from connector_codex.host.scopes.prompt import person
 from connector_codex.host.scopes.thread import ScopeThread
-from connector_codex.host.store.pulls import Follower, Pull
+from connector_codex.host.store.pulls import Follower, Pull, has_unseen_merge
 from connector_codex.runtime import Codex
-from connector_codex.runtime.workspace import BranchUpdate, ModelNeeded, how_to_resolve
+from connector_codex.runtime.workspace import BranchUpdate, ModelNeeded, TaskStatus, how_to_resolve
 from connector_codex.text import shortened
 
 log = structlog.get_logger()
@@ -59,6 +59,13 @@ class PullRequestWork:
         return as_code(f"@{self.our_name}")
 
     # In a conversation
+
+    async def task_status(self) -> TaskStatus:
+        """Report on the task, with a merge that only the forge has told of so far."""
+        task = await self.thread.workspace.status()
+        if self.pulls and has_unseen_merge(self.pulls.db, self.scope, task.branch):
+            return replace(task, is_merged=True)
+        return task
 
     async def end_merged_task(self) -> None:
         """End the task if its pull request has been merged, so that no more work builds on it."""
@@ -100,7 +107,7 @@ class PullRequestWork:
                 f"{text} {earlier.url}", enclosed=(PullRequestLink(url=earlier.url),)
             )
         if not (update and update.push):
-            return CommandDone(f"{text} No pull request was opened.", "refused")
+            return work_commands.not_committed(result, "No pull request was opened.")
         branch = BranchName(name=update.branch)
         if update.push.failure:
             return CommandDone(

@@ -338,7 +338,8 @@ class ScopeThread:
         return _Loaded(server, thread, thread.model, is_new=before.id is None)
 
     async def _instructions(self) -> str:
-        return f"{self._briefing}\n\n{await self.workspace.instructions()}"
+        files = await self.workspace.instructions(is_pull_request=self._scope.kind == "pull")
+        return f"{self._briefing}\n\n{files}"
 
     async def _renew_instructions(self, loaded: _Loaded) -> None:
         """Add changed instructions to the history. A begun thread sees them in no other way."""

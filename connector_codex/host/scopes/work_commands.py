@@ -4,7 +4,7 @@ import re
 
 from connector_codex.errors import SetupError
 from connector_codex.host.conversation.events import CommandDone, CommandNeedsModel
-from connector_codex.host.request import FileContent, ReplyAddress, clip
+from connector_codex.host.request import FileContent, NothingToCommit, ReplyAddress, clip
 from connector_codex.protocol import MAX_ATTACHED
 from connector_codex.runtime import workspace
 from connector_codex.runtime.workspace import listed
@@ -17,6 +17,11 @@ _TOO_LARGE = f"is over the limit of {MAX_ATTACHED // 10**6} MB"
 
 def status(task: workspace.TaskStatus) -> str:
     """Describe the files for `/status`."""
+    if task.is_merged:
+        rest = "The next message starts a new task"
+        if task.is_edited or task.is_unpushed:
+            rest = "There is later work, for which /pr opens another"
+        return f"the pull request for {task.branch} was merged. {rest}"
     if task.is_edited:
         text = "changed, and not all committed"
     else:
@@ -105,6 +110,13 @@ def committed(result: workspace.Committed) -> str:
         if result.is_unsigned:
             text += " The operator signs commits, and these are unsigned."
     return " ".join([text, *_left_out(result), *(_pushed(published) if published else [])])
+
+
+def not_committed(result: workspace.Committed, advice: str) -> CommandDone:
+    """Refuse a command that made no branch, and mark the reply if there is no work at all."""
+    has_work = result.published or result.leaves_changes or result.aside or result.is_backport
+    enclosed = () if has_work else (NothingToCommit(),)
+    return CommandDone(f"{committed(result)} {advice}", "refused", enclosed)
 
 
 def _pushed(update: workspace.BranchUpdate) -> list[str]:

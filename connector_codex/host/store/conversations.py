@@ -5,6 +5,7 @@ from pathlib import Path
 
 from connector_codex.host.request import ScopeId, clip
 from connector_codex.host.store.database import Database
+from connector_codex.host.store.pulls import has_unseen_merge
 from connector_codex.runtime.workspace import branch_of, state_of_work
 from connector_codex.text import one_line
 
@@ -33,7 +34,7 @@ class ConversationSummary:
     """The start of the first message since the last `/new`."""
     branch: str | None
     work: str
-    """`working`, `uncommitted`, `committed` or `no changes`."""
+    """`working`, `uncommitted`, `committed`, `merged` or `no changes`."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,11 @@ class Conversations:
     def summary(self, scope: ScopeId, *, ignoring: str = "") -> ConversationSummary:
         first = self._db.one(_FIRST_MESSAGE, str(scope))
         is_busy = self._db.one(_AN_OPEN_REQUEST, str(scope), ignoring)
+        branch = branch_of(self._state_dir, scope.slug)
+        work = "working" if is_busy else state_of_work(self._state_dir, scope.slug)
+        is_merged = work == "committed" and has_unseen_merge(self._db, scope, branch)
         return ConversationSummary(
             subject=clip(one_line(first[0]), MAX_SUBJECT) if first else None,
-            branch=branch_of(self._state_dir, scope.slug),
-            work="working" if is_busy else state_of_work(self._state_dir, scope.slug),
+            branch=branch,
+            work="merged" if is_merged else work,
         )

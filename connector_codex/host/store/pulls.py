@@ -48,6 +48,17 @@ class Pull(StoredValue, frozen=True):
     def scope(self) -> ScopeId:
         return ScopeId("pull", f"{self.repository}/{self.number}")
 
+    def is_followed_by(self, scope: ScopeId) -> bool:
+        return any(each.scope == scope and not each.has_moved_on for each in self.followers)
+
+
+def has_unseen_merge(db: Database, scope: ScopeId, branch: str | None) -> bool:
+    """Whether the pull request for the scope's branch was merged, and its task has yet to end."""
+    query = """SELECT body FROM pulls
+        WHERE json_extract(body, '$.branch') = ? AND json_extract(body, '$.state') = 'merged'"""
+    pulls = (Pull.from_json(body) for (body,) in db.all(query, branch))
+    return any(pull.scope == scope or pull.is_followed_by(scope) for pull in pulls)
+
 
 @dataclass(frozen=True)
 class Pulls:
@@ -92,12 +103,7 @@ class Pulls:
             WHERE json_extract(value, '$.scope.name') = ?
                 AND NOT json_extract(value, '$.has_moved_on'))"""
         found = self._where(f"ended_at NOTNULL AND {follows}", scope.name)
-        return [
-            pull
-            for pull in found
-            if pull.state == "merged"
-            and any(each.scope == scope and not each.has_moved_on for each in pull.followers)
-        ]
+        return [pull for pull in found if pull.state == "merged" and pull.is_followed_by(scope)]
 
     def handled(self, pull: Pull) -> set[str]:
         rows = self._db.all("SELECT item FROM pull_items WHERE pull = ?", pull.id)

@@ -31,6 +31,12 @@ _COMMIT = (
     "Changes reach nobody until a person sends /commit, which puts them on a branch. They can also "
     "send /diff, or /new --from REF to start from another ref."
 )
+_PULL_REQUEST = (
+    "Whatever its name, that is the pull request's branch, and you cannot fetch its base. If the "
+    "two conflict, the base is merged in before your turn, and you are told. Nobody can send a "
+    "slash command here, not even /sync: a reviewer can update the branch on the forge."
+)
+_NO_CI = " A change to a CI workflow is not pushed."
 _PUSHED = " /commit also pushes the branch."
 _PUSHED_WITHOUT_CI = " /commit also pushes the branch, unless it changes a CI workflow."
 _APPLIED = (
@@ -46,13 +52,17 @@ _FILES = {
 _SANDBOX = (
     "Whatever else you were told, commands run in a sandbox that cannot be lifted: never ask to "
     "escalate. They get {memory} of memory and {disk} of disk. HOME and $TMPDIR are yours, and "
-    "last. Servers end when the conversation goes idle. Chromium needs --no-sandbox. "
-    "Files that your answer links are sent with it."
+    "last. Servers end when the conversation goes idle. Chromium needs --no-sandbox."
 )
+_LINKED = "Files that your answer links are sent with it."
 _MORE_HOSTS = "The operator can open a host with --allow-host."
 
 FOLLOWED = "Your files have been updated from the project. Read them again before relying on them."
 _COPY_GONE = "Your copy was deleted. The next command gets a new one, of the project as it is now."
+_COMMITTED = (
+    "Your delivered work is on the branch {}. If others have added commits there, your files have "
+    "changed with them."
+)
 _WAS_APPLIED = "The operator has applied your work to their folder."
 BEHIND = (
     "The project has changed since this conversation's copy was made. The copy has work of its "
@@ -69,13 +79,17 @@ _RENEWED = (
 RETURNED = "The project has changed, and the copy is back on its own branch with the new code."
 
 
-def briefing(settings: CodexSettings) -> str:
+def briefing(settings: CodexSettings, *, is_pull_request: bool = False) -> str:
     memory, disk = spell_size(settings.max_memory), spell_size(settings.max_disk)
     sandbox = _SANDBOX.format(memory=memory, disk=disk)
     files = "".join(_FILES[settings.workspace_mode])
+    if is_pull_request:
+        delivery = _PULL_REQUEST + ("" if settings.allow_ci_changes else _NO_CI)
+        files = files.replace(_UNCOMMITTED, "").replace(_COMMIT, delivery)
+        return f"{files}\n{sandbox} {_network(settings)}"
     if settings.remote and _COMMIT in files:
         files += _PUSHED if settings.allow_ci_changes else _PUSHED_WITHOUT_CI
-    return f"{files}\n{sandbox} {_network(settings)}"
+    return f"{files}\n{sandbox} {_LINKED} {_network(settings)}"
 
 
 def _network(settings: CodexSettings) -> str:
@@ -110,7 +124,7 @@ class News:
             return [_COPY_GONE] if told else []
         branch = short(task.branch.ref) if task.branch else ""
         notes = {
-            "committed": f"Your work up to the last /commit is on the operator's branch {branch}.",
+            "committed": _COMMITTED.format(branch),
             "applied": _WAS_APPLIED,
             "given": FOLLOWED,
         }

@@ -172,6 +172,19 @@ async def join_branch(current: CurrentTask, stop: Stop, branch: str, base: str, 
         await start_task(current, stop, branch, by, onto=base)
 
 
+async def conflicts_with_base(current: CurrentTask) -> bool:
+    """Whether the branch conflicts with the newest base, and a `sync` would only add to it."""
+    task, store = current.task, current.store
+    base = await current.bases.latest(task.base, current.now)
+    if not base or base.commit == task.base.commit:
+        return False
+    if not await store.contains(base.commit, task.base.commit):
+        return False
+    if not (await store.merge(task.base.commit, task.committed, base.commit)).conflicts:
+        return False
+    return not (await current.rebaser.landed(task, await current.read(), base.commit)).commit
+
+
 async def note_merged(current: CurrentTask, branch: str, head: str) -> bool:
     own, upstream = current.saved and current.saved.branch, current.project.upstream
     if not (own and short(own.ref) == branch and upstream):

@@ -18,6 +18,7 @@ class TaskStatus:
     """Its name. A folder with no git has none."""
     branch: str | None = None
     is_branch_deleted: bool = False
+    is_merged: bool = False
     is_edited: bool = False
     is_unpushed: bool = False
     is_behind: bool = False

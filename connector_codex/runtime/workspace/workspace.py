@@ -134,11 +134,11 @@ class Workspace:
 
     # Around a turn
 
-    async def instructions(self) -> str:
+    async def instructions(self, *, is_pull_request: bool = False) -> str:
         await self._services.policy.try_overlays()
         projects = await self._services.instructions.read()
         caches = self._services.policy.caches.note_for_the_model()
-        ours = f"{briefing.briefing(self._settings)} {caches}"
+        ours = f"{briefing.briefing(self._settings, is_pull_request=is_pull_request)} {caches}"
         return f"{ours.strip()}\n\n{projects}".strip()
 
     async def skills_named_in(self, text: str) -> dict[str, str]:
@@ -312,6 +312,7 @@ class Workspace:
             base=base.name,
             branch=short(branch or unpushed or "") or None,
             is_branch_deleted=bool(branch and repository and not await repository.resolve(branch)),
+            is_merged=bool(task.branch and task.branch.merged),
             is_edited=is_edited or not (task.is_published or mirror),
             is_unpushed=bool(mirror and not task.is_published),
             is_behind=has_moved and (is_edited or task.has_commits),
@@ -385,11 +386,14 @@ class Workspace:
         """Make the scope's task that of a `codex/` branch on the remote, unless it is already.
 
         `base` is the branch that it is to be merged into. Raises `ModelNeeded` if others' new
-        commits conflict with work that is not pushed.
+        commits conflict with work that is not pushed, or if the base's conflict with the branch.
+        The copy then has them, with conflict markers.
         """
         await self._fetcher.require()
         async with self._opened() as current:
             await commands.join_branch(current, self._halt, branch, base, by)
+            if await commands.conflicts_with_base(current):
+                await commands.sync(current, self._halt, self._tell_of)
 
     async def note_merged(self, branch: str, number: int, head: str) -> bool:
         """Note that pull request `number` was merged with the branch at the commit `head`.

@@ -275,7 +275,7 @@ def scopes_of_branch(state: Path, name: str) -> set[str]:
 
 
 def state_of_work(state: Path, scope: str) -> str:
-    """How the scope's work stood at the last look: uncommitted, committed, or no changes."""
+    """How the scope's work last stood: uncommitted, committed, merged, or no changes."""
     paths = ScopePaths(state, scope)
     if task := paths.read_task():
         is_edited = task.is_edited or not task.is_published
@@ -283,6 +283,8 @@ def state_of_work(state: Path, scope: str) -> str:
         is_edited = bool(released_record(paths).get("edited"))
     if is_edited:
         return "uncommitted"
+    if task and task.branch and task.branch.merged:
+        return "merged"
     return "committed" if branch_of(state, scope) else "no changes"
 
 
