@@ -255,7 +255,8 @@ async def test_work_that_is_not_pushed_is_never_said_to_be(project, team, model)
     command = "mkdir -p .gitea/workflows; echo a > .gitea/workflows/a.yml"
     request, _ = await answers(model, "a workflow", command)
     assert "work from an earlier turn that was not pushed" in request.prompt
-    assert "**Not pushed.**" in await project.replies(2)
+    reply = await project.replies(2)
+    assert ("**Not pushed.** It changes" in reply, "/commit" in reply) == (True, False)
     await alice.hears("I could not push my work on pull request #1")
     assert project.tip("codex/add-up") == tip
 
@@ -305,10 +306,14 @@ async def test_a_closing_stops_the_round_and_a_reopening_allows_another(project,
     assert (await project.replies(3)).endswith(f"Pushed {project.tip('codex/add-up')[:10]}.")
 
     project.commits("NOTES", "main")
+    model.script = fails
+    project.says("@codex hello")
+    assert "the turn did not finish" in await project.replies(4)
+    model.script = None
     project.says("@codex now main is in the way")
     request, shown = await answers(model, "in the way", "cat NOTES; echo all > NOTES")
     assert ("Finish that first" in request.prompt, "By Wendy" in shown) == (True, True)
-    assert (await project.replies(4)).endswith(f"Pushed {project.tip('codex/add-up')[:10]}.")
+    assert (await project.replies(5)).endswith(f"Pushed {project.tip('codex/add-up')[:10]}.")
     await project.merge()
 
 

@@ -80,11 +80,11 @@ async def test_the_model_and_status_say_when_the_project_has_moved_on(team, mode
 
     assert "moved on" in await run(alice, "/status")
     await run(alice, "Still there?")
-    assert "/sync brings it up to date" in model.requests[-1].prompt
+    assert "has not followed" in model.requests[-1].prompt
     assert "now on main, at" in await run(alice, "/sync")
     assert "moved on" not in await run(alice, "/status")
     await run(alice, "And now?")
-    assert "/sync" not in model.requests[-1].prompt
+    assert "has not followed" not in model.requests[-1].prompt
 
 
 @pytest.mark.parametrize("restart", [False, True])

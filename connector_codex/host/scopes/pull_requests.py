@@ -176,13 +176,14 @@ class PullRequestWork:
             return ""
         if not _on_the_forge(askers):
             return ""
-        _, pull = self._own()
+        pulls, pull = self._own()
         try:
             await self.thread.workspace.join_branch(pull.branch, pull.base, person(askers[-1]))
-        except ModelNeeded as needed:
-            return _to_finish(needed)
+        except ModelNeeded as needed:  # The next turn is told again, if this one does not end.
+            return pulls.records.change(pull, unfinished=_to_finish(needed)).unfinished
         status = await self.thread.workspace.status()
-        return pull.unfinished or (_LEFT_OVER if status.is_edited or status.is_unpushed else "")
+        left_over = _LEFT_OVER if status.is_edited or status.is_unpushed else ""
+        return f"{pull.unfinished}\n{left_over}".strip()
 
     async def push(self, askers: Sequence[ReplyAddress], *, is_answered: bool) -> str:
         """Push a round's work. Returns the sentence for its reply that says what became of it."""
@@ -202,13 +203,13 @@ class PullRequestWork:
             message = "Fix the failed checks" if is_for_checks else "Address review comments"
             commit = await self._push(pulls, pull, asked, message)
         except SetupError as error:
-            why = without_paths(str(error))
             if isinstance(error, ModelNeeded):
-                why = error.cause
                 pulls.records.change(pull, unfinished=_to_finish(error))
-            why = f"{why.rstrip('.')}. The work is kept"
-            pulls.tell(pull, f"I could not push my work on {where}. {why}: {pull.url}")
-            return f"**Not pushed.** {why}: mention {self._mention} to go on with it."
+            # The error's remedy is a slash command, and none can reach this scope.
+            why = f"{without_paths(error.cause).rstrip('.')}. The work is kept"
+            why += f": mention {self._mention} on the pull request to go on with it."
+            pulls.tell(pull, f"I could not push my work on {where}. {why} {pull.url}")
+            return f"**Not pushed.** {why}"
         if commit:
             return f"Pushed {commit[:10]}."
         if is_for_checks:
@@ -228,7 +229,7 @@ class PullRequestWork:
         result = await workspace.commit(None, message, person(asked[-1]), only_to=pull.branch)
         update = result.published
         if update and update.push and update.push.failure:
-            raise SetupError(update.push.failure)
+            raise update.push.failure
         if not (update and (update.summary or is_repeated)):
             if result.aside:
                 raise SetupError(f"Codex left its work on {', '.join(result.aside)}")

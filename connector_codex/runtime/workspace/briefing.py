@@ -29,12 +29,12 @@ _ONE_BRANCH = (
 _UNCOMMITTED = "Keep the commit of the operator's uncommitted work, if there is one. "
 _COMMIT = (
     "Changes reach nobody until a person sends /commit, which puts them on a branch. They can also "
-    "send /diff, or /new --from REF to start from another ref."
+    "send /diff, /sync to catch up, or /new --from REF to start from another ref."
 )
 _PULL_REQUEST = (
     "Whatever its name, that is the pull request's branch, and you cannot fetch its base. If the "
     "two conflict, the base is merged in before your turn, and you are told. Nobody can send a "
-    "slash command here, not even /sync: a reviewer can update the branch on the forge."
+    "slash command here: a reviewer can update the branch on the forge."
 )
 _NO_CI = " A change to a CI workflow is not pushed."
 _PUSHED = " /commit also pushes the branch."
@@ -66,7 +66,7 @@ _COMMITTED = (
 _WAS_APPLIED = "The operator has applied your work to their folder."
 BEHIND = (
     "The project has changed since this conversation's copy was made. The copy has work of its "
-    "own, so it has not followed. /sync brings it up to date."
+    "own, so it has not followed."
 )
 NOT_RENEWED = (
     "The project's dependencies have changed, but the peer's disk has no room to copy them. This "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import structlog
 
+from connector_codex.errors import SetupError
 from connector_codex.runtime.git import EMAIL, GitFailed
 from connector_codex.runtime.workspace import ci_files, filters, names
 from connector_codex.runtime.workspace.mirror import Mirror
@@ -32,7 +33,7 @@ class Push:
     """What has become of a branch's commit on the remote."""
 
     remote: str
-    failure: str | None = None
+    failure: SetupError | None = None
     """Why the remote lacks it, and the next step, worded for senders. None if it has it."""
     link: str | None = None
     """The address that the remote printed, at this push of the branch or an earlier one."""
@@ -73,7 +74,7 @@ class Pusher:
         return True
 
     def not_pushed(self, failure: RemoteFailed) -> Push:
-        return Push(self.mirror.name, f"{failure.cause}. {_AGAIN}")
+        return Push(self.mirror.name, SetupError(failure.cause, _AGAIN))
 
     async def push(self, ref: str, tip: CommitId, was: CommitId | None) -> Push:
         """Move the remote's branch from `was` on to `tip`, and then fetch to see that it has."""
@@ -101,7 +102,7 @@ class Pusher:
         if found and await mirror.repository.is_reachable(tip, [found]):
             return Push(name, link=link)
         if found != was:
-            why = f"Someone has just changed {short(ref)} on {name}. {_AGAIN}"
+            why = SetupError(f"Someone has just changed {short(ref)} on {name}", _AGAIN)
             return Push(name, why, was_overtaken=True)
         return self.not_pushed(
             _logged(refusal or RemoteFailed(name, "took the commit, but does not have it"))
@@ -155,9 +156,10 @@ def _logged(failure: RemoteFailed) -> RemoteFailed:
     return failure
 
 
-def _changes_ci(paths: Sequence[str]) -> str:
-    return (
+def _changes_ci(paths: Sequence[str]) -> SetupError:
+    return SetupError(
         f"It changes {names.listed(paths)}, which CI would run with the repository's secrets "
-        "before any review. Have Codex undo that and send /commit, or ask the operator to push "
-        "the branch or to allow such changes with --allow-ci-changes."
+        "before any review",
+        "Have Codex undo that and send /commit, or ask the operator to push the branch or to "
+        "allow such changes with --allow-ci-changes.",
     )

@@ -35,7 +35,7 @@ async def test_a_copy_with_no_work_follows_and_one_with_work_says_that_it_is_beh
         commit(repo, {"app.py": "three\n"})
         assert "moved on" in await talk.files.status()
         assert "two\n" in await talk.run("cat app.py; rm mine")
-        assert "/sync" in talk.note
+        assert "has not followed" in talk.note
         assert "three\n" in await talk.run("cat app.py")
         assert (talk.note, await talk.files.status()) == (FOLLOWED, "as the project has them")
 
@@ -72,7 +72,7 @@ async def test_files_that_git_cannot_read_stop_neither_a_turn_nor_a_commit(machi
     repo = repository(machine.workspace, {"app.py": "one\n", "sub/a": "a\n", "sub/b": "b\n"})
     alice = await desk(machine, "echo two > app.py; echo c > sub/a; chmod 0 app.py sub")
     commit(repo, {"other": ""})
-    assert "/sync" in await alice.turn()
+    assert "has not followed" in await alice.turn()
     await alice.commit()
     assert changes(repo, "codex/work") == ["M\tapp.py", "M\tsub/a"]
     alice.sh("mkdir closed; touch closed/new; chmod 0 closed")
@@ -84,7 +84,7 @@ async def test_too_much_work_is_named_and_does_not_stop_the_turn_that_could_mend
     repo = repository(machine.workspace)
     alice = await desk(machine, "truncate -s 600M huge")
     commit(repo, {"other": ""})
-    assert "/sync" in await alice.turn()
+    assert "has not followed" in await alice.turn()
     with pytest.raises(SetupError, match=r"more than 512.*huge"):
         await alice.commit()
 

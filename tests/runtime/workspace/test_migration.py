@@ -31,7 +31,7 @@ async def test_a_released_checkout_keeps_its_work_and_goes_on_with_its_branch(ma
     async with machine.running() as peer:
         talk = await peer.open()
         assert "a\nuncommitted\n" in await talk.run("cat a b")
-        assert "/sync" in talk.note
+        assert "has not followed" in talk.note
         assert names_in(talk.copy) == [".git", "a", "app.py", "b"]
         await talk.commit("Later")
     assert subjects(repo, "main..codex/alice") == ["Later", "Earlier"]
