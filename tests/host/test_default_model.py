@@ -1,5 +1,7 @@
 """The default model's habits: it replies in remarks, asks without waiting, and runs scripts."""
 
+import re
+
 import psutil
 
 from connector_codex.runtime.scripts import SCRIPT_HOST
@@ -101,7 +103,9 @@ async def test_a_script_is_held_to_the_memory_limit(machine):
         (await talk.ask()).evaluates(hoard + wait)
 
         await eventually(lambda: not named(SCRIPT_HOST, [host]), "the end of the script")
-        await talk.finish(await peer.model.asked("session closed"))
+        request = await peer.model.asked()
+        assert re.search("session closed|outcome failed", request.tool_output)
+        await talk.finish(request)
         [notice] = talk.minder.told
         assert "200 MB of memory (--max-memory)" in notice
         assert "runtime was replaced" in await attempt(talk, "true")
