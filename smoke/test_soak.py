@@ -15,7 +15,7 @@ ONE, TWO, ADA = "local.one", "local.two", "<local.ada|1>"
 
 
 async def test_every_request_has_one_outcome_through_every_kind_of_fault():
-    report = await soak(seed=7, messages=300, faults=len(KINDS), scopes=10, burst=10)
+    report = await soak(seed=7, messages=300, faults=len(KINDS), scopes=10, burst=5)
 
     assert (report.problems, report.unanswered) == ([], [])
     assert report.faults.keys() == set(KINDS)

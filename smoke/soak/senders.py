@@ -28,7 +28,8 @@ class Senders:
         self._gateway = gateway
         self._provider = provider
         self._evidence = evidence
-        self._plan = random.Random(seed)
+        self._plans = (random.Random(f"{seed} {number}") for number in itertools.count())
+        """One for each burst, so that the timing of faults changes no later one."""
         self._people = [f"local.person{number}" for number in range(scopes - 2 * (scopes // 5))]
         self._seats = scopes // 5
         self._colleagues = {}
@@ -44,7 +45,7 @@ class Senders:
 
     async def burst(self, peer, most):
         """Send a run of messages to one scope, and perhaps a command. Returns how many."""
-        plan = self._plan
+        plan = next(self._plans)
         kind, ending = (plan.choices([*each], each.values())[0] for each in (KINDS, ENDINGS))
         count, room = plan.randint(1, most), plan.choice(self.channels)
         if kind == "anycast":  # A peer takes one at a time, so each costs a turn.
@@ -59,7 +60,7 @@ class Senders:
         return count + bool(ending)
 
     async def prompt(self, peer):
-        await self._send(self._plan.choice(self._people), "dm", peer)
+        await self._send(self._people[0], "dm", peer)
 
     async def revoke_one(self, after):
         """Revoke a colleague whose turn would never end otherwise, and invite another."""
