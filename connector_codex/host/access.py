@@ -44,9 +44,12 @@ class AccessRules:
 
     def admits(self, principal: str) -> bool:
         """Whether this principal may make requests. An empty list admits all but the removed."""
-        if self._is_removed(principal):
+        if self.is_removed(principal):
             return False
         return not self.allow_from or _listed(principal, self._resolved(self.allow_from))
+
+    def is_removed(self, principal: str) -> bool:
+        return self.invited is not None and self.invited.is_removed(principal)
 
     def hears(self, asker: ReplyAddress) -> bool:
         """Whether a sender is admitted, or came by a route that has its own check."""
@@ -85,7 +88,4 @@ class AccessRules:
 
     def _resolved(self, entries: frozenset[str]) -> set[str]:
         named = (principal_named(entry, self.invited) for entry in entries)
-        return {each for each in named if each and not self._is_removed(each)}
-
-    def _is_removed(self, principal: str) -> bool:
-        return self.invited is not None and self.invited.is_removed(principal)
+        return {each for each in named if each and not self.is_removed(each)}

@@ -2,11 +2,13 @@
 
 import json
 import time
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
 import mesh
+from connector_codex.host.removals import PeopleOfTheHost
 from connector_codex.stand_in import responses
 from tests.support.peer import answering, gather
 from tests.support.waiting import eventually
@@ -290,8 +292,14 @@ async def test_a_tightened_allow_list_reaches_saved_requests_and_context(team, m
     await peer.restart(allow_from=frozenset({alice.principal}))
     await alice.mentions("What did I miss?")
 
-    assert (await mallory.outcome_of(kept)).outcome == "refused"
+    refusal = await mallory.outcome_of(kept)
+    assert (refusal.outcome, "--allow-from" in refusal.text) == ("refused", True)
     assert "mallory" not in (await model.asked("What did I miss?")).everything
+
+    removals = SimpleNamespace(principals={mallory.principal})
+    await peer.restart(invited=PeopleOfTheHost(removals))
+    refusal = await mallory.outcome_of(await mallory.says("And now?"))
+    assert (refusal.outcome, "invitation was revoked" in refusal.text) == ("refused", True)
 
 
 async def test_a_prompt_that_a_hook_blocks_ends_in_a_notice_with_the_reason(team, model):

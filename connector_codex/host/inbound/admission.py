@@ -31,6 +31,7 @@ MAX_BACKLOG = 5_000
 """The most requests that may be open in all scopes together."""
 
 _STRANGER = "This peer takes no requests from you. Its operator can add you to --allow-from."
+_REVOKED = "This peer takes no requests from you, since your invitation was revoked."
 _TOO_LONG = f"That is over the limit of {MAX_TEXT:,} characters. Send less, or name a file."
 _SCOPE_FULL = f"{MAX_OPEN} requests are open here already. Wait for them, or /cancel."
 _TOO_LATE = "I was away for over an hour after you wrote this. Ask again if you still want it."
@@ -111,8 +112,8 @@ class Admission:
             self._dispatch(self.requests.job(request.key))
 
     def _refusal(self, request: Request) -> str | None:
-        if self._is_from_a_stranger(request):
-            return _STRANGER
+        if refusal := self._refusal_of_the_sender(request):
+            return refusal
         if flaw := request.flaw or self._flaw_in_attachments(request):
             return flaw
         if request.immediate:
@@ -143,7 +144,8 @@ class Admission:
         An echo is a reply that gets only a notice. It counts as a turn would, since a notice draws
         a bot's next reply too.
         """
-        asker, guard, stranger = request.asker, self.loop_guard, self._is_from_a_stranger(request)
+        asker, guard = request.asker, self.loop_guard
+        stranger = self._refusal_of_the_sender(request) is not None
         if request.command is commands.Cancel and not stranger:
             return False
         # A stranger's messages count against their own scope, so they cannot pause a channel.
@@ -166,7 +168,7 @@ class Admission:
         request = job.request
         # Both are checked here, where resumed requests pass too: the allow-list may be tighter now,
         # and an earlier release may have journalled an argument that does not parse.
-        if refusal := _STRANGER if self._is_from_a_stranger(request) else request.usage_error:
+        if refusal := self._refusal_of_the_sender(request) or request.usage_error:
             self.outbox.close([request.asker], "refused", refusal)
         elif isinstance(command := request.parsed_command(), commands.Immediate):
             self._run_now(command, request)
@@ -188,9 +190,11 @@ class Admission:
             case _:
                 assert_never(command)
 
-    def _is_from_a_stranger(self, request: Request) -> bool:
+    def _refusal_of_the_sender(self, request: Request) -> str | None:
         principal = request.asker.sender.principal
         if self.people.hears(request.asker):
-            return False
+            return None
+        if self.people.is_removed(principal):
+            return _REVOKED
         decides = request.command in (commands.Approve, commands.Deny)
-        return not (decides and self.people.is_operator(principal))
+        return None if decides and self.people.is_operator(principal) else _STRANGER
