@@ -73,7 +73,7 @@ async def test_nothing_is_lost_in_an_upgrade(open_team, model, released, mode, t
     await eventually(lambda: peer.runs("sleep 1020"))
     await suspend(broker := psutil.Process(team.space.broker.process.pid))
     answer.says("Unsent.")
-    await eventually(lambda: rows(peer, "SELECT 1 FROM outbox"))
+    await eventually(lambda: "Unsent." in str(rows(peer, "SELECT * FROM outbox")))
     await peer.kill()
     if sample := os.environ.get("SAVE_SAMPLE"):
         with closing(sqlite3.connect(peer.state_dir / "journal.sqlite")) as db:
@@ -92,6 +92,7 @@ async def test_nothing_is_lost_in_an_upgrade(open_team, model, released, mode, t
     model.script = answering("Yes.")
     await bob.outcome_of(await bob.mentions("What happened?"))
     assert "The seal has escaped." in model.requests[-1].prompt
+    await bob.outcome_of(unsent)
     assert [heard.text for heard in bob.about(unsent)] == ["Unsent."]
     await peer.has_settled_all()
     if mode == "isolated":
