@@ -190,7 +190,7 @@ class Files:
         self.scope, self.chance, self.witness = scope, chance, witness
         self.sandbox = self
 
-    async def instructions(self):
+    async def instructions(self, is_pull_request):
         return ""
 
     async def skills_named_in(self, text):

@@ -128,8 +128,9 @@ async def listen_inside(pid: int) -> SocketListener:
         argv = [sys.executable, "-I", "-S", "-c", _LISTEN_INSIDE, *arguments]
         done = await run(Invocation(argv, {}, descriptors=[theirs.fileno()]))
         if done.code:
-            cause = f"The proxy cannot listen in the sandbox: {done.complaint}"
-            raise SetupError(cause, "Run `cotal-codex doctor`.")
+            reason = done.complaint.rpartition("\n")[2]  # The last line of Python's traceback.
+            cause = f"The proxy cannot listen in the sandbox: {reason}"
+            raise SetupError(cause, "Try again. If it lasts, run `cotal-codex doctor`.")
         _, (descriptor,), *_ = socket.recv_fds(ours, 1, 1)
     listener = socket.socket(fileno=descriptor)
     listener.set_inheritable(False)

@@ -44,7 +44,7 @@ async def test_every_change_is_seen_once_and_a_skipped_one_never(folder, monkeyp
 
 async def test_a_folder_is_watched_again_when_it_is_back_or_replaced(folder):
     root = put(folder / "above/root/file").parent
-    watching = watch.Watch([root], tick=0)
+    watching = watch.FolderWatcher([root], tick=0)
     await watching.changes(())
     away, back = "mv above/root away", "mv away above/root"
     for moves in ([away, back], ["mv above old; mkdir -p above/root"]):
@@ -58,13 +58,13 @@ async def test_a_folder_is_watched_again_when_it_is_back_or_replaced(folder):
 async def test_a_scan_does_not_vouch_for_a_file_written_within_the_clocks_tick(folder, monkeypatch):
     monkeypatch.setattr(watch, "_is_local", lambda path: False)
     put(folder / "file")
-    watching = watch.Watch([folder], tick=3600)
+    watching = watch.FolderWatcher([folder], tick=3600)
     assert [await watching.changes(()) for _ in range(2)] == [None, None]
 
 
 async def test_lost_events_count_as_a_change(folder):
     quiet, busy = (put(folder / name / "file") for name in ("quiet", "busy"))
-    watches = [watch.Watch([file.parent], tick=0) for file in (quiet, busy)]
+    watches = [watch.FolderWatcher([file.parent], tick=0) for file in (quiet, busy)]
     for each in watches:
         await each.changes(())
     room = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
