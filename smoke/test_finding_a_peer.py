@@ -3,8 +3,12 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from connector_codex.runtime.config.binary import find_binary
 from tests.support.machine import put, repository
+
+pytestmark = pytest.mark.slow
 
 PRUNE = ("prune", "--older-than", "0.001s")
 

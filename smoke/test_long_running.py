@@ -9,6 +9,7 @@ from functools import partial
 
 import anyio
 import psutil
+import pytest
 
 import mesh
 from connector_codex.broker import erasing, server
@@ -22,6 +23,8 @@ from tests.support.machine import put
 from tests.support.peer import answering
 from tests.support.user import User
 from tests.support.waiting import PATIENCE, eventually
+
+pytestmark = pytest.mark.slow
 
 PRUNE = ("prune", "--older-than", "1d")
 

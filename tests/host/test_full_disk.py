@@ -5,12 +5,15 @@ from contextlib import suppress
 from dataclasses import replace
 
 import anyio
+import pytest
 from structlog.testing import capture_logs
 
 from tests.runtime.sandbox.apart import SMALL_DISK, apart
 from tests.support.machine import put, repository
 from tests.support.peer import COMMAND, answering
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.slow
 
 MB = 2**20
 FILLER = SMALL_DISK / "filler"

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import anyio
 import psutil
+import pytest
 
 from connector_codex.host.inbound import waiting_anycasts
 from connector_codex.host.outbound.outbox import Outbox
@@ -183,6 +184,7 @@ async def test_an_anycast_that_lapsed_in_an_outage_gives_up_its_place(team, mode
     assert len(model.requests) == 1
 
 
+@pytest.mark.slow
 async def test_a_turn_outlives_the_node_that_the_peer_is_connected_to(
     cluster, model, folder, monkeypatch
 ):

@@ -52,7 +52,7 @@ def apart(test):
         enter = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-ec", _SET_UP]
         inner = [sys.executable, "-m", "pytest", "--tb=short", "-pno:cacheprovider", "-p", __name__]
         done = subprocess.run(
-            [*enter, put(folder / "hosts", _HOSTS), *inner, request.node.nodeid],
+            [*enter, put(folder / "hosts", _HOSTS), *inner, "-m", "", request.node.nodeid],
             cwd=request.config.rootpath,
             env={**os.environ, "TEST_SMALL_DISK": str(disk)},
             capture_output=True,

@@ -41,6 +41,7 @@ with open("app.db", "r+b", buffering=0) as file:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "script"),
     [
