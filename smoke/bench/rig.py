@@ -52,6 +52,7 @@ class Model(ScriptedModel):
 
     async def _play(self, request):
         self.requests.clear()
+        request.yield_time_ms = 3_600_000  # A large project's first copy takes minutes.
         if "Take a second." in request.prompt:
             await anyio.sleep(1)
         if "Run a command." in request.prompt:

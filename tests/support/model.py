@@ -55,6 +55,7 @@ class ModelRequest:
     """One request from Codex. It stays open until the test answers it."""
 
     def __init__(self, body, http):
+        self.yield_time_ms = PATIENCE * 2000
         self.body = body
         self.headers = http.headers
         self._http = http
@@ -127,8 +128,9 @@ class ModelRequest:
         else:
             self.sends(_custom_call("apply_patch", patch))
 
-    def evaluates(self, source, yield_time_ms=PATIENCE * 2000):
+    def evaluates(self, source, yield_time_ms=None):
         """Run JavaScript. Codex asks again when it ends, or after `yield_time_ms`."""
+        yield_time_ms = self.yield_time_ms if yield_time_ms is None else yield_time_ms
         pragma = f'// @exec: {{"yield_time_ms": {yield_time_ms}}}'
         self.sends(_custom_call("exec", f"{pragma}\n{source}"))
 
