@@ -278,7 +278,9 @@ class Rebaser:
                 # A renamed file conflicts only under its new name. Any deleted one may be its old.
                 unsure |= {path for path, entry in wanted.items() if not entry}
             changes = await store.changes(given, held.tree)
-            sure = {p: e for p, e in changes.items() if p in wanted and not beneath(p, unsure)}
+            # Git follows a rename, so someone else's edit to the old file can show up here too.
+            alike = (p for p in wanted.keys() & changes if bool(changes[p]) == bool(wanted[p]))
+            sure = {path: changes[path] for path in alike if not beneath(path, unsure)}
             found = await store.merge_taking_theirs(given, found, await store.write(sure, given))
         return found
 

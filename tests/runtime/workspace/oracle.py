@@ -82,6 +82,8 @@ class Ledger:
     def check(self, what, found, onto, *, excused=frozenset()):
         """The rule: `found` is `onto` with all the task's changes, and nothing else."""
         expected, excused = (onto | self.added) - self.removed, excused | self.undecided
+        # If the project has a renamed file under both names, the task may delete either.
+        excused |= {fact for fact in onto if fact.endswith(" again")}
         lacks, extra = expected - found - excused, found - expected - excused
         assert not lacks | extra, f"{what} lacks {sorted(lacks)}, has extra {sorted(extra)}"
 

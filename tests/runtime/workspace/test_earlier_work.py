@@ -3,6 +3,7 @@
 import pytest
 
 from connector_codex.errors import SetupError
+from connector_codex.runtime.workspace import ModelNeeded
 from tests.runtime.workspace.desk import LINES, changes, commit, conflicts, desk, edit, sh
 from tests.support.machine import repository
 
@@ -112,3 +113,17 @@ async def test_taking_their_side_of_a_conflict_keeps_a_file_that_ours_renamed(ma
         await project.history.copy_in(ours, theirs)
         merged = await project.store.merge_taking_theirs(base, ours, theirs)
     assert merged == sh(repo, "git rev-parse main^{tree}")
+
+
+async def test_a_change_to_a_file_that_applied_work_renamed_and_then_deleted_conflicts(machine):
+    repo = repository(machine.workspace, {"old": LINES, "app.py": "one\n"})
+    alice = await desk(machine, "mv old new")
+    await alice.apply()
+    edit(repo / "new", "line 10", "the operator's")
+    await alice.sync()
+    sh(repo, "git checkout -q old; sed -i '1i teammate' old; git commit -qam Pulled")
+    sh(repo, "git add -A; git commit -qm Both")
+    alice.sh("rm new")
+    with pytest.raises(ModelNeeded):
+        await alice.sync()
+    assert "teammate" in (alice.copy / "old").read_text()
