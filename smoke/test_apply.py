@@ -2,8 +2,12 @@
 
 import json
 
+import pytest
+
 from tests.support.machine import git, put, repository
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.slow
 
 
 async def test_the_chat_says_where_changes_are_and_apply_brings_them_home(user):

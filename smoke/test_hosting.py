@@ -12,6 +12,8 @@ from tests.support.machine import put
 from tests.support.peer import answering
 from tests.support.user import User
 
+pytestmark = pytest.mark.slow
+
 
 async def test_a_headless_up_outlasts_its_terminal_and_serves_others(user, folder, model):
     model.script, listen = answering("Hello"), f"127.0.0.2:{free_port()}"

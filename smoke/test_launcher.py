@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import anyio
+import pytest
 
 import mesh
 from mesh import Direct
@@ -11,6 +12,8 @@ from tests.support.editor import Dashboard
 from tests.support.launcher import Launcher
 from tests.support.machine import put
 from tests.support.waiting import PATIENCE
+
+pytestmark = pytest.mark.slow
 
 SIGKILL_AFTER = 3
 

@@ -15,6 +15,8 @@ import mesh
 from tests.support.peer import COMMAND, answering, is_dead
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 
 async def test_a_dm_a_mention_and_an_anycast_each_get_work_done(installed, any_model):
     peer, alice = await installed.process(role="coder"), await installed.person()

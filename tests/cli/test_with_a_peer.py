@@ -11,6 +11,8 @@ from tests.support.machine import git, put, repository
 from tests.support.peer import answering
 from tests.support.pictures import images_in, png
 
+pytestmark = pytest.mark.slow
+
 CTRL_C, CTRL_D = "\x03", "\x04"
 PATCH = "*** Begin Patch\n*** Add File: pkg/__init__.py\n+x = 1\n*** End Patch"
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}

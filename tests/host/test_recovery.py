@@ -21,6 +21,8 @@ from tests.support.model import PLAIN_TOOLS
 from tests.support.peer import answering, forget_duplicates, hang, is_dead
 from tests.support.waiting import eventually, suspend
 
+pytestmark = pytest.mark.slow
+
 
 async def replies_stored(team, request):
     messages = await team.space.stored("DM")

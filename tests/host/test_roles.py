@@ -18,6 +18,8 @@ from tests.support.cluster import FAILOVER, ReplicatedSpace
 from tests.support.peer import answering, gather, hang
 from tests.support.waiting import eventually, suspend
 
+pytestmark = pytest.mark.slow
+
 
 async def test_peers_split_anycasts_evenly_and_none_hoards(any_team, model):
     peers = [await any_team.peer(name, role="coder", max_turns=2) for name in ("one", "two")]
@@ -184,7 +186,6 @@ async def test_an_anycast_that_lapsed_in_an_outage_gives_up_its_place(team, mode
     assert len(model.requests) == 1
 
 
-@pytest.mark.slow
 async def test_a_turn_outlives_the_node_that_the_peer_is_connected_to(
     cluster, model, folder, monkeypatch
 ):

@@ -16,6 +16,8 @@ from tests.runtime.sandbox.watching import alive, attempt, leave_running, told, 
 from tests.support.machine import put
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 MB = 2**20
 WAIT = "sleep 600"
 

@@ -12,6 +12,8 @@ from connector_codex.runtime.workspace.task import ScopePaths
 from tests.runtime.workspace.desk import Desk, branches, changes, commit, desk, sh, subjects
 from tests.support.machine import names_in, repository
 
+pytestmark = pytest.mark.slow
+
 _LASTING = {"checkout", "update-ref", "unpack-objects"}
 """The runs of git that change a copy or the operator's repository."""
 

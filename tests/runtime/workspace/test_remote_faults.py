@@ -25,6 +25,8 @@ from tests.runtime.workspace.hosted import Hosted
 from tests.runtime.workspace.test_interruption import Cutter, Killed
 from tests.support.machine import Minder, git, put
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "narwhal"
 
 
