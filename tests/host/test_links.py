@@ -24,7 +24,7 @@ async def test_others_are_answered_while_a_large_answer_is_on_its_way(team, mode
 
         free.set()
         assert (await alice.outcome_of(ask)).text == text
-        assert relay.sent.count(b"walrus") == 50_000
+        assert len(text) < len(relay.sent) < 2 * len(text)  # It was sent once.
 
 
 async def test_a_dm_that_waits_for_a_slot_has_its_text_only_in_the_journal(team, model):

@@ -30,6 +30,7 @@ ROUNDS = 14
 )
 async def test_what_goes_home_is_exactly_the_work(folder, model, monkeypatch, world, runs):
     cutter, tally, numbers = Cutter(monkeypatch), Counter(), count()
+    passed = set()
 
     @seed(int(os.environ.get("WORKSPACE_SEED", "0")))
     class Rounds(RuleBasedStateMachine):
@@ -37,12 +38,17 @@ async def test_what_goes_home_is_exactly_the_work(folder, model, monkeypatch, wo
         # runs and turns rules off at random, which is thrifty only where a step takes no time.
         @initialize(seed=st.integers(0, 2**32))
         def begin(self, seed):
+            # It often draws one again, to vary what follows. Here that would only repeat a run.
+            self.seed = next(each for each in count(seed) if each not in passed)
+            print(f"Seed {self.seed}")
             machine = Machine(folder / str(next(numbers)), model, monkeypatch)
-            self.world = world(machine, cutter, tally, seed)
+            self.world = world(machine, cutter, tally, self.seed)
 
         @rule()
         def play(self):
+            passed.discard(self.seed)
             anyio.from_thread.run(self.world.play)
+            passed.add(self.seed)
 
     how = settings(
         max_examples=runs,
