@@ -1,6 +1,7 @@
 """One `codex exec-server` in its sandbox. A command can take it over, so we trust none of it."""
 
 import json
+import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
@@ -23,6 +24,8 @@ MAX_VALUES = 2**20
 """The most JSON values in a line. Parsed, each takes some thirty times the size of its text."""
 START_TIMEOUT = 60
 
+_KILLED = (-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGKILL, 128 + signal.SIGTERM)
+"""The exit codes of a launcher that was killed, and of one whose child was."""
 _HELLO = {"id": 0, "method": "initialize", "params": {"clientName": "codex-environment"}}
 
 
@@ -83,7 +86,11 @@ async def start(
                         executor.greeting = greeting
                     case _:
                         await keep_tail(process.stderr, complaint)
+                        await process.wait()
             if not hasattr(executor, "greeting"):
+                if process.returncode in _KILLED:
+                    remedy = "Try again. If it lasts, the peer's machine may be out of memory."
+                    raise SetupError("The sandbox was killed as it started", remedy)
                 cause = complaint.decode(errors="replace") or "it gave no answer"
                 raise SetupError(f"The sandbox does not start: {cause}", launcher.remedy)
             tasks.start_soon(keep_tail, process.stderr, complaint)

@@ -167,7 +167,7 @@ async def test_a_sandbox_that_stops_starting_runs_nothing_and_says_why(machine, 
     real = bubblewrap._find_bubblewrap
 
     def flaky(binary):
-        script = f'[ -e {failing} ] && {{ echo No room >&2; exit 1; }}\nexec {real(binary)} "$@"'
+        script = f'[ -e {failing} ] && . {failing}\nexec {real(binary)} "$@"'
         return program(machine.folder / "bwrap", script)
 
     monkeypatch.setattr(bubblewrap, "_find_bubblewrap", flaky)
@@ -175,9 +175,16 @@ async def test_a_sandbox_that_stops_starting_runs_nothing_and_says_why(machine, 
         talk = await peer.open()
         await talk.run("true")
         await talk.workspace.stop()
-        put(failing)
-        await talk.call("exec_command", cmd=f"touch {machine.home}/ran")
-        assert "No room" in talk.minder.told[0]
+        for fault, cause in {
+            "echo No room >&2; exit 1": "No room",
+            "kill -KILL $$": "was killed as it started",
+            "exit 137": "was killed as it started",  # Bubblewrap's code for a child that was.
+        }.items():
+            put(failing, fault)
+            talk.minder.told.clear()
+            await talk.call("exec_command", cmd=f"touch {machine.home}/ran")
+            assert cause in talk.minder.told[0]
+            assert ("bubblewrap" in talk.minder.told[0]) == (cause == "No room")
         failing.unlink()
         await talk.run("true")
     assert not (machine.home / "ran").exists()
