@@ -10,7 +10,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from mesh import layout, registry
-from mesh.access import Access, Invitation
+from mesh.access import Access, Invitation, Token
 from mesh.anycast import RoleQueue
 from mesh.connection import Connection
 from mesh.daemon import Daemon
@@ -286,8 +286,8 @@ class Client:
         self._heartbeat.set(status, activity, condition)
 
     async def follow_removals(self) -> Removals | None:
-        """Return whom the host has removed, kept up to date. Only an invitation tells that."""
-        if not isinstance(self._connection.access.auth, Invitation):
+        """Return whom the host has removed, kept up to date. It takes an invitation or a token."""
+        if not isinstance(self._connection.access.auth, Invitation | Token):
             return None
         self._tasks.start_soon((removals := Removals(self._connection)).follow)
         await removals.loaded.wait()

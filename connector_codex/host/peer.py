@@ -87,7 +87,8 @@ async def _run(
                 aclosing(forge) if forge else nullcontext(),
                 anyio.create_task_group() as tasks,
             ):
-                if removals := await client.follow_removals():
+                removals = None if settings.invited else await client.follow_removals()
+                if removals:
                     settings = replace(settings, invited=PeopleOfTheHost(removals))
                 await gate.supervisor.started.wait()
                 async with client.present():  # An editor looks for us before it reads our runs.

@@ -1,4 +1,4 @@
-"""Has a peer that joined by an invitation stop serving the people whom its host removes."""
+"""Has a peer that joined the mesh of an `up` stop serving the people whom its host removes."""
 
 from dataclasses import dataclass
 

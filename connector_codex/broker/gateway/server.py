@@ -26,7 +26,7 @@ from mesh.connection import Connection
 from mesh.errors import Disconnected, NoResponders, Unreachable
 from mesh.jetstream import Json
 from mesh.login import login_for
-from mesh.removals import REMOVALS
+from mesh.removals import PEOPLE_CHANGED, REMOVALS
 from mesh.tasks import repeat
 from mesh.transport import Packet
 from mesh.wire import encode
@@ -44,7 +44,6 @@ GROWTH = 1024
 """The bytes of the broker's limit that are kept for the name and the id that we put in."""
 LAST_WORDS_TIMEOUT = 1
 
-_PEOPLE_CHANGED = "cotal-codex.people-changed"
 _HUNG_UP = (
     OSError,
     anyio.EndOfStream,
@@ -95,7 +94,7 @@ async def disconnect_removed(record: BrokerRecord) -> None:
     # A gateway that cannot be reached this way reads the list as soon as it has its broker.
     with suppress(NoResponders, Unreachable):
         async with broker.opened():
-            await broker.latest.request(_PEOPLE_CHANGED)
+            await broker.latest.request(PEOPLE_CHANGED)
 
 
 @dataclass
@@ -128,7 +127,7 @@ class _Gateway:
         def hear(request: Packet) -> None:
             tasks.start_soon(answer, request.reply)
 
-        async with background() as tasks, session.subscription(_PEOPLE_CHANGED, hear):
+        async with background() as tasks, session.subscription(PEOPLE_CHANGED, hear):
             await self._disconnect_removed()
             await session.lost.wait()
 
@@ -143,7 +142,7 @@ class _Gateway:
             await self.limits.release(actor)
 
     async def _announce_removals(self) -> None:
-        """Tell the peers that joined by an invitation, so that they end those people's work."""
+        """Tell the other peers, so that they end those people's work."""
         with suppress(Disconnected):  # They subscribe again when the broker is back.
             await self.broker.latest.send(REMOVALS, self._removals().body)
 
