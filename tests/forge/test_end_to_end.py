@@ -335,6 +335,39 @@ async def test_a_merge_that_no_poll_has_seen_gets_no_push(project, team, model, 
     assert [each["filename"] for each in changed] == ["SINCE"]
 
 
+async def test_a_bare_pr_is_titled_by_a_worded_commit_or_else_by_its_files(project, team, model):
+    await project.peer()
+    alice, bob = await team.person(), await team.person("bob")
+    await work(alice, model, "echo '# one' >> prices.py; echo new > 'read me'")
+    await run(alice, "/pr")
+    await work(bob, model, "echo '# one' >> prices.py")
+    await run(bob, "/commit")
+    await work(bob, model, "echo '# two' >> prices.py; git commit -am 'Count to two'")
+    await run(bob, "/pr")
+
+    titles = {each["number"]: each["title"] for each in project.pulls()}
+    assert titles == {1: "Update prices.py, read me", 2: "Count to two"}
+
+
+async def test_whoever_takes_a_task_over_hears_of_its_merge(project, team, model):
+    await project.peer()
+    alice, bob, carol = [await team.person(name) for name in ("alice", "bob", "carol")]
+    await work(alice, model, "echo '# one' >> prices.py")
+    await run(alice, "/commit Add up")
+    await run(carol, "/new --from codex/add-up")
+    await run(alice, "/pr")
+    assert "goes on with the branch" in await run(bob, "/new --from #1")
+    await work(carol, model, "echo hers > HERS")
+    await run(carol, "/commit Add hers")
+
+    await project.merge()
+
+    for person in (alice, bob, carol):
+        await person.hears("Pull request #1 was merged")
+    request, _ = await work(bob, model, "git log --format=%s")
+    assert "Add up (#1)" in request.tool_output
+
+
 async def test_the_command_line_opens_one_and_checks_the_forge(gitea, open_team, model):
     project = Project(gitea, team := open_team)
     peer = await project.peer()

@@ -73,6 +73,7 @@ class CommandRunner:
             case commands.CommitWork(branch, message):
                 result = await self.thread.workspace.commit(branch, message, person(request.asker))
                 if update := result.published:
+                    self.pull_requests.follow(update.branch, request.asker)
                     text = work_commands.committed(result)
                     named = (BranchName(name=update.branch),)
                     is_stuck = update.push and update.push.failure
@@ -129,6 +130,8 @@ class CommandRunner:
         """Forget the thread. If a base is named and cannot be had, nothing at all changes."""
         by = person(request.asker)
         started = await self.thread.workspace.start_task(base, by) if base else None
+        if started and started.continued_branch:
+            self.pull_requests.follow(started.continued_branch, request.asker)
         self.prompts.forget_background(heard_until=request.received_at)
         await self.repair.forget()
         try:

@@ -4,6 +4,7 @@ Two kinds of scope take part. A conversation sends `/pr`, and its task ends afte
 pull request's own scope starts from the branch, and pushes to it before each answer.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -29,7 +30,13 @@ from connector_codex.host.scopes.prompt import person
 from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.store.pulls import Follower, Pull, has_unseen_merge
 from connector_codex.runtime import Codex
-from connector_codex.runtime.workspace import BranchUpdate, ModelNeeded, TaskStatus, how_to_resolve
+from connector_codex.runtime.workspace import (
+    BranchUpdate,
+    ModelNeeded,
+    TaskStatus,
+    how_to_resolve,
+    listed,
+)
 from connector_codex.text import shortened
 
 log = structlog.get_logger()
@@ -37,6 +44,8 @@ log = structlog.get_logger()
 MAX_LISTED = 100
 """The most commits that a pull request's text lists."""
 
+_UNWORDED = "Work by Codex"
+"""The subject of a commit that was given no message."""
 _LEFT_OVER = (
     "The copy has work from an earlier turn that was not pushed. It will be pushed with this "
     "turn's, so look at it with git, and finish it or take it back."
@@ -84,6 +93,15 @@ class PullRequestWork:
                 for each in records.latest(pull).followers
             )
             records.change(pull, followers=followers)
+
+    def follow(self, branch: str, asker: ReplyAddress) -> None:
+        """Have whoever works on a branch hear of its open pull request, as if they had sent /pr."""
+        if not self.pulls:
+            return
+        for pull in self.pulls.records.of_branch(branch):
+            if pull.number and pull.state == "open" and not pull.is_followed_by(self.scope):
+                follower = Follower(scope=self.scope, asker=asker)
+                self.pulls.records.change(pull, followers=(*pull.followers, follower))
 
     async def open(self, title: str, asker: ReplyAddress) -> CommandDone:
         """Carry out `/pr`. Every step can be repeated."""
@@ -158,7 +176,7 @@ class PullRequestWork:
             f"\nWritten by Codex. Request changes, or mention {self._mention}, and it answers here."
         )
         # A title that a person typed may mean to mention someone. A commit's may be the model's.
-        title = redact(plain(title)) or inert(next(iter(subjects), update.branch))
+        title = redact(plain(title)) or inert(redact(plain(await self._title_of(update))))
         return Proposal(
             branch=update.branch,
             commit=update.commit,
@@ -166,6 +184,14 @@ class PullRequestWork:
             title=clip(title, MAX_TITLE),
             body="\n".join(body),
         )
+
+    async def _title_of(self, update: BranchUpdate) -> str:
+        """Return the first subject that someone has worded, or else name the changed files."""
+        if worded := next((each for each in update.subjects if each != _UNWORDED), None):
+            return worded
+        stat = (await self.thread.workspace.diff(stat=True)).patch.text
+        files = re.findall(r"(?m)^ (.+?) +\| ", stat)
+        return f"Update {listed(files, 3)}" if files else update.branch
 
     # In a pull request's own scope
 

@@ -10,7 +10,7 @@ from connector_codex.host.store.database import Database
 
 
 class Follower(StoredValue, frozen=True):
-    """A conversation that has sent `/pr` for a branch, and so hears what becomes of it."""
+    """A conversation that has sent `/pr` for a branch or taken it over, and so hears of it."""
 
     scope: ScopeId
     asker: ReplyAddress
