@@ -14,6 +14,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from connector_codex.system.paths import read_plain_file, real
@@ -64,13 +65,21 @@ _SERVICES = ("lib/systemd/system", "lib/systemd/user", "lib/environment.d")
 _PRIVATE_KEY = re.compile(r'(^|: *")-----BEGIN [A-Z ]*PRIVATE KEY|^AGE-SECRET-KEY-', re.M)
 _AT_THE_TOP = re.compile(r"(\.[^/]+/)?[^/]+")
 _TOKEN = re.compile(
-    r"https?://[^/\s\"@]+@|^\s*(export|setenv|set -g?x) +\w*(TOKEN|SECRET|PASSW|KEY)", re.M
+    r"https?://([^/\s\"@]+@|[^/\s]+/t/[\w-]{8,}/|[^\s\"?]+\?[^\s\"]*(?i:token|key|sig\w*)=)"
+    r"|^\s*(export|setenv|set -g?x) +\w*(TOKEN|SECRET|PASSW|KEY)",
+    re.M,
 )
+_ORIGIN = "direct_url.json"
+"""The file that says from which URL a Python package was installed."""
 _MAY_HOLD_A_TOKEN = (
-    *("activate", "activate.csh", "activate.fish", "direct_url.json"),
+    *("activate", "activate.csh", "activate.fish", "activate.d/*", "conda-meta/history", _ORIGIN),
     *(".package-lock.json", ".modules.yaml", ".yarn-integrity"),
 )
 """Installers write these. They are withheld only if they have gained a token."""
+_DEEP_IN_AN_INSTALLATION = (
+    *(f"{lib}python*/site-packages/*-info/{_ORIGIN}" for lib in ("", "lib/")),
+    "src/*/.git/config",
+)
 _MAY_BE_A_KEY = ("", ".asc", ".json", ".pem", ".priv", ".private", ".txt")
 
 
@@ -86,6 +95,7 @@ def _matcher(patterns: tuple[str, ...]) -> re.Pattern[str]:
 
 
 _IS_SETTINGS, _IS_SECRET = _matcher(_SETTINGS), _matcher(_SETTINGS + _CREDENTIALS)
+_IS_INSTALLERS = _matcher(_MAY_HOLD_A_TOKEN)
 
 
 def is_settings(path: str) -> bool:
@@ -100,13 +110,25 @@ def is_secret(path: str) -> bool:
 
 def is_secret_in_installation(path: str, file: str) -> bool:
     """Whether `file` is secret, given its `path` from the top of a dependency or a toolchain."""
-    if path.rpartition("/")[2] in _MAY_HOLD_A_TOKEN:
-        return bool(_TOKEN.search(read_plain_file(real(Path(file)), 2**24)))
+    if _IS_INSTALLERS.search(path) and not is_settings(path):
+        with suppress(OSError):
+            return _holds_a_token(file, os.stat(file).st_ctime_ns)  # noqa: PTH116
     if not (is_secret(path) if _AT_THE_TOP.fullmatch(path) else is_settings(path)):
         return False
     # There a `.pem` file mostly holds trusted certificates, and a folder is a package.
     place = real(Path(file))
     return holds_private_key(place) if path.endswith(".pem") else os.path.isfile(place)  # noqa: PTH113
+
+
+@lru_cache(4096)
+def _holds_a_token(file: str, _changed_at: int) -> bool:
+    return bool(_TOKEN.search(read_plain_file(real(Path(file)), 2**24)))
+
+
+def stand_in_for(file: Path) -> str:
+    """What commands read in a hidden file. Poetry and uv fail if a package's origin is empty."""
+    text = read_plain_file(file) if file.name == _ORIGIN else ""
+    return re.sub(r'(?<=://)[^/"]*@|/t/[\w-]+|\?[^"]*', "", text)
 
 
 def holds_private_key(file: Path) -> bool:
@@ -142,6 +164,9 @@ def in_installation(folder: Path) -> Iterator[Path]:
             for entry in entries:
                 if is_secret_in_installation(inner + entry.name, entry.path):
                     yield Path(entry)
+    for file in (file for pattern in _DEEP_IN_AN_INSTALLATION for file in folder.glob(pattern)):
+        if is_secret_in_installation(str(file), str(file)):
+            yield file
     if folder.name in ("versions", "installs", "envs"):
         for pattern in ("*/", "*/envs/*/", "*/[0-9]*/"):
             for version in folder.glob(pattern):

@@ -102,6 +102,26 @@ async def test_settings_and_caches_stay_hidden_in_etc_and_inside_what_is_readabl
     assert not shown & private
 
 
+async def test_an_environment_elsewhere_shows_no_token_even_if_it_gains_one_later(machine, home):
+    environment = put(home / "envs/app/pyvenv.cfg").parent
+    machine.put_on_path(program(environment / "bin/tool", "").parent)
+    packages = environment / "lib/python3.11/site-packages"
+    origin = '{{"url": "https://{}files.test/a.whl{}"}}'
+    put(packages / "a-1.dist-info/direct_url.json", origin.format("ada:CANARY@", ""))
+    put(environment / "src/a/.git/config", "CANARY")
+    put(environment / "conda-meta/history", "# cmd: conda install -c https://a.test/t/a-CANARY/a")
+    put(environment / "etc/conda/activate.d/mine.sh", "export API_TOKEN=CANARY")
+    script = f"grep -r CANAR[Y] ~; cat {packages}/*/*"
+    async with machine.running() as peer:
+        alice = await peer.open()
+        before = await alice.run(script)
+        put(packages / "b-1.dist-info/direct_url.json", origin.format("", "?private_token=CANARY"))
+        put(environment / "conda-meta/state", "CANARY")
+        after = await alice.run(script)
+    assert "CANARY" not in before + after
+    assert origin.format("", "") * 2 in after  # Poetry and uv fail on an empty one.
+
+
 async def test_doctor_and_the_model_say_what_is_given_and_withheld(machine, home):
     for name in ("notes.md", "id_rsa", "local.cfg", "node_modules/a/index.js"):
         put(machine.workspace / name)

@@ -11,6 +11,7 @@ from connector_codex.runtime.sandbox import seccomp
 from connector_codex.runtime.sandbox.limits import MAX_TASKS
 from connector_codex.runtime.sandbox.plan import Access, Mount, Plan
 from connector_codex.runtime.sandbox.toolchains import SYSTEM
+from connector_codex.runtime.secret_files import stand_in_for
 from connector_codex.system.paths import make_way, real, within
 from connector_codex.system.processes import Invocation, utility
 
@@ -73,7 +74,8 @@ class Bubblewrap:
                     options += ["--tmpfs", mount.target]
                     sealed.append(mount.target)
                 else:
-                    options += ["--perms", "0444", "--ro-bind-data", data(b""), mount.target]
+                    shown = data(stand_in_for(mount.source).encode())
+                    options += ["--perms", "0444", "--ro-bind-data", shown, mount.target]
             options += ["--ro-bind-data", data(user.encode()), "/etc/passwd"]
             options += ["--ro-bind-data", data(f"codex:x:{self._gid}:\n".encode()), "/etc/group"]
             options += [word for folder in sealed for word in ("--remount-ro", folder)]

@@ -15,7 +15,7 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -128,13 +128,7 @@ class Policy:
         allowed = (*settings.allow_read, *settings.allow_write)
         self._private = [path for path in _not_public(SYSTEM_CONFIG) if path not in allowed]
         self._check_flags(self._private)
-        installations = [*self._tools.paths, *(cache.root for cache in CACHES)]
-        self._private += (
-            path
-            for installation in installations
-            for path in secret_files.in_installation(installation)
-            if path not in allowed and path not in self._tools.paths
-        )
+        self._private += self._secrets_in([*self._tools.paths, *(cache.root for cache in CACHES)])
         self._private += (p for p in secret_files.in_system_folders() if not is_named(p, settings))
         self._rules: dict[tuple[Cache, ...], Rules] = {}
         self._can_mount_overlays: bool | None = None
@@ -142,7 +136,7 @@ class Policy:
 
     @property
     def rules(self) -> Rules:
-        """The rules as they are now. They change only with the caches that are open."""
+        """The rules as they are now. They change with the open caches, and as secrets are found."""
         if (opened := tuple(self.caches.opened)) not in self._rules:
             self._rules[opened] = self._write_rules()
         return self._rules[opened]
@@ -255,11 +249,20 @@ class Policy:
         A path that is new, or was replaced by a rename, has no mount in a running sandbox. So a
         sandbox must be started again when this list changes.
         """
+        # The operator goes on installing into an environment that is in use.
+        in_use = {entry.parent for entry in self._search}.intersection(self._tools.paths)
+        if new := self._secrets_in(in_use).difference(self._private):
+            self._private += new
+            self._rules.clear()
         found = []
         for mount in self.host_mounts():
             with suppress(OSError):
                 found.append((mount.target, mount.target.lstat().st_ino))
         return found
+
+    def _secrets_in(self, installations: Iterable[Path]) -> set[Path]:
+        found = {path for each in installations for path in secret_files.in_installation(each)}
+        return found - {*self._settings.allow_read, *self._settings.allow_write, *self._tools.paths}
 
     def _write_rules(self) -> Rules:
         # A cache can lie among the system's folders, as /usr/local/cargo does.
