@@ -5,24 +5,29 @@ scopes. The journal has the time of the last round, so restarts do not put it of
 `--prune-after`, old conversations are also removed for good, at the start and then daily: that is
 no more often because it rewrites every database. `cotal-codex prune` uses the same
 `ConversationPruner`, whether or not the peer is running.
+
+A round that finds nothing running also starts Codex afresh, if it has grown, or if a database that
+was too large to rewrite at a `/new` still holds deleted text.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Callable, Sized
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 import anyio
+import psutil
 import structlog
 from pydantic import BaseModel
 
 from connector_codex.app_server import AppServer, AppServerError
 from connector_codex.errors import SetupError
+from connector_codex.host.capacity.gate import Gate
 from connector_codex.host.outbound.outbox import Outbox
 from connector_codex.host.request import ScopeId
 from connector_codex.host.store.database import DAY, Clock, Database, open_database
 from connector_codex.host.store.pruning import JournalPruner
 from connector_codex.host.store.scopes import RepairState, RepairStates, Threads
-from connector_codex.host.store.secure_delete import scrub, scrub_in_a_thread
+from connector_codex.host.store.secure_delete import scrub, scrub_in_a_thread, unscrubbed
 from connector_codex.runtime import StoredConversations
 from connector_codex.runtime.workspace import Workspaces
 from connector_codex.settings import CodexSettings
@@ -32,6 +37,8 @@ log = structlog.get_logger()
 
 SCRATCH_KEPT = 30 * DAY
 """Seconds for which an idle scope keeps its HOME and /tmp."""
+MAX_CODEX_MEMORY = 400_000_000
+"""Bytes. Codex keeps about 10 kB for each thread that it has opened, and no call frees them."""
 
 
 class Pruned(BaseModel, defer_build=True):
@@ -132,6 +139,9 @@ class CleanupSchedule:
     journal: JournalPruner
     conversations: ConversationPruner
     outbox: Outbox
+    gate: Gate
+    loaded_scopes: Callable[[], Sized]
+    busy_scopes: Callable[[], Sized]
     workspaces: Workspaces
     now: Clock
     interval: float
@@ -159,6 +169,28 @@ class CleanupSchedule:
         async for scope in self.journal.idle_scopes(since=as_of - SCRATCH_KEPT):
             await self.workspaces.clear_scratch(scope.slug)
         await self.workspaces.tidy()
+        with suppress(AppServerError, psutil.Error):  # Codex is starting again as it is.
+            self._renew_codex()
+
+    def _renew_codex(self) -> None:
+        memory = psutil.Process(self.gate.server.pid).memory_info().rss
+        owed = unscrubbed(StoredConversations(self.conversations.settings).databases())
+
+        async def rewrite() -> None:
+            try:
+                await scrub_in_a_thread(owed)
+            except (SetupError, OSError) as fault:
+                log.error("prune.failed", cause=str(fault))
+
+        is_due = memory > MAX_CODEX_MEMORY or (owed and not self.loaded_scopes())
+        if is_due and not self._is_anything_running():
+            log.info("codex.renewed", memory=memory, databases=len(owed))
+            self.gate.renew(rewrite)
+
+    def _is_anything_running(self) -> bool:
+        """A server that a turn has left running counts, since every sandbox ends with Codex."""
+        sandboxes = (each.sandbox for each in self.workspaces.idle.loaded.values())
+        return bool(self.busy_scopes()) or any(each.is_busy for each in sandboxes)
 
     async def _prune(self, *, before: float) -> None:
         try:

@@ -1,10 +1,12 @@
 """Clean-up: it forgets only what is over, happens whatever the restarts, and holds nothing up."""
 
+import math
 import time
 
 import anyio
 from anyio.lowlevel import checkpoint
 
+from connector_codex.host import cleanup
 from connector_codex.host.cleanup import SCRATCH_KEPT
 from connector_codex.host.inbound.sources import AnycastSource
 from connector_codex.host.outbound.outbox import Outbox
@@ -15,8 +17,13 @@ from connector_codex.host.store.requests import Outcomes, ParkedAnycasts, Reques
 from connector_codex.host.store.scopes import LoopCount, LoopCounts, SavedThread, Threads
 from connector_codex.state import StateFolder
 from tests.host.records import SCOPE, request
-from tests.support.peer import hang
+from tests.support.peer import hang, is_dead
 from tests.support.waiting import eventually
+
+
+def last_round(peer):
+    with open_database(StateFolder(peer.state_dir).journal, read_only=True) as db:
+        return db.one("SELECT at FROM upkeep")[0]
 
 
 async def test_pruning_forgets_only_what_is_old_and_over(tmp_path):
@@ -66,10 +73,6 @@ async def test_a_scope_with_an_open_request_is_not_idle(tmp_path):
 
 
 async def test_a_peer_that_never_runs_for_an_hour_still_drops_idle_scratch(team, model):
-    def last_round():
-        with open_database(StateFolder(peer.state_dir).journal, read_only=True) as db:
-            return db.one("SELECT at FROM upkeep")[0]
-
     peer, alice = await team.peer(), await team.person()
     ask = await alice.says("Remember the walrus.")
     (await model.asked()).runs("touch $TMPDIR/leftover")
@@ -80,7 +83,7 @@ async def test_a_peer_that_never_runs_for_an_hour_still_drops_idle_scratch(team,
 
     peer.clock = lambda: time.time() + SCRATCH_KEPT + HOUR
     await peer.restart()
-    await eventually(lambda: last_round() > time.time())
+    await eventually(lambda: last_round(peer) > time.time())
     assert leftover.exists(), "a message may be waiting for it after so long a stop"
     assert not half_deleted.exists()
 
@@ -127,3 +130,27 @@ async def test_a_sender_is_told_when_idleness_ends_their_server(team, model):
     notice = await alice.hears("left running was stopped")
 
     assert (notice.outcome, peer.runs("sleep 977")) == (None, False)
+
+
+async def test_a_codex_that_has_grown_is_replaced_once_nothing_runs(team, model, monkeypatch):
+    async def a_whole_round():
+        for _ in range(2):
+            last = last_round(peer)
+            await eventually(lambda last=last: last_round(peer) > last)
+
+    peer, alice = await team.peer(tidy=0.05), await team.person()
+    grown, ask = peer.app_server(), await alice.says("Start a walrus.")
+    request = await model.asked()
+    monkeypatch.setattr(cleanup, "MAX_CODEX_MEMORY", 0)
+    await a_whole_round()
+    request.runs("setsid sleep 978 >/dev/null 2>&1 & sleep 0.2")
+    (await model.asked()).says("It runs.")
+    await alice.outcome_of(ask)
+    await a_whole_round()
+    assert peer.runs("sleep 978")
+
+    await alice.outcome_of(await alice.says("/cancel"))
+    await eventually(lambda: is_dead(grown))
+    monkeypatch.setattr(cleanup, "MAX_CODEX_MEMORY", math.inf)
+    await alice.says("What was it?")
+    assert "walrus" in (await model.asked("What was it?")).everything

@@ -109,7 +109,7 @@ async def test_what_the_provider_quoted_leaves_codexs_log(team, model, monkeypat
     assert files_holding(peer.state_dir, "narwhal") == []
 
 
-async def test_new_leaves_none_of_the_old_text_with_codex_but_rewrites_no_large_file(team, model):
+async def test_new_leaves_no_old_text_with_codex_but_a_large_file_waits_for_a_lull(team, model):
     peer, alice = await team.peer(), await team.person()
     model.script = answering("Yes.")
     await exchange(alice, "Mind the narwhal.")
@@ -125,5 +125,9 @@ async def test_new_leaves_none_of_the_old_text_with_codex_but_rewrites_no_large_
     await exchange(alice, "/new")
     assert "-wal" not in str(files_holding(peer.state_dir / "codex", "walrus"))
     assert large.stat().st_size > 21_000_000
-    await call(peer.state_dir, "/prune", before=0.0, dry_run=False)
+
+    await peer.restart(timing=replace(peer.settings.timing, tidy=0.05))
+    await eventually(lambda: large.stat().st_size < 21_000_000)
+    assert (await exchange(alice, "Still there?")).text == "Yes."
     assert files_holding(peer.state_dir / "codex", "walrus") == []
+    assert not [*peer.state_dir.glob("codex/*.unscrubbed")]

@@ -12,7 +12,7 @@ its subscribers when Codex dies, an outage ends or a budget runs out.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 
 import anyio
@@ -72,6 +72,12 @@ class Gate:
         if self._server is None:
             raise Gone("Codex is starting again")
         return self._server
+
+    def renew(self, meanwhile: Callable[[], Awaitable[None]]) -> None:
+        """Stop a Codex that is idle, run `meanwhile`, and start another. New work waits for it."""
+        if self._server:
+            self._use(None)
+            self.supervisor.restart(meanwhile)
 
     @property
     def waiting_for(self) -> str:

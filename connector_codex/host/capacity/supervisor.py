@@ -1,6 +1,6 @@
 """Keeps one app-server running."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import anyio
@@ -30,8 +30,11 @@ class Supervisor:
         self._outages = outages
         self._timing = timing
         self._watching = anyio.CancelScope()
+        self._meanwhile: Callable[[], Awaitable[None]] | None = None
 
-    def restart(self) -> None:
+    def restart(self, meanwhile: Callable[[], Awaitable[None]] | None = None) -> None:
+        """With `meanwhile`, which runs while there is no Codex, it does not count as a death."""
+        self._meanwhile = meanwhile or self._meanwhile
         self._watching.cancel()
 
     async def run(self, use: Callable[[AppServer | None], None]) -> None:
@@ -55,6 +58,10 @@ class Supervisor:
                 else:
                     advice = "Run `cotal-codex doctor`."
                     raise SetupError(f"Codex did not start: {error}. {advice}") from error
+            if meanwhile := self._meanwhile:
+                self._meanwhile = None
+                await meanwhile()
+                continue
             if anyio.current_time() - began >= STABLE:
                 self.deaths = 0
             self.deaths += 1

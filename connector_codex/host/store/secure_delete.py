@@ -4,18 +4,20 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import anyio
 
 from connector_codex.errors import SetupError
+from connector_codex.system.disk import spare_space
 
 PATIENCE = 5
 """Seconds for others who have the file open to finish what they are doing."""
 QUICK_TO_REWRITE = 20_000_000
 """The most bytes in a database whose rewriting holds nobody up for long."""
 
+_MARK = ".unscrubbed"
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -23,15 +25,27 @@ async def scrub_in_a_thread(paths: Iterable[Path], *, only_if_quick: bool = Fals
     """Rewrite databases that another process writes to, such as Codex's.
 
     Every turn waits while one is rewritten. With `only_if_quick`, a large one only has its log
-    emptied.
+    emptied, and is among the `unscrubbed` until it is rewritten.
     """
 
     def scrub_all() -> None:
         with _ONE_AT_A_TIME:
             for path in paths:
-                scrub(path, rewrite=not only_if_quick or path.stat().st_size <= QUICK_TO_REWRITE)
+                if only_if_quick and path.stat().st_size > QUICK_TO_REWRITE:
+                    with suppress(OSError):  # The disk is full. `prune` needs no mark.
+                        path.with_suffix(_MARK).touch()
+                    scrub(path, rewrite=False)
+                else:
+                    scrub(path)
+                    path.with_suffix(_MARK).unlink(missing_ok=True)
 
     await anyio.to_thread.run_sync(scrub_all)
+
+
+def unscrubbed(paths: Iterable[Path]) -> list[Path]:
+    """Return the databases whose rewriting was put off, if the disk has room for it."""
+    marked = (path for path in paths if path.with_suffix(_MARK).exists())
+    return [path for path in marked if spare_space(path.parent) > 2 * path.stat().st_size]
 
 
 def scrub(path: Path, *, rewrite: bool = True) -> None:
