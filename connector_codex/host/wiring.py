@@ -54,6 +54,7 @@ from connector_codex.host.store.uploads import Uploads
 from connector_codex.runtime import Codex
 from connector_codex.settings import ApprovalMode, CodexSettings, Settings
 from connector_codex.state import StateFolder
+from connector_codex.system.memory import keep_trimming
 
 
 def start(
@@ -206,5 +207,6 @@ def start_maintenance(
         prune_after=settings.limits.prune_after,
     )
     tasks.start_soon(schedule.run)
+    tasks.start_soon(keep_trimming)
     tasks.start_soon(codex.workspaces.idle.run)
     return ControlServer(db, gate, console, pruner, client)

@@ -1,1 +1,1 @@
-"""What the peer needs of the operating system: processes, tasks, paths and disk space."""
+"""What the peer needs of the operating system: processes, tasks, paths, memory and disk space."""

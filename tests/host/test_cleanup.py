@@ -4,6 +4,7 @@ import math
 import time
 
 import anyio
+import psutil
 from anyio.lowlevel import checkpoint
 
 from connector_codex.host import cleanup
@@ -16,6 +17,7 @@ from connector_codex.host.store.pruning import KEYS_KEPT, PAGE, JournalPruner
 from connector_codex.host.store.requests import Outcomes, ParkedAnycasts, Requests
 from connector_codex.host.store.scopes import LoopCount, LoopCounts, SavedThread, Threads
 from connector_codex.state import StateFolder
+from connector_codex.system import memory
 from tests.host.records import SCOPE, request
 from tests.support.peer import hang, is_dead
 from tests.support.waiting import eventually
@@ -154,3 +156,13 @@ async def test_a_codex_that_has_grown_is_replaced_once_nothing_runs(team, model,
     monkeypatch.setattr(cleanup, "MAX_CODEX_MEMORY", math.inf)
     await alice.says("What was it?")
     assert "walrus" in (await model.asked("What was it?")).everything
+
+
+async def test_the_holes_in_the_heap_are_given_back(team, monkeypatch):
+    monkeypatch.setattr(memory, "INTERVAL", 0.01)
+    await team.peer()
+    blocks = [bytearray(b"x") * 100_000 for _ in range(1000)]
+    held = psutil.Process().memory_info().rss
+    blocks = blocks[9::10]
+
+    await eventually(lambda: psutil.Process().memory_info().rss < held - 50_000_000)
