@@ -429,6 +429,9 @@ class World:
         ledger, branch = scope.ledger, update.branch
         if ledger.branch and ledger.branch in (branch, update.replaces):
             ledger.take_in_reviews()
+        for other in self.scopes.values():
+            if other.ledger.branch == branch:  # Its own was deleted, which set the name free.
+                other.ledger.branch = None
         ledger.branch, self.bases[branch] = branch, ledger.base
         fork = facts_at(self.repo, sh(self.repo, f"git merge-base {ledger.base} {branch}"))
         ledger.check("The branch", facts_at(self.repo, branch), fork, excused=ledger.taken)
