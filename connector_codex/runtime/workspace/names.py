@@ -7,12 +7,15 @@ from pathlib import Path
 
 INSTALLED = ("node_modules", ".venv", "__pycache__")
 """Folders that tools fill. They are ignored even where the project forgets to, or has no git."""
+ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
+"""What marks a folder as a Python environment."""
+RULES = (".gitignore", ".gitattributes", ".gitmodules", "/.git")
+"""The endings of the paths that change how git sees other paths."""
 
 _DEPENDENCIES = {
     *("node_modules", "bower_components", "jspm_packages", ".yarn", ".pnp.cjs", ".pnp.loader.mjs"),
     *(".venv", "__pypackages__", ".pixi", "vendor", "deps", "Pods", ".dart_tool", "elm-stuff"),
 }
-_ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
 _GENERATED = re.compile(
     r"_version\.pyi?|next-env\.d\.ts|.+\.egg-info|__generated__|.+\.(so|pyd|dylib|node)"
     r"|.+_pb2(_grpc)?\.pyi?|.+_pb\.(js|ts|d\.ts|rb)|.+\.pb(\.gw)?\.(go|h|cc|dart|swift)"
@@ -67,7 +70,7 @@ def is_dependency(top: Path, ignored: str) -> bool:
     *above, name = ignored.split("/")
     if name in _DEPENDENCIES or above[-1:] in ([".yarn"], ["vendor"]):
         return True
-    return any(os.access(top / ignored / mark, os.F_OK) for mark in _ENVIRONMENTS)
+    return any(os.access(top / ignored / mark, os.F_OK) for mark in ENVIRONMENTS)
 
 
 def is_generated(place: Path) -> bool:

@@ -228,9 +228,7 @@ class ObjectStore:
         """The paths that differ, as they are in `new`."""
         if self._trees.get(old, old) == self._trees.get(new, new):
             return {}
-        fields = await self.git.fields("diff-tree", "-r", "--no-renames", old, new)
-        rows = zip(map(str.split, fields[::2]), fields[1::2], strict=True)
-        return {path: None if row[4] == "D" else f"{row[1]} {row[3]}" for row, path in rows}
+        return parse_changes(await self.git.fields("diff-tree", "-r", "--no-renames", old, new))
 
     async def lost_folders(self, old: TreeId, new: TreeId) -> set[str]:
         """The folders of `old` that `new` lacks."""
@@ -422,3 +420,9 @@ class ObjectStore:
                 is_whole = False
             if not is_whole or any(file.parent.name == "pack" for file in empty):
                 ref.unlink()
+
+
+def parse_changes(fields: Sequence[str]) -> dict[str, str | None]:
+    """The new entries in git's raw format for a diff."""
+    rows = zip(map(str.split, fields[::2]), fields[1::2], strict=True)
+    return {path: None if row[4] == "D" else f"{row[1]} {row[3]}" for row, path in rows}

@@ -49,7 +49,7 @@ CLOCK_TICK = 2.0
 
 _HARMLESS = {"index", "index.lock", "FETCH_HEAD", "COMMIT_EDITMSG"}
 """Files in `.git` that tools rewrite all day."""
-_RULES = ("/.gitignore", "/.gitattributes", "/.gitmodules", "/.git")
+_REFS = ("refs/heads/", "refs/remotes/", "refs/tags/", "packed-refs")
 _FALSE = ("false", "no", "off", "0", "")
 
 
@@ -246,12 +246,18 @@ class Project:
     async def _update(
         self, latest: Snapshot, anchor: CommitId, changed: set[str]
     ) -> tuple[Snapshot, CommitId] | None:
-        """Read only the changed paths, if all of them are edits to ordinary files. Else None."""
+        """Read only what changed, if that is ordinary files and refs other than HEAD. Else None."""
         store, top, repository = self.store, f"{self.top}/", self.repository
         of_git = {path for path in changed if "/.git/" in path or not path.startswith(top)}
-        git_files = {path.rpartition("/")[2] for path in of_git}
-        if not git_files <= _HARMLESS or any(path.endswith(_RULES) for path in changed):
+        refs = tuple(f"{repository.common}/{name}" for name in _REFS) if repository else ()
+        of_refs = {path for path in of_git if path.startswith(refs)}
+        git_files = {path.rpartition("/")[2] for path in of_git - of_refs}
+        if not git_files <= _HARMLESS or any(path.endswith(names.RULES) for path in changed):
             return None
+        if repository and of_refs:
+            if await repository.resolve("HEAD") != latest.head:
+                return None
+            latest = replace(latest, refs=await repository.refs())
         if "index" in git_files and (latest.submodules or await self._index_has_changed()):
             return None
         copies = await self._fingerprints.of(latest.ignored_copies)

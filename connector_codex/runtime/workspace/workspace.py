@@ -557,8 +557,7 @@ class Workspace:
             if not (await self._checkout.may_have_changed(task.ignored_copies) or task.conflicts):
                 return False
             async with self._project.store_in_use():
-                files = await self._checkout.read_files(task.start.files, {}, task.ignored_copies)
-                changes = await self._project.store.changes(task.start.files, files)
+                changes = await self._checkout.changes(task.start.files, task.ignored_copies)
         if changes is None:
             self._checkout.forget_last_look()
         else:

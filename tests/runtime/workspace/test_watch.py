@@ -2,6 +2,7 @@
 
 import os
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -91,9 +92,7 @@ async def test_dependencies_change_with_an_install_and_not_with_their_use(
         assert await fingerprints.of(["node_modules"]) != before, install
 
 
-async def test_a_turn_runs_no_git_for_an_untouched_project_or_one_that_was_only_looked_at(
-    machine, monkeypatch
-):
+async def test_a_turn_runs_git_only_for_what_has_changed(machine, monkeypatch):
     repo = repository(machine.workspace)
     alice = await desk(machine, "true")
     await alice.turn("true")
@@ -106,6 +105,9 @@ async def test_a_turn_runs_no_git_for_an_untouched_project_or_one_that_was_only_
     sh(repo, "git update-index --force-write-index")
     await alice.turn("true")
     assert ran == ["ls-files"]
+    sh(repo, "git branch other")
+    await alice.turn("echo new > new")
+    assert ran[1:] == ["rev-parse", "for-each-ref", "status"]
 
 
 async def test_a_snapshot_of_only_what_changed_equals_a_whole_one(machine):
@@ -127,11 +129,33 @@ async def test_a_snapshot_of_only_what_changed_equals_a_whole_one(machine):
             "rm -f new",
         ),
         *("git status", "touch x.log; git add -f x.log", "git commit -qam C --allow-empty"),
-        "git checkout -q .",
+        *("git checkout -q .", "git tag t$$", "git branch b$$; git pack-refs --all"),
+        "git update-ref refs/heads/main $(git commit-tree -p @ -m C @^{tree})",
     ]
     project, chance = machine.prepare().workspaces.usual.project, random.Random(22)
     for step in ["true", *steps, *chance.choices(steps, k=8)]:
         sh(repo, step)
         async with project.store_in_use():
-            quick = await project.snapshot()
-            assert quick.folder == (await project._take())[0].folder, step
+            quick, (whole, _) = await project.snapshot(), await project._take()
+            assert replace(quick, ignored=whole.ignored) == whole, step
+
+
+async def test_comparing_only_what_a_turn_touched_equals_reading_the_whole_copy(machine):
+    files = {"a": "", "sub/b": "", "kept.log": "", "env/c.log": "", ".gitignore": "*.log\n"}
+    repository(machine.workspace, files)
+    sh(machine.workspace, "git add -f kept.log; git commit -qm Keep --allow-empty")
+    steps = [
+        *(f"echo $$ >> {name}" for name in ("a", "sub/b", "kept.log", "x.log", "'sub/*'", "./-n")),
+        *("echo $$ > a~; mv a~ a", "chmod +x a", "ln -sf ../a sub/link", "rm -f sub/b ./-n"),
+        *("git checkout -q .", "echo -n > .gitignore", "touch x.log", "mkdir -p e; touch e/f"),
+        *("touch e/pyvenv.cfg", "touch e/g", "git init -q sub; echo $$ > sub/new", "rm -f e/*"),
+    ]
+    alice, chance = await desk(machine, "true"), random.Random(26)
+    checkout, start = alice.workspace._checkout, alice.workspace._paths.read_task().start.files
+    project = alice.codex.workspaces.usual.project
+    async with project.store_in_use():
+        for step in [*steps, *chance.choices(steps, k=10)]:
+            alice.sh(step)
+            quick = await checkout.changes(start, ())
+            whole = await checkout._files.read(start, {}, ())
+            assert quick == await project.store.changes(start, whole), step

@@ -20,6 +20,7 @@ from pathlib import Path
 import anyio
 
 from connector_codex.runtime.faults import writing
+from connector_codex.runtime.git import GitFailed
 from connector_codex.runtime.sandbox.overlay import MountNamespace, Overlay
 from connector_codex.runtime.sandbox.plan import Plan
 from connector_codex.runtime.sandbox.policy import Policy, ScopeMounts
@@ -37,10 +38,10 @@ from connector_codex.runtime.workspace.checkout.ignored import IgnoredCopies
 from connector_codex.runtime.workspace.checkout.layers import Layers
 from connector_codex.runtime.workspace.checkout.shared_history import SharedHistories
 from connector_codex.runtime.workspace.fingerprints import digest_of
-from connector_codex.runtime.workspace.objects import CommitId, TreeId
+from connector_codex.runtime.workspace.objects import CommitId, Entries, TreeId
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.task import ScopePaths, Task
-from connector_codex.runtime.workspace.watch import FolderWatcher
+from connector_codex.runtime.workspace.watch import MAX_CHANGES, FolderWatcher
 from connector_codex.system import disk
 from connector_codex.system.paths import read_plain_file
 
@@ -107,7 +108,8 @@ class Checkout:
         self._mounting = anyio.Lock(fast_acquire=True)
         self._watch: FolderWatcher | None = None
         self._on_disk: TreeId | None = None
-        """What the files are, if the watch has seen no change since that was known."""
+        """What the files are, apart from the paths that the watch has seen `_touched` since."""
+        self._touched: set[str] = set()
         self._is_news = True
         """Whether they may have changed since `may_have_changed` last said so."""
 
@@ -221,11 +223,25 @@ class Checkout:
         """Store the copy's files. What goes home is always read, and never `trusts_watch`."""
         await self._attach()
         await self._take_changes(not_work)
-        if trusts_watch and self._on_disk == start and not staged:
+        if trusts_watch and self._on_disk == start and not (staged or self._touched):
             return start
+        self._on_disk = None
+        self._touched = touched = set()
         files = await self._files.read(start, staged, not_work)
-        self._on_disk = None if staged else files
+        if self._touched is touched and not staged:  # Else the watch or another read began anew.
+            self._on_disk = files
         return files
+
+    async def changes(self, start: TreeId, not_work: Collection[str]) -> Entries:
+        """How the files differ from `start`, for a report. It reads only what the watch saw."""
+        await self._attach()
+        await self._take_changes(not_work)
+        store, known, touched = self._project.store, self._on_disk, {*self._touched}
+        with suppress(GitFailed):  # A file may be locked, or `known` may have been pruned.
+            if known and touched and (new := await self._files.compare(start, touched)) is not None:
+                earlier = await store.changes(start, known)
+                return {p: entry for p, entry in earlier.items() if p not in touched} | {**new}
+        return await store.changes(start, await self.read_files(start, {}, not_work))
 
     async def may_have_changed(self, not_work: Collection[str]) -> bool:
         """Whether any file may have changed since the last call. It runs no git."""
@@ -331,8 +347,12 @@ class Checkout:
     def _unmount(self) -> None:
         if self._watch:
             self._watch.forget()
-        self._watch, self._on_disk, self._is_news = None, None, True
+        self._watch = None
+        self._forget_files()
         self._copy.unmount()
+
+    def _forget_files(self) -> None:
+        self._on_disk, self._touched, self._is_news = None, set(), True
 
     async def _choose_history(
         self, task: Task, within: Mapping[str, str], storage: Storage
@@ -356,12 +376,12 @@ class Checkout:
     async def _start_watching(self, task: Task, files: TreeId) -> None:
         await self._attach()
         await self._take_changes(task.ignored_copies)
-        self._on_disk, self._is_news = files, False
+        self._on_disk, self._touched, self._is_news = files, set(), False
 
     async def _take_changes(self, not_work: Collection[str], ours: Collection[str] = ()) -> None:
         """Ask the watch what has changed, apart from the paths that we have just written."""
         if not self._may_mount:  # It serves one command, so it would watch for nothing.
-            self._on_disk, self._is_news = None, True
+            self._forget_files()
             return
         view = self._copy.view
         self._watch = self._watch or FolderWatcher(
@@ -374,8 +394,11 @@ class Checkout:
             *(f"{view}/{p}" for p in not_work),
         }
         changed = await self._watch.changes(skipped)
-        if changed is None or any(path.removeprefix(f"{view}/") not in ours for path in changed):
-            self._on_disk, self._is_news = None, True
+        if changed is None or len(self._touched) > MAX_CHANGES:
+            self._forget_files()
+        elif theirs := {path.removeprefix(f"{view}/") for path in changed}.difference(ours):
+            self._touched |= theirs
+            self._is_news = True
 
     def _has_output(self, paths: Collection[str]) -> bool:
         return any(not names.is_dependency(self._project.top, path) for path in paths)

@@ -19,7 +19,13 @@ from connector_codex.runtime.git import Git, GitFailed, terminated
 from connector_codex.runtime.workspace import names
 from connector_codex.runtime.workspace.checkout.folder import MAX_WORK, CopyFolder, Unreadable
 from connector_codex.runtime.workspace.names import beneath
-from connector_codex.runtime.workspace.objects import GITLINK, CommitId, TreeId
+from connector_codex.runtime.workspace.objects import (
+    GITLINK,
+    CommitId,
+    Entries,
+    TreeId,
+    parse_changes,
+)
 from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.task import Task
 from connector_codex.settings import spell_size
@@ -28,11 +34,12 @@ from connector_codex.system import disk
 from connector_codex.system.paths import read_plain_file, real
 
 _LIST_FILES = r"""
-git read-tree --reset -i "$1" || { rm -f "$GIT_INDEX_FILE"; git read-tree "$1"; }
+git diff-index --cached --quiet "$1" -- 2>/dev/null ||
+    git read-tree --reset -i "$1" || { rm -f "$GIT_INDEX_FILE"; git read-tree "$1"; }
 git update-index -q --refresh >/dev/null || true
 cp -p "$GIT_INDEX_FILE" "$2/index"
 export GIT_INDEX_FILE=$2/index
-git update-index -z --force-remove --stdin <"$2/untracked"
+[ ! -s "$2/untracked" ] || git update-index -z --force-remove --stdin <"$2/untracked"
 git ls-files -z --modified 2>"$2/warnings"
 printf '\0'
 git ls-files -z --others --exclude-standard 2>>"$2/warnings"
@@ -45,6 +52,16 @@ git update-index -z --force-remove --stdin <"$1/changed"
 git update-index -z --add --replace --stdin <"$1/present"
 git write-tree --missing-ok
 """
+_COMPARE_PATHS = r"""
+export GIT_INDEX_FILE=$1/index
+start=$2
+shift 2
+git ls-tree -z -r "$start" -- "$@" | git update-index -z --index-info
+git ls-files -z --cached --others --exclude-standard -- "$@" |
+    git update-index -z --add --remove --replace --info-only --stdin
+git diff-index -z --cached --no-renames "$start" -- "$@"
+"""
+"""Its index holds only the paths that it is given, so a larger project costs it no more."""
 _WRITE_FILES = r"""
 export GIT_INDEX_FILE=$1/index
 git read-tree "$2"
@@ -103,6 +120,20 @@ class CopyFiles:
                 # The index may now vouch for a file that git could not check.
                 (self._copy.notes / "index").unlink(missing_ok=True)
                 return await self._read(start, staged, not_work, folder)
+
+    async def compare(self, start: TreeId, paths: Collection[str]) -> Entries | None:
+        """How these paths differ from `start`. None if that takes a `read` of the whole copy."""
+        marks = (".git", *names.ENVIRONMENTS)
+        if any(path.endswith(names.RULES) for path in paths) or any(
+            os.path.lexists(self._copy.root / folder / mark)
+            for folder in names.folders_of(paths)
+            for mark in marks
+        ):
+            return None
+        async with self._store.temp_dir() as folder:
+            git = self._git(folder)
+            said = await git.script("status", _COMPARE_PATHS, git.env["WORK"], start, *paths)
+        return parse_changes(said.split("\0")[:-1])
 
     async def ignored_results(self, task: Task, beside: Collection[str] | None = None) -> list[str]:
         """What git ignores, apart from caches, and from dependencies or else the paths `beside`."""
