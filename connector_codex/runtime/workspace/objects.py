@@ -75,6 +75,7 @@ class ObjectStore:
         self.temp = temp
         """The folder for temporary files, which each start of the peer empties."""
         self._trees: dict[Treeish, TreeId] = {}
+        self._empty: TreeId | None = None
         self._is_checked = False
         self._has_grown = False
 
@@ -350,7 +351,8 @@ class ObjectStore:
 
     async def empty_commit(self, *parents: CommitId, message: str = "Start") -> CommitId:
         """Write a synthetic commit with no files, which stands for the history of its parents."""
-        return await self.synthetic_commit(await self.write({}), *parents, message=message)
+        self._empty = self._empty or await self.write({})  # Git has it even after pruning.
+        return await self.synthetic_commit(self._empty, *parents, message=message)
 
     def _tree(self, tree: str) -> TreeId:
         return self._remember(TreeId(tree), tree)

@@ -2,7 +2,6 @@
 
 import os
 import random
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -130,14 +129,14 @@ async def test_a_snapshot_of_only_what_changed_equals_a_whole_one(machine):
         ),
         *("git status", "touch x.log; git add -f x.log", "git commit -qam C --allow-empty"),
         *("git checkout -q .", "git tag t$$", "git branch b$$; git pack-refs --all"),
-        "git update-ref refs/heads/main $(git commit-tree -p @ -m C @^{tree})",
+        "moved=$(git commit-tree -p @ -m C @^{tree}); echo $moved > .git/refs/heads/main",
     ]
     project, chance = machine.prepare().workspaces.usual.project, random.Random(22)
     for step in ["true", *steps, *chance.choices(steps, k=8)]:
         sh(repo, step)
         async with project.store_in_use():
             quick, (whole, _) = await project.snapshot(), await project._take()
-            assert replace(quick, ignored=whole.ignored) == whole, step
+            assert quick == whole, step
 
 
 async def test_comparing_only_what_a_turn_touched_equals_reading_the_whole_copy(machine):
@@ -154,8 +153,10 @@ async def test_comparing_only_what_a_turn_touched_equals_reading_the_whole_copy(
     checkout, start = alice.workspace._checkout, alice.workspace._paths.read_task().start.files
     project = alice.codex.workspaces.usual.project
     async with project.store_in_use():
-        for step in [*steps, *chance.choices(steps, k=10)]:
+        for number, step in enumerate([*steps, *chance.choices(steps, k=10)]):
             alice.sh(step)
             quick = await checkout.changes(start, ())
-            whole = await checkout._files.read(start, {}, ())
+            # After the first pass the checkout is not told, so the touched paths add up.
+            read = checkout.read_files if number < len(steps) else checkout._files.read
+            whole = await read(start, {}, ())
             assert quick == await project.store.changes(start, whole), step

@@ -226,7 +226,7 @@ class Checkout:
         if trusts_watch and self._on_disk == start and not (staged or self._touched):
             return start
         self._on_disk = None
-        self._touched = touched = set()
+        self._touched = touched = set[str]()
         files = await self._files.read(start, staged, not_work)
         if self._touched is touched and not staged:  # Else the watch or another read began anew.
             self._on_disk = files
