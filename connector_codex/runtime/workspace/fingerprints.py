@@ -1,7 +1,8 @@
 """Telling when an ignored path that copies get, such as `node_modules`, has changed.
 
 A fingerprint covers every file, since a patch, a generator or the end of an install may change
-nothing but one that lies deep inside. It is taken again only when there is a sign of a change.
+nothing but one that lies deep inside. It is taken again when there is a sign of a change. Without
+inotify a deep change gives no sign, so there a fingerprint also expires.
 """
 
 import hashlib
@@ -25,6 +26,8 @@ _INSTALLED = (*INSTALLERS_NOTES, ".bin", ".bun", ".deno", ".pnpm", ".prisma", ".
 """Of the names with a dot atop a dependency folder, only these are not some tool's scratch."""
 _BUSY = ("__pycache__", ".cache", ".lock", ".tmp", ".vite", ".vite-temp")
 """What tools write to all day in a dependency folder, and so is not worth watching."""
+_LIFETIME = 100
+"""How many times as long as it took a fingerprint lasts, where it expires."""
 
 
 @dataclass
@@ -34,6 +37,8 @@ class _Known:
     fingerprint: str = ""
     top: int | None = None
     """A hash of the folder's own entries. It is None if the fingerprint may be out of date."""
+    expires: float = 0
+    """By the monotonic clock."""
 
 
 class Fingerprints:
@@ -47,24 +52,30 @@ class Fingerprints:
         self._known = {path: known for path, known in self._known.items() if path in paths}
         return {path: await self._of(path) for path in paths}
 
+    def expire(self) -> None:
+        for known in self._known.values():
+            known.expires = 0
+
     async def _of(self, path: str) -> str:
         source, is_dependency = source_of(self._top, path), names.is_dependency(self._top, path)
         if source.is_symlink() or not source.is_dir():
             return self._take(source, is_dependency)[0]
         known = self._known.pop(path, None)
         if not known or known.source != source:
-            # Dependencies are too many to scan at each turn. Without inotify, their top must do.
+            # Dependencies are too many to scan at each turn. Without inotify, we scan their top.
             known = _Known(
                 source, FolderWatcher([source], tick=self._tick, scans=not is_dependency)
             )
         changed = await known.watch.changes(_BUSY if is_dependency else ())
         is_guessed = is_dependency and not known.watch.is_notified
         top = hash(frozenset(_top_entries(source))) if is_guessed else 0
-        if changed != set() or top != known.top:
+        began = time.monotonic()
+        if changed != set() or top != known.top or (is_guessed and began >= known.expires):
             known.fingerprint, newest = await anyio.to_thread.run_sync(
                 self._take, source, is_dependency
             )
             may_go_on = is_guessed and abs(time.time() - newest) < self._tick
+            known.expires = began + _LIFETIME * (time.monotonic() - began)
             known.top = None if may_go_on else top
         self._known[path] = known
         return known.fingerprint

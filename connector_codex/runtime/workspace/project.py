@@ -97,7 +97,7 @@ class Project:
         self.history = ProjectHistory(store, selection, self.repository, self.mirror)
         self._git = git
         self._watch = FolderWatcher([self.top, *self._git_folders_outside()], tick=CLOCK_TICK)
-        self._fingerprints = Fingerprints(self.top, tick=CLOCK_TICK)
+        self.fingerprints = Fingerprints(self.top, tick=CLOCK_TICK)
         self._as_committed = AsCommitted(selection, git, store)
         self._latest: tuple[Snapshot, CommitId] | None = None
         self._tracked = 0
@@ -260,7 +260,7 @@ class Project:
             latest = replace(latest, refs=await repository.refs())
         if "index" in git_files and (latest.submodules or await self._index_has_changed()):
             return None
-        copies = await self._fingerprints.of(latest.ignored_copies)
+        copies = await self.fingerprints.of(latest.ignored_copies)
         if copies != latest.ignored_copies:
             return None
         if not (paths := sorted(path.removeprefix(top) for path in changed - of_git)):
@@ -359,7 +359,7 @@ class Project:
             refs=await repository.refs() if repository else {},
             settings=settings,
             ignored=innermost(listing.ignored),
-            ignored_copies=await self._fingerprints.of(self.selection.to_copy(listing.ignored)),
+            ignored_copies=await self.fingerprints.of(self.selection.to_copy(listing.ignored)),
             private_ignores=await repository.private_ignores() if repository else "",
             secret=sorted(listing.secret),
         )

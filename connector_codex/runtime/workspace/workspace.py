@@ -358,6 +358,7 @@ class Workspace:
     async def sync(self) -> Synced:
         """Move the task onto its base's newest commit. Raises `ModelNeeded` for a conflict."""
         await self._fetcher.require()
+        self._project.fingerprints.expire()
         async with self._opened() as current:
             synced = await commands.sync(current, self._halt, self._tell_of)
         self._news.note_renewal(synced.renewed)
@@ -375,6 +376,7 @@ class Workspace:
             )
         outage = await self._fetcher.fetch(named)
         self._lock_files = ()  # The next turn is a new thread's.
+        self._project.fingerprints.expire()
         try:
             async with self._opened() as current:
                 started = await commands.start_task(current, self._halt, named, by)

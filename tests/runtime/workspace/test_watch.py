@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from connector_codex.runtime.git import Git
-from connector_codex.runtime.workspace import watch
+from connector_codex.runtime.workspace import fingerprints, project, watch
+from connector_codex.runtime.workspace.checkout import layers
 from connector_codex.runtime.workspace.fingerprints import Fingerprints
 from tests.runtime.workspace.desk import desk, sh
-from tests.support.machine import put, repository
+from tests.support.machine import ADA, put, repository
 
 CHANGES = [
     "echo more >> a/file",
@@ -89,6 +90,25 @@ async def test_dependencies_change_with_an_install_and_not_with_their_use(
         assert await fingerprints.of(["node_modules"]) == before
         sh(modules, install)
         assert await fingerprints.of(["node_modules"]) != before, install
+
+
+@pytest.mark.parametrize("then", ["time passes", "/sync", "/new"])
+async def test_a_patch_deep_in_a_package_arrives_without_inotify(machine, monkeypatch, then):
+    monkeypatch.setattr(watch, "_is_local", lambda path: False)
+    monkeypatch.setattr(project, "CLOCK_TICK", 0)
+    monkeypatch.setattr(layers, "LARGE_FILES", 0)
+    monkeypatch.setattr(fingerprints, "_LIFETIME", 0 if then == "time passes" else 10**9)
+    repo = repository(machine.workspace, {".gitignore": "node_modules\n"})
+    file = put(repo / "node_modules/a/lib/index.js", "old")
+    alice = await desk(machine, "true")
+    file.write_text("patched")
+    if then == "/sync":
+        await alice.workspace.sync()
+    elif then == "/new":
+        await alice.workspace.start_task(None, ADA)
+    await alice.turn()
+    seen = await alice.workspace.read_file("node_modules/a/lib/index.js", limit=100)
+    assert seen == b"patched"
 
 
 async def test_a_turn_runs_git_only_for_what_has_changed(machine, monkeypatch):
