@@ -1,10 +1,13 @@
 """A scope's HOME, which has the operator's path, and what of the operator's shows in it."""
 
 import os
+from base64 import urlsafe_b64encode
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
 
+from connector_codex.errors import SetupError
 from connector_codex.runtime import diagnose
 from connector_codex.runtime.sandbox import policy
 from tests.runtime.sandbox.apart import apart
@@ -65,6 +68,33 @@ async def test_a_cache_outside_home_is_a_view_too_and_shows_no_settings(machine,
     script = "cd $GOMODCACHE; echo new > b; cat a b; grep -r CANAR[Y] ~ ."
     assert "\nthe module;new\nend" in await machine.run(script, caches=True)
     assert names_in(cache) == [".netrc", "a"]
+
+
+async def test_a_folder_is_found_where_its_tools_settings_put_it(machine):
+    home = machine.home
+    for name in ("go.mod", "pom.xml", "package.json", "pnpm-lock.yaml", "uv.lock", "poetry.lock"):
+        put(machine.workspace / name)
+    for file, text in {
+        ".config/go/env": f"GOFLAGS=-v\nGOPATH={home}/g:/other",
+        ".m2/settings.xml": "<!-- <localRepository>/a</localRepository> -->\n"
+        "<localRepository>${user.home}/m</localRepository>",
+        ".npmrc": "; cache=/a\ncache = ~/n",
+        ".config/pnpm/config.yaml": f"storeDir: {home}/p",
+        ".config/uv/uv.toml": f"cache-dir = '{home}/u'",
+        ".config/pypoetry/config.toml": f'cache-dir = "{home}/y"\n'
+        '[virtualenvs]\npath = "{cache-dir}/envs"',
+    }.items():
+        put(home / file, text)
+    caches = [home / name for name in ("g/pkg/mod", "m", "n/_cacache", "p", "u", "y/cache")]
+    digest = urlsafe_b64encode(sha256(bytes(machine.workspace)).digest()).decode()[:8]
+    environment = home / f"y/envs/app-{digest}-py3.11"
+    for folder in (*caches, environment / "bin"):
+        folder.mkdir(parents=True)
+    found = machine.prepare(caches=True).workspaces.usual.policy
+    assert [path for cache in found.caches.used for path in cache.paths] == caches
+    assert environment / "bin" in found.tools
+    with pytest.raises(SetupError, match="go/env"):
+        machine.prepare(allow_write=(home / ".config/go",))
 
 
 async def test_without_overlays_a_cache_is_read_only_and_only_where_nothing_can_fetch(

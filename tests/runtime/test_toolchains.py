@@ -46,7 +46,8 @@ async def model_runs(machine, script, **settings):
     async with machine.running(**settings) as peer:
         talk = await peer.open()
         await talk.run(f"cat >/tmp/job <<'END'\n{script}\nEND")
-        await talk.run("setsid sh -c 'sh -ex /tmp/job >/tmp/out 2>&1; echo $? >/tmp/code' &")
+        job = "sh -c 'touch /tmp/began; sh -ex /tmp/job; echo $? >/tmp/code' >/tmp/out 2>&1"
+        await talk.run(f"setsid -f {job}; until rm /tmp/began; do sleep 0.1; done")
         wait = "timeout 5 sh -c 'until [ -s /tmp/code ]; do sleep 0.2; done' && echo fini''shed"
         while "finished" not in await talk.run(wait):
             pass
@@ -92,8 +93,9 @@ async def test_go_with_its_module_cache(machine):
 async def test_maven_java_cmake_and_chromium(machine):
     names = "<groupId>team</groupId><artifactId>parent</artifactId><version>1</version>"
     pom = "<project><modelVersion>4.0.0</modelVersion>{}<packaging>pom</packaging></project>"
-    put(machine.home / ".m2/repository/team/parent/1/parent-1.pom", pom.format(names))
-    put(machine.home / ".m2/settings.xml", "CANARY")
+    put(machine.home / "jars/team/parent/1/parent-1.pom", pom.format(names))
+    put(machine.home / "jars/team/parent/1/_remote.repositories", "parent-1.pom>a-mirror=\n")
+    put(machine.home / ".m2/settings.xml", "<localRepository>${user.home}/jars</localRepository>")
     java = 'class A { public static void main(String[] a) { System.out.println("ja" + "va"); } }'
     files = {
         "pom.xml": pom.format(f"<parent>{names}</parent><artifactId>app</artifactId>"),
@@ -196,4 +198,14 @@ async def test_pnpm_from_corepack_adds_a_package_from_the_store(machine, registr
     operator_runs(machine, "corepack pnpm add one two; corepack pnpm remove two")
     await model_runs(machine, "corepack pnpm install --offline; node -e 'require(\"one\")'")
     script = "corepack pnpm add --offline two; node -e 'require(\"two\")'"
+    assert "package two" in await model_runs(machine, script, caches=True)
+
+
+async def test_pnpm_11_runs_a_script_without_installing_and_keeps_offline(machine, registry):
+    machine.put_on_path(TOOLS / "pnpm/bin")
+    put(machine.workspace / "package.json", json.dumps({"scripts": {"postinstall": "echo again"}}))
+    operator_runs(machine, "pnpm add one two; pnpm remove two")
+    output = await model_runs(machine, "touch package.json; pnpm exec node -e 'require(\"one\")'")
+    assert ("package one" in output, "again" in output) == (True, False)
+    script = "timeout 30 pnpm add two; node -e 'require(\"two\")'"
     assert "package two" in await model_runs(machine, script, caches=True)

@@ -13,6 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from connector_codex.runtime.sandbox.path_rules import is_named
+from connector_codex.runtime.sandbox.tool_settings import MAVEN_REPOSITORY
 from connector_codex.runtime.sandbox.toolchains import ToolFolder
 from connector_codex.settings import CodexSettings
 
@@ -33,8 +34,25 @@ class Cache(ToolFolder):
     """
 
 
+class _Maven(Cache):
+    @property
+    def environment(self) -> dict[str, str]:
+        # Maven notes which mirror each file came from, and without the operator's settings would
+        # take none of those for Central's. Under another name, it finds no such notes.
+        options = ["-Daether.enhancedLocalRepository.trackingFilename=_sandbox.repositories"]
+        if " " not in str(self.root):  # Maven splits the variable there.
+            options.append(f"-D{MAVEN_REPOSITORY}={self.root}")
+        return {"MAVEN_OPTS": " ".join(options)}
+
+
+class _Pnpm(Cache):
+    @property
+    def environment(self) -> dict[str, str]:
+        return super().environment | {"pnpm_config_store_dir": str(self.root)}  # From pnpm 11 on.
+
+
 _GRADLE = ("build.gradle", "build.gradle.kts", "settings.gradle", "settings.gradle.kts")
-PNPM = Cache(
+PNPM = _Pnpm(
     "pnpm", "npm_config_store_dir", ".local/share/pnpm/store", used_with=("pnpm-lock.yaml",)
 )
 CACHES = (
@@ -47,7 +65,7 @@ CACHES = (
         is_essential=True,
     ),
     Cache("Go", "GOMODCACHE", "go/pkg/mod", used_with=("go.mod",), is_essential=True),
-    Cache("Maven", None, ".m2/repository", used_with=("pom.xml",), is_essential=True),
+    _Maven("Maven", MAVEN_REPOSITORY, ".m2/repository", used_with=("pom.xml",), is_essential=True),
     Cache(
         "Gradle",
         "GRADLE_USER_HOME",

@@ -31,6 +31,7 @@ from connector_codex.runtime.sandbox.caches import CACHES, PNPM, Cache, Caches
 from connector_codex.runtime.sandbox.overlay import MountNamespace, Overlay, why_no_overlays
 from connector_codex.runtime.sandbox.path_rules import Rules, access, is_named, rules_for
 from connector_codex.runtime.sandbox.plan import Launcher, Mount, Plan
+from connector_codex.runtime.sandbox.tool_settings import settings_files
 from connector_codex.runtime.sandbox.toolchains import (
     SYSTEM,
     environment_elsewhere,
@@ -68,6 +69,7 @@ _VARIABLES = {
     "LOGNAME": "codex",
     # Else a plain `npm test` has the sender told to get npm's registry allowed.
     "npm_config_update_notifier": "false",
+    "pnpm_config_update_notifier": "false",
     "RUSTUP_AUTO_INSTALL": "0",  # Else rustup fails as it writes to its toolchains.
     "UV_LINK_MODE": "copy",  # A hard link cannot lead from HOME into the copy.
 }
@@ -118,7 +120,9 @@ class Policy:
             self._search.insert(0, self._environment / "bin")
         self._tools = find_toolchains(self._search, writable=[folder, *self._writable])
         self.protected = protected.adding(
-            secret=(folder / ".cotal", top / ".cotal"), trusted=skills, installed=self._tools.paths
+            secret=(folder / ".cotal", top / ".cotal"),
+            trusted=skills,
+            installed=(*self._tools.paths, *settings_files()),
         )
         self._readable = [*self._tools.paths, *settings.allow_read, *skills]
         self._readable += secret_files.public_config()
@@ -324,6 +328,9 @@ class Policy:
         if venv and not self._settings.network:
             # Else `uv run` builds the project again, since its copy's files look new.
             variables["UV_NO_SYNC"] = "1"
+        if not self._settings.network:
+            # For the same reason, `pnpm run` would install again.
+            variables["pnpm_config_verify_deps_before_run"] = "false"
         return {
             **variables,
             **{name: os.environ[name] for name in ("TZ",) if name in os.environ},

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from connector_codex.runtime.sandbox.tool_settings import chosen_for
 from connector_codex.system.paths import (
     MAX_LINKS,
     joined,
@@ -55,10 +56,10 @@ class ToolFolder:
 
     @property
     def root(self) -> Path:
-        if self.variable and (chosen := os.environ.get(self.variable)):
+        if self.variable and (chosen := chosen_for(self.variable)):
             return Path.home() / chosen
         for start, variable in _MOVED_BY.items():
-            if self.default.startswith(start) and (moved := os.environ.get(variable)):
+            if self.default.startswith(start) and (moved := chosen_for(variable)):
                 return Path.home() / moved.split(os.pathsep)[0] / self.default.removeprefix(start)
         return Path.home() / self.default
 
@@ -158,7 +159,8 @@ def environment_elsewhere(folders: Sequence[Path], *, trusts_files: bool) -> Pat
 def _poetrys(folder: Path) -> list[Path]:
     """Poetry's environments for a project. The one that `poetry env use` chose comes first."""
     digest = base64.urlsafe_b64encode(hashlib.sha256(bytes(folder)).digest()).decode()[:8]
-    root = Path(os.environ.get("POETRY_VIRTUALENVS_PATH") or _POETRY.root / "virtualenvs")
+    named = chosen_for("POETRY_VIRTUALENVS_PATH") or "{cache-dir}/virtualenvs"
+    root = Path.home() / named.replace("{cache-dir}", str(_POETRY.root))
     choices = read_plain_file(real(root / "envs.toml"), 2**20)
     chosen = re.search(rf'-{digest}"?]\s*minor = "(.+)"', choices)
     found = sorted(root.glob(f"*-{digest}-py*"), key=os.path.getmtime, reverse=True)
