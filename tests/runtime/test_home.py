@@ -60,6 +60,33 @@ async def test_views_are_private_and_writable_and_keep_what_the_scope_had(machin
     assert not [*machine.state.glob("drafts/work-*")]
 
 
+@apart
+async def test_a_view_follows_the_operators_folder_and_gets_back_what_it_lost(machine, home):
+    environment = put(home / ".virtualenvs/app/.project", str(machine.workspace)).parent
+    program(environment / "bin/tool", "")
+    put(environment / "pyvenv.cfg")
+    packages, crates = environment / "lib/python3.11/site-packages", (home / CRATE).parent
+    put(packages / "a-1.dist-info/RECORD")
+    look = f"cat {crates}/crate {crates}/new/file; echo; ls {packages} | xargs"
+    async with machine.running(caches=True) as peer:
+        alice = await peer.open()
+        await alice.run(f"setsid -f sleep 1009 >/dev/null 2>&1; mkdir {crates}/new; {look}")
+        put(crates / "new/file", "fetched since;")
+        assert "the crate;fetched since;\na-1.dist-info\n" in await alice.run(look)
+        await alice.run(f"rm -r {crates}; mkdir {crates}; rm ~/.virtualenvs/app/bin/tool")
+        await alice.files.sync()
+        assert "the crate;fetched since;" in await alice.run(look)
+        assert alice.workspace.sandbox.is_busy
+        upgrade = f"cd {packages}; rm -r a-1*; mkdir a-2.dist-info; cd -"
+        await alice.run(f"tool && {upgrade}; touch poetry.lock")
+        await alice.files.sync()
+        assert "\na-2.dist-info\n" in await alice.run(f"{look}; rm poetry.lock")
+        assert "is gone: a-2" in await alice.files.new()
+        assert "\na-1.dist-info\n" in await alice.run(f"{look}; {upgrade}")
+        await alice.files.discard()
+        assert "\na-1.dist-info\n" in await alice.run(look)
+
+
 async def test_a_cache_outside_home_is_a_view_too_and_shows_no_settings(machine, home):
     cache = put(machine.folder / "disk/modules/a", "the module;").parent
     put(cache / ".netrc", "CANARY")

@@ -1,6 +1,7 @@
 """One `codex exec-server` in its sandbox. A command can take it over, so we trust none of it."""
 
 import json
+import os
 import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -13,7 +14,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from connector_codex.app_server import Json
 from connector_codex.errors import SetupError
-from connector_codex.runtime.sandbox.overlay import mounted
+from connector_codex.runtime.sandbox.overlay import MountNamespace, mounted
 from connector_codex.runtime.sandbox.plan import Launcher, Plan
 from connector_codex.system.processes import keep_tail, spawn
 from connector_codex.system.tasks import background
@@ -33,12 +34,20 @@ class Executor:
     greeting: Json
     """The executor's `environmentInfo`, given before any command could have touched it."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(
+        self, process: Process, namespace: MountNamespace | None = None, views: Sequence[int] = ()
+    ) -> None:
         assert process.stdin
         assert process.stdout
         self.pid = process.pid
         self._input = process.stdin
         self._output = BufferedByteReceiveStream(process.stdout)
+        self._namespace, self._views = namespace, views
+
+    async def refresh_views(self) -> None:
+        """Let commands see what the operator has installed or fetched since they last looked."""
+        if self._namespace and self._views:
+            await self._namespace.refresh(self._views)
 
     async def send(self, line: str) -> None:
         with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError, ConnectionError):
@@ -74,11 +83,16 @@ async def start(
     complaint = bytearray()
     async with AsyncExitStack() as stack:
         namespace = await stack.enter_async_context(mounted(plan.overlays, plan.namespace))
+        views = []  # They are opened now, since a command could put a link on the way to one.
+        for overlay in plan.overlays:
+            assert namespace
+            views.append(os.open(namespace.view_of(overlay.upper), os.O_RDONLY))
+            stack.callback(os.close, views[-1])
         argv = [*before, *launcher.executor]
         command = stack.enter_context(launcher.wrap(replace(plan, namespace=namespace), argv))
         async with spawn(command) as process, background() as tasks:
             assert process.stderr
-            executor = Executor(process)
+            executor = Executor(process, namespace, views)
             await executor.send(json.dumps(_HELLO))
             with anyio.move_on_after(START_TIMEOUT):
                 match await executor.receive():

@@ -33,6 +33,7 @@ read -r _
 """
 """Descriptors stand for the paths, which could hold a comma and would show in /proc/mounts.
 Without `volatile`, unmounting would wait for all that anyone has written to the disk."""
+_REMOUNT = "for each; do mount --no-canonicalize -o remount overlay /proc/self/fd/$each; done"
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,14 @@ class MountNamespace:
     def view_of(self, path: Path) -> Path:
         """Where this process can read a path as the namespace shows it."""
         return Path(f"/proc/{os.getpid()}/fd/{self._root}{path}")
+
+    async def refresh(self, roots: Sequence[int]) -> None:
+        """Have overlays show their folders as they are now. `roots` has a descriptor of each.
+
+        An overlay remembers what it has looked up, even that a file is missing, until a remount.
+        """
+        argv = [*self.entry, "/bin/sh", "-c", _REMOUNT, "sh", *map(str, roots)]
+        await run(Invocation(argv, {"PATH": os.defpath}, descriptors=roots))
 
     def close(self) -> None:
         """Let go. The overlays are unmounted once the last sandbox inside has ended."""

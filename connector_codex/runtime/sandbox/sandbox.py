@@ -151,6 +151,7 @@ class Sandbox:
         """When the sandbox last showed a sign of life."""
         self._told_of_disk = False
         """Whether the people have heard of the full disk in this turn."""
+        self._has_old_views = False
 
     @property
     def is_busy(self) -> bool:
@@ -190,6 +191,7 @@ class Sandbox:
 
     def begin_turn(self) -> None:
         self.in_turn = True
+        self._has_old_views = self._running is not None
         self._told_of_disk = False
 
     def release(self) -> None:
@@ -272,6 +274,9 @@ class Sandbox:
             self.has_worked = True
         self.last_used = anyio.current_time()
         self._note_activity()
+        if self._has_old_views:
+            self._has_old_views = False
+            await running.executor.refresh_views()
         await running.executor.send(text)
 
     async def _refuse(self, connection: ExecConnection, request: Json, error: Exception) -> None:

@@ -1,7 +1,7 @@
 """The commands on a task, once it is locked. `Workspace` says what each is for."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ import anyio
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.git import GitFailed
+from connector_codex.runtime.sandbox import views
 from connector_codex.runtime.workspace import names, upgrade
 from connector_codex.runtime.workspace.branch import Person
 from connector_codex.runtime.workspace.checkout import Renewal, Unreadable
@@ -29,6 +30,8 @@ from connector_codex.runtime.workspace.outcomes import (
 from connector_codex.runtime.workspace.patch import patch_of
 from connector_codex.runtime.workspace.repository import PREFIX, short
 from connector_codex.runtime.workspace.work import ModelNeeded, TaskChanges
+from connector_codex.system import disk
+from connector_codex.system.paths import real
 
 
 async def show_diff(current: CurrentTask, *, stat: bool, path: str) -> Diffed:
@@ -82,7 +85,7 @@ async def commit(updater: BranchUpdater, branch: str | None, message: str, by: P
 async def sync(current: CurrentTask, stop: Stop, tell_of: Callable[[Renewal], None]) -> Synced:
     bases, now = current.bases, current.now
     if not current.saved:
-        return Synced(base=(await bases.default(now)).name)
+        return Synced(base=(await bases.default(now)).name, renewed=await _renew(current, stop))
     if not current.checkout.exists:
         await current.make_copy(anyio.lowlevel.checkpoint)
     before = current.task
@@ -97,7 +100,7 @@ async def sync(current: CurrentTask, stop: Stop, tell_of: Callable[[Renewal], No
     if has_moved or work.elsewhere:
         await current.move(task, work)
     changed = await current.store.changes(task.given.files, work.files)
-    renewed = await current.renew_ignored(stop, changed=changed)
+    renewed = await _renew(current, stop, changed)
     lost = await current.store.lost_folders(before.given.files, task.given.files)
     written = (path for path, entry in changed.items() if entry and path not in work.conflicts)
     in_lost_folders = [path for path in written if names.beneath(names.parent(path), lost)]
@@ -121,7 +124,8 @@ async def start_task(
 ) -> Started:
     old, now = current.saved, current.now
     if not (old or named):
-        return Started(base=(await current.bases.default(now)).name)
+        name = (await current.bases.default(now)).name
+        return Started(base=name, renewed=await _renew(current, stop))
     base, branch = (named and await current.own_branch(named, by, onto)) or (None, None)
     if named and not base:
         base = await current.bases.named(named, now, old.base if old else None)
@@ -142,7 +146,7 @@ async def start_task(
         elif named and not (branch.ref == (earlier and earlier.ref) if branch else is_same_base):
             raise _in_the_way(work, is_unpushed=is_unpushed)
         changed = await current.store.changes(old.given.files, work.files)
-        renewed = await current.renew_ignored(stop, changed=changed, only_if_damaged=True)
+        renewed = await _renew(current, stop, changed, only_if_damaged=True)
         return Started(
             base=current.task.base.name,
             aside=aside_of(work),
@@ -155,7 +159,7 @@ async def start_task(
         current.branches.claim(branch.ref, owners, base)
     await current.restart(base, work, branch)
     return Started(
-        renewed=await current.renew_ignored(stop, changed=()),
+        renewed=await _renew(current, stop),
         base=base.name,
         earlier_branch=short(earlier.ref) if earlier and not branch else None,
         continued_branch=short(branch.ref) if branch else None,
@@ -198,6 +202,7 @@ async def note_merged(current: CurrentTask, branch: str, head: str) -> bool:
 
 
 async def discard(current: CurrentTask) -> Discarded:
+    await _restore_views(current, anyio.lowlevel.checkpoint)
     report = Discarded(files=None)
     with suppress(Unreadable, GitFailed):  # That is one reason to discard it.
         await upgrade.open_task(current)
@@ -237,6 +242,38 @@ async def apply(current: CurrentTask) -> Applied:
         for path in written
     }
     return Applied(changes=changes, **await outcome_of(current, work))
+
+
+async def _renew(
+    current: CurrentTask,
+    stop: Stop,
+    changed: Collection[str] = (),
+    *,
+    only_if_damaged: bool = False,
+) -> Renewal:
+    """Restore the dependencies, in the copy and outside it."""
+    inside = Renewal()
+    if current.saved:
+        inside = await current.renew_ignored(stop, changed=changed, only_if_damaged=only_if_damaged)
+    outside = await _restore_views(current, stop, changed)
+    return replace(
+        inside, paths=[*inside.paths, *outside.paths], lost=[*inside.lost, *outside.lost]
+    )
+
+
+async def _restore_views(
+    current: CurrentTask, stop: Stop, changed: Collection[str] = ()
+) -> Renewal:
+    """If the task has `changed` which packages the project has, some may be gone on purpose."""
+    home = real(current.paths.home)
+    damaged = await anyio.to_thread.run_sync(views.undelete, home)
+    if not damaged or any(map(names.is_manifest, changed)):
+        return Renewal()
+    await stop()
+    folders = sorted(folder for folder in damaged if real(folder) == folder)
+    lost = sorted(name for folder in folders for name in views.installed_in(folder))
+    await disk.remove(*folders)
+    return Renewal([f"~/{folder.relative_to(home)}" for folder in folders], lost=lost)
 
 
 def _in_the_way(work: TaskChanges, *, is_unpushed: bool) -> SetupError:

@@ -27,6 +27,9 @@ _LOCK_FILE = re.compile(
     r".*[.-]lock(\.(json|yaml|toml)|b|ed)?|pylock(\..+)?\.toml|npm-shrinkwrap\.json|go\.sum"
     r"|(requirements|constraints).*\.txt"
 )
+_MANIFEST = re.compile(
+    r"package(-lock)?\.json|.*[.-]lock(\.yaml)?|pyproject\.toml|setup\.(py|cfg)|requirements.*\.txt"
+)
 _CACHE = re.compile(r"__pycache__|\.(\w+[_-])?cache|\.vite(-temp)?|\.hypothesis|.*\.py[co]")
 
 
@@ -63,6 +66,11 @@ def is_cache(path: str) -> bool:
 def is_lock_file(path: str) -> bool:
     """Whether the file fixes the versions of a project's packages."""
     return bool(_LOCK_FILE.fullmatch(path.rpartition("/")[2]))
+
+
+def is_manifest(path: str) -> bool:
+    """Whether the file says which packages a project has."""
+    return bool(_MANIFEST.fullmatch(path.rpartition("/")[2]))
 
 
 def is_dependency(top: Path, ignored: str) -> bool:

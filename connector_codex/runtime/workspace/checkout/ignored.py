@@ -4,7 +4,6 @@ They are written from outside, so only while nothing of the scope runs and the c
 """
 
 import os
-import re
 import stat
 import time
 from collections.abc import Collection, Iterable
@@ -27,11 +26,6 @@ from connector_codex.runtime.workspace.project import Project, Snapshot
 from connector_codex.runtime.workspace.task import Task
 from connector_codex.system import disk
 from connector_codex.system.paths import make_way, real
-
-_MANIFEST = re.compile(
-    r"package(-lock)?\.json|.*[.-]lock(\.yaml)?|pyproject\.toml|setup\.(py|cfg)|requirements.*\.txt"
-)
-"""The names of the files that say which packages a project has."""
 
 
 class IgnoredCopies:
@@ -59,7 +53,7 @@ class IgnoredCopies:
         it has changed anything, it may have patched or generated a file there on purpose.
         """
         top, copied = self._project.top, self._copy.storage.ignored
-        is_deliberate = any(_MANIFEST.fullmatch(path.rpartition("/")[2]) for path in changed)
+        is_deliberate = any(map(names.is_manifest, changed))
 
         def is_damaged(path: str) -> bool:
             if not os.path.lexists(self._copy.view / path):
