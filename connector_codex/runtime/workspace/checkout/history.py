@@ -57,7 +57,7 @@ head=$(git rev-parse -q --verify 'HEAD^{{commit}}' 2>/dev/null) || head=
 tips=$(
     git for-each-ref --format='%(objectname) %(refname)' refs/heads refs/stash
     for folder in .git/worktrees/*; do
-        commit=$(git rev-parse -q --verify "${{folder#.git/}}/HEAD") &&
+        [ -d "$folder" ] && commit=$(git rev-parse -q --verify "${{folder#.git/}}/HEAD") &&
             echo "$commit ${{folder#.git/}}"
     done 2>/dev/null
     git reflog --format=%gs 2>/dev/null |
@@ -95,13 +95,13 @@ rm -f .git/*.lock; find .git/refs -name '*.lock' -delete
 (cd "$input/git" && find . -type f) | while read -r file; do rm -f ".git/$file"; done
 cp -R "$input/git/." .git
 [ ! -e "$input/anew" ] || du -sk .git | cut -f1 >.git/first-size
-git update-ref --no-deref --stdin <"$input/refs" || true
+[ ! -s "$input/refs" ] || git update-ref --no-deref --stdin <"$input/refs" || true
 git update-ref -m cotal-codex "$on" "$head"
 git symbolic-ref HEAD "$on"
 git read-tree --reset -i "$head" || { rm -f .git/index; git read-tree "$head"; }
 git ls-files -z -t | tr '\n\0' '\0\n' | sed -n 's/^S //p' | tr '\n\0' '\0\n' |
     git update-index -z --no-skip-worktree --stdin
-git update-index -z --skip-worktree --stdin <"$input/substituted"
+[ ! -s "$input/substituted" ] || git update-index -z --skip-worktree --stdin <"$input/substituted"
 [ ! -e "$input/anew" ] || git update-index -q --refresh || true
 for submodule in "$input"/submodules/*; do
     [ -d "$submodule" ] || continue
