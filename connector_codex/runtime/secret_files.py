@@ -25,6 +25,7 @@ _SETTINGS = (
     *(".condarc", ".mambarc", "conda-meta/state", "activate.d/env_vars.*", ".Renviron"),
     *(".npmrc", "etc/npmrc", "npm/npmrc", ".yarnrc", ".yarnrc.yml", ".bundle/config"),
     *(".cargo/credentials", "credentials.toml", ".m2/settings*.xml", "conf/settings.xml"),
+    ".mvn/*settings*.xml",
 )
 _CREDENTIALS = (
     *("*.env", "*.env.local", "*.tfstate", "*.tfstate.*", "*.tfvars", "*.tfvars.json", "*.tfplan"),
@@ -78,8 +79,9 @@ _MAY_HOLD_A_TOKEN = (
 """Installers write these. They are withheld only if they have gained a token."""
 _DEEP_IN_AN_INSTALLATION = (
     *(f"{lib}python*/site-packages/*-info/{_ORIGIN}" for lib in ("", "lib/")),
-    "src/*/.git/config",
+    *("src/*/.git/config", "opt/maven/conf/settings.xml", "libexec/conf/settings.xml"),
 )
+_BLANK = {"settings.xml": "<settings/>", "conda-meta/state": "{}"}
 _MAY_BE_A_KEY = ("", ".asc", ".json", ".pem", ".priv", ".private", ".txt")
 
 
@@ -126,9 +128,10 @@ def _holds_a_token(file: str, _changed_at: int) -> bool:
 
 
 def stand_in_for(file: Path) -> str:
-    """What commands read in a hidden file. Poetry and uv fail if a package's origin is empty."""
-    text = read_plain_file(file) if file.name == _ORIGIN else ""
-    return re.sub(r'(?<=://)[^/"]*@|/t/[\w-]+|\?[^"]*', "", text)
+    """What commands read in a hidden file. Maven, conda, poetry and uv fail on an empty one."""
+    if file.name == _ORIGIN:
+        return re.sub(r'(?<=://)[^/"]*@|/t/[\w-]+|\?[^"]*', "", read_plain_file(file))
+    return next((text for end, text in _BLANK.items() if file.match(end)), "")
 
 
 def holds_private_key(file: Path) -> bool:

@@ -179,6 +179,15 @@ async def test_an_environment_elsewhere_shows_no_token_even_if_it_gains_one_late
     assert origin.format("", "") * 2 in after  # Poetry and uv fail on an empty one.
 
 
+async def test_conda_finds_its_python_when_only_condabin_is_on_path(machine):
+    base = put(machine.home / "conda/conda-meta/history").parents[1]
+    put(base / "envs/other/private")
+    put(base / "bin/python")
+    machine.put_on_path(program(base / "condabin/conda", "").parent)
+    tools = machine.prepare().workspaces.usual.policy.tools
+    assert tools == [base / "bin", base / "conda-meta", base / "condabin"]
+
+
 async def test_doctor_and_the_model_say_what_is_given_and_withheld(machine, home):
     for name in ("notes.md", "id_rsa", "local.cfg", "node_modules/a/index.js"):
         put(machine.workspace / name)

@@ -115,6 +115,19 @@ async def test_maven_java_cmake_and_chromium(machine):
     assert all(text in output for text in ("BUILD SUCCESS", "\njava\n", "sum 42"))
 
 
+async def test_maven_unpacked_in_home_starts_without_its_own_settings(machine):
+    installed = Path(shutil.which("mvn")).resolve().parents[1]
+    maven = shutil.copytree(installed / "bin", machine.home / "maven/bin").parent
+    for name in ("boot", "lib", "conf/logging"):
+        link(maven / name, installed / name)
+    put(maven / "conf/settings.xml", "<settings><!-- CANARY --></settings>")
+    machine.put_on_path(maven / "bin")
+    names = "<groupId>team</groupId><artifactId>app</artifactId><version>1</version>"
+    pom = f"<project><modelVersion>4.0.0</modelVersion>{names}</project>"
+    repository(machine.workspace, {"pom.xml": pom})
+    await model_runs(machine, "mvn -B validate; ! grep -r CANAR[Y] ~/maven/conf")
+
+
 async def test_uv_run_with_hatchling_and_a_generated_version(machine):
     project = (
         '[project]\nname = "app"\nversion = "1"\ndependencies = ["six"]\n'

@@ -63,6 +63,7 @@ OFFLINE = {
     "UV_OFFLINE": "1",
     "YARN_ENABLE_NETWORK": "0",
     "npm_config_offline": "true",
+    "pnpm_config_fetch_retries": "0",  # Even offline, it asks the registry about a lock file.
     "pnpm_config_offline": "true",
 }
 """These variables make tools use what they have and fail at once, where they would keep trying."""

@@ -201,7 +201,7 @@ def interpreter_of(venv: Path, *, untrusted: Sequence[Path]) -> list[Path]:
 def _installation(programs: Path, writable: Sequence[Path]) -> list[Path]:
     """List a folder of programs, and the code around it that they load."""
     prefix = programs.parent
-    if programs.name not in ("bin", "sbin", "shims") or _holds_home(prefix):
+    if programs.name not in ("bin", "sbin", "shims", "condabin") or _holds_home(prefix):
         return [programs]
     # Conda's base environment also holds the environments and downloads of every project.
     is_base = bool(_present(prefix, ["conda-meta"]) and _present(prefix, ["envs", "pkgs"]))

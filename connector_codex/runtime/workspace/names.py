@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+from connector_codex.system.paths import read_plain_file
+
 INSTALLED = ("node_modules", ".venv", "__pycache__")
 """Folders that tools fill. They are ignored even where the project forgets to, or has no git."""
 ENVIRONMENTS = ("pyvenv.cfg", "conda-meta")
@@ -20,6 +22,7 @@ _GENERATED = re.compile(
     r"_version\.pyi?|next-env\.d\.ts|.+\.egg-info|__generated__|.+\.(so|pyd|dylib|node)"
     r"|.+_pb2(_grpc)?\.pyi?|.+_pb\.(js|ts|d\.ts|rb)|.+\.pb(\.gw)?\.(go|h|cc|dart|swift)"
     r"|.+\.(g|freezed)\.dart|.+_templ\.go|zz_generated.+\.go|routeTree\.gen\.ts|Cargo\.lock"
+    r"|go\.work\.sum|maven-wrapper\.jar"
 )
 _MADE_FROM_SETTINGS = re.compile(r"(env|secret|config|setting|credential|key).*\.g\.dart")
 _FOR_GENERATED = ("gen", "generated", "_generated", "proto", "protos", "pb")
@@ -88,6 +91,10 @@ def is_generated(place: Path) -> bool:
         files = (Path(at, each) for at, _, found in os.walk(place) for each in found)
         code = [file for file in files if file.name != "__init__.py" and not is_cache(file.name)]
         return bool(code) and all(map(is_generated, code))
+    if name == "go.work":
+        # Without it, Go builds on the published version of a module that the task has edited.
+        # But it builds nothing if that file names a module which the copy lacks.
+        return not re.search(r'[\s("](\.\.|/\w)', read_plain_file(place))
     if not _GENERATED.fullmatch(name) or _MADE_FROM_SETTINGS.search(name):
         return False
     # Python would load a compiled module in place of the source beside it, however that is edited.

@@ -29,6 +29,7 @@ async def test_credentials_stay_out_unless_they_are_committed_or_named(machine):
         *("id_ed25519", "tls/Server.KEY", "prod.env", ".netrc", ".aws/credentials", ".npmrc"),
         *(".aws/sso/cache/a.json", "infra/terraform.tfstate.backup", "tests/fixture.key"),
         *("certs/.env", ".venv/pip.conf", ".venv/.ssh/id_rsa", "node_modules/a/.npmrc"),
+        ".mvn/local-settings.xml",
     ):
         put(repo / name, "CANARY")
     for name in ("deploy", ".venv/deploy.pem"):
@@ -92,13 +93,16 @@ async def test_git_crypts_files_come_encrypted_and_stay_whole(machine):
 
 
 async def test_generated_code_comes_along_and_ignored_settings_do_not(machine):
-    rules = "*.lock\n_version.py\n*.so\n*_pb2.py\nlocal_*\ngen/\n*.g.dart\n"
+    rules = "*.lock\n_version.py\n*.so\n*_pb2.py\nlocal_*\ngen/\n*.g.dart\ngo.work\n*.jar\n"
     repo = repository(machine.workspace, {".gitignore": rules, "pkg/slow.py": ""})
     generated = ["Cargo.lock", "_version.py", "api_pb2.py", "fast.cpython-311.so", "gen/a/b.pb.go"]
     for name in (*generated, "local_settings.py", "slow.cpython-311.so", "env.g.dart"):
         put(repo / "pkg" / name)
     put(repo / "gen/tokens.py")
+    put(repo / "go.work", "use ./pkg // See https://go.test/work")
+    put(repo / "pkg/go.work", "use (\n\t.\n\t../../elsewhere\n)")
+    put(repo / ".mvn/wrapper/maven-wrapper.jar")
     alice = await desk(machine)
-    assert names_in(alice.copy) == [".git", ".gitignore", "pkg"]
+    assert names_in(alice.copy) == [".git", ".gitignore", ".mvn", "go.work", "pkg"]
     assert names_in(alice.copy / "pkg") == [*generated[:4], "gen", "slow.py"]
     assert await alice.diff() == "No changes."
