@@ -231,6 +231,10 @@ class ObjectStore:
             return {}
         return parse_changes(await self.git.fields("diff-tree", "-r", "--no-renames", old, new))
 
+    async def lost_files(self, old: TreeId, new: TreeId) -> set[str]:
+        """The files of `old` that `new` lacks."""
+        return {path for path, entry in (await self.changes(old, new)).items() if not entry}
+
     async def lost_folders(self, old: TreeId, new: TreeId) -> set[str]:
         """The folders of `old` that `new` lacks."""
         if old == new:

@@ -273,10 +273,12 @@ class Rebaser:
                 Merged(state) if whole.tree == tree else await store.merge(whole.tree, state, tree)
             )
             unsure = {*whole.conflicts, *held.conflicts}
-            wanted, undone = await store.changes(given, state), await store.changes(state, given)
-            if any(undone.get(path, "") is None for path in unsure):
-                # A renamed file conflicts only under its new name. Any deleted one may be its old.
-                unsure |= {path for path, entry in wanted.items() if not entry}
+            sides = (state, tree) if unsure else ()
+            # A file that either side renamed conflicts only under its new name. Any file that a
+            # side lacks may be its old one.
+            if any([unsure & await store.lost_files(side, given) for side in sides]):
+                unsure = unsure.union(*[await store.lost_files(given, side) for side in sides])
+            wanted = await store.changes(given, state)
             changes = await store.changes(given, held.tree)
             # Git follows a rename, so someone else's edit to the old file can show up here too.
             alike = (p for p in wanted.keys() & changes if bool(changes[p]) == bool(wanted[p]))

@@ -68,6 +68,9 @@ class Ledger:
         taken = (self.added & after) | (self.removed & (before - after))
         for old, new in self.reviews:
             self.unsure |= ((new - old) & after) | ((old - new) - after)
+        if taken:  # The operator has committed the work with their touches, or half of a rename.
+            is_half = any(fact.endswith(" again") for fact in after)
+            self.unsure |= self.touched | (taken if is_half else set())
         self.taken |= taken
         self.added -= taken
         self.removed -= taken

@@ -127,3 +127,14 @@ async def test_a_change_to_a_file_that_applied_work_renamed_and_then_deleted_con
     with pytest.raises(ModelNeeded):
         await alice.sync()
     assert "teammate" in (alice.copy / "old").read_text()
+
+
+@pytest.mark.parametrize("work", ["sed -i 8,13s/line/ours/ old", "rm old"])
+async def test_work_on_a_file_that_the_project_renamed_and_changed_is_kept(machine, work):
+    repo = repository(machine.workspace, {"old": LINES, "app.py": "one\n"})
+    alice = await desk(machine, work)
+    sh(repo, "git mv old new; sed -i 8,13s/line/theirs/ new; git commit -qam Rename")
+    await alice.turn()
+    assert (await alice.workspace.status()).is_edited
+    assert await conflicts(alice.workspace.sync()) == ["new"]
+    assert ("ours" in alice.read("new")) == ("ours" in work)

@@ -473,6 +473,8 @@ class World:
             scope.ledger.record(facts_at(self.repo, fork), facts_at(self.repo, branch))
             scope.ledger.base_moved(facts_at(self.repo, fork), facts_at(self.repo, outcome.base))
             scope.ledger.check_kept("The copy", facts_in(scope.desk.copy))
+            # The operator's uncommitted work goes on top of the branch only where it fits.
+            scope.ledger.unsure |= self.project_at(outcome.base) ^ facts_at(self.repo, outcome.base)
         else:
             assert outcome.base == named or not named
             self.check_up_to_date(scope, "The new task")
