@@ -259,12 +259,12 @@ class World:
         getattr(self, step)(scope)
         new_head, new_folder = facts_at(self.repo, on), facts_in(self.repo)
         for ledger in (each.ledger for each in self.scopes.values()):
+            if step not in ("operator_throws_away", "operator_switches"):
+                ledger.folder_changed(folder, new_folder)
             if ledger.base == on:
                 if step == "operator_amends":
                     ledger.unsure |= ledger.taken & (head ^ new_head)
                 ledger.base_moved(head, new_head)
-            if step not in ("operator_throws_away", "operator_switches"):
-                ledger.folder_changed(folder, new_folder)
 
     def operator_edits(self, scope):
         self.edit(self.repo, "operator")
