@@ -31,6 +31,7 @@ from connector_codex.host.scopes.thread import ScopeThread
 from connector_codex.host.store.pulls import Follower, Pull, has_unseen_merge
 from connector_codex.runtime import Codex
 from connector_codex.runtime.workspace import (
+    DEFAULT_MESSAGE,
     BranchUpdate,
     ModelNeeded,
     TaskStatus,
@@ -44,8 +45,6 @@ log = structlog.get_logger()
 MAX_LISTED = 100
 """The most commits that a pull request's text lists."""
 
-_UNWORDED = "Work by Codex"
-"""The subject of a commit that was given no message."""
 _LEFT_OVER = (
     "The copy has work from an earlier turn that was not pushed. It will be pushed with this "
     "turn's, so look at it with git, and finish it or take it back."
@@ -187,7 +186,7 @@ class PullRequestWork:
 
     async def _title_of(self, update: BranchUpdate) -> str:
         """Return the first subject that someone has worded, or else name the changed files."""
-        if worded := next((each for each in update.subjects if each != _UNWORDED), None):
+        if worded := next((each for each in update.subjects if each != DEFAULT_MESSAGE), None):
             return worded
         stat = (await self.thread.workspace.diff(stat=True)).patch.text
         files = re.findall(r"(?m)^ (.+?) +\| ", stat)

@@ -53,7 +53,7 @@ With `--remote`, the project's refs are those of the *mirror*, a second bare rep
 Code outside this package imports only what is named here.
 """
 
-from connector_codex.runtime.workspace.branch import Person
+from connector_codex.runtime.workspace.branch import DEFAULT_MESSAGE, Person
 from connector_codex.runtime.workspace.briefing import how_to_resolve
 from connector_codex.runtime.workspace.checks import (
     check_folders,
@@ -91,6 +91,7 @@ from connector_codex.runtime.workspace.workspaces import (
 )
 
 __all__ = [
+    "DEFAULT_MESSAGE",
     "MAX_DIFF_BYTES",
     "Applied",
     "BranchUpdate",

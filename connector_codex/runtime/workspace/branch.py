@@ -26,6 +26,7 @@ from connector_codex.state import write_whole
 from connector_codex.system.paths import read_plain_file, real
 
 MAX_MESSAGE_CHARS = 10_000
+DEFAULT_MESSAGE = "Work by Codex"
 OR_APPLY = "The operator can take the files with `cotal-codex apply`."
 
 _CREDIT = "Requested-by"
@@ -293,7 +294,7 @@ def with_credits(message: str, people: Collection[str]) -> str:
     lines = (_printable(line).rstrip() for line in message[:MAX_MESSAGE_CHARS].splitlines())
     kept = (line for line in lines if not _A_CREDIT.match(unicodedata.normalize("NFKC", line)))
     # Git looks for no trailers after such a line, which it takes for the start of a patch.
-    text = re.sub(r"(?m)^---(?=\s|$)", " ---", "\n".join(kept).strip()) or "Work by Codex"
+    text = re.sub(r"(?m)^---(?=\s|$)", " ---", "\n".join(kept).strip()) or DEFAULT_MESSAGE
     _, has_body, last = text.rpartition("\n\n")
     ends_in_trailers = has_body and not _A_TRAILER.sub("", last)
     credits = "\n".join(f"{_CREDIT}: {_printable(each)}" for each in dict.fromkeys(people))
