@@ -103,8 +103,8 @@ class Workspace:
         self._masks: list[tuple[Path, int]] | None = None
         self._followed: tuple[Snapshot, str] | None = None
         """The snapshot that the copy was last compared with, and what the model was then told."""
-        self._changes: Mapping[str, str | None] = {}
-        """How the copy differed from `start` at the last look."""
+        self._changes: Mapping[str, str | None] | None = None
+        """How the copy differed from `start` at the last look. None until there is one."""
         self._written: set[str] = set()
         self._not_applied = ""
         self._shared_folder = SharedFolder(services.instructions)
@@ -166,6 +166,7 @@ class Workspace:
                     note = await self._follow(current) if current.saved else ""
                 if note in ("", briefing.BEHIND):
                     self._followed = now, note
+            await self._note_earlier_work()
         self._written = set()
         self.sandbox.begin_turn()
         earlier, self._note = self._note, ""
@@ -508,7 +509,7 @@ class Workspace:
                 before = current.saved
                 yield current
                 if before and (not current.saved or current.task.start != before.start):
-                    self._changes = {}
+                    self._changes = None
 
     async def _follow(self, current: CurrentTask, stop: Stop | None = None) -> str:
         return await follow(current, stop or self._halt, self._tell_of)
@@ -547,6 +548,17 @@ class Workspace:
                     self._note = await self._follow(current)
         return said
 
+    async def _note_earlier_work(self) -> None:
+        """After a move or a restart, keep what the copy holds from passing for this turn's."""
+        if self._changes is not None or self._is_shared:
+            return
+        self._changes = {}
+        if (task := self._paths.read_task()) and task.is_edited:
+            with suppress(SetupError):
+                async with self._project.store_in_use():
+                    changes = await self._checkout.changes(task.start.files, task.ignored_copies)
+                self._changes = changes
+
     async def _look(
         self, people: Sequence[Person], patience: float, *, is_finished: bool = True
     ) -> bool:
@@ -563,7 +575,7 @@ class Workspace:
         if changes is None:
             self._checkout.forget_last_look()
         else:
-            before, self._changes = self._changes, changes
+            before, self._changes = self._changes or {}, changes
             self._written = {
                 p for p in {*before, *changes} if before.get(p, "") != changes.get(p, "")
             }

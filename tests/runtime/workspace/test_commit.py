@@ -63,6 +63,22 @@ async def test_the_models_commits_come_home_in_codexs_name_and_credit_who_asked(
     assert await alice.status() == "committed to codex/fix-the-login"
 
 
+@pytest.mark.parametrize("between", ["sync", "restart"])
+async def test_a_turn_is_not_credited_with_the_work_of_earlier_ones(machine, between):
+    repo = repository(machine.workspace)
+    alice = await desk(machine, "echo a > a")
+    commit(repo, {"b": ""})
+    if between == "sync":
+        await alice.sync()
+    else:
+        await alice.workspace.close()
+        alice = Desk(alice.codex)
+    await alice.turn("touch app.py", [Person("bo", "local.bo")])
+    assert alice.workspace.written([]) == []
+    await alice.commit()
+    assert "local.bo" not in git(repo, "log", "codex/work")
+
+
 async def test_diff_shows_all_the_work_or_a_summary_or_one_path(machine):
     repository(machine.workspace, {"app.py": "one\n", ".gitignore": "built\n"})
     alice = await desk(machine, "echo two > app.py")
