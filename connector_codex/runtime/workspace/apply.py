@@ -69,6 +69,10 @@ class Applier:
             entries = await store.changes(state, given) | entries
         for path, entry in (await store.changes(given, work.files)).items():
             entries[path] = entry or entries[path]
+        # To a merge that saw only the task's paths, a file that was moved would look deleted.
+        renames = await store.renames(given, self.now.folder.files)
+        moved = {renames[path] for path in renames.keys() & entries} - entries.keys()
+        entries |= dict.fromkeys(moved)
         seen = {path: _identity(project.top / path) for path in entries}
         async with store.temp_dir() as folder:
             git = project.git_on_folder(self.now.settings, folder / "index")
@@ -85,7 +89,8 @@ class Applier:
         ancestor = await rebaser.held_by(folder_now, task, work, landed.files)
         merged = await store.merge(ancestor, work.files, folder_now)
         changes = await store.changes(folder_now, merged.tree)
-        return ApplyPlan(merged.tree, landed.files, changes, merged.conflicts, seen, theirs.keys())
+        conflicts = tuple(sorted({*merged.conflicts, *moved.intersection(changes)}))
+        return ApplyPlan(merged.tree, landed.files, changes, conflicts, seen, theirs.keys())
 
     def check(self, plan: ApplyPlan) -> None:
         """Raise `NotApplied` unless every change can be made."""

@@ -172,7 +172,9 @@ def how_to_resolve(files: Sequence[str]) -> str:
         return "Finish it or abort it, and leave the work on the branch that the task began on."
     advice = (
         "Edit each file below so that it keeps the intent of both sides, and remove the conflict "
-        "markers. Where there are none, one side deleted the file or it is binary. A file that is "
-        "meant to hold such markers needs `conflict-marker-size=32` in .gitattributes."
+        "markers. Where there are none, one side deleted the file or it is binary. A name with "
+        "`~project` or `~conversation` in it is that side's file, where the other has a folder or "
+        "a link: move it or delete it. A file that is meant to hold such markers needs "
+        "`conflict-marker-size=32` in .gitattributes."
     )
     return "\n".join([advice, *map(json.dumps, files[:200])])

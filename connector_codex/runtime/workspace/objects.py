@@ -42,6 +42,8 @@ PEER_EMAIL = "peer@cotal.invalid"
 """The author of the commits that `synthetic_commit` makes."""
 MAX_GARBAGE = 32 * 2**20
 """Bytes of new loose objects after which the store is pruned."""
+DISPLACED = re.compile(r"~(conversation|project)-0-g[0-9a-f]{40,64}$")
+"""What a merge adds to a file's name where the other side has a folder or a link of that name."""
 
 _CLEARING = 0.5
 """Seconds that a cancel waits for a temporary folder to go. A large one goes in the background."""
@@ -231,9 +233,17 @@ class ObjectStore:
             return {}
         return parse_changes(await self.git.fields("diff-tree", "-r", "--no-renames", old, new))
 
-    async def lost_files(self, old: TreeId, new: TreeId) -> set[str]:
+    async def lost_files(self, old: Treeish, new: Treeish) -> set[str]:
         """The files of `old` that `new` lacks."""
         return {path for path, entry in (await self.changes(old, new)).items() if not entry}
+
+    async def renames(self, old: Treeish, new: Treeish) -> dict[str, str]:
+        """For each file of `old` that git finds under another name in `new`, that name."""
+        if old == new:
+            return {}
+        listing = ("-r", "-M", "--name-status", "--diff-filter=R", old, new)
+        fields = await self.git.fields("diff-tree", *listing)
+        return dict(zip(fields[1::3], fields[2::3], strict=True))
 
     async def lost_folders(self, old: TreeId, new: TreeId) -> set[str]:
         """The folders of `old` that `new` lacks."""
@@ -286,12 +296,9 @@ class ObjectStore:
     async def merge_taking_theirs(self, base: Treeish, ours: Treeish, theirs: Treeish) -> TreeId:
         """Merge three trees, and take each file that conflicts whole from `theirs`."""
         merged = await self.merge(base, ours, theirs)
-        paths = {*merged.conflicts}
+        paths = {*merged.conflicts, *(DISPLACED.sub("", path) for path in merged.conflicts)}
         if paths:  # A file that our side renamed conflicts only under its new name.
-            listing = ("-r", "-M", "--name-status", "--diff-filter=R", base, ours)
-            fields = await self.git.fields("diff-tree", *listing)
-            renames = zip(fields[1::3], fields[2::3], strict=True)
-            paths |= {old for old, new in renames if new in merged.conflicts}
+            paths |= {old for old, new in (await self.renames(base, ours)).items() if new in paths}
         return await self.replace_paths(merged.tree, paths, theirs)
 
     async def holds(self, tree: Treeish, old: Treeish, new: Treeish) -> bool:

@@ -185,6 +185,9 @@ class Rebaser:
         if commit == base or not (states or task.has_commits):
             return AlreadyInBase(given)
         paths = {path for each in states for path in await store.changes(given, each)}
+        with suppress(NotFetched):
+            renames = await store.renames(given, (await self.revision_of(commit)).files)
+            paths |= {renames[path] for path in paths & renames.keys()}
         paths = {path for path in paths if "\n" not in path}
         question = terminated([commit, f"^{base}", "--", *sorted(paths)[:1000]], "\n")
         walk = ("rev-list", "--first-parent", "--reverse", "--stdin")

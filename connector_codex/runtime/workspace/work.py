@@ -26,7 +26,13 @@ from connector_codex.runtime.git import EMAIL
 from connector_codex.runtime.workspace import filters
 from connector_codex.runtime.workspace.checkout import Checkout, GitState, Unreadable
 from connector_codex.runtime.workspace.names import beneath
-from connector_codex.runtime.workspace.objects import Commit, CommitId, ObjectStore, TreeId
+from connector_codex.runtime.workspace.objects import (
+    DISPLACED,
+    Commit,
+    CommitId,
+    ObjectStore,
+    TreeId,
+)
 from connector_codex.runtime.workspace.project import Project
 from connector_codex.runtime.workspace.task import Revision, Task
 
@@ -104,7 +110,7 @@ async def _shows(staged: Mapping[str, bool], old: TreeId, new: TreeId, store: Ob
 
 
 async def marked_files(task: Task, work: TaskChanges, project: Project) -> list[str]:
-    """The files that have gained conflict markers.
+    """The files that have gained conflict markers, in their text or in their name.
 
     As in git, a file that is meant to hold such lines says so with `conflict-marker-size`.
     """
@@ -120,7 +126,8 @@ async def marked_files(task: Task, work: TaskChanges, project: Project) -> list[
         patterns = ("--all-match", "-e", "^<<<<<<< ", "-e", "^>>>>>>> ")
         return int(await store.git("grep", "-ch", *patterns, tree, "--", path, ok=(0, 1)) or 0)
 
-    return [path for path in suspects if await count(new, path) > await count(old, path)]
+    marked = [path for path in suspects if await count(new, path) > await count(old, path)]
+    return sorted({*marked, *filter(DISPLACED.search, await store.lost_files(new, old))})
 
 
 async def _from_fork(

@@ -1,0 +1,68 @@
+"""Work survives when either side moves files, or changes what git makes of them."""
+
+import pytest
+
+from connector_codex.errors import SetupError
+from tests.runtime.workspace.desk import LINES, changes, conflicts, desk, sh
+from tests.support.machine import repository
+
+
+async def test_deleting_a_file_that_the_folder_has_moved_is_not_taken_for_done(machine):
+    repo = repository(machine.workspace, {"old": LINES})
+    alice = await desk(machine, "rm old")
+    sh(repo, "mv old new")
+    assert await alice.workspace.remove_if_delivered(dry_run=True) is None
+    with pytest.raises(SetupError, match="other changes to new"):
+        await alice.apply()
+
+
+async def test_undoing_applied_work_is_not_lost_when_the_folder_has_moved_its_file(machine):
+    repo = repository(machine.workspace, {"old": LINES})
+    alice = await desk(machine, "echo mine >> old")
+    await alice.apply()
+    sh(repo, "mv old new")
+    assert await alice.apply() == []
+    alice.sh("git checkout -q old")
+    with pytest.raises(SetupError, match="other changes to new"):
+        await alice.apply()
+    await alice.sync()
+    assert await alice.apply() == ["new"]
+    assert (repo / "new").read_text() == LINES
+
+
+async def test_a_squash_is_found_in_a_file_that_the_project_had_moved(machine):
+    repo = repository(machine.workspace, {"old": LINES})
+    alice = await desk(machine, "echo mine >> old")
+    await alice.commit()
+    sh(repo, "git mv old new; git commit -qm Move; git merge --squash codex/work; git commit -m S")
+    sh(repo, "sed -i s/mine/better/ new; git commit -qam Again")
+    await alice.sync()
+    assert await alice.diff() == "No changes."
+
+
+@pytest.mark.parametrize("step", [1, -1])
+async def test_a_file_that_a_folder_displaced_does_not_go_home_under_gits_name(machine, step):
+    ours, theirs = ["mkdir n; echo a > n/a", "echo b > n"][::step]
+    repo = repository(machine.workspace)
+    alice = await desk(machine, ours)
+    sh(repo, f"{theirs}; git add n; git commit -qm Theirs")
+    displaced = await conflicts(alice.sync())
+    await alice.turn("true")
+    assert await conflicts(alice.commit()) == displaced
+    await alice.turn("mv n~* n/b")
+    await alice.commit()
+    assert "A\tn/b" in changes(repo, "codex/work")
+
+
+@pytest.mark.parametrize("step", [1, -1])
+async def test_taking_their_side_settles_a_file_against_a_folder(machine, step):
+    ours, theirs = ["mkdir n; echo a > n/a", "echo b > n"][::step]
+    repo = repository(machine.workspace)
+    sh(repo, f"git switch -qc ours; {ours}; git add n; git commit -qm Ours")
+    sh(repo, f"git switch -q main; {theirs}; git add n; git commit -qm Theirs")
+    base, ours, theirs = sh(repo, "git rev-parse main^ ours main").split()
+    project = machine.prepare().workspaces.usual.project
+    async with project.store_in_use():
+        await project.history.copy_in(ours, theirs)
+        merged = await project.store.merge_taking_theirs(base, ours, theirs)
+    assert merged == sh(repo, "git rev-parse main^{tree}")
