@@ -66,3 +66,30 @@ async def test_taking_their_side_settles_a_file_against_a_folder(machine, step):
         await project.history.copy_in(ours, theirs)
         merged = await project.store.merge_taking_theirs(base, ours, theirs)
     assert merged == sh(repo, "git rev-parse main^{tree}")
+
+
+async def test_a_new_file_stays_work_when_the_project_begins_to_ignore_its_name(machine):
+    repo = repository(machine.workspace)
+    alice = await desk(machine, "echo 1,2 > cases.csv; echo two > app.py")
+    sh(repo, "echo '*.csv' > .gitignore; git add .; git commit -qm Ignore")
+    await alice.sync()
+    await alice.commit()
+    assert changes(repo, "codex/work") == ["M\tapp.py", "A\tcases.csv"]
+
+
+async def test_a_file_that_was_added_by_force_stays_work_through_a_sync(machine):
+    repo = repository(machine.workspace, {".gitignore": "*.csv\n"})
+    alice = await desk(machine, "echo 1,2 > cases.csv; git add -f cases.csv; echo a > a")
+    sh(repo, "git commit -q --allow-empty -m On")
+    await alice.sync()
+    await alice.commit()
+    assert changes(repo, "codex/work") == ["A\ta", "A\tcases.csv"]
+
+
+async def test_a_file_that_is_no_longer_tracked_stays_so_through_a_sync(machine):
+    repo = repository(machine.workspace, {"local.ini": "one\n"})
+    alice = await desk(machine, "git rm -q --cached local.ini; echo local.ini > .gitignore")
+    sh(repo, "git commit -q --allow-empty -m On")
+    await alice.sync()
+    await alice.commit()
+    assert changes(repo, "codex/work") == ["A\t.gitignore", "D\tlocal.ini"]

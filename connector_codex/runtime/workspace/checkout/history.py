@@ -102,6 +102,9 @@ git read-tree --reset -i "$head" || { rm -f .git/index; git read-tree "$head"; }
 git ls-files -z -t | tr '\n\0' '\0\n' | sed -n 's/^S //p' | tr '\n\0' '\0\n' |
     git update-index -z --no-skip-worktree --stdin
 [ ! -s "$input/substituted" ] || git update-index -z --skip-worktree --stdin <"$input/substituted"
+[ ! -s "$input/untracked" ] || git update-index -z --force-remove --stdin <"$input/untracked"
+[ ! -s "$input/added" ] || GIT_LITERAL_PATHSPECS=0 git check-ignore -z --stdin <"$input/added" |
+    git update-index -z --add --replace --stdin
 [ ! -e "$input/anew" ] || git update-index -q --refresh || true
 for submodule in "$input"/submodules/*; do
     [ -d "$submodule" ] || continue
@@ -211,6 +214,7 @@ class CopyHistory:
             updates = (f"update {ref} {target}" for ref, target in refs.items())
             write_whole(folder / "refs", terminated(updates, "\n"))
             await self._add_substitutions(task, move, now, folder)
+            await self._add_tracking(task, move, folder)
             mount = self._copy.mount(folder, Path("/run/input"), "read")
             object_format = repository.object_format if repository else "sha1"
             arguments = (mount.target, object_format, task.on, move.head)
@@ -232,6 +236,21 @@ class CopyHistory:
         script = f"{_KNOWN} {has_grown if move.is_fresh else 'false'} || echo $known"
         found = await self._git().script("rev-list", script, *move.known)
         return sorted({*found.split()}.intersection(move.known))
+
+    async def _add_tracking(self, task: Task, move: PendingCheckout, folder: Path) -> None:
+        """Only the index can say that an ignored file is work, or that one on the disk is not."""
+        store, start = self._store, task.start
+        if (move.head, move.after) == (start.commit, start.files):
+            return
+        substituted = await store.changes(start.commit, start.files)
+        added, gone = [
+            [path for path in await store.lost_files(*trees) if not beneath(path, substituted)]
+            for trees in ((move.after, move.head), (move.head, move.after))
+        ]
+        untracked = (path for path in gone if os.path.lexists(self._copy.root / path))
+        write_whole(folder / "untracked", terminated(untracked))
+        # `check-ignore` cannot take paths literally, and a leading colon would mean something.
+        write_whole(folder / "added", terminated(f"./{path}" for path in added))
 
     async def _add_substitutions(
         self, task: Task, move: PendingCheckout, now: Snapshot, folder: Path
