@@ -70,8 +70,10 @@ class Applier:
         for path, entry in (await store.changes(given, work.files)).items():
             entries[path] = entry or entries[path]
         # To a merge that saw only the task's paths, a file that was moved would look deleted.
-        renames = await store.renames(given, self.now.folder.files)
-        moved = {renames[path] for path in renames.keys() & entries} - entries.keys()
+        moved: set[str] = set()
+        for state in dict.fromkeys([given, task.start.files, *task.applied]):
+            renames = await store.renames(state, self.now.folder.files)
+            moved |= {renames[path] for path in renames.keys() & entries} - entries.keys()
         entries |= dict.fromkeys(moved)
         seen = {path: _identity(project.top / path) for path in entries}
         async with store.temp_dir() as folder:

@@ -30,6 +30,18 @@ async def test_undoing_applied_work_is_not_lost_when_the_folder_has_moved_its_fi
     assert (repo / "new").read_text() == LINES
 
 
+@pytest.mark.parametrize("first", ["seq 30 > old", "mv app.py old"])
+@pytest.mark.parametrize("then", ["rm old", "echo more >> old"])
+async def test_a_file_that_landed_and_was_then_moved_is_followed(machine, first, then):
+    repo = repository(machine.workspace, {"app.py": LINES})
+    alice = await desk(machine, first)
+    await alice.apply()
+    sh(repo, "git add -A; git commit -qm Taken; git mv old new; git commit -qm Move")
+    alice.sh(then)
+    with pytest.raises(SetupError, match="other changes to new"):
+        await alice.apply()
+
+
 async def test_a_squash_is_found_in_a_file_that_the_project_had_moved(machine):
     repo = repository(machine.workspace, {"old": LINES})
     alice = await desk(machine, "echo mine >> old")
