@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from connector_codex.runtime.git import EMAIL, GitFailed, terminated
-from connector_codex.runtime.workspace.names import beneath
+from connector_codex.runtime.workspace.names import beneath, folders_of
 from connector_codex.runtime.workspace.objects import Commit, CommitId, Merged, TreeId, Treeish
 from connector_codex.runtime.workspace.project import (
     Project,
@@ -285,7 +285,8 @@ class Rebaser:
             changes = await store.changes(given, held.tree)
             # Git follows a rename, so someone else's edit to the old file can show up here too.
             alike = (p for p in wanted.keys() & changes if bool(changes[p]) == bool(wanted[p]))
-            sure = {path: changes[path] for path in alike if not beneath(path, unsure)}
+            above = folders_of(unsure)  # A file in a folder's place would delete all that is in it.
+            sure = {p: changes[p] for p in alike if not (beneath(p, unsure) or p in above)}
             found = await store.merge_taking_theirs(given, found, await store.write(sure, given))
         return found
 

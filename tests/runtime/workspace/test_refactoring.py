@@ -42,6 +42,17 @@ async def test_a_file_that_landed_and_was_then_moved_is_followed(machine, first,
         await alice.apply()
 
 
+async def test_a_link_in_place_of_a_moved_folder_hides_no_later_move(machine):
+    repo = repository(machine.workspace, {"src/old": LINES})
+    alice = await desk(machine, "mv src lib; ln -s lib src")
+    await alice.apply()
+    sh(repo, "git add -A; git commit -qm Taken; git mv lib/old lib/new; git commit -qm Move")
+    alice.sh("echo more >> lib/old")
+    await alice.sync()
+    await alice.commit()
+    assert changes(repo, "codex/work") == ["M\tlib/new"]
+
+
 async def test_a_squash_is_found_in_a_file_that_the_project_had_moved(machine):
     repo = repository(machine.workspace, {"old": LINES})
     alice = await desk(machine, "echo mine >> old")
