@@ -173,7 +173,7 @@ class BranchUpdater:
             latest.commit, task.base.commit
         )
         is_merged = task.branch and task.branch.merged
-        if (
+        if not work.conflicts and (  # Else the markers would be merged in their turn.
             is_dropped
             or is_merged
             or await current.rebaser.landed(task, work, latest.commit)

@@ -41,12 +41,12 @@ class RemoteWorld(World):
         self.say(f"    the remote {fault}")
         push = Pusher.push
 
-        async def overtaken(*arguments):
+        async def overtaken(pusher, ref, *commits):
             patch.setattr(Pusher, "push", push)
-            if self.on != scope.ledger.branch:
+            if self.on != scope.ledger.branch == ref.removeprefix("refs/heads/"):
                 self.dice.choice([self.reviewer_commits, self.reviewer_amends])(scope)
                 self.refs_before = self.refs()
-            return await push(*arguments)
+            return await push(pusher, ref, *commits)
 
         settings = (self.clone / ".git/config").read_text()
         if fault in FAULTS:
@@ -66,7 +66,8 @@ class RemoteWorld(World):
 
     def check_branch(self, scope, update):
         if update.push.failure:
-            scope.ledger.check_kept("The operator's branch", facts_at(self.clone, update.branch))
+            local = facts_at(self.clone, update.branch) if update.is_local else None
+            scope.ledger.check_kept("Unpushed work", local or facts_in(scope.desk.copy))
         else:
             assert sh(self.repo, f"git rev-parse {update.branch}") == update.commit
             super().check_branch(scope, update)

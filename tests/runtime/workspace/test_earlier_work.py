@@ -4,7 +4,7 @@ import pytest
 
 from connector_codex.errors import SetupError
 from connector_codex.runtime.workspace import ModelNeeded
-from tests.runtime.workspace.desk import LINES, changes, commit, conflicts, desk, edit, sh
+from tests.runtime.workspace.desk import LINES, changes, commit, conflicts, desk, edit, review, sh
 from tests.support.machine import repository
 
 
@@ -138,3 +138,20 @@ async def test_work_on_a_file_that_the_project_renamed_and_changed_is_kept(machi
     assert (await alice.workspace.status()).is_edited
     assert await conflicts(alice.workspace.sync()) == ["new"]
     assert ("ours" in alice.read("new")) == ("ours" in work)
+
+
+async def test_conflicts_with_a_reviewer_and_with_the_base_come_one_at_a_time(machine):
+    repo = repository(machine.workspace, {"app.py": LINES})
+    commit(repo, {"other": ""})
+    alice = await desk(machine, "touch new")
+    await alice.commit()
+    await alice.turn("sed -i 's/line 10/ours/' app.py")
+    review(repo, "codex/work", "sed -i 's/line 10/reviewed/' app.py; git commit -qam Review")
+    sh(repo, "sed -i 's/line 10/amended/' app.py; git commit -qa --amend -m Amended")
+    for theirs in ("reviewed", "amended"):
+        assert await conflicts(alice.commit()) == ["app.py"]
+        assert theirs in alice.read("app.py")
+        assert alice.read("app.py").count("<<<<<<<") == 1
+        await alice.turn("sed -i '/^[<=>]/d' app.py")
+    await alice.commit()
+    assert "ours\nreviewed\namended\n" in sh(repo, "git show codex/work:app.py")

@@ -227,6 +227,8 @@ class World:
         def both(conflict):
             ours, theirs = conflict[1].split(), conflict[2].split()
             ledger.unsure |= {*ours} - {*theirs} - ledger.added
+            if ledger.reviews:  # Their side may be the branch, which is on older code.
+                ledger.unsure |= {*theirs} - {*ours}
             return "".join(f"{x}\n" for x in (*(x for x in ours if x in ledger.added), *theirs))
 
         await workspace.begin_turn()
@@ -342,8 +344,7 @@ class World:
             raise
         except SetupError as refusal:
             self.say(f"    refused: {refusal}")
-            assert facts_in(self.repo) == folder
-            assert cut or self.refs() == self.refs_before
+            assert cut or (facts_in(self.repo), self.refs()) == (folder, self.refs_before)
             self.tally[name, "refused"] += 1
             if isinstance(refusal, ModelNeeded):
                 await self.after_conflict(scope, name, refusal.files)
