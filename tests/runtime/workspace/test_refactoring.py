@@ -91,13 +91,14 @@ async def test_taking_their_side_settles_a_file_against_a_folder(machine, step):
     assert merged == sh(repo, "git rev-parse main^{tree}")
 
 
-async def test_a_new_file_stays_work_when_the_project_begins_to_ignore_its_name(machine):
-    repo = repository(machine.workspace)
-    alice = await desk(machine, "echo 1,2 > cases.csv; echo two > app.py")
+@pytest.mark.parametrize("old", ["cases", "cases.csv/part"])
+async def test_a_new_file_stays_work_when_the_project_begins_to_ignore_its_name(machine, old):
+    repo = repository(machine.workspace, {old: "one\n"})
+    alice = await desk(machine, "rm -r cases*; echo 1,2 > cases.csv")
     sh(repo, "echo '*.csv' > .gitignore; git add .; git commit -qm Ignore")
     await alice.sync()
     await alice.commit()
-    assert changes(repo, "codex/work") == ["M\tapp.py", "A\tcases.csv"]
+    assert sorted(changes(repo, "codex/work")) == ["A\tcases.csv", f"D\t{old}"]
 
 
 async def test_a_file_that_was_added_by_force_stays_work_through_a_sync(machine):

@@ -103,7 +103,8 @@ git ls-files -z -t | tr '\n\0' '\0\n' | sed -n 's/^S //p' | tr '\n\0' '\0\n' |
     git update-index -z --no-skip-worktree --stdin
 [ ! -s "$input/substituted" ] || git update-index -z --skip-worktree --stdin <"$input/substituted"
 [ ! -s "$input/untracked" ] || git update-index -z --force-remove --stdin <"$input/untracked"
-[ ! -s "$input/added" ] || GIT_LITERAL_PATHSPECS=0 git check-ignore -z --stdin <"$input/added" |
+[ ! -s "$input/added" ] ||
+    GIT_LITERAL_PATHSPECS=0 git check-ignore --no-index -z --stdin <"$input/added" |
     git update-index -z --add --remove --replace --stdin || true
 [ ! -e "$input/anew" ] || git update-index -q --refresh || true
 for submodule in "$input"/submodules/*; do
