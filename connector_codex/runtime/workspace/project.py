@@ -206,6 +206,8 @@ class Project:
     def git_on_folder(self, settings: Mapping[str, str], index: Path) -> Git:
         """The store's git, which has no filters, with the operator's files as its working tree."""
         config = {key: settings[key] for key in ("core.autocrlf", "core.eol") if key in settings}
+        if self.repository and (attributes := self.repository.private_attributes(settings)):
+            config["core.attributesFile"] = str(attributes)
         git = self.store.git.using(self.top, GIT_WORK_TREE=self.top, GIT_INDEX_FILE=index)
         return git.configured({**config, "core.safecrlf": "false"})
 

@@ -133,10 +133,16 @@ class Repository:
 
     async def private_ignores(self) -> str:
         """The ignore rules that are in no `.gitignore`."""
-        usual = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "git/ignore"
         named = await self.git("config", "--path", "core.excludesFile", ok=(0, 1))
-        files = (Path(named or usual), self.common / "info/exclude")
+        files = (Path(named or _users_file("ignore")), self.common / "info/exclude")
         return "\n".join(read_plain_file(real(file), 2**20) for file in files)
+
+    def private_attributes(self, settings: Mapping[str, str]) -> Path | None:
+        """The repository's own file of attributes that are not committed, or else the user's."""
+        users = Path(settings.get("core.attributesfile") or _users_file("attributes")).expanduser()
+        return next(
+            filter(os.path.isfile, (self.common / "info/attributes", self.git.cwd / users)), None
+        )
 
     def branch_being_rebased(self, folder: Path | None = None) -> str | None:
         notes = (folder or self.own).glob("rebase-*/head-name")
@@ -220,6 +226,10 @@ async def versions_of(
                 return {blob for blob, _, path in rows if path and is_wanted(path)}
 
         return await anyio.to_thread.run_sync(search)
+
+
+def _users_file(name: str) -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "git" / name
 
 
 def _has_git(folder: Path) -> bool:

@@ -284,7 +284,14 @@ async def test_odd_file_names_go_there_and_back(machine):
 
 
 @pytest.mark.parametrize(
-    "setting", ["true", "git config core.autocrlf true", "echo '* text eol=crlf' > .gitattributes"]
+    "setting",
+    [
+        "true",
+        "git config core.autocrlf true",
+        "echo '* text eol=crlf' > .gitattributes",
+        "echo '* text eol=crlf' > .git/info/attributes",
+        "echo '* text eol=crlf' > ../rules; git config core.attributesFile ../rules",
+    ],
 )
 async def test_line_endings_are_kept_as_the_project_keeps_them(machine, setting):
     repo = machine.workspace

@@ -117,3 +117,17 @@ async def test_a_file_that_is_no_longer_tracked_stays_so_through_a_sync(machine)
     await alice.sync()
     await alice.commit()
     assert changes(repo, "codex/work") == ["A\t.gitignore", "D\tlocal.ini"]
+
+
+@pytest.mark.parametrize("work", ["", "touch new"], ids=["idle", "at work"])
+async def test_old_output_is_not_work_when_the_project_stops_ignoring_it(machine, work):
+    repo = repository(machine.workspace, {"app.py": "", ".gitignore": "dist\n"})
+    alice = await desk(machine, f"mkdir dist; touch dist/old dist/rebuilt dist/added; {work}")
+    sh(repo, "git rm -q .gitignore; git commit -qm 'Ignore nothing'")
+    await (alice.sync() if work else alice.turn())
+    await alice.turn("touch new dist/old")
+    assert alice.workspace.written([]) == ([] if work else ["new"])
+    await alice.turn("echo again > dist/rebuilt; git add dist/added")
+    await alice.commit()
+    assert changes(repo, "codex/work") == ["A\tdist/added", "A\tdist/rebuilt", "A\tnew"]
+    assert await alice.workspace.remove_if_delivered(dry_run=True) == ["dist/old"]

@@ -192,6 +192,8 @@ class Checkout:
         await self._take_changes(task.ignored_copies, ours=written)
         self._on_disk = task.pending.after if self._on_disk == task.pending.before else None
         await self.set_ignores(task, now)
+        if any(path.endswith(".gitignore") for path in written):
+            await self._note_once_ignored(task.pending.after, task.ignored_copies)
         # A spare must not pass on a branch that was open, or a draft that was there, before.
         if anew := task.pending.is_fresh and self._copy.storage.is_unseen:
             await self._choose_history(task, within, self._copy.storage)
@@ -228,6 +230,10 @@ class Checkout:
         self._on_disk = None
         self._touched = touched = set[str]()
         files = await self._files.read(start, staged, not_work)
+        if earlier := self._copy.storage.once_ignored:
+            new = await self._new_files(start, files)
+            unchanged = {path for path, _ in earlier.items() & new.items()} - staged.keys()
+            files = await self._project.store.write(dict.fromkeys(unchanged), files)
         if self._touched is touched and not staged:  # Else the watch or another read began anew.
             self._on_disk = files
         return files
@@ -237,6 +243,7 @@ class Checkout:
         await self._attach()
         await self._take_changes(not_work)
         store, known, touched = self._project.store, self._on_disk, {*self._touched}
+        known = None if touched & self._copy.storage.once_ignored.keys() else known
         with suppress(GitFailed):  # A file may be locked, or `known` may have been pruned.
             if known and touched and (new := await self._files.compare(start, touched)) is not None:
                 earlier = await store.changes(start, known)
@@ -259,6 +266,10 @@ class Checkout:
         await self._attach()
         untouched = self._copy.storage.ignored.keys() - await self._ignored.written()
         found = await self._files.ignored_results(task)
+        once = self._once_ignored()
+        found += sorted(
+            {*once} - {*await self._project.store.paths(task.start.files)} if once else ()
+        )
         return [path for path in found if not names.beneath(path.rstrip("/"), untouched)]
 
     async def holds_only_caches(self, task: Task, *, counts_tagged: bool) -> bool:
@@ -267,7 +278,7 @@ class Checkout:
         `counts_tagged` takes build output for a cache if its tool does, as cargo does its `target`.
         """
         is_known = task.ignored_copies.keys() <= self._copy.storage.ignored.keys()
-        if not is_known or await self._ignored.written():
+        if not is_known or self._once_ignored() or await self._ignored.written():
             return False
         root = self._copy.root
         return all(
@@ -372,6 +383,22 @@ class Checkout:
             objects = await self._shared.histories.objects(storage.history)
             mounts.append(self._copy.mount(objects, Path(storage.history_at), "read"))
         self._copy.history_mounts = mounts
+
+    async def _note_once_ignored(self, files: TreeId, not_work: Collection[str]) -> None:
+        """The copy has just been given `files`, so whatever else git sees there was ignored."""
+        with suppress(Unreadable):  # Every later read is refused too, and names the large files.
+            found = await self._new_files(files, await self._files.read(files, {}, not_work))
+            storage = self._copy.storage
+            self._copy.storage = storage.model_copy(update={"once_ignored": found})
+
+    async def _new_files(self, old: TreeId, new: TreeId) -> dict[str, str]:
+        store = self._project.store
+        added, changes = await store.lost_files(new, old), await store.changes(old, new)
+        return {path: entry for path, entry in changes.items() if entry and path in added}
+
+    def _once_ignored(self) -> list[str]:
+        root = self._copy.root
+        return [path for path in self._copy.storage.once_ignored if os.path.lexists(root / path)]
 
     async def _start_watching(self, task: Task, files: TreeId) -> None:
         await self._attach()

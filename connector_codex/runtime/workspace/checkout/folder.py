@@ -45,6 +45,8 @@ class Storage(BaseModel, frozen=True, defer_build=True):
     history_at: str = ""
     """The path by which its `.git` names that, which stays the same if the state folder moves."""
     ignored: dict[str, AsCopied] = {}
+    once_ignored: dict[str, str] = {}
+    """The entries of files that git ignored until a move. Unchanged and unstaged, none is work."""
     refs: str = ""
     """A digest of the refs with which its `.git` was made."""
     is_unseen: bool = False
