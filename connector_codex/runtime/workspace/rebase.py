@@ -231,6 +231,10 @@ class Rebaser:
         for applied in task.applied[:1]:
             if await self._is_kept(tree, given, applied):
                 found = await store.merge_taking_theirs(given, applied, landed)
+            else:
+                found = await store.merge_taking_theirs(
+                    given, await self._with_kept_new_files(tree, given, applied), landed
+                )
         found = await self._adding_held(tree, given, self._states(task, work), found)
         if landed in (given, work.files):
             return found
@@ -247,9 +251,27 @@ class Rebaser:
         if {*await self._store.changes(tree, merged.tree)} - {*merged.conflicts}:
             return False
         for path in merged.conflicts:
-            if await self._distance(applied, tree, path) >= await self._distance(given, tree, path):
+            if not await self._is_nearer(tree, applied, given, path):
                 return False
         return True
+
+    async def _with_kept_new_files(self, tree: TreeId, given: TreeId, applied: TreeId) -> TreeId:
+        """`given`, with the applied work's new files that the tree has in a touched form.
+
+        No merge can find those, and without them a later removal of one would not arrive.
+        """
+        store = self._store
+        new = await store.lost_files(applied, given) - {
+            *(await store.renames(given, applied)).values()
+        }
+        touched = (
+            p for p, entry in (await store.changes(applied, tree)).items() if entry and p in new
+        )
+        kept = [path for path in touched if await self._is_nearer(tree, applied, given, path)]
+        return await store.replace_paths(given, kept, applied)
+
+    async def _is_nearer(self, tree: TreeId, one: TreeId, other: TreeId, path: str) -> bool:
+        return await self._distance(one, tree, path) < await self._distance(other, tree, path)
 
     async def _distance(self, old: TreeId, new: TreeId, path: str) -> int:
         """How many words of the file differ."""

@@ -155,3 +155,14 @@ async def test_conflicts_with_a_reviewer_and_with_the_base_come_one_at_a_time(ma
         await alice.turn("sed -i '/^[<=>]/d' app.py")
     await alice.commit()
     assert "ours\nreviewed\namended\n" in sh(repo, "git show codex/work:app.py")
+
+
+async def test_a_new_file_that_alone_was_kept_and_touched_is_renamed_with_the_task(machine):
+    repo = repository(machine.workspace, {"app.py": "one\n"})
+    alice = await desk(machine, "echo two >> app.py; seq 20 > new")
+    await alice.apply()
+    sh(repo, "git checkout -q app.py; echo touched >> new; git add new; git commit -qm Keep")
+    await alice.turn("mv new renamed")
+    assert await alice.apply() == ["app.py", "new", "renamed"]
+    assert not (repo / "new").exists()
+    assert (repo / "renamed").read_text().endswith("20\ntouched\n")
