@@ -7,6 +7,8 @@ from connector_codex.runtime.workspace import ModelNeeded
 from tests.runtime.workspace.desk import LINES, changes, commit, conflicts, desk, edit, review, sh
 from tests.support.machine import repository
 
+pytestmark = pytest.mark.slow
+
 
 async def test_work_that_was_thrown_away_is_not_taken_for_an_edit_beside_it(machine):
     repo = repository(machine.workspace, {"app.py": LINES})

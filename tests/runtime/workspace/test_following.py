@@ -18,6 +18,8 @@ from tests.runtime.workspace.desk import (
 )
 from tests.support.machine import git, names_in, put, repository
 
+pytestmark = pytest.mark.slow
+
 
 async def test_a_copy_with_no_work_follows_and_one_with_work_says_that_it_is_behind(machine):
     repo = repository(machine.workspace, {"app.py": "one\n", "old": ""})

@@ -24,6 +24,8 @@ from tests.runtime.workspace.desk import (
 )
 from tests.support.machine import git, put, repository
 
+pytestmark = pytest.mark.slow
+
 FIX = "sed -i 's/line 1$/fixed/' app.py"
 
 

@@ -6,6 +6,8 @@ from connector_codex.errors import SetupError
 from tests.runtime.workspace.desk import LINES, changes, conflicts, desk, sh
 from tests.support.machine import repository
 
+pytestmark = pytest.mark.slow
+
 
 async def test_deleting_a_file_that_the_folder_has_moved_is_not_taken_for_done(machine):
     repo = repository(machine.workspace, {"old": LINES})

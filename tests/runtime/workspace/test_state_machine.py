@@ -20,6 +20,8 @@ from tests.runtime.workspace.test_interruption import Cutter
 from tests.runtime.workspace.world import World
 from tests.support.machine import Machine
 
+pytestmark = pytest.mark.slow
+
 RUNS = int(os.environ.get("WORKSPACE_RUNS", "4"))
 ROUNDS = 14
 

@@ -14,6 +14,8 @@ from tests.runtime.workspace.desk import Desk, changes, commit, desk, sh
 from tests.support.machine import git, names_in, put, repository
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 PACKAGES = ["a", "b", "c", "d"]
 
 
