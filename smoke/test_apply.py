@@ -56,7 +56,7 @@ async def test_apply_waits_for_a_conversation_that_is_still_working(user):
     repo = repository(user.workspace)
     async with user.starts("up") as up:
         await up.types("!echo half > app.py; : > written; sleep 600\n")
-        await eventually(lambda: any(user.home.glob("**/copies/*/written")))
+        await eventually(lambda: any(user.home.glob("state/*/up/*/copies/*/written")))
         refused = await user.runs("apply")
         assert refused.code != 0
         assert "still working" in refused.err

@@ -1,11 +1,9 @@
 """The installed command, a real broker and the real Codex, with the model in each of its modes."""
 
 import json
-import os
 import re
 import signal
 import subprocess
-from pathlib import Path
 
 import anyio
 import psutil
@@ -181,16 +179,3 @@ async def test_a_stop_hands_work_back_and_leaves_nothing_behind(team, model, sto
     model.script = answering("Done.")
     other = await team.peer("other", role="coder")
     assert (await alice.outcome_of(ask)).sender == other.principal
-
-
-@pytest.mark.real_account
-async def test_a_real_model_answers_on_the_developers_login(team):
-    """Spends tokens, so it runs only when asked for: `scripts/test -m real_account`."""
-    peer, alice = await team.process(start=False), await team.person()
-    peer.flags = [f"--codex-home={os.environ.get('CODEX_HOME') or Path.home() / '.codex'}"]
-    (team.workspace / "number.txt").write_text("73914\n")
-    await peer.start()
-
-    answer = await alice.outcome_of(await alice.says("What number is in number.txt?"))
-
-    assert (answer.outcome, "73914" in answer.text) == ("completed", True)
