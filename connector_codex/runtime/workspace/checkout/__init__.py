@@ -266,10 +266,8 @@ class Checkout:
         await self._attach()
         untouched = self._copy.storage.ignored.keys() - await self._ignored.written()
         found = await self._files.ignored_results(task)
-        once = self._once_ignored()
-        found += sorted(
-            {*once} - {*await self._project.store.paths(task.start.files)} if once else ()
-        )
+        if once := self._once_ignored():
+            found += sorted({*once} - {*await self._project.store.paths(task.start.files)})
         return [path for path in found if not names.beneath(path.rstrip("/"), untouched)]
 
     async def holds_only_caches(self, task: Task, *, counts_tagged: bool) -> bool:
